@@ -1,0 +1,1 @@
+"""Parameters, inputs, the model protocol, `simulate` and its results."""

@@ -1,0 +1,74 @@
+"""Failures that are found inside compiled code, and raised outside it.
+
+Compiled code returns a `Diagnosis` beside its result. Called eagerly, that becomes an ordinary
+exception that quotes the offending values. Under the caller's own `jit` or `vmap` it becomes a
+run-time error with the same cause and remedy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.errors import SimulationError
+
+T = TypeVar("T")
+_MOST_VALUES = 2
+
+
+def is_traced(*trees: object) -> bool:
+    """Whether any leaf is being traced, so that Python cannot look at its value."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that may have gone wrong.
+
+    The message reads "cause (detail). remedy". `detail` is a format string for up to two scalar
+    `values`, and is left out under the caller's `jit`.
+    """
+
+    occurred: ArrayLike
+    cause: str
+    remedy: str
+    detail: str = ""
+    values: tuple[ArrayLike, ...] = ()
+    error: type[Exception] = SimulationError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Diagnosis:
+    """The first of several faults that occurred, packed into one array for a cheap return."""
+
+    found: Float[Array, " 1+values"]
+    messages: tuple[tuple[str, str, str, type[Exception]], ...] = eqx.field(static=True)
+
+    def enforce(self, result: T) -> T:
+        """Return `result`, or raise the fault."""
+        if is_traced(self.found):
+            index = self.found[0].astype(int)
+            texts = [f"{cause}. {remedy}" for cause, _, remedy, _ in self.messages] or [""]
+            return eqx.branched_error_if(result, index >= 0, jnp.maximum(index, 0), texts)
+        index, *values = np.asarray(self.found).tolist()
+        if index < 0:
+            return result
+        cause, detail, remedy, error = self.messages[int(index)]
+        detail = f" ({detail.format(*values)})" if detail else ""
+        raise error(f"{cause}{detail}. {remedy}")
+
+
+def diagnose(faults: Sequence[Fault]) -> Diagnosis:
+    """Find the first fault that occurred. List causes before their consequences."""
+    found = jnp.full(1 + _MOST_VALUES, -1.0)
+    for index, fault in reversed(list(enumerate(faults))):
+        padding = (0,) * (_MOST_VALUES - len(fault.values))
+        row = jnp.array([index, *jax.lax.stop_gradient(fault.values), *padding], found.dtype)
+        found = jnp.where(jnp.any(fault.occurred), row, found)
+    return Diagnosis(found, tuple((f.cause, f.detail, f.remedy, f.error) for f in faults))

@@ -1,0 +1,37 @@
+"""Dotted paths, such as "u1.mass", which name parameters, state variables and recordings."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+
+from pcdyn.core.errors import InputError, unknown
+
+# Fields that only group named things, so that users write "u1.mass" and not "parts.u1.mass".
+_SILENT = {jax.tree_util.GetAttrKey(name) for name in ("parts", "flow", "held")}
+
+
+def path_of(keys: Iterable[Any]) -> str:
+    """The dotted form of a JAX key path."""
+    spoken = tuple(key for key in keys if key not in _SILENT)
+    return jax.tree_util.keystr(spoken, simple=True, separator=".")
+
+
+def leaves_by_path(tree: Any) -> dict[str, Any]:
+    """Every leaf of a pytree under its dotted path."""
+    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def select(patterns: str | Iterable[str], known: Iterable[str], kind: str) -> list[str]:
+    """The paths that match any of `patterns`, where `*` is a wildcard. Each must match one."""
+    known = list(known)
+    chosen: dict[str, None] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise InputError(f'A {kind} is named by a string like "u1.state", not {pattern!r}.')
+        matches = [path for path in known if fnmatchcase(path, pattern)]
+        if not matches:
+            raise unknown(kind, pattern, known)
+        chosen.update(dict.fromkeys(matches))
+    return list(chosen)

@@ -1,0 +1,1 @@
+"""Rate hierarchies, with and without inertia."""

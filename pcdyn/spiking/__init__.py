@@ -1,0 +1,1 @@
+"""Spiking circuits and their plasticity."""
