@@ -1,0 +1,9 @@
+from .fields import field as field
+from .fields import spectrum as spectrum
+from .responses import response as response
+from .seeds import per_seed as per_seed
+from .spikes import kernels as kernels
+from .spikes import raster as raster
+from .spikes import tuning as tuning
+from .spikes import weights as weights
+from .style import styled as styled
