@@ -64,3 +64,7 @@ class AbstractModel(Component):
     def observables(self, flow: PyTree[Array], drive: Any) -> Mapping[str, Array]:
         """Everything that can be recorded, by path. By default, the variables themselves."""
         return leaves_by_path(flow)
+
+
+class AbstractSteppedModel(Component):
+    """A model that advances in fixed steps, each followed by a jump."""

@@ -1,0 +1,43 @@
+"""What the commands share: options, progress and the compilation cache."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+import typer
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write report.html and results.json here.")
+]
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled code between commands. Worker processes inherit the setting."""
+    os.environ.setdefault(
+        "JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("pcdyn") / "compiled")
+    )
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float, float | None], None]]:
+    """Show a progress bar on stderr, if that is a terminal. Yields ``update(done, total)``."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns()[:-1],
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task(escape(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,73 @@
+"""What `simulate` returns."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.model import State
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_RECORDING_BYTES = 4 * 2**30
+
+
+class Result(eqx.Module):
+    """The recordings of one run. Index it by path: ``run["u1.state"]``.
+
+    Attributes:
+        ts: The sample times.
+        recordings: Each recording under its path, with time as its first axis.
+        state: The final state. Pass it to `simulate` to continue.
+        stats: What the solver did.
+    """
+
+    ts: Float[Array | np.ndarray, " samples"]
+    recordings: dict[str, Array]
+    state: State
+    stats: dict[str, Any]
+
+    def __getitem__(self, path: str) -> Array:
+        if path in self.recordings:
+            return self.recordings[path]
+        error = unknown("recording", path, self.recordings)
+        raise InputError(f"{error} Choose what to keep with simulate(..., record=[...]).")
+
+    def __contains__(self, path: str) -> bool:
+        return path in self.recordings
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A table indexed by time, with a column for each unit of each recording."""
+        import pandas as pd
+
+        if self.ts.ndim != 1:
+            raise InputError("This is a batch of runs. Pick one with jax.tree.map, then convert.")
+        columns = {}
+        for path, recording in self.recordings.items():
+            values = np.asarray(recording)
+            for unit in np.ndindex(values.shape[1:]):
+                columns[f"{path}{list(unit) or ''}"] = values[:, *unit]
+        return pd.DataFrame(columns, index=pd.Index(np.asarray(self.ts), name="time"))
+
+    def __repr__(self) -> str:
+        lines = [f"Result with {self.ts.shape[-1]} samples"]
+        lines += [f"  {path}: {x.dtype}{list(x.shape)}" for path, x in self.recordings.items()]
+        lines += [f"  {name} = {value}" for name, value in self.stats.items()]
+        return "\n".join(lines)
+
+
+def check_size(samples: int, recorded: Mapping[str, Any]) -> None:
+    """Refuse a recording that is too large, given the shape and dtype of one sample of each."""
+    sizes = {path: samples * math.prod(x.shape) * x.dtype.itemsize for path, x in recorded.items()}
+    if (total := sum(sizes.values())) > MAX_RECORDING_BYTES:
+        raise InputError(
+            f"The recordings would take {total / 2**30:,.1f} GiB, most of it for "
+            f"{max(sizes, key=sizes.__getitem__)!r}, and the limit is "
+            f"{MAX_RECORDING_BYTES / 2**30:g} GiB. Record less, thin with every=..., "
+            "or run in pieces with state=...."
+        )

@@ -1,0 +1,113 @@
+"""The one entry point that runs every model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import diffrax
+from jaxtyping import ArrayLike
+
+from pcdyn.core import continuous, stepping
+from pcdyn.core.errors import InputError
+from pcdyn.core.inputs import as_input
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
+from pcdyn.core.result import Result
+
+
+def simulate(
+    model: AbstractModel | AbstractSteppedModel,
+    inputs: Any = None,
+    *,
+    until: ArrayLike | None = None,
+    duration: ArrayLike | None = None,
+    ts: Any = None,
+    every: float | None = None,
+    record: str | Iterable[str] | None = None,
+    state: State | None = None,
+    dt: float | None = None,
+    solver: diffrax.AbstractSolver | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_steps: int | None = None,
+    mode: Literal["reverse", "forward"] = "reverse",
+    reset_every: float | None = None,
+    surrogate: float | None = None,
+    engine: Literal["auto", "events", "masked"] = "auto",
+) -> Result:
+    """Run a hierarchy or a circuit. This works under `jit`, `vmap`, `grad` and `jacfwd`.
+
+    Args:
+        model: A `Hierarchy`, a `Circuit`, or your own `AbstractModel`.
+        inputs: An input, a function of time or a constant. A circuit takes a dictionary of them
+            by population name; a bare input goes to its first population.
+        until: The time at which to stop.
+        duration: How long to run, in place of `until`.
+        ts: The times at which to record. The run stops at the last, unless `until` is later.
+        every: The time between samples. Spikes are summed between samples, never dropped.
+        record: The paths to record, such as "u1.state" or "*.spikes". By default a hierarchy
+            records its main observables and a circuit records nothing.
+        state: The state of an earlier run, to continue from.
+        dt: A fixed step. Circuits need one (in ms); hierarchies adapt theirs by default.
+        solver: Any diffrax solver. Circuits take explicit ones, and default to Euler.
+        rtol: Hierarchies: the relative tolerance. The default suits JAX's precision.
+        atol: Hierarchies: the absolute tolerance.
+        max_steps: Hierarchies: the most solver steps to allow.
+        mode: "forward" lets `jax.jacfwd` and `jax.jvp` through a hierarchy. Circuits allow
+            both kinds of derivative in either mode.
+        reset_every: Circuits: reset everything but the weights at each multiple of this time,
+            so that one call runs many sequences.
+        surrogate: Circuits: the width in mV of a surrogate derivative for the threshold. Without
+            it, gradients are exact with the spike times held fixed.
+        engine: Circuits: "events" visits only the synapses of neurons that fired, and "masked"
+            visits all. "auto" takes events on a CPU, and masked for gradients and accelerators.
+
+    Returns:
+        The recordings, their times, the final state and the solver's statistics.
+
+    Raises:
+        InputError: If an argument cannot be used.
+        SimulationError: If the solve fails or becomes unstable.
+    """
+    if until is None and duration is None and ts is None:
+        raise InputError("Say how long to run, with until=..., duration=... or ts=....")
+    if until is not None and duration is not None:
+        raise InputError("Give until=... or duration=..., not both.")
+    if ts is not None and (every is not None or duration is not None):
+        raise InputError("ts=... fixes the samples and the end. Leave out every and duration.")
+    if state is not None and not isinstance(state, State):
+        raise InputError(f"state must be a run's .state, not a {type(state).__name__}.")
+    if record is not None:
+        if not isinstance(record, Iterable):
+            raise InputError(f'record must list paths, such as ["*.spikes"], not {record!r}.')
+        record = (record,) if isinstance(record, str) else tuple(record)
+    shared: dict[str, Any] = {
+        "state": state,
+        "until": until,
+        "duration": duration,
+        "ts": ts,
+        "every": every,
+        "record": record,
+        "dt": dt,
+        "solver": solver,
+    }
+
+    if isinstance(model, AbstractSteppedModel):
+        _refuse("hierarchies", {"rtol": rtol, "atol": atol, "max_steps": max_steps})
+        return stepping.integrate(
+            model, inputs, **shared, reset_every=reset_every, surrogate=surrogate, engine=engine
+        )
+    if isinstance(model, AbstractModel):
+        chosen = None if engine == "auto" else engine
+        _refuse("circuits", {"reset_every": reset_every, "surrogate": surrogate, "engine": chosen})
+        return continuous.integrate(
+            model, as_input(inputs), **shared, rtol=rtol, atol=atol, max_steps=max_steps, mode=mode
+        )
+    raise InputError(
+        f"Cannot simulate a {type(model).__name__}. Put layers in a Hierarchy, and neurons in a "
+        "Circuit."
+    )
+
+
+def _refuse(family: str, options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name} applies only to {family}. Leave it out.")

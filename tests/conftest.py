@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+os.environ["MPLBACKEND"] = "Agg"
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the reference runs and third-party recordings are not beside this checkout")
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an item whenever XLA compiles. Clear it after warming up."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium")
+    if chromium is None:
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page(viewport={"width": 1400, "height": 1000})
+        browser.close()
