@@ -1,0 +1,165 @@
+"""Layers: a state, what it predicts of the level below, and how it moves under a force."""
+
+import abc
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.parameters import Component, parameter
+from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
+
+Units = Float[Array, "*units"]
+Below = Float[Array, "*below"]
+
+
+class Motion(NamedTuple):
+    """A layer's variables. A massless layer has no velocity of its own."""
+
+    state: Units
+    velocity: Units | None = None
+
+
+def _as_shape(size: Any) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, size if np.iterable(size) else (size,)))
+    except TypeError:
+        shape = (0,)
+    if any(length < 1 for length in shape):
+        raise InputError(f"size must be a positive whole number or a tuple of them, not {size!r}.")
+    return shape
+
+
+def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether `shape` broadcasts to `target` without enlarging it."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in pairs)
+
+
+class AbstractLayer(Component):
+    """One level of a hierarchy, and its term of the free energy."""
+
+    friction: eqx.AbstractVar[Float[Array, "*#units"]]
+    sigma: eqx.AbstractVar[Float[Array, "*#below"]]
+    size: eqx.AbstractVar[tuple[int, ...]]
+    predict: eqx.AbstractVar[Prediction | None]
+
+    def prediction(self, state: Units) -> Below:
+        """g(u): what this layer expects the level below to hold."""
+        return state if self.predict is None else self.predict(state)
+
+    def error(self, below: Below, prediction: Below) -> Below:
+        """ε: the prediction error, weighted by its precision."""
+        return (below - prediction) / self.sigma**2
+
+    def energy(self, below: Below, prediction: Below) -> Float[Array, ""]:
+        """This layer's term of the free energy."""
+        return jnp.sum((below - prediction) ** 2 / (2 * self.sigma**2))
+
+    @abc.abstractmethod
+    def at_rest(self, state: Units) -> Motion:
+        """The layer's variables when it holds `state` and has no momentum."""
+
+    @abc.abstractmethod
+    def vector_field(self, motion: Motion, force: Units) -> Motion:
+        """The time derivative of `motion` under `force`."""
+
+    @abc.abstractmethod
+    def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
+        """Σ m u̇² / 2."""
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each unit predicts only the unit below it, and linearly."""
+        return self.predict is None or isinstance(self.predict, Gain)
+
+    def prediction_shape(self) -> tuple[int, ...]:
+        """The shape of the level below."""
+        if self.is_elementwise:
+            return self.size
+        try:
+            return jax.eval_shape(self.prediction, jax.ShapeDtypeStruct(self.size, float)).shape
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"predict does not turn a state of shape {self.size} into an array ({error}). "
+                "Give the layer the size=... that its prediction takes."
+            ) from error
+
+    def check(self) -> None:
+        per_unit = {"mass": getattr(self, "mass", None), "friction": self.friction}
+        if isinstance(self.predict, Gain):
+            per_unit["gain"] = self.predict.theta
+        for name, value in per_unit.items():
+            if value is not None and not fits(value.shape, self.size):
+                raise InputError(
+                    f"A layer of size {self.size} cannot take a {name} of shape {value.shape}. "
+                    "Give one number or one per unit, or set size=...."
+                )
+        if not fits(self.sigma.shape, below := self.prediction_shape()):
+            raise InputError(
+                f"A layer that predicts shape {below} cannot take a sigma of shape "
+                f"{self.sigma.shape}. Give one number, or one per predicted value."
+            )
+
+
+class Massless(AbstractLayer):
+    """A layer that slides down the free energy: γ u̇ = force.
+
+    Args:
+        friction: γ, as one number or one per unit.
+        sigma: The standard deviation of the layer's prediction, as one number or one per value
+            that it predicts.
+        size: The number of units, or their shape. By default the state is a scalar.
+        predict: g, which maps the state to the level below: a gain θ, an equinox module or a
+            function. By default, the identity.
+    """
+
+    friction: Float[Array, "*#units"] = parameter(1.0, above=0)
+    sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
+    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=_as_shape)
+    predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
+
+    def at_rest(self, state: Units) -> Motion:
+        return Motion(state)
+
+    def vector_field(self, motion: Motion, force: Units) -> Motion:
+        return Motion(force / self.friction)
+
+    def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
+        return jnp.zeros((), motion.state.dtype)
+
+
+class Massive(AbstractLayer):
+    """A layer with inertia: m ü + γ u̇ = force.
+
+    Args:
+        mass: m, as one number or one per unit. For no mass at all, use `Massless`.
+        friction: γ, as one number or one per unit.
+        sigma: The standard deviation of the layer's prediction, as one number or one per value
+            that it predicts.
+        size: The number of units, or their shape. By default the state is a scalar.
+        predict: g, which maps the state to the level below: a gain θ, an equinox module or a
+            function. By default, the identity.
+    """
+
+    mass: Float[Array, "*#units"] = parameter(above=0)
+    friction: Float[Array, "*#units"] = parameter(1.0, at_least=0)
+    sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
+    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=_as_shape)
+    predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
+
+    def at_rest(self, state: Units) -> Motion:
+        return Motion(state, jnp.zeros_like(state))
+
+    def vector_field(self, motion: Motion, force: Units) -> Motion:
+        assert motion.velocity is not None
+        return Motion(motion.velocity, (force - self.friction * motion.velocity) / self.mass)
+
+    def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
+        assert motion.velocity is not None
+        return jnp.sum(self.mass * motion.velocity**2) / 2

@@ -1,0 +1,33 @@
+"""The simplest prediction that a layer can make. Any other equinox module serves too."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.parameters import Component, parameter
+
+Prediction = Callable[[Float[Array, "*units"]], Float[Array, "*below"]]
+
+
+class Gain(Component):
+    """The prediction g(u) = θ u, with one θ or one per unit. ``predict=θ`` builds it."""
+
+    theta: Float[Array, "*#units"] = parameter(1.0)
+
+    def __call__(self, state: Float[Array, "*units"]) -> Float[Array, "*units"]:
+        return self.theta * state
+
+
+def as_prediction(predict: Any) -> Prediction | None:
+    """Wrap a number, or an array with one per unit, as a `Gain`."""
+    if predict is None or callable(predict):
+        return predict
+    if isinstance(predict, numbers.Real | list | tuple) or eqx.is_array(predict):
+        return Gain(predict)
+    raise InputError(
+        f"predict must be a gain, an equinox module or a function of the state, not {predict!r}."
+    )
