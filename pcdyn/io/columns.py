@@ -1,0 +1,151 @@
+"""Which columns of a table are the time, the stimulus and the response."""
+
+import re
+
+import numpy as np
+
+from pcdyn.core.errors import InputError
+from pcdyn.io.reading import shorten
+from pcdyn.io.table import SECONDS, Table
+from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
+
+_ROLES = {
+    **dict.fromkeys(("time", "times", "timestamp", "timestamps", "seconds"), "time"),
+    **dict.fromkeys(("stimulus", "stim", "input", "command", "cmd"), "stimulus"),
+    **dict.fromkeys(("response", "resp", "output", "trial", "sweep", "trace"), "response"),
+}
+_TRIAL_LABEL = re.compile(r"(trial|sweep|repeat)[ _]?(id|index|number|no\.?|#)?", re.IGNORECASE)
+_UNIT = re.compile(r"(?:[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)|\w+_per_\w+)")
+_MOST_EMPTY_STIMULUS = 0.1
+
+
+def unit_of(name: str) -> str:
+    """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
+    if bracketed := re.search(r"[(\[]([^()\[\]]*)[)\]]$", name):
+        return bracketed[1].strip()
+    words = re.split(r"[\s_/]+", name)
+    if len(words) > 3 and words[-2].lower() == "per":
+        return f"{words[-3]}/{words[-1]}"
+    return words[-1] if len(words) > 1 and _UNIT.fullmatch(words[-1]) else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
+
+
+def _role(name: str) -> str | None:
+    words = _words(name)
+    if words[:1] == ["t"] and set(words[1:]) <= {"in", *SECONDS} and not re.search(r"\d", name):
+        return "time"
+    return next((_ROLES[word] for word in words if word in _ROLES), None)
+
+
+def _are_repeats(names: list[str]) -> bool:
+    """Whether names differ only by a number, as trials do, and a mean and its error do not."""
+    stems = {tuple(_words(name)) for name in names}
+    return len(stems) == 1 and (len(names) == 1 or stems != {("column",)})
+
+
+def _seconds_per_unit(name: str, time_unit: str | None) -> float:
+    if time_unit is not None:
+        if str(time_unit).lower() not in SECONDS:
+            raise InputError(f"--time-unit must be s, ms, us, ns or min, but got {time_unit!r}.")
+        return SECONDS[time_unit.lower()]
+    # A number beside the unit, as in "time (10 ms)", may be a scale.
+    stated = {SECONDS[word] for word in _words(name) if word in SECONDS}
+    if len(stated) != 1 or re.search(r"\d", name):
+        raise InputError(
+            f"The name of column {shorten(name)!r} does not settle the unit of time. "
+            "Give --time-unit s or --time-unit ms."
+        )
+    return stated.pop()
+
+
+def table_trials(
+    table: Table,
+    time: Choice | None,
+    stimulus: Choice | None,
+    response: Choice | None,
+    time_unit: str | None,
+    needs_stimulus: bool,
+) -> list[Trial]:
+    """The trials in a table: one per response column, or per label in a "trial" column."""
+    names = table.names
+    chosen = {
+        "time": [] if time is None else [choose_one(time, names, "--time")],
+        "stimulus": [] if stimulus is None else choose(stimulus, names, "--stimulus"),
+        "response": [] if response is None else choose(response, names, "--response"),
+    }
+    taken = [c for columns in chosen.values() for c in columns]
+    if len(set(taken)) < len(taken):
+        raise InputError("--time, --stimulus and --response must name different columns.")
+    free = [c for c in range(len(names)) if c not in taken]
+    labels = [c for c in free if _TRIAL_LABEL.fullmatch(names[c]) and c in table.cells]
+    free = [c for c in free if c not in labels]
+    for role in chosen:
+        chosen[role] = chosen[role] or [c for c in free if _role(names[c]) == role]
+    if not chosen["response"] and (chosen["stimulus"] or not needs_stimulus):
+        chosen["response"] = [c for c in free if not _role(names[c]) and c in table.cells]
+    times, stimuli, responses = chosen.values()
+    if response is None:  # A trial that was never filled in is no trial.
+        responses = [c for c in responses if c in table.cells] or responses
+
+    def unclear(role: str, other_remedy: str = "") -> InputError:
+        return InputError(
+            f"Cannot tell which column is the {role}. Choose with --{role}{other_remedy}. "
+            f"The columns are {listing(names)}."
+        )
+
+    if len(times) != 1:
+        raise unclear("time")
+    paired = len(stimuli) == len(responses) and (
+        stimulus is not None or _are_repeats([names[c] for c in stimuli])
+    )
+    if needs_stimulus and len(stimuli) != 1 and not (stimuli and paired):
+        raise unclear("stimulus", ", or give its times in seconds with --on and --off")
+    if response is None and not _are_repeats([names[c] for c in responses]):
+        raise unclear("response", " (several for trials)")
+
+    seconds = table.numbers(times[0]) * _seconds_per_unit(names[times[0]], time_unit)
+    stimuli = stimuli * (len(responses) // len(stimuli)) if needs_stimulus else []
+    groups = _groups(table, labels, seconds)
+    return [
+        _trial(table, rows, label, seconds, column, stimuli[n] if stimuli else None)
+        for n, column in enumerate(responses)
+        for label, rows in groups.items()
+    ]
+
+
+def _groups(table: Table, labels: list[int], seconds: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows that have a time, split by trial where a column says which trial each is from."""
+    rows = np.flatnonzero(~np.isnan(seconds))
+    if len(labels) != 1:
+        return {"": rows}
+    column = table.cells[labels[0]].iloc[rows].ffill().bfill()
+    found = column.groupby(column, sort=False).indices
+    return {f", {table.names[labels[0]]} {label}": rows[at] for label, at in found.items()}
+
+
+def _trial(
+    table: Table, rows: np.ndarray, label: str, seconds: np.ndarray, column: int, drive: int | None
+) -> Trial:
+    lines, name = table.cells.index, table.names[column]
+    if len(back := np.flatnonzero(np.diff(seconds[rows]) <= 0)):
+        before, after = rows[back[0]], rows[back[0] + 1]
+        raise InputError(
+            f"Time repeats or runs backwards at line {lines[after]}: {seconds[after]:g} s follows "
+            f"{seconds[before]:g} s. Sort the rows, export more digits, or give each trial a column."
+        )
+    response = table.numbers(column)
+    if drive is None:
+        return Trial(name + label, seconds[rows], response[rows], unit_of(name))
+    stimulus = table.numbers(drive)
+    empty = np.isnan(stimulus[rows])
+    lost = empty & ~np.isnan(response[rows])
+    if lost.sum() > max(1, _MOST_EMPTY_STIMULUS * len(rows)):
+        raise InputError(
+            f"The stimulus is empty in {lost.sum():,} rows, from line {lines[rows[lost][0]]}. "
+            "Fill it in, with 0 where it was off, or use --on and --off."
+        )
+    rows, unit = rows[~empty], unit_of(table.names[drive])
+    return Trial(name + label, seconds[rows], response[rows], unit_of(name), stimulus[rows], unit)

@@ -1,0 +1,50 @@
+"""What every reader shares: a file that exists, and errors that name it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pcdyn.core.errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+
+def existing_file(path: FilePath) -> Path:
+    """`path`, once it is known to be a regular file with something in it."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Expected the path of a file, not a {type(path).__name__}.")
+    path = Path(path)
+    with reading(path, "a file"):
+        if not path.exists():
+            raise InputError("There is no such file. Check the path.")
+        if not path.is_file():
+            raise InputError("This is a folder or a device. Give the path of a file.")
+        if path.stat().st_size == 0:
+            raise InputError("The file is empty. Export or copy it again.")
+    return path
+
+
+@contextlib.contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Put the file's name on every error, and turn a parser's own into an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error.__cause__
+    except PermissionError as error:
+        raise InputError(f"{path}: Permission to read it was denied.") from error
+    except BaseException as error:
+        # A panic in a Rust library arrives as a BaseException, of a class that cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        detail = shorten(" ".join(str(error).split()) or type(error).__name__, 160)
+        raise InputError(
+            f"{path}: Cannot read this as {kind} ({detail}). "
+            "It may be truncated or corrupt: export or copy it again."
+        ) from error
+
+
+def shorten(text: str, length: int = 40) -> str:
+    """A file's own text, cut to fit in a message."""
+    return text if len(text) <= length else text[: length - 1] + "…"

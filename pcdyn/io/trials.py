@@ -1,0 +1,165 @@
+"""A recorded response, and how the trials of any format are assembled into one."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+from jaxtyping import Float
+
+from pcdyn.core.errors import InputError
+from pcdyn.io.reading import shorten
+
+MOST_SAMPLES = 50_000_000
+Choice = str | int | Sequence[str | int]
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """Trials of a recorded response, on one time axis.
+
+    Attributes:
+        time: The sample times in seconds, increasing.
+        stimulus: The stimulus at those times, with a row per trial only where trials differ.
+        response: A row per trial, NaN where a sample is missing.
+        stimulus_unit: The stimulus's unit as the file gives it, or "".
+        response_unit: The response's unit as the file gives it, or "".
+        trials: The name of each trial.
+    """
+
+    time: Float[np.ndarray, " n"]
+    stimulus: Float[np.ndarray, "*trials n"]
+    response: Float[np.ndarray, "trials n"]
+    stimulus_unit: str
+    response_unit: str
+    trials: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"Response({len(self.trials)} × {len(self.time):,} samples, "
+            f"{self.time[0]:g} to {self.time[-1]:g} s, stimulus_unit={self.stimulus_unit!r}, "
+            f"response_unit={self.response_unit!r})"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One sweep or column, as a reader found it. Its stimulus is None if the file has none."""
+
+    name: str
+    time: Float[np.ndarray, " n"]
+    response: Float[np.ndarray, " n"]
+    response_unit: str
+    stimulus: Float[np.ndarray, " n"] | None = None
+    stimulus_unit: str = ""
+
+
+def require_samples(count: int) -> None:
+    """Refuse a recording that is too large to hold."""
+    if count > MOST_SAMPLES:
+        raise InputError(
+            f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}. "
+            "Export the part that you need."
+        )
+
+
+def listing(names: Sequence[str]) -> str:
+    """Names for a message, with the numbers by which they can be chosen."""
+    shown = [f"{n}: {shorten(name)!r}" for n, name in enumerate(names[:12], 1)]
+    return ", ".join(shown) + (", …" if len(names) > 12 else "")
+
+
+def choose(choice: Choice, names: Sequence[str], option: str) -> list[int]:
+    """The positions that an option selects: by name in any case, by pattern, or by number from 1."""
+    if isinstance(choice, list | tuple | range) and len(choice):
+        return list(dict.fromkeys(i for part in choice for i in choose(part, names, option)))
+    wanted, plain = str(choice).strip().lower(), [name.lower() for name in names]
+    if isinstance(choice, str) and wanted in plain:
+        return [i for i, name in enumerate(plain) if name == wanted]
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+        return [int(wanted) - 1]
+    if "," in wanted:
+        return choose(wanted.split(","), names, option)
+    for pattern in (wanted, f"{wanted}[ _][([]*", f"{wanted}[ _/(]*"):  # The unit may be left off.
+        found = [i for i, name in enumerate(plain) if fnmatchcase(name, pattern)]
+        if len(found) == 1 or (found and "*" in wanted):
+            return found
+    raise InputError(f"{option} {choice!r} names none of these, or several: {listing(names)}.")
+
+
+def choose_one(choice: Choice, names: Sequence[str], option: str) -> int:
+    """As `choose`, for an option that takes a single name."""
+    first, *others = choose(choice, names, option)
+    if others:
+        raise InputError(f"{option} {choice!r} matches several. Give a number: {listing(names)}.")
+    return first
+
+
+def choose_sweeps(sweep: Choice | None, count: int) -> list[int]:
+    """The sweeps that `--sweep` selects, from 0."""
+    if sweep is None or sweep == "all":
+        return list(range(count))
+    parts = sweep if isinstance(sweep, list | tuple | range) else str(sweep).split(",")
+    if not parts or not all(str(n).strip().isdecimal() and int(n) < count for n in parts):
+        raise InputError(f"--sweep must be from 0 to {count - 1}, or 'all', but got {sweep!r}.")
+    return list(dict.fromkeys(int(n) for n in parts))
+
+
+def held(time: np.ndarray, values: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """The latest of `values` at each time in `at`, allowing for rounding in the times."""
+    return values[np.maximum(np.searchsorted(time, at + _slack(time), "right") - 1, 0)]
+
+
+def _slack(time: np.ndarray) -> float:
+    return 1e-6 * (time[-1] - time[0]) / len(time)
+
+
+def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Response:
+    """Put trials on one time axis. With `on`, a unit step stands in for their own stimulus."""
+    for trial in trials:
+        if len(trial.time) < 2 or np.isnan(trial.response).all():
+            raise InputError(f"{shorten(trial.name)!r} has too few samples. Choose another.")
+        if not (np.diff(trial.time) > 0).all() or not np.isfinite(trial.time).all():
+            raise InputError(f"Time does not increase in {shorten(trial.name)!r}. Sort it by time.")
+        if np.isinf(trial.response).any():
+            raise InputError(f"{shorten(trial.name)!r} has infinite values. Choose another.")
+    if len(units := {trial.response_unit for trial in trials}) > 1:
+        raise InputError(f"The trials differ in unit: {sorted(units)}. Choose with --response.")
+    time = np.unique(np.concatenate([trial.time for trial in trials]))
+    require_samples(len(time) * len(trials))
+    response = np.full((len(trials), len(time)), np.nan)
+    for row, trial in zip(response, trials, strict=True):
+        row[np.searchsorted(time, trial.time)] = trial.response
+    if on is None:
+        stimulus, unit = _stored_stimulus(trials, time), trials[0].stimulus_unit
+    else:
+        stimulus, unit = _step(time, on, off), ""
+    return Response(time, stimulus, response, unit, units.pop(), tuple(t.name for t in trials))
+
+
+def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:
+    rows = []
+    for trial in trials:
+        if trial.stimulus is None or not np.isfinite(trial.stimulus).all():
+            raise InputError(
+                f"The file holds no stimulus for {shorten(trial.name)!r}. Give its times in "
+                "seconds with --on and --off, or name the column or channel with --stimulus."
+            )
+        rows.append(held(trial.time, trial.stimulus, time))
+    return rows[0] if all(np.array_equal(row, rows[0]) for row in rows) else np.stack(rows)
+
+
+def _step(time: np.ndarray, on: float, off: float | None) -> np.ndarray:
+    off = math.inf if off is None else off
+    if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
+        raise InputError(f"--on and --off must be increasing times, but got {on!r} and {off!r}.")
+    late = time + _slack(time)
+    step = (late >= on) & (late < off)
+    if step.all() or not step.any():
+        raise InputError(
+            f"With --on {on:g}, the stimulus never changes between {time[0]:g} and {time[-1]:g} s. "
+            "Give --on and --off in seconds, inside the recording."
+        )
+    return step.astype(float)
