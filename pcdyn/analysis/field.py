@@ -1,0 +1,100 @@
+"""A laminar field proxy and its current source density, both differentiable.
+
+The proxy has no dendrites and no return currents. Its units are relative, and are not volts.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import Fault, diagnose
+
+
+def field_sources(
+    current: ArrayLike, spikes: ArrayLike, *, gain: ArrayLike = 1.0, spike_gain: ArrayLike = 20.0
+) -> Float[Array, "..."]:
+    """What each neuron emits: q = gain · (current + spike_gain · spikes).
+
+    Args:
+        current: A population's recorded input current, at every step.
+        spikes: Its spikes, in the same shape.
+        gain: Scales the whole source.
+        spike_gain: The current that a spike stands for.
+    """
+    current, spikes = jnp.asarray(current, float), jnp.asarray(spikes, float)
+    if current.shape != spikes.shape:
+        raise InputError(
+            f"Got currents of shape {current.shape} and spikes of shape {spikes.shape}. "
+            "Record both from one population."
+        )
+    return gain * (current + spike_gain * spikes)
+
+
+def laminar_field(
+    sources: ArrayLike, depths: ArrayLike, contacts: ArrayLike | int = 16, *, width: ArrayLike = 0.1
+) -> Float[Array, "*time contacts"]:
+    """The field at each contact: φ_c = Σ_n q_n exp(−(z_c − z_n)² / (2 width²)).
+
+    Args:
+        sources: The sources q, as [*time, neurons]. Neurons at one depth may be summed first.
+        depths: The depth of each neuron, or one depth for all.
+        contacts: The contacts' depths, or how many to space evenly from 0 to 1.
+        width: How far a source reaches, in the units of depth.
+    """
+    sources, depths = jnp.asarray(sources, float), jnp.asarray(depths, float)
+    if sources.ndim == 0 or depths.shape not in ((), sources.shape[-1:]):
+        raise InputError(
+            f"Got sources of shape {sources.shape} and depths of shape {depths.shape}. "
+            "Give sources as [time, neurons], and one depth for each neuron."
+        )
+    distance = _depths(contacts) - jnp.broadcast_to(depths, sources.shape[-1:])[:, None]
+    field = jnp.matmul(sources, jnp.exp(-0.5 * (distance / width) ** 2), precision="highest")
+    return _checked(
+        field, Fault(jnp.asarray(width) <= 0, "width must be above 0", "Try 0.1.", error=InputError)
+    )
+
+
+def current_source_density(
+    field: ArrayLike, contacts: ArrayLike | None = None
+) -> Float[Array, "*time contacts"]:
+    """Minus the field's second derivative over depth, with its end values repeated.
+
+    Args:
+        field: The field, as [*time, contacts].
+        contacts: The contacts' depths, in order and at any spacing. By default, even from 0 to 1.
+    """
+    field = jnp.atleast_1d(jnp.asarray(field, float))
+    depths = _depths(field.shape[-1] if contacts is None else contacts)
+    if len(depths) < 3 or field.shape[-1] != len(depths):
+        raise InputError(
+            f"Got a field of shape {field.shape} and {len(depths)} contacts. "
+            "Give the field as [time, contacts], with at least 3 contacts."
+        )
+    gaps = jnp.pad(jnp.diff(depths), 1, mode="edge")
+    slopes = jnp.diff(field, prepend=field[..., :1], append=field[..., -1:]) / gaps
+    density = -jnp.diff(slopes) / ((gaps[:-1] + gaps[1:]) / 2)
+    unordered = gaps * gaps[0] <= 0
+    return _checked(
+        density,
+        Fault(unordered, "Contacts must be distinct and in order", "Sort them.", error=InputError),
+    )
+
+
+def _depths(contacts: ArrayLike | int) -> Float[Array, " contacts"]:
+    if isinstance(contacts, int | np.integer) and contacts > 0:
+        return jnp.linspace(0, 1, int(contacts))
+    depths = jnp.asarray(contacts, float)
+    if depths.ndim != 1:
+        raise InputError(f"contacts must be a count or a list of depths, but got {contacts!r}.")
+    return depths
+
+
+def _checked(values: Array, fault: Fault) -> Array:
+    infinite = Fault(
+        ~jnp.isfinite(values),
+        "The field is not finite",
+        "Check the sources and depths for NaN.",
+        error=InputError,
+    )
+    return diagnose([fault, infinite]).enforce(values)

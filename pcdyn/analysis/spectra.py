@@ -1,0 +1,48 @@
+"""Power spectra by Welch's method."""
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.signal import welch
+
+from pcdyn.core.errors import InputError
+
+
+def power_spectrum(
+    signal: ArrayLike, dt: float, *, segment: int = 256
+) -> tuple[Float[np.ndarray, " frequencies"], Float[np.ndarray, "frequencies *channels"]]:
+    """Frequencies in Hz, and the power per Hz at each.
+
+    Segments overlap by half, lose their mean, and pass through a Hann window.
+
+    Args:
+        signal: Samples, as [time, *channels].
+        dt: The time between samples, in ms.
+        segment: The number of samples in a segment.
+    """
+    signal = np.atleast_1d(np.asarray(signal, dtype=float))
+    if not 0 < dt < np.inf:
+        raise InputError(f"dt must be finite and above 0 ms, but got {dt}.")
+    if not 2 <= segment <= len(signal):
+        raise InputError(
+            f"Cannot cut segments of {segment} samples from a signal of shape {signal.shape}. "
+            "Put time on the first axis, and choose a segment that fits."
+        )
+    if not np.isfinite(signal).all():
+        raise InputError("The signal has NaN or infinite samples. Remove or fill them.")
+    return welch(signal, fs=1000 / dt, nperseg=segment, axis=0)
+
+
+def band_power(
+    signal: ArrayLike, dt: float, band: tuple[float, float], *, segment: int = 256
+) -> Float[np.ndarray, " *channels"]:
+    """The power between two frequencies in Hz, inclusive. See `power_spectrum` for the rest."""
+    frequencies, density = power_spectrum(signal, dt, segment=segment)
+    low, high = band
+    inside = (frequencies >= low) & (frequencies <= high)
+    if not inside.any():
+        raise InputError(
+            f"No frequency lies between {low:g} and {high:g} Hz: the spectrum has steps of "
+            f"{frequencies[1]:g} Hz up to {frequencies[-1]:g} Hz. Widen the band or the segment."
+        )
+    return density[inside].sum(axis=0) * frequencies[1]

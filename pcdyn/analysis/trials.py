@@ -1,0 +1,30 @@
+"""Checks for spike counts and for their labels."""
+
+import numpy as np
+from jaxtyping import Float, Shaped
+from numpy.typing import ArrayLike
+
+from pcdyn.core.errors import InputError
+
+
+def as_counts(counts: ArrayLike) -> Float[np.ndarray, "..."]:
+    """Spike counts or rates as floats."""
+    counts = np.asarray(counts, dtype=float)
+    if not (valid := np.isfinite(counts) & (counts >= 0)).all():
+        raise InputError(f"Counts must be finite and at least 0, but got {counts[~valid][0]:g}.")
+    return counts
+
+
+def as_trials(
+    counts: ArrayLike, labels: ArrayLike
+) -> tuple[Float[np.ndarray, "trials *cells"], Shaped[np.ndarray, " trials"]]:
+    """Counts with one row, and one label, for each trial."""
+    counts, labels = as_counts(counts), np.asarray(labels)
+    if labels.ndim != 1 or counts.shape[:1] != labels.shape or not counts.size:
+        raise InputError(
+            f"Got counts of shape {counts.shape} and labels of shape {labels.shape}. "
+            "Give counts as [trials, *cells], and one label for each trial."
+        )
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise InputError("A label is NaN. Leave out the trials that have no label.")
+    return counts, labels

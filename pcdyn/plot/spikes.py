@@ -1,0 +1,126 @@
+"""Spikes, weights, kernels and tuning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from pcdyn.core.errors import InputError
+from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new
+
+_MOST_LINES = 200
+
+
+def raster(spikes: ArrayLike, dt: float, ax: Axes | None = None, **marks: Any) -> Axes:
+    """A mark for each spike.
+
+    Args:
+        spikes: Spike counts, as [time, *neurons]. Neurons are numbered in row-major order.
+        dt: The time between samples, in ms.
+        ax: Where to draw.
+        **marks: Passed to `Axes.scatter`.
+    """
+    spikes = _by_unit(spikes, "spikes")
+    ax = axes_or_new(ax)
+    samples, neurons = np.nonzero(spikes)
+    size = np.clip(100 / spikes.shape[1], 2, 12) ** 2
+    style: Any = {"s": size, "marker": "|", "linewidths": 0.9, "color": INK} | marks
+    ax.scatter((samples + 1) * dt, neurons, **style)
+    ax.set(xlim=(0, len(spikes) * dt), ylim=(-0.5, spikes.shape[1] - 0.5))
+    ax.set(xlabel="Time (ms)", ylabel="Neuron")
+    ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return ax
+
+
+def weights(
+    ts: ArrayLike, values: ArrayLike, ax: Axes | None = None, *, labels: Sequence[str] = ()
+) -> Axes:
+    """Weights over time: a line for each, or the median and the middle 90 % of more than 200.
+
+    Args:
+        ts: The sample times in ms, as in `Result.ts`. They are shown in seconds.
+        values: The recorded weights, as [time, *synapses].
+        ax: Where to draw.
+        labels: A legend entry for each synapse.
+    """
+    seconds, values = np.asarray(ts) / 1000, _by_unit(values, "weights")
+    ax = axes_or_new(ax)
+    if values.shape[1] > _MOST_LINES:
+        low, median, high = np.percentile(values, [5, 50, 95], axis=1)
+        (line,) = ax.plot(seconds, median, label="median")
+        ax.fill_between(seconds, low, high, color=line.get_color(), alpha=0.2, label="5 to 95 %")
+        ax.legend()
+    else:
+        lines = ax.plot(seconds, values, linewidth=1)
+        if labels:
+            ax.legend(lines, labels)
+    ax.set(xlabel="Time (s)", ylabel="Weight")
+    return ax
+
+
+def kernels(values: ArrayLike, ax: Axes | None = None, *, columns: int | None = None) -> Axes:
+    """A mosaic of receptive fields, with ON minus OFF from blue through white to red.
+
+    Args:
+        values: Kernels, as [features, y, x, 2] for ON and OFF, or [features, y, x] with signs.
+        ax: Where to draw.
+        columns: Kernels in a row. By default the mosaic is about square.
+    """
+    values = np.asarray(values, dtype=float)
+    if values.ndim == 4 and values.shape[-1] == 2:
+        values = values[..., 0] - values[..., 1]
+    if values.ndim != 3 or not values.size:
+        raise InputError(
+            f"Give kernels as [features, y, x, 2] or [features, y, x], not in shape {values.shape}."
+        )
+    ax = axes_or_new(ax)
+    count, height, width = values.shape
+    columns = columns or int(np.ceil(np.sqrt(count)))
+    rows = -(-count // columns)
+    spare = rows * columns - count
+    tiles = np.pad(values, [(0, spare), (0, 1), (0, 1)], constant_values=np.nan)
+    mosaic = tiles.reshape(rows, columns, height + 1, width + 1).swapaxes(1, 2)
+    mosaic = mosaic.reshape(rows * (height + 1), -1)[:-1, :-1]
+    limit = np.abs(values).max() or 1.0
+    ax.imshow(mosaic, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+    ax.set_axis_off()
+    return ax
+
+
+def tuning(curves: ArrayLike, ax: Axes | None = None, *, align: bool = True) -> Axes:
+    """Each cell's orientation tuning, and the mean over cells. Silent cells are left out.
+
+    Args:
+        curves: Mean counts, as [orientations, *cells], evenly spaced over half a turn.
+        ax: Where to draw.
+        align: Centre each curve on its peak, and divide it by that peak.
+    """
+    curves = _by_unit(curves, "tuning curves").astype(float)
+    curves = curves[:, curves.any(axis=0)]
+    ax = axes_or_new(ax)
+    count = len(curves)
+    steps = np.arange(-(count // 2), count // 2 + 1) if align else np.arange(count + 1)
+    rows = (steps[:, None] + (curves.argmax(axis=0) if align else 0)) % count
+    shown = np.take_along_axis(curves, rows, axis=0) / (curves.max(axis=0) if align else 1)
+    degrees = steps * 180 / count
+    if shown.size:
+        some = shown[:, :: -(-shown.shape[1] // _MOST_LINES)]
+        ax.plot(degrees, some, color=GREY, linewidth=0.5, alpha=max(0.15, 1 / some.shape[1] ** 0.5))
+        ax.plot(degrees, shown.mean(axis=1), color=BLUE, marker="o", markersize=3, label="mean")
+    ax.set_xticks(np.arange(0, 181, 45) - (90 if align else 0))
+    ax.set_ylim(bottom=0)
+    if align:
+        ax.set(xlabel="Orientation from preferred (°)", ylabel="Response / peak")
+    else:
+        ax.set(xlabel="Orientation (°)", ylabel="Spikes per trial")
+    return ax
+
+
+def _by_unit(values: ArrayLike, name: str) -> np.ndarray:
+    values = np.asarray(values)
+    if values.ndim == 0 or not values.size or values.dtype.kind not in "biuf":
+        raise InputError(f'Give the {name} as an array of numbers, such as run["simple.spikes"].')
+    return values.reshape(len(values), -1)

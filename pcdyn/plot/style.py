@@ -1,0 +1,47 @@
+"""Colours, and the look of pcdyn's own figures."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which readers with any colour vision can tell apart.
+BLUE, ORANGE, GREEN, PINK, SKY, AMBER = COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#E69F00",
+)
+GREY, INK = "#8A8A8A", "#222222"
+
+_STYLE: Any = {
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "xtick.labelsize": 8,
+    "ytick.labelsize": 8,
+}
+
+
+def styled() -> AbstractContextManager[None]:
+    """A context in which new figures look like those of pcdyn's reports."""
+    return mpl.rc_context(_STYLE)
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    """The given axes, or those of a new pyplot figure."""
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt  # Not at the top: reports draw without a window system.
+
+    return plt.subplots(layout="constrained")[1]
