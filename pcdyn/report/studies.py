@@ -1,0 +1,24 @@
+"""The report of a set of studies."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from pcdyn.report.page import figure_uri, render, write_report
+
+
+def write_studies(
+    folder: str | os.PathLike[str], results: Mapping[str, Any], figures: Mapping[str, Figure]
+) -> Path:
+    """Write a self-contained report.html and results.json, and return the path of the page.
+
+    Args:
+        folder: Where to write.
+        results: What `Results.to_dict` returns.
+        figures: What `Results.figures` returns.
+    """
+    images = {name: figure_uri(figure) for name, figure in figures.items()}
+    return write_report(folder, render("studies.html", **results, images=images), results)

@@ -1,0 +1,30 @@
+"""The studies that come with pcdyn. Each is imported when it is asked for."""
+
+import pkgutil
+
+from pcdyn.core.errors import unknown
+from pcdyn.studies.study import Study
+
+_DEFAULT = {
+    "step-response": "step_response:STEP_RESPONSE",
+    "circuit-lif": "circuits:CIRCUIT_LIF",
+    "circuit-izhikevich": "circuits:CIRCUIT_IZHIKEVICH",
+    "column-lif": "columns:COLUMN_LIF",
+    "column-segments": "columns:COLUMN_SEGMENTS",
+    "column-izhikevich": "columns:COLUMN_IZHIKEVICH",
+    "oriented-control": "oriented:ORIENTED_CONTROL",
+    "field": "field:FIELD",
+    "surprise": "surprise:SURPRISE",
+    "rounding": "rounding:ROUNDING",
+}
+_ALL = _DEFAULT | {"natural-tuning": "natural_tuning:NATURAL_TUNING"}
+
+DEFAULT = tuple(_DEFAULT)
+"""The names of the studies that run when none is named."""
+
+
+def get(name: str) -> Study:
+    """The built-in study of this name."""
+    if name not in _ALL:
+        raise unknown("study", name, _ALL)
+    return pkgutil.resolve_name(f"pcdyn.studies.{_ALL[name]}")

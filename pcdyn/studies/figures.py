@@ -1,0 +1,27 @@
+"""What the studies' figures share."""
+
+from collections.abc import Sequence
+from string import ascii_lowercase
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pcdyn.studies.study import Run
+
+
+def panels(layout: str, height: float, **options: Any) -> tuple[Figure, dict[str, Axes]]:
+    """A figure as wide as a page, with axes laid out as in `Figure.subplot_mosaic`."""
+    figure = Figure(figsize=(9.0, height))
+    return figure, figure.subplot_mosaic(layout, **options)
+
+
+def entitle(axes: dict[str, Axes], *titles: str) -> None:
+    """Give panels a, b, c and so on their letters and titles."""
+    for letter, title in zip(ascii_lowercase, titles, strict=False):
+        axes[letter].set_title(rf"$\bf{{{letter}}}$  {title}")
+
+
+def across(runs: Sequence[Run], keys: dict[str, str]) -> dict[str, list[Any]]:
+    """The values of every run for each key, under that key's label."""
+    return {label: [run[key] for run in runs] for label, key in keys.items()}

@@ -1,0 +1,121 @@
+"""What a study declares before it runs."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pcdyn.core.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Run = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A value to average over seeds.
+
+    Attributes:
+        key: Its key in a run.
+        label: Its name in tables, with its unit.
+        published: The figure to show beside ours.
+        index: Which item to take, if the value is a list.
+    """
+
+    key: str
+    label: str
+    published: str | None = None
+    index: int | None = None
+
+    def values(self, runs: Sequence[Run]) -> list[float | None]:
+        """The value in each run."""
+        if any(self.key not in run for run in runs):
+            raise unknown("measure", self.key, runs[0])
+        values = [run[self.key] for run in runs]
+        if self.index is not None:
+            values = [None if value is None else value[self.index] for value in values]
+        if not all(isinstance(value, int | float | None) for value in values):
+            raise InputError(f"{self.key!r} is not a number. For a list, give Measure an index.")
+        return values
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """A claim that is fixed beforehand. It passes only if it holds in every seed.
+
+    Attributes:
+        name: A short name, such as "A1".
+        statement: The claim in words.
+        test: Takes one run, and says whether the claim holds in it.
+        published: The outcome to show beside ours.
+        pooled: Give `test` the list of all runs instead, for a claim about them together.
+    """
+
+    name: str
+    statement: str
+    test: Callable[[Any], Any]
+    published: str | None = None
+    pooled: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """An experiment: its settings, a run for one seed, and the criteria that judge the runs.
+
+    Attributes:
+        name: Names its records and files, so it has only letters, digits, "-" and "_".
+        run: Called as ``run(seed, **settings)``, it returns a dictionary of numbers, lists or
+            text. Arrays that only the figure needs go in a dictionary under the key "details".
+            All its randomness must come from the seed.
+        settings: The protocol's values.
+        title: Its heading in the report.
+        question: What it asks.
+        measures: The values to summarise. By default, every number that a run returns.
+        criteria: The claims to judge.
+        figure: Takes the list of runs, and returns a matplotlib figure.
+        caption: What the figure shows.
+        limits: What the results do not show.
+        x64: Run in float64 and not float32, whatever the caller's JAX setting is.
+        group: Studies of one group run a seed in one process, one after the other. They can then
+            share a costly step, such as training, through `functools.lru_cache`.
+    """
+
+    name: str
+    run: Callable[..., Run]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    title: str = ""
+    question: str = ""
+    measures: Sequence[Measure] = ()
+    criteria: Sequence[Criterion] = ()
+    figure: "Callable[[Sequence[Run]], Figure] | None" = None
+    caption: str = ""
+    limits: Sequence[str] = ()
+    x64: bool = False
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]{1,100}", self.name):
+            raise InputError(
+                f'Name a study with up to 100 letters, digits, "-" and "_", not {self.name!r}.'
+            )
+        if isinstance(self.limits, str):
+            raise InputError('limits must be a list of sentences, such as ["Only one input."].')
+        try:
+            inspect.signature(self.run).bind(0, **self.settings)
+        except TypeError as error:
+            raise InputError(
+                f"Study {self.name!r} cannot call run(seed, **settings): {error}."
+            ) from None
+
+    def with_settings(self, name: str | None = None, /, **changes: Any) -> "Study":
+        """A copy with other settings. Give it a new name to run it beside the original."""
+        for key in changes:
+            if key not in self.settings:
+                raise unknown("setting", key, self.settings)
+        return dataclasses.replace(
+            self, name=name or self.name, settings={**self.settings, **changes}
+        )
