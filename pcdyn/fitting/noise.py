@@ -1,0 +1,96 @@
+"""How large the noise in a fit's residuals is, along any direction, when it is correlated.
+
+Least squares moves a fitted curve along a unit vector q by qᵀ·noise, whose variance is qᵀΣq. Only
+for white noise is that the variance of one sample. Σ is taken to be stationary from one sample to
+the next, so qᵀΣq is the noise spectrum weighted by the spectrum of q.
+"""
+
+import numpy as np
+from jaxtyping import Float
+from scipy import fft, special
+
+LEVEL = 0.95
+"""The confidence of every interval."""
+CRITICAL = float(special.ndtri((1 + LEVEL) / 2))
+"""The z-score at the ends of an interval."""
+
+
+class Noise:
+    """A noise spectrum estimated from residuals, with the bias and scatter of that estimate.
+
+    Each residual is regressed on running means of those before it, with memories of 1, 2, 5, 14, …
+    samples, as many as BIC asks for. One term is an AR(1) process, and a few more cover slow drift
+    under fast noise. A fit absorbs some of the noise, most of all the slow part, so the estimate is
+    too low, and it is itself uncertain. Both are measured by repeating it on simulated noise.
+
+    Args:
+        residuals: Data minus fit, in order of time.
+        tangents: The directions in which the fit was free to move.
+    """
+
+    def __init__(
+        self, residuals: Float[np.ndarray, " n"], tangents: Float[np.ndarray, "parameters n"]
+    ) -> None:
+        n = self._samples = len(residuals)
+        self._padded = 2 * fft.next_fast_len(n, real=True)  # pyright: ignore[reportOptionalOperand]
+        top = self._padded // 2 + 1
+        edges = np.r_[0, np.geomspace(2, top, 64), np.linspace(0, top, 32)]
+        edges = np.unique(edges.round().astype(int))
+        self._bands = edges[:-1]
+        centres = np.maximum(edges[:-1] + edges[1:] - 1, 1) / 2
+        lag = np.exp(-2j * np.pi * centres / self._padded)
+        memories = (1 + 3.0 ** np.arange(1 + int(np.log(max(n / 8, 1)) / np.log(3)))) / 2
+        filters = lag / (memories[:, None] * (1 - lag) + lag)
+
+        power = self._power(residuals)[None] + np.finfo(float).tiny ** 0.25
+        fits = [self._regress(power, filters[: order + 1]) for order in range(len(filters))]
+        order = np.argmin([n * np.log(v[0]) + i * np.log(n) for i, (v, _) in enumerate(fits)])
+        self._spectrum = fits[order][1][0]
+
+        basis = _orthonormal(tangents)
+        amplitude = np.repeat(np.sqrt(self._spectrum), np.diff(edges))
+        random, powers = np.random.default_rng(0), []
+        rows = int(np.clip(500_000 // n, 1, 64))
+        for _ in range(-(-8 // rows)):
+            white = random.standard_normal((rows, top, 2)).view(complex)[..., 0]
+            noise = np.fft.irfft(white * amplitude)[:, :n] * np.sqrt(self._padded / 2)
+            powers.append(self._power(noise - (noise @ basis.T) @ basis))
+        self._replicas = self._regress(np.concatenate(powers), filters[: order + 1])[1]
+
+    def deviation(self, direction: Float[np.ndarray, " n"], z: float = CRITICAL) -> float:
+        """The standard deviation of directionᵀ·noise, widened so that `z` of them keep their odds.
+
+        The widening is Student's, with the degrees of freedom that the replicas show.
+        """
+        power = self._power(direction)
+        variance, replicas = self._spectrum @ power, self._replicas @ power
+        if not variance > 0:
+            return 0.0
+        logs = np.log(replicas / variance)
+        # The log of χ²(ν)/ν has a variance near 2/(ν − 1), and a mean near −1/ν.
+        freedom = 1 + 2 / max(logs.var(ddof=1), 1e-6)
+        unbiased = variance / np.exp(logs.mean() + 1 / freedom)
+        return float(np.sqrt(unbiased) * special.stdtrit(freedom, special.ndtr(z)) / z)
+
+    def _power(self, series: Float[np.ndarray, "*rows n"]) -> Float[np.ndarray, "*rows bands"]:
+        """The sum of squares, split into frequency bands."""
+        transform = np.fft.rfft(series, self._padded)
+        power = transform.real**2 + transform.imag**2
+        power[..., 1:-1] *= 2
+        return np.add.reduceat(power, self._bands, axis=-1) / self._padded
+
+    def _regress(self, power: np.ndarray, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of `power`, the variance that the past cannot predict, and the spectrum."""
+        gram = np.tensordot(power, (filters[:, None] * filters.conj()).real, (1, 2))
+        weights = np.linalg.solve(gram, (power @ filters.real.T)[..., None])[..., 0]
+        whitening = abs(1 - weights @ filters) ** 2
+        variance = (power * whitening).sum(1) / self._samples
+        return variance, variance[:, None] / whitening
+
+
+def _orthonormal(vectors: Float[np.ndarray, "k n"]) -> Float[np.ndarray, "rank n"]:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors = vectors / np.where(lengths > 0, lengths, 1)
+    sizes, axes = np.linalg.eigh(vectors @ vectors.T)
+    kept = sizes > 1e-10
+    return (axes[:, kept] / np.sqrt(sizes[kept])).T @ vectors
