@@ -31,6 +31,7 @@ from .io import save as save
 from .predictive.hierarchy import Hierarchy as Hierarchy
 from .predictive.layers import Massive as Massive
 from .predictive.layers import Massless as Massless
+from .predictive.predictions import Gain as Gain
 from .predictive.relaxation import relax as relax
 from .spiking.circuit import Circuit as Circuit
 from .spiking.column import column as column
@@ -48,3 +49,4 @@ from .spiking.projection import Projection as Projection
 from .spiking.rules import PCL as PCL
 from .spiking.rules import STDP as STDP
 from .spiking.rules import AbstractRule as AbstractRule
+from .spiking.rules import Trace as Trace

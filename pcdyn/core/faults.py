@@ -5,7 +5,9 @@ exception that quotes the offending values. Under the caller's own `jit` or `vma
 run-time error with the same cause and remedy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,6 +21,7 @@ from pcdyn.core.errors import SimulationError
 
 T = TypeVar("T")
 _MOST_VALUES = 2
+_COLLECTION: ContextVar[list["Diagnosis"] | None] = ContextVar("faults", default=None)
 
 
 def is_traced(*trees: object) -> bool:
@@ -52,6 +55,9 @@ class Diagnosis:
 
     def enforce(self, result: T) -> T:
         """Return `result`, or raise the fault."""
+        if (collection := _COLLECTION.get()) is not None:
+            collection.append(self)
+            return result
         if is_traced(self.found):
             index = self.found[0].astype(int)
             texts = [f"{cause}. {remedy}" for cause, _, remedy, _ in self.messages] or [""]
@@ -72,3 +78,13 @@ def diagnose(faults: Sequence[Fault]) -> Diagnosis:
         row = jnp.array([index, *jax.lax.stop_gradient(fault.values), *padding], found.dtype)
         found = jnp.where(jnp.any(fault.occurred), row, found)
     return Diagnosis(found, tuple((f.cause, f.detail, f.remedy, f.error) for f in faults))
+
+
+@contextmanager
+def collected() -> Iterator[list[Diagnosis]]:
+    """Gather diagnoses without raising them, for a caller that can recover, as an optimiser can."""
+    token = _COLLECTION.set(collection := [])
+    try:
+        yield collection
+    finally:
+        _COLLECTION.reset(token)

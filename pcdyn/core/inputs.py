@@ -14,6 +14,8 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, as_floats, parameter
 
+Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
+
 
 class AbstractInput(Component):
     """A function of time. Subclass it and define `__call__` and `edges` to add your own."""
@@ -34,15 +36,15 @@ class AbstractInput(Component):
         """The longest solver step that cannot miss a feature between edges, if there is one."""
         return None
 
-    def sample(self, first: Int[Array, ""], count: int, dt: float) -> Float[Array, "count ..."]:
-        """The values held during `count` steps of length `dt`, from step `first`.
+    def sampler(self, dt: float) -> Sampler:
+        """A function that gives the values held during `count` steps of `dt`, from step `first`.
 
         Each is taken at the middle of its step, where rounding cannot move an edge by a step.
         """
-        return jax.vmap(self)((first + jnp.arange(count) + 0.5) * dt)
+        return lambda first, count: jax.vmap(self)((first + jnp.arange(count) + 0.5) * dt)
 
     def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
-        """What `sample` would lose in a run from `start` to `end`."""
+        """What `sampler` would lose in a run from `start` to `end`."""
         edges = jnp.sort(self.edges())
         if edges.size < 2:
             return []
@@ -52,7 +54,7 @@ class AbstractInput(Component):
         return [
             Fault(
                 lost,
-                f"An input changes twice within one step of dt = {dt:g}, so part of it would be lost",
+                f"An input changes twice in one step of dt = {dt:g}, so part of it would be lost",
                 "Use a smaller dt, or resample the input.",
                 "at t = {:g}",
                 (edges[jnp.argmax(lost)],),

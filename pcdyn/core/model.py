@@ -1,7 +1,7 @@
 """What `simulate` needs from a model, and the state that it advances."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from pcdyn.core.errors import unknown
+from pcdyn.core.faults import Fault
 from pcdyn.core.parameters import Component
 from pcdyn.core.paths import leaves_by_path
 
@@ -66,5 +67,53 @@ class AbstractModel(Component):
         return leaves_by_path(flow)
 
 
+class AbstractStepper(eqx.Module):
+    """A stepped model, prepared for one run. Its `carry` is the state in its working layout."""
+
+    @abc.abstractmethod
+    def start(self, state: State | None) -> PyTree[Array]:
+        """The carry that continues `state`, or begins a new run."""
+
+    @abc.abstractmethod
+    def sampler(self) -> Callable[[Int[Array, ""], int], PyTree[Array]]:
+        """A function that gives the drives of `count` steps, from step `first`."""
+
+    @abc.abstractmethod
+    def step(
+        self, carry: PyTree[Array], drive: PyTree[Array], clock: Int[Array, ""], *, masked: bool
+    ) -> tuple[PyTree[Array], dict[str, Array]]:
+        """Flow for one step, then jump. Also gives what can be recorded of the step itself."""
+
+    @abc.abstractmethod
+    def reset(self, carry: PyTree[Array], when: Callable[..., Any]) -> PyTree[Array]:
+        """Forget all but the weights. ``when(function, operand)`` applies it only if it is time."""
+
+    @abc.abstractmethod
+    def observables(self, carry: PyTree[Array]) -> dict[str, Array]:
+        """What can be recorded between steps."""
+
+    @abc.abstractmethod
+    def publish(self, path: str, recording: Array) -> Array:
+        """A recording in the shape that users see."""
+
+    @abc.abstractmethod
+    def finish(self, carry: PyTree[Array], clock: Int[Array, ""], given: State | None) -> State:
+        """The state that the run ends in."""
+
+    @abc.abstractmethod
+    def faults(self, carry: PyTree[Array], start: Array, end: Array) -> list[Fault]:
+        """What may have gone wrong between those two times."""
+
+
 class AbstractSteppedModel(Component):
     """A model that advances in fixed steps, each followed by a jump."""
+
+    @abc.abstractmethod
+    def as_inputs(self, inputs: Any) -> PyTree:
+        """Check what the user gave as inputs, and wrap bare functions and constants."""
+
+    @abc.abstractmethod
+    def stepper(
+        self, inputs: PyTree, dt: float, solver: Any, surrogate: Float[Array, ""] | None
+    ) -> AbstractStepper:
+        """Prepare a run."""

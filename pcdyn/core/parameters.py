@@ -102,6 +102,16 @@ def parameters(model: Any) -> dict[str, Float[Array, "..."]]:
     return {path: x for path, x in leaves_by_path(model).items() if eqx.is_inexact_array(x)}
 
 
+def require_scalars(component: Component) -> None:
+    """Refuse a component with any parameter that is not a single number."""
+    for name, value in parameters(component).items():
+        if value.ndim:
+            raise InputError(
+                f"{type(component).__name__}'s {name} must be one number, "
+                f"but has shape {value.shape}."
+            )
+
+
 def domains(model: Any) -> dict[str, Domain]:
     """The domain of every parameter. One that declares none may be any finite number."""
     found = {}

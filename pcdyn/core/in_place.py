@@ -1,0 +1,98 @@
+"""Reading and updating arrays in place, inside loops that `native` compiles."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.native import LARGEST_REDUCTION
+
+T = TypeVar("T")
+Arrays = dict[str, Array]
+
+
+def get(array: Array, *index: ArrayLike, shape: tuple[int, ...] | None = None) -> Array:
+    """``array[index]`` for non-negative scalar indices, in a form that `native` supports.
+
+    With `shape`, it gives the window of that shape which starts there.
+    """
+    shape = array.shape[len(index) :] if shape is None else shape
+    sizes = (1,) * (array.ndim - len(shape)) + shape
+    window = lax.dynamic_slice(array, _corner(array, index), sizes, allow_negative_indices=False)
+    return window.reshape(shape)
+
+
+def put(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
+    """Overwrite the window that starts at `index` and has the shape of `value`."""
+    window = jnp.array(value, array.dtype, copy=False, ndmin=array.ndim)
+    corner = _corner(array, index)
+    return lax.dynamic_update_slice(array, window, corner, allow_negative_indices=False)
+
+
+def add(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
+    """Add to the window that starts at `index` and has the shape of `value`."""
+    return put(array, get(array, *index, shape=jnp.shape(value)) + value, *index)
+
+
+def _corner(array: Array, index: tuple[ArrayLike, ...]) -> list[Array]:
+    padded = index + (0,) * (array.ndim - len(index))
+    return [jnp.asarray(i, "uint32") for i in padded]
+
+
+def when(condition: ArrayLike, function: Callable[[T], T], operand: T) -> T:
+    """Apply `function` if `condition` holds. Unlike `lax.cond`, this updates arrays in place."""
+    once = lambda carry: (False, function(carry[1]))  # noqa: E731
+    return lax.while_loop(lambda carry: carry[0], once, (condition, operand))[1]
+
+
+def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
+    """``values.sum(0)``, in a form that `native` supports at any size."""
+    if values.size <= LARGEST_REDUCTION:
+        return values.sum(0)
+    return lax.fori_loop(1, len(values), lambda k, so_far: so_far + get(values, k), values[0])
+
+
+class Put(NamedTuple):
+    """An edit that overwrites a window of an array."""
+
+    value: ArrayLike
+    index: tuple[ArrayLike, ...] = ()
+
+
+class Add(NamedTuple):
+    """An edit that adds to a window of an array."""
+
+    value: ArrayLike
+    index: tuple[ArrayLike, ...] = ()
+
+
+Edits = dict[str, Put | Add]
+
+
+def sweep(
+    start: Array, stop: Array, visit: Callable[[Array, Arrays], Edits], arrays: Arrays
+) -> Arrays:
+    """For each index from `start` to `stop`, make the edits that `visit` asks for, in place.
+
+    XLA copies a whole array at every iteration unless all reads of it provably come before the
+    write. So each iteration first makes the edits that the last one prepared, and then reads the
+    updated arrays to prepare the next. The final `visit`, at `stop`, is discarded.
+    """
+
+    def body(carry: tuple[Array, Edits, Arrays]) -> tuple[Array, Edits, Arrays]:
+        k, edits, arrays = carry
+        arrays = edited(arrays, edits)
+        return k + 1, visit(k + 1, arrays), arrays
+
+    first = (start, visit(start, arrays), arrays)
+    return lax.while_loop(lambda carry: carry[0] < stop, body, first)[2]
+
+
+def edited(arrays: Arrays, edits: Edits) -> Arrays:
+    """The arrays after the edits."""
+    return arrays | {
+        name: (add if isinstance(edit, Add) else put)(arrays[name], edit.value, *edit.index)
+        for name, edit in edits.items()
+    }

@@ -1,0 +1,181 @@
+"""`simulate` for models that take fixed steps: reading the arguments, and returning the result."""
+
+import math
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.model import AbstractSteppedModel, State
+from pcdyn.core.parameters import as_floats, domain_faults
+from pcdyn.core.result import Result
+from pcdyn.core.step_loop import Plan, advance
+
+MAX_STEPS = 2_000_000_000
+
+
+def integrate(
+    model: AbstractSteppedModel,
+    inputs: Any,
+    *,
+    state: State | None,
+    until: ArrayLike | None,
+    duration: ArrayLike | None,
+    ts: Any,
+    every: float | None,
+    record: tuple[str, ...] | None,
+    dt: float | None,
+    solver: diffrax.AbstractSolver | None,
+    reset_every: float | None,
+    surrogate: float | None,
+    engine: str,
+) -> Result:
+    """Run a stepped model. `simulate` documents the arguments."""
+    dt = _step_size(dt, state)
+    if engine not in ("auto", "events", "masked"):
+        raise unknown("engine", engine, ("auto", "events", "masked"))
+    if not isinstance(solver, diffrax.Euler | diffrax.AbstractERK | None):
+        raise InputError("A circuit needs an explicit solver, such as diffrax.Euler() or Heun().")
+    if surrogate is not None and not is_traced(surrogate):
+        _positive(surrogate, "surrogate")
+
+    first = 0 if state is None else None if is_traced(state.clock) else int(state.clock)
+    if duration is not None:
+        steps, samples = whole_steps(duration, dt, "duration"), None
+    elif first is None:
+        raise InputError("The state's time is traced, so give duration=... and not until or ts.")
+    else:
+        samples = None if ts is None else _sample_steps(ts, dt, first)
+        steps = int(samples[-1]) if samples is not None else 0
+        if until is not None:
+            last_sample, steps = steps, whole_steps(until, dt, "until") - first
+            if steps < max(last_sample, 1):
+                raise InputError(
+                    f"until = {until} is not after the state's time, or is before the last of ts. "
+                    "Give a later time, or duration=...."
+                )
+    if steps < 1 or steps + (first or 0) > MAX_STEPS:
+        raise InputError(f"A run must end after 1 to {MAX_STEPS:,} steps, not {steps:,}.")
+
+    if samples is not None:
+        stride = int(np.gcd.reduce(samples)) or steps
+    else:
+        stride = (1 if record else steps) if every is None else _interval(every, dt, "every")
+    plan = Plan(
+        steps=steps,
+        stride=min(stride, steps),
+        period=None if reset_every is None else _interval(reset_every, dt, "reset_every"),
+        record=record or (),
+        masked=engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu"),
+        initial_sample=samples is not None,
+    )
+    rows = None if samples is None else samples // plan.stride
+    solver = solver or diffrax.Euler()
+    recordings, end, diagnosis = _run(
+        model, model.as_inputs(inputs), state, as_floats(surrogate), rows, solver, dt, plan
+    )
+    recordings, end = diagnosis.enforce((recordings, end))
+    if samples is None:
+        samples = np.minimum(np.arange(1, plan.rows + 1) * plan.stride, steps)
+    start = state.clock if first is None and state is not None else first
+    stats = {"steps": steps}
+    return Result((start + samples) * dt, recordings, end, stats)
+
+
+@eqx.filter_jit
+def _run(
+    model: AbstractSteppedModel,
+    inputs: Any,
+    state: State | None,
+    surrogate: Float[Array, ""] | None,
+    rows: Array | None,
+    solver: diffrax.AbstractSolver,
+    dt: float,
+    plan: Plan,
+) -> tuple[dict[str, Array], State, Diagnosis]:
+    stepper = model.stepper(inputs, dt, solver, surrogate)
+    first = jnp.int32(0) if state is None else state.clock
+    carry, recordings = advance((stepper, stepper.start(state), first), plan=plan)
+    if rows is not None:
+        recordings = {path: _pick(path, x, rows) for path, x in recordings.items()}
+    recordings = {path: stepper.publish(path, x) for path, x in recordings.items()}
+    end = stepper.finish(carry, first + plan.steps, state)
+
+    faults = domain_faults(model) + domain_faults(inputs, "The input's ")
+    faults += stepper.faults(carry, first * dt, end.clock * dt)
+    for path, value in (end.variables() | recordings).items():
+        remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
+        faults.append(Fault(~jnp.isfinite(value), f"{path} became NaN or infinite", remedy))
+    return recordings, end, diagnose(faults)
+
+
+def _pick(path: str, recording: Array, rows: Array) -> Array:
+    """Keep some rows. Spikes in the rows between go to the next that is kept."""
+    if not Plan.is_summed(path):
+        return recording[rows]
+    owner = jnp.searchsorted(rows, jnp.arange(len(recording)))
+    return jax.ops.segment_sum(recording, owner, len(rows), indices_are_sorted=True)
+
+
+def whole_steps(time: Any, dt: float, name: str) -> Any:
+    """A time in steps of `dt`. Rounding it would silently change the model, so it is refused."""
+    if is_traced(time):
+        raise InputError(f"{name} sets the number of steps, so it cannot be traced. Pass a number.")
+    given = np.asarray(time)
+    if given.dtype.kind not in "iuf" or not np.isfinite(given).all():
+        raise InputError(f"{name} must be a finite number, but got {time!r}.")
+    exact = given.astype(float) / dt
+    steps = np.round(exact)
+    precision = np.finfo(given.dtype if given.dtype.kind == "f" else float).eps
+    if (off := abs(exact - steps) > 1e-3 + 2 * precision * abs(exact)).any():
+        raise InputError(
+            f"{name} = {given[off].flat[0]:g} is not a whole number of steps of dt = {dt:g}. "
+            "Change one of them."
+        )
+    if given.ndim and name != "ts":
+        raise InputError(f"{name} must be one number, but has shape {given.shape}.")
+    return np.clip(steps, -(2**62), 2**62).astype(int) if given.ndim else int(steps)
+
+
+def _interval(time: Any, dt: float, name: str) -> int:
+    if (steps := whole_steps(time, dt, name)) < 1:
+        raise InputError(f"{name} must be at least dt = {dt:g}, but got {time}.")
+    return min(steps, MAX_STEPS)
+
+
+def _sample_steps(ts: Any, dt: float, first: int) -> np.ndarray:
+    samples = np.atleast_1d(whole_steps(ts, dt, "ts")) - first
+    if samples.ndim != 1 or not samples.size or samples[0] < 0 or (np.diff(samples) <= 0).any():
+        raise InputError("ts must be a list of increasing times, from the start of the run on.")
+    return samples
+
+
+def _positive(value: Any, name: str) -> float:
+    if is_traced(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise InputError(f"{name} must be a plain number, but got {value!r}.")
+    if not 0 < value < math.inf:
+        raise InputError(f"{name} must be finite and above 0, but got {value}.")
+    # Through its shortest decimal, a float32 0.1 becomes the 0.1 that was meant.
+    return float(str(np.asarray(value)))
+
+
+def _step_size(dt: float | None, state: State | None) -> float:
+    if state is not None and state.dt is None:
+        raise InputError("This state comes from a hierarchy. Pass a state of this circuit.")
+    if dt is None:
+        if state is None or state.dt is None:
+            raise InputError("A circuit needs a time step in ms, such as dt=0.1.")
+        return state.dt
+    dt = _positive(dt, "dt")
+    if state is not None and state.dt != dt:
+        raise InputError(
+            f"The state counts steps of {state.dt:g}, but dt = {dt:g}. Keep dt, or start afresh "
+            "from circuit.learned(state)."
+        )
+    return dt

@@ -1,0 +1,208 @@
+"""A circuit: named populations, projections and modulators."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.events import AbstractEventInput
+from pcdyn.core.inputs import AbstractInput, as_input
+from pcdyn.core.model import AbstractSteppedModel, State
+from pcdyn.core.paths import select
+from pcdyn.spiking.masked import normalised
+from pcdyn.spiking.modulators import AbstractModulator, Thinning
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.projection import Projection, Synapses
+from pcdyn.spiking.stepper import CircuitStepper
+
+Part = AbstractPopulation | AbstractModulator | Synapses | Thinning
+_LARGEST_DENSE = 500_000_000
+
+
+class Circuit(AbstractSteppedModel):
+    """A spiking network. Each keyword names a population, a `Projection` or a modulator.
+
+    The names begin the paths of its parameters ("inhibition.rule.rate"), its state
+    ("inhibition.weight") and its recordings ("targets.spikes"). A circuit never changes: its
+    methods return copies, and what a run learns is in that run's state.
+    """
+
+    parts: OrderedDict[str, Part]
+
+    def __init__(self, **parts: Part | Projection) -> None:
+        self.parts = OrderedDict()
+        for name, part in parts.items():
+            if not name.isidentifier():
+                raise InputError(f"A part's name must be like a Python name, not {name!r}.")
+            if not isinstance(part, Part | Projection):
+                raise InputError(
+                    f'"{name}" is a {type(part).__name__}. A circuit takes populations, '
+                    "projections and modulators."
+                )
+            try:
+                self.parts[name] = _joined(part, parts)
+            except InputError as error:
+                raise InputError(f'In "{name}": {error}') from None
+        if not any(isinstance(part, AbstractNeuron) for part in parts.values()):
+            raise InputError("A circuit needs neurons, as in Circuit(cells=Izhikevich(10)).")
+
+    def freeze(self, *names: str) -> "Circuit":
+        """A copy in which these projections, or all, do not learn. `*` is a wildcard."""
+        return self._changed({name: {"frozen": True} for name in self._projections(names)})
+
+    def without(self, *names: str) -> "Circuit":
+        """A copy that leaves out these parts. `*` is a wildcard."""
+        dropped = select(names, self.parts, "part")
+        return Circuit(**{name: part for name, part in self.parts.items() if name not in dropped})
+
+    def learned(self, state: State) -> "Circuit":
+        """A copy that starts from the weights in `state`, for the projections that it has."""
+        variables = state.variables()
+        names = [name for name in self._projections() if f"{name}.weight" in variables]
+        if not names:
+            raise InputError("The state has no weights for this circuit. Pass one of its runs'.")
+        return self._changed({name: {"weight": self._weight(name, state)} for name in names})
+
+    def normalised(self) -> "Circuit":
+        """A copy whose first weights are rescaled to their incoming or outgoing totals."""
+        changes = {}
+        for name, synapses in self._projections().items():
+            layout, everyone = synapses.wiring.weights, jnp.ones(synapses.wiring.n_targets, bool)
+            rows = normalised(synapses, layout.pack(synapses.weight), everyone)
+            changes[name] = {"weight": layout.unpack(rows)}
+        return self._changed(changes)
+
+    def thinned(self, population: str, keep: ArrayLike, seed: int = 0) -> "Circuit":
+        """A copy that keeps each spike of a population with probability `keep`.
+
+        The neuron still resets, but no synapse, rule or recording hears a deleted spike. The
+        events that a `SpikeSource` unit emits in one step are kept or deleted together.
+        """
+        thinning = Thinning(population, keep, seed)
+        return Circuit(**self.parts | {f"{population}_thinning": thinning})
+
+    def synapses(self, name: str) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:
+        """The source and the target of each synapse of a projection, in the order of its weights."""
+        return self._projection(name).wiring.pairs()
+
+    def weights(self, name: str, state: State | None = None) -> Float[Array, "targets sources"]:
+        """A projection's weights as a dense matrix: the first ones, or those in `state`."""
+        wiring = self._projection(name).wiring
+        shape = wiring.n_targets, wiring.n_sources
+        if shape[0] * shape[1] > _LARGEST_DENSE:
+            raise InputError(
+                f'A dense matrix of shape {shape} is too large. Use state["{name}.weight"] with '
+                f'circuit.synapses("{name}").'
+            )
+        each = wiring.synapses.unpack(wiring.spread(wiring.weights.pack(self._weight(name, state))))
+        sources, targets = wiring.pairs()
+        return jnp.zeros(shape).at[targets, sources].set(each)
+
+    def kernels(
+        self, name: str, state: State | None = None
+    ) -> Float[Array, "features height width channels"]:
+        """A projection's shared kernels: the first ones, or those in `state`."""
+        wiring = self._projection(name).wiring
+        if wiring.kernels is None or wiring.kernel_shape is None:
+            raise InputError(f'"{name}" shares no kernels. Use circuit.weights("{name}").')
+        return wiring.kernels.pack(self._weight(name, state)).T.reshape(-1, *wiring.kernel_shape)
+
+    def as_inputs(self, inputs: Any) -> dict[str, AbstractInput]:
+        populations = _named(self.parts, AbstractPopulation)
+        if not isinstance(inputs, Mapping):
+            inputs = {} if inputs is None else {next(iter(populations)): inputs}
+        checked = {name: as_input(None) for name in _named(self.parts, SpikeSource)}
+        for name, given in inputs.items():
+            if name not in populations:
+                raise unknown("population", name, populations)
+            checked[name] = given = as_input(given)
+            events = getattr(given, "onsets", given)
+            if isinstance(given, AbstractEventInput) != isinstance(populations[name], SpikeSource):
+                raise InputError(
+                    f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events or '
+                    "Poisson, and neurons take currents, such as Step or Pulses(Events(...))."
+                )
+            if isinstance(events, AbstractEventInput) and events.size != populations[name].size:
+                if events is given or events.size > 1:
+                    raise InputError(
+                        f'The input to "{name}" has {events.size} channels, but the population has '
+                        f"{populations[name].size} units. Set the input's size to match."
+                    )
+        return checked
+
+    def stepper(
+        self, inputs: Any, dt: float, solver: Any, surrogate: Float[Array, ""] | None
+    ) -> CircuitStepper:
+        return CircuitStepper(self.parts, inputs, dt, solver, surrogate)
+
+    def __repr__(self) -> str:
+        return "\n".join(["Circuit", *(f"  {n}: {_describe(x)}" for n, x in self.parts.items())])
+
+    def _projections(self, patterns: tuple[str, ...] = ()) -> dict[str, Synapses]:
+        known = _named(self.parts, Synapses)
+        return {name: known[name] for name in select(patterns or known, known, "projection")}
+
+    def _projection(self, name: str) -> Synapses:
+        return _find(self.parts, name, Synapses, "projection")
+
+    def _weight(self, name: str, state: State | None) -> Float[Array, " weights"]:
+        first = self._projection(name).weight
+        weight = first if state is None else state[f"{name}.weight"]
+        if weight.shape != first.shape:
+            raise InputError(
+                f'The state has {weight.size} weights for "{name}", but the circuit has '
+                f"{first.size}. Pass a state of the same circuit."
+            )
+        return weight
+
+    def _changed(self, changes: dict[str, dict[str, Any]]) -> "Circuit":
+        changed = {name: dataclasses.replace(self.parts[name], **x) for name, x in changes.items()}
+        return Circuit(**self.parts | changed)
+
+
+def _named(parts: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {name: part for name, part in parts.items() if isinstance(part, kind)}
+
+
+def _find(parts: Mapping[str, Any], name: str, kind: type, label: str) -> Any:
+    if not isinstance(parts.get(name), kind):
+        raise unknown(label, name, _named(parts, kind))
+    return parts[name]
+
+
+def _joined(part: Part | Projection, parts: Mapping[str, Any]) -> Part:
+    """A part, with the names that it mentions checked, and wired if it is a projection."""
+    if isinstance(part, AbstractModulator | Thinning):
+        _find(parts, part.population, AbstractPopulation, "population")
+    if not isinstance(part, Projection | Synapses):
+        return part
+    source = _find(parts, part.source, AbstractPopulation, "population")
+    target = _find(parts, part.target, AbstractNeuron, "population of neurons")
+    if part.modulator is not None:
+        _find(parts, part.modulator, AbstractModulator, "modulator")
+    if isinstance(part, Projection):
+        return part.connect(source, target)
+    if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
+        raise InputError("It was wired between populations of other sizes. Make a new Projection.")
+    return part
+
+
+def _describe(part: Part) -> str:
+    kind = type(part).__name__
+    if isinstance(part, AbstractPopulation):
+        return f"{kind}, {' × '.join(map(str, part.shape))}"
+    if not isinstance(part, Synapses):
+        return f"{kind} of {part.population}"
+    facts = [
+        f"{part.source} {'excites' if part.sign > 0 else 'inhibits'} {part.target}",
+        f"{part.wiring.synapses.size:,} {'jump' if part.tau is None else 'current'} synapses",
+        "shared kernels" if part.wiring.kernels else None,
+        f"delay {part.delay:g} ms" if part.delay else None,
+        type(part.rule).__name__ + " (frozen)" * part.frozen if part.rule else None,
+        f"modulated by {part.modulator}" if part.modulator else None,
+    ]
+    return ", ".join(filter(None, facts))

@@ -1,0 +1,87 @@
+"""Modulators, which scale learning by a population's activity, and the deletion of spikes."""
+
+import abc
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pcdyn.core.events import as_seed
+from pcdyn.core.parameters import Component, parameter, require_scalars
+from pcdyn.spiking.neurons import Flow
+from pcdyn.spiking.rules import Scalar
+
+
+class AbstractModulator(Component):
+    """A signal that follows a population's rate and scales the weight changes of projections.
+
+    Subclass it to add your own. A projection names the modulator that it obeys.
+
+    Args:
+        population: The name of the population to follow.
+    """
+
+    population: str = eqx.field(static=True)
+
+    def check(self) -> None:
+        require_scalars(self)
+
+    @abc.abstractmethod
+    def initial_flow(self) -> Flow:
+        """The variables at the start of a run."""
+
+    @abc.abstractmethod
+    def vector_field(self, flow: Flow, rate: Scalar) -> Flow:
+        """Their time derivatives, given this step's rate in spikes per ms per neuron."""
+
+    @abc.abstractmethod
+    def multiplier(self, flow: Flow) -> Scalar:
+        """The factor on weight changes."""
+
+
+class Surprise(AbstractModulator):
+    """Faster learning when a population fires more than it has lately, and slower when less.
+
+        surprise = clip((fast + ε) / (slow + ε), 0, ceiling)
+        multiplier = max(0, 1 + gain (surprise − 1))
+
+    `fast` and `slow` are running means of the rate, from 0.
+
+    Args:
+        population: The name of the population to follow.
+        gain: The strength. At 0 the rule runs unchanged, bit for bit.
+        tau_fast: The time constant of the recent rate, in ms.
+        tau_slow: The time constant of the expected rate, in ms.
+        epsilon: A small rate, per ms, that keeps the ratio defined in silence.
+        ceiling: The largest surprise.
+    """
+
+    gain: Scalar = parameter(1.0)
+    tau_fast: Scalar = parameter(2_000.0, above=0)
+    tau_slow: Scalar = parameter(20_000.0, above=0)
+    epsilon: Scalar = parameter(1e-4, above=0)
+    ceiling: Scalar = parameter(5.0, above=0)
+
+    def initial_flow(self) -> Flow:
+        return {"fast": 0.0, "slow": 0.0}
+
+    def vector_field(self, flow: Flow, rate: Scalar) -> Flow:
+        return {
+            "fast": (rate - flow["fast"]) / self.tau_fast,
+            "slow": (rate - flow["slow"]) / self.tau_slow,
+        }
+
+    def multiplier(self, flow: Flow) -> Scalar:
+        ratio = (flow["fast"] + self.epsilon) / (flow["slow"] + self.epsilon)
+        return jnp.maximum(0, 1 + self.gain * (jnp.clip(ratio, 0, self.ceiling) - 1))
+
+
+class Thinning(Component):
+    """Random deletion of a population's spikes. `Circuit.thinned` adds one."""
+
+    population: str = eqx.field(static=True)
+    keep: Scalar = parameter(at_least=0, at_most=1)
+    seed: Int[Array, ""] = eqx.field(converter=as_seed)
+
+    def check(self) -> None:
+        require_scalars(self)

@@ -1,0 +1,219 @@
+"""Populations of spiking neurons. Time is in ms and potential in mV."""
+
+import abc
+import math
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.events import as_count
+from pcdyn.core.faults import is_traced
+from pcdyn.core.parameters import Component, parameter, parameters
+
+Flow = dict[str, Any]
+PerNeuron = Float[Array, "#neurons"]
+
+MAX_NEURONS = 50_000_000
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    axes = shape if isinstance(shape, tuple | list) else (shape,)
+    shape = tuple(as_count(n, "A population's size") for n in axes)
+    if math.prod(shape) > MAX_NEURONS:
+        raise InputError(
+            f"A population may have {MAX_NEURONS:,} neurons, not {math.prod(shape):,}."
+        )
+    return shape
+
+
+class AbstractPopulation(Component):
+    """Something that emits spikes. Units are numbered in row-major order over `shape`."""
+
+    shape: tuple[int, ...] = eqx.field(static=True, converter=_as_shape)
+
+    @property
+    def size(self) -> int:
+        """The number of neurons."""
+        return math.prod(self.shape)
+
+
+class SpikeSource(AbstractPopulation):
+    """Units that emit the events of their input, with their counts.
+
+    Args:
+        shape: The number of units, or (height, width, channels).
+    """
+
+
+class AbstractNeuron(AbstractPopulation):
+    """A population of neurons. Subclass it to add your own.
+
+    Write each method for one neuron, elementwise, with the membrane potential under "v". Each
+    parameter is one number, or an array with the population's shape.
+
+    Args:
+        shape: The number of neurons, or (height, width, features).
+        refractory: For this time after a spike, v stays at its reset value. Whole steps.
+    """
+
+    refractory: float = eqx.field(static=True, default=0.0, kw_only=True)
+
+    synapse: ClassVar[Literal["current", "jump"]] = "current"
+    """The kind of synapse that projections onto it have by default."""
+
+    def check(self) -> None:
+        for name, value in parameters(self).items():
+            if value.shape not in ((), self.shape, (self.size,)):
+                raise InputError(
+                    f"{type(self).__name__}'s {name} has shape {value.shape}. Give one number, "
+                    f"or an array with the population's shape, {self.shape}."
+                )
+        check_time(self.refractory, "refractory")
+
+    @abc.abstractmethod
+    def initial_flow(self) -> Flow:
+        """The variables at the start of a run."""
+
+    @abc.abstractmethod
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        """The time derivative of each variable."""
+
+    @abc.abstractmethod
+    def above_threshold(self, flow: Flow) -> PerNeuron:
+        """How far above its threshold the neuron is. It spikes at 0 or more."""
+
+    @abc.abstractmethod
+    def reset(self, flow: Flow) -> Flow:
+        """The variables that a spike changes, with their new values."""
+
+    def time_constants(self) -> dict[str, PerNeuron]:
+        """The variables that leak linearly. An Euler step makes that decay exact."""
+        return {}
+
+    def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
+        """Apply the summed voltage `jump` of so many `events`, and any bounds, after each step."""
+        return flow | {"v": flow["v"] + jump}
+
+    def stable_above(self, dt: float) -> float | None:
+        """The potential below which steps of `dt` are unstable. A run that gets there fails."""
+        return None
+
+
+class Izhikevich(AbstractNeuron):
+    """Izhikevich's (2003) neuron, regular spiking by default.
+
+        v̇ = 0.04 v² + 5 v + 140 − u + I,    u̇ = a (b v − u)
+
+    At v ≥ 30 it spikes, v ← c and u ← u + d.
+
+    Args:
+        shape: The number of neurons, or (height, width, features).
+        a: The rate of recovery, per ms.
+        b: The sensitivity of recovery to v.
+        c: The reset potential.
+        d: The jump in recovery at a spike.
+        v_start: The first potential. u starts at b times this.
+        v_floor: A lower bound on v. Set it if strong inhibition makes the step unstable.
+    """
+
+    a: PerNeuron = parameter(0.02)
+    b: PerNeuron = parameter(0.2)
+    c: PerNeuron = parameter(-65.0, at_most=29.0)
+    d: PerNeuron = parameter(8.0)
+    v_start: PerNeuron = parameter(-65.0)
+    v_floor: PerNeuron | None = parameter(None, at_most=29.0)
+
+    def initial_flow(self) -> Flow:
+        return {"v": self.v_start, "u": self.b * self.v_start}
+
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        v, u = flow["v"], flow["u"]
+        return {"v": 0.04 * v * v + 5 * v + 140 - u + current, "u": self.a * (self.b * v - u)}
+
+    def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
+        return flow | {"v": _floored(flow["v"] + jump, self.v_floor)}
+
+    def above_threshold(self, flow: Flow) -> PerNeuron:
+        return flow["v"] - 30
+
+    def reset(self, flow: Flow) -> Flow:
+        return {"v": self.c, "u": flow["u"] + self.d}
+
+    def stable_above(self, dt: float) -> float:
+        return -(5 + 2 / dt) / 0.08
+
+
+class LIF(AbstractNeuron):
+    """The leaky integrate-and-fire cell of Predictive Coding Light, a simple cell by default.
+
+        v̇ = −v / tau + I
+
+    Each input event makes v jump by its signed weight, less `refractory_drop` times a trace that
+    is 1 at the cell's last spike. With ``refractory_drop=None, v_floor=None`` this is the
+    textbook cell, resting at 0.
+
+    Args:
+        shape: The number of neurons, or (height, width, features).
+        tau: The membrane time constant.
+        v_threshold: The potential at which it spikes.
+        v_reset: The potential after a spike.
+        v_floor: A lower bound on v.
+        refractory_drop: What each event loses, in mV, just after a spike.
+        refractory_tau: The time constant with which that loss fades.
+        v_start: The first potential.
+    """
+
+    tau: PerNeuron = parameter(18.0, above=0)
+    v_threshold: PerNeuron = parameter(10.0)
+    v_reset: PerNeuron = parameter(-10.0)
+    v_floor: PerNeuron | None = parameter(-20.0)
+    refractory_drop: PerNeuron | None = parameter(10.0, at_least=0)
+    refractory_tau: PerNeuron = parameter(5.0, above=0)
+    v_start: PerNeuron = parameter(0.0)
+
+    synapse: ClassVar = "jump"
+
+    def check(self) -> None:
+        super().check()
+        if is_traced(self.v_reset, self.v_threshold):
+            return
+        if (np.ravel(self.v_reset) >= np.ravel(self.v_threshold)).any():
+            raise InputError("LIF's v_reset must be below v_threshold, or it never stops firing.")
+
+    def initial_flow(self) -> Flow:
+        return {"v": self.v_start} | self._recovery(0.0)
+
+    def time_constants(self) -> dict[str, PerNeuron]:
+        return {"v": self.tau} | self._recovery(self.refractory_tau)
+
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        leak = {name: flow[name] * (-1 / tau) for name, tau in self.time_constants().items()}
+        return leak | {"v": leak["v"] + current}
+
+    def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
+        if self.refractory_drop is not None:
+            jump = jump - events * self.refractory_drop * flow["recovery"]
+        return flow | {"v": _floored(flow["v"] + jump, self.v_floor)}
+
+    def above_threshold(self, flow: Flow) -> PerNeuron:
+        return flow["v"] - self.v_threshold
+
+    def reset(self, flow: Flow) -> Flow:
+        return {"v": self.v_reset} | self._recovery(1.0)
+
+    def _recovery(self, value: ArrayLike) -> Flow:
+        return {} if self.refractory_drop is None else {"recovery": value}
+
+
+def _floored(v: PerNeuron, floor: PerNeuron | None) -> PerNeuron:
+    return v if floor is None else jnp.where(v < floor, floor, v)
+
+
+def check_time(value: Any, name: str) -> None:
+    """Refuse a delay or a refractory period that is not a plain, finite, non-negative number."""
+    if not isinstance(value, int | float | np.number) or not 0 <= value < math.inf:
+        raise InputError(f"{name} must be a plain number of ms, at least 0, but got {value!r}.")

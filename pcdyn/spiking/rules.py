@@ -1,0 +1,139 @@
+"""Plasticity rules: what one synapse does at a presynaptic and at a postsynaptic spike."""
+
+from types import SimpleNamespace
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.parameters import Component, parameter, require_scalars
+
+Scalar = Float[Array, ""]
+Changes = dict[str, ArrayLike]
+
+
+class Trace(NamedTuple):
+    """A per-neuron variable that decays with `tau` and rises by 1 at each spike.
+
+    With `nearest`, a spike sets it to 1, so that it remembers only the last.
+    """
+
+    tau: ArrayLike
+    nearest: bool = False
+
+
+class Synapse(SimpleNamespace):
+    """One synapse, as a rule sees it. The rule's variables and traces are attributes too.
+
+    Attributes:
+        weight: The weight's magnitude.
+        count: How many spikes arrive in this step. A `SpikeSource` can emit several.
+        time: The time in ms. In float32 it resolves 8 million steps, so prefer traces.
+    """
+
+
+class AbstractRule(Component):
+    """A plasticity rule. Subclass it to add your own, which runs as fast as those built in.
+
+    `on_pre` and `on_post` work elementwise. They return new values for any of the rule's
+    `variables`, and the change in weight under "change". The engine does the rest: signs, masks,
+    modulation, sharing, clipping and normalisation.
+
+    Within a step, presynaptic spikes come first, and a trace rises after its own side's method.
+    """
+
+    variables: ClassVar[tuple[str, ...]] = ()
+    """The names of the per-synapse variables. They start at 0 and change only at spikes."""
+
+    def check(self) -> None:
+        require_scalars(self)
+
+    def pre_traces(self) -> dict[str, Trace]:
+        """The traces of presynaptic spikes, by name."""
+        return {}
+
+    def post_traces(self) -> dict[str, Trace]:
+        """The traces of postsynaptic spikes, by name."""
+        return {}
+
+    def on_pre(self, synapse: Synapse) -> Changes:
+        """What happens when presynaptic spikes arrive."""
+        return {}
+
+    def on_post(self, synapse: Synapse) -> Changes:
+        """What happens when the postsynaptic neuron spikes."""
+        return {}
+
+    def largest_weight(self) -> ArrayLike:
+        """Weights are clipped to lie between 0 and this."""
+        return jnp.inf
+
+
+class PCL(AbstractRule):
+    """The rule of Predictive Coding Light (N'dri et al., 2025), with soft bounds.
+
+    At a postsynaptic spike, over the presynaptic spikes since the one before it:
+
+        P = Σ exp(−(t_spike − t_pre) / tau),    D = Σ exp(−(t_pre − t_previous) / tau)
+        Δw = rate [(w_max − w) P − w D]
+
+    Args:
+        tau: The width of both windows, in ms.
+        w_max: The weight that potentiation tends to. It is not a clip.
+        rate: The learning rate, f η in the paper's terms.
+    """
+
+    tau: Scalar = parameter(above=0)
+    w_max: Scalar = parameter(above=0)
+    rate: Scalar = parameter(at_least=0)
+
+    variables: ClassVar = ("depression", "snapshot")
+
+    def pre_traces(self) -> dict[str, Trace]:
+        return {"pre": Trace(self.tau)}
+
+    def post_traces(self) -> dict[str, Trace]:
+        return {"post": Trace(self.tau, nearest=True)}
+
+    def on_pre(self, synapse: Synapse) -> Changes:
+        return {"depression": synapse.depression + synapse.count * synapse.post}
+
+    def on_post(self, synapse: Synapse) -> Changes:
+        # The snapshot, decayed since the last spike, is the part of the trace that came before it.
+        potentiation = synapse.pre - synapse.snapshot * synapse.post
+        w = synapse.weight
+        change = self.rate * ((self.w_max - w) * potentiation - w * synapse.depression)
+        return {"change": change, "depression": 0.0, "snapshot": synapse.pre}
+
+
+class STDP(AbstractRule):
+    """Classic additive STDP over all pairs of spikes (Song, Miller and Abbott, 2000).
+
+    Args:
+        a_plus: The gain in weight when a presynaptic spike comes just before a postsynaptic one.
+        a_minus: The loss when it comes just after.
+        w_max: Weights are clipped to lie between 0 and this.
+        tau_plus: The width of the window of potentiation, in ms.
+        tau_minus: The width of the window of depression, in ms.
+    """
+
+    a_plus: Scalar = parameter()
+    a_minus: Scalar = parameter()
+    w_max: Scalar = parameter(above=0)
+    tau_plus: Scalar = parameter(20.0, above=0)
+    tau_minus: Scalar = parameter(20.0, above=0)
+
+    def pre_traces(self) -> dict[str, Trace]:
+        return {"pre": Trace(self.tau_plus)}
+
+    def post_traces(self) -> dict[str, Trace]:
+        return {"post": Trace(self.tau_minus)}
+
+    def on_pre(self, synapse: Synapse) -> Changes:
+        return {"change": -self.a_minus * synapse.count * synapse.post}
+
+    def on_post(self, synapse: Synapse) -> Changes:
+        return {"change": self.a_plus * synapse.pre}
+
+    def largest_weight(self) -> ArrayLike:
+        return self.w_max
