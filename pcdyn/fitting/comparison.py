@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.fitting import verdict as verdicts
-from pcdyn.fitting.landscape import READOUTS, Candidate, Landscape
+from pcdyn.fitting.landscape import DELAY, READOUTS, Candidate, Landscape
 from pcdyn.fitting.profile import Profile
 from pcdyn.fitting.propagator import stiffness
 from pcdyn.fitting.recording import Conditions
@@ -172,17 +172,23 @@ def compare(
     landscape = Landscape(data.recording(), readout, int(layers))
     massless, massive, others = search(landscape)
 
-    # A massive fit that ended without mass is profiled from the least mass that there can be.
-    centre = landscape.at(np.maximum(massive.point, landscape.limits[0]))
-    profile = Profile(landscape, centre, others)
-    evidence = verdicts.weigh(landscape, massless, massive, profile.noise)
+    noise = landscape.noise(massive)
+    evidence = verdicts.weigh(landscape, massless, massive, noise)
+
+    centre = massive
+    if massive.massless:  # Stand in the least mass that there can be, which takes time to respond.
+        centre = landscape.at(
+            np.maximum(massive.point - DELAY / 2 * landscape.terraced(massive), landscape.limits[0])
+        )
+    profile = Profile(landscape, centre, noise, others)
     maybe_massless = not evidence.significant
     reach = {
         "mass": profile.interval("mass", open_at=-maybe_massless),
         "friction": profile.interval("friction"),
         "damping_ratio": profile.interval("damping_ratio", open_at=+maybe_massless),
     }
-    massless_reach = {"friction": Profile(landscape, massless).interval("friction")}
+    massless_profile = Profile(landscape, massless, landscape.noise(massless))
+    massless_reach = {"friction": massless_profile.interval("friction")}
     if maybe_massless:
         shift = massless.point[1] - centre.point[1]
         ends = [*reach["friction"], *(end + shift for end in massless_reach["friction"])]

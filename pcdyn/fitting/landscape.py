@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
+from pcdyn.fitting.noise import Noise
 from pcdyn.fitting.propagator import poles, propagate
 from pcdyn.fitting.recording import Recording
 
@@ -30,7 +31,11 @@ _NUDGE = 1e-6
 
 @dataclass(frozen=True)
 class Candidate:
-    """A point with its best readout. Residuals and tangents carry the roots of the weights."""
+    """A point with its best readout. Residuals and tangents carry the roots of the weights.
+
+    Where the velocity's gain is near 0, that gain absorbs a small delay, and the delay's tangent
+    vanishes. `bend` is the size of the second-order term that then holds the delay in place.
+    """
 
     point: Point
     cost: float
@@ -38,6 +43,7 @@ class Candidate:
     residuals: Float[np.ndarray, " n"]
     features: Float[np.ndarray, "1+features n"]
     tangents: Float[np.ndarray, "3 n"]
+    bend: float
 
     @property
     def massless(self) -> bool:
@@ -84,11 +90,14 @@ class Landscape:
         gains = inverse @ (features @ target)
         curves = gains @ nudged
         tangents = (curves[1:] - curves[0]) / np.array([[_NUDGE], [_NUDGE], [-advance]])
+        speed = tangents[2] @ tangents[2] * min(abs(rates[0]).max(), 1) ** 2
         tangents -= tangents @ features.T @ inverse @ features
         residuals = target - curves[0]
+        cost = float(residuals @ residuals)
+        bend = np.sqrt(speed * cost / len(residuals))
         # Ringing above the Nyquist frequency would pass through the same samples as its alias.
-        cost = np.inf if abs(rates[0].imag).max() > np.pi else float(residuals @ residuals)
-        return Candidate(point, cost, gains, residuals, features, tangents)
+        cost = np.inf if abs(rates[0].imag).max() > np.pi else cost
+        return Candidate(point, cost, gains, residuals, features, tangents, bend)
 
     def terraced(self, candidate: Candidate) -> bool:
         """Whether the cost changes with the delay only when an edge crosses a sample.
@@ -97,10 +106,15 @@ class Landscape:
         """
         return candidate.massless and self.readout != "state" and self.layers == 1
 
+    def noise(self, fit: Candidate) -> Noise:
+        """The noise that a fit leaves unexplained."""
+        moving = [not fit.massless, True, not self.terraced(fit)]
+        return Noise(fit.residuals, np.vstack([fit.features, fit.tangents[moving]]))
+
     def descend(
         self, start: Point, directions: Directions = AXES, tolerance: float = 1e-3
     ) -> Candidate:
-        """Levenberg-Marquardt along `directions`, until a step gains `tolerance` of a sample's cost."""
+        """Levenberg-Marquardt along `directions`, to within `tolerance` of one sample's cost."""
         here, damping = self.at(start), 1e-4
         frozen = MASS * here.massless + DELAY * self.terraced(here)
         low, high = self.limits
@@ -109,7 +123,7 @@ class Landscape:
             blocked = ((here.point <= low) & (slope < 0)) | ((here.point >= high) & (slope > 0))
             free = directions[abs(directions) @ (frozen + blocked) == 0]
             tangents = free @ here.tangents
-            curvature = tangents @ tangents.T
+            curvature = tangents @ tangents.T + np.diag(here.bend * free[:, 2])
             step = (
                 np.linalg.solve(
                     curvature + np.diag(damping * curvature.diagonal() + 1e-18), free @ slope
@@ -130,7 +144,7 @@ class Landscape:
         return here
 
     def hop(self, here: Candidate, directions: Directions = AXES, stride: float = 1) -> Candidate:
-        """Descend again from neighbouring delays, since each sample can hold a minimum of its own."""
+        """Descend again from nearby delays, since each sample can hold a minimum of its own."""
         sign, failures = 1, 0
         while stride >= 1:
             start = here.point + sign * stride * DELAY

@@ -5,6 +5,8 @@ for white noise is that the variance of one sample. Σ is taken to be stationary
 the next, so qᵀΣq is the noise spectrum weighted by the spectrum of q.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from jaxtyping import Float
 from scipy import fft, special
@@ -19,9 +21,9 @@ class Noise:
     """A noise spectrum estimated from residuals, with the bias and scatter of that estimate.
 
     Each residual is regressed on running means of those before it, with memories of 1, 2, 5, 14, …
-    samples, as many as BIC asks for. One term is an AR(1) process, and a few more cover slow drift
-    under fast noise. A fit absorbs some of the noise, most of all the slow part, so the estimate is
-    too low, and it is itself uncertain. Both are measured by repeating it on simulated noise.
+    samples, as many as earn their place. One term is an AR(1) process, and a few more cover slow
+    drift under fast noise. A fit absorbs some of the noise, most of all the slow part, so the
+    estimate is too low. It is also uncertain. Repeating it on simulated noise measures both.
 
     Args:
         residuals: Data minus fit, in order of time.
@@ -39,13 +41,14 @@ class Noise:
         self._bands = edges[:-1]
         centres = np.maximum(edges[:-1] + edges[1:] - 1, 1) / 2
         lag = np.exp(-2j * np.pi * centres / self._padded)
-        memories = (1 + 3.0 ** np.arange(1 + int(np.log(max(n / 8, 1)) / np.log(3)))) / 2
-        filters = lag / (memories[:, None] * (1 - lag) + lag)
-
-        power = self._power(residuals)[None] + np.finfo(float).tiny ** 0.25
-        fits = [self._regress(power, filters[: order + 1]) for order in range(len(filters))]
-        order = np.argmin([n * np.log(v[0]) + i * np.log(n) for i, (v, _) in enumerate(fits)])
-        self._spectrum = fits[order][1][0]
+        self._total = float(residuals @ residuals)
+        # A trace of white noise keeps the regression solvable where residuals are smooth or zero.
+        power = self._power(residuals)[None] + (1e-9 * self._total + 1e-60) * np.diff(edges) / top
+        filters = min(
+            _predictors(lag, n),
+            key=lambda f: n * np.log(self._regress(power, f)[0][0]) + 3 * len(f),
+        )
+        self._spectrum = self._regress(power, filters)[1][0]
 
         basis = _orthonormal(tangents)
         amplitude = np.repeat(np.sqrt(self._spectrum), np.diff(edges))
@@ -55,7 +58,7 @@ class Noise:
             white = random.standard_normal((rows, top, 2)).view(complex)[..., 0]
             noise = np.fft.irfft(white * amplitude)[:, :n] * np.sqrt(self._padded / 2)
             powers.append(self._power(noise - (noise @ basis.T) @ basis))
-        self._replicas = self._regress(np.concatenate(powers), filters[: order + 1])[1]
+        self._replicas = self._regress(np.concatenate(powers), filters)[1]
 
     def deviation(self, direction: Float[np.ndarray, " n"], z: float = CRITICAL) -> float:
         """The standard deviation of directionᵀ·noise, widened so that `z` of them keep their odds.
@@ -70,6 +73,8 @@ class Noise:
         # The log of χ²(ν)/ν has a variance near 2/(ν − 1), and a mean near −1/ν.
         freedom = 1 + 2 / max(logs.var(ddof=1), 1e-6)
         unbiased = variance / np.exp(logs.mean() + 1 / freedom)
+        # Noise cannot be much larger along one direction than the residuals are along all.
+        unbiased = min(unbiased, 4 * self._total * power.sum())
         return float(np.sqrt(unbiased) * special.stdtrit(freedom, special.ndtr(z)) / z)
 
     def _power(self, series: Float[np.ndarray, "*rows n"]) -> Float[np.ndarray, "*rows bands"]:
@@ -86,6 +91,16 @@ class Noise:
         whitening = abs(1 - weights @ filters) ** 2
         variance = (power * whitening).sum(1) / self._samples
         return variance, variance[:, None] / whitening
+
+
+def _predictors(lag: np.ndarray, samples: int) -> Iterator[np.ndarray]:
+    """The frequency responses of each set of regressors that is tried."""
+    memories = (1 + 3.0 ** np.arange(1 + int(np.log(max(samples / 8, 1)) / np.log(3)))) / 2
+    means = lag / (memories[:, None] * (1 - lag) + lag)
+    for count in range(1, len(means) + 1):
+        yield means[:count]
+        if samples >= 100:  # More lags describe the smoothness that an amplifier's filter adds.
+            yield np.vstack([means[:count], lag**2, lag**3, lag**4])
 
 
 def _orthonormal(vectors: Float[np.ndarray, "k n"]) -> Float[np.ndarray, "rank n"]:

@@ -26,13 +26,15 @@ class Profile:
     Args:
         landscape: What was fitted.
         best: Its least-squares fit.
+        noise: The noise in its residuals.
         others: Other minima, which an interval must span if they are nearly as good.
     """
 
-    def __init__(self, landscape: Landscape, best: Candidate, others: Iterable[Point] = ()) -> None:
+    def __init__(
+        self, landscape: Landscape, best: Candidate, noise: Noise, others: Iterable[Point] = ()
+    ) -> None:
         data = landscape.recording
-        moving = [not best.massless, True, not landscape.terraced(best)]
-        self.noise = Noise(best.residuals, np.vstack([best.features, best.tangents[moving]]))
+        self._noise = noise
         pooled, self._counts = data.pooled(best.point[2])
         self._spread = data.root_weight / np.repeat(pooled.root_weight, self._counts)
         self._landscape = replace(landscape, recording=pooled)
@@ -53,7 +55,7 @@ class Profile:
         if not 0 < excess < np.inf:
             return max(excess, 0)
         change = np.repeat(other.residuals - self._best.residuals, self._counts) * self._spread
-        return np.sqrt(excess * (change @ change)) / max(self.noise.deviation(change), 1e-300)
+        return np.sqrt(excess * (change @ change)) / max(self._noise.deviation(change), 1e-300)
 
     def _reach(self, quantity: str, side: int) -> float:
         """Walk outwards from the furthest accepted fit until z is critical."""
@@ -104,11 +106,11 @@ class Profile:
         free = free[moving]
         tangents, pull = free @ here.tangents, move @ here.tangents
         # The ridge stops a parameter that hardly matters from being sent far away to compensate.
-        ridge = np.diag(1e-4 * (pull @ pull) * (free[:, 2] == 0) + 1e-18)
+        ridge = np.diag(np.where(free[:, 2], here.bend, 1e-4 * (pull @ pull)) + 1e-18)
         return move - np.linalg.solve(tangents @ tangents.T + ridge, tangents @ pull) @ free
 
     def _standard_step(self, here: Candidate, outwards: Point, free: np.ndarray) -> float:
         """The half-width that the interval would have if the model were linear."""
         change = self._valley(here, outwards, free) @ here.tangents
         change = np.repeat(change, self._counts) * self._spread
-        return max(CRITICAL * self.noise.deviation(change) / (change @ change + 1e-300), 1e-9)
+        return max(CRITICAL * self._noise.deviation(change) / (change @ change + 1e-300), 1e-9)

@@ -50,7 +50,7 @@ def propagate(
     rates: Modal, amplitudes: Modal, steps: Steps, time: Float[np.ndarray, " n"]
 ) -> Float[np.ndarray, "batch 2 n"]:
     """The first layer's state and velocity at each time, for each row of poles."""
-    latest = np.searchsorted(steps.time, time + 1e-7, side="right") - 1
+    latest = steps.latest(time)
     elapsed = np.maximum(time - steps.time[latest], 0)
     motion = np.zeros((len(rates), 2, len(time)))
     motion[:, 0] = steps.level[latest]

@@ -25,6 +25,10 @@ class Steps:
     level: Float[np.ndarray, " edges"]
     fresh: Bool[np.ndarray, " edges"]
 
+    def latest(self, time: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """The edge in force at each time. A sample at an edge, to within rounding, is after it."""
+        return np.searchsorted(self.time, time + 1e-7, side="right") - 1
+
     @cached_property
     def gaps(self) -> Float[np.ndarray, " edges-1"]:
         return np.diff(self.time)

@@ -1,5 +1,6 @@
 """The global search that frees the comparison from starting values."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -97,13 +98,24 @@ def _refine(
         return replace(landscape, recording=landscape.recording.pooled(point[2])[0])
 
     costs, minima = [], []
-    for start in starts:
-        pooled = near(start)
-        found = pooled.descend(start, tolerance=0.05)
-        unpooled = found if pooled.recording is landscape.recording else landscape.at(found.point)
-        costs.append(unpooled.cost)
-        minima.append(found.point)
-    best = minima[np.argmin(costs)]
+
+    def best_after(starts: Iterable[Point]) -> Point:
+        for start in starts:
+            pooled = near(start)
+            found = pooled.descend(start, tolerance=0.05)
+            unpooled = (
+                found if pooled.recording is landscape.recording else landscape.at(found.point)
+            )
+            costs.append(unpooled.cost)
+            minima.append(found.point)
+        return minima[np.argmin(costs)]
+
+    best = best_after(starts)
+    if best[0] > -np.inf:
+        # The readout can imitate a shift of up to half a cycle, which leaves minima on both sides.
+        shifts = np.exp(best[0] / 2) * np.array([-2.5, -1, 1])
+        delays = np.setdiff1d(np.maximum(best[2] + shifts, 0), best[2])
+        best = best_after(np.r_[best[:2], delay] for delay in delays)
     pooled = near(best)
     best = pooled.hop(pooled.descend(best), stride=max(stride, 2)).point
     return landscape.descend(best, tolerance=1e-4), minima

@@ -8,6 +8,7 @@ import numpy as np
 from pcdyn.fitting.landscape import Candidate, Landscape
 from pcdyn.fitting.noise import CRITICAL, Noise
 from pcdyn.fitting.propagator import poles
+from pcdyn.fitting.recording import Recording
 
 SIGNIFICANT = 3.0
 """The z-score of a significant gain. It exceeds 1.96 because mass can take any time scale."""
@@ -17,6 +18,8 @@ VISIBLE = 0.005
 """The least change that matters, as a share of the response's range."""
 NEGLIGIBLE = 0.001
 """A gain in R² that is too small to care about."""
+NEGLIGIBLE_SHARE = 0.005
+"""The same as a share of the transients, since long plateaus make every gain in R² small."""
 DETECTED = 5.0
 """The z-score of a response that is not just noise, which a free delay is good at fitting."""
 POOR = 0.75
@@ -30,6 +33,7 @@ class Evidence:
     Attributes:
         gain: The massive fit's R² minus the massless one's.
         gain_limit: The largest gain that the data leave room for, at 95 % confidence.
+        negligible: The gain below which mass does not matter for this response.
         z: The gain in standard deviations of the noise, allowing for its correlation.
         effect: The largest gap between the two fits, as a share of the response's range.
         fastest: The massive fit's shortest time scale, in sampling intervals.
@@ -39,6 +43,7 @@ class Evidence:
 
     gain: float
     gain_limit: float
+    negligible: float
     z: float
     effect: float
     fastest: float
@@ -60,15 +65,15 @@ class Evidence:
         gain = f"Mass raises R² by {self.gain:.2g} (z = {self.z:.1f})"
         if self.significant and self.fastest >= RESOLVED:
             return "massive", f"{gain}, more than the noise can explain."
-        if self.gain_limit < NEGLIGIBLE:
-            return "massless", (
-                "The massless model does as well, and mass could raise R² by no more than "
-                f"{self.gain_limit:.2g}."
-            )
         if self.significant:
             return "undecided", (
                 f"{gain}, but it acts within {self.fastest:.2g} of a sampling interval. "
                 "Sample faster to resolve it."
+            )
+        if self.gain_limit < self.negligible:
+            return "massless", (
+                "The massless model does as well, and mass could raise R² by no more than "
+                f"{self.gain_limit:.2g}."
             )
         return "undecided", (
             f"{gain}, which noise can explain, but the data leave room for up to "
@@ -95,6 +100,7 @@ def weigh(landscape: Landscape, massless: Candidate, massive: Candidate, noise: 
     return Evidence(
         gain=float(improvement**2 / total),
         gain_limit=float((improvement + CRITICAL * hidden) ** 2 / total),
+        negligible=min(NEGLIGIBLE, NEGLIGIBLE_SHARE * _transients(data, massless) / total + 1e-8),
         z=float(improvement / per_unit(change, SIGNIFICANT)),
         effect=float(
             abs(change / data.root_weight).max() / (np.ptp(curve / data.root_weight) + 1e-300)
@@ -103,6 +109,13 @@ def weigh(landscape: Landscape, massless: Candidate, massive: Candidate, noise: 
         explained=signal / max(total - white, signal, 1e-300),
         response_z=float(np.sqrt(signal) / per_unit(curve, SIGNIFICANT)),
     )
+
+
+def _transients(data: Recording, fit: Candidate) -> float:
+    """The sum of squares by which a fit departs from its own settled levels."""
+    level = data.steps.level[data.steps.latest(data.time - fit.point[2])]
+    settled = (fit.gains[0] + fit.gains[1] * level) * data.root_weight
+    return float(np.sum((fit.gains @ fit.features - settled) ** 2))
 
 
 def notes(evidence: Evidence, lowest_ratio: float, highest_ratio: float) -> list[str]:
