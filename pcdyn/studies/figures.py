@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pcdyn.plot.style import GREY
 from pcdyn.studies.study import Run
 
 
@@ -25,3 +26,19 @@ def entitle(axes: dict[str, Axes], *titles: str) -> None:
 def across(runs: Sequence[Run], keys: dict[str, str]) -> dict[str, list[Any]]:
     """The values of every run for each key, under that key's label."""
     return {label: [run[key] for run in runs] for label, key in keys.items()}
+
+
+def mark_level(ax: Axes, level: float, label: str) -> None:
+    """A labelled, dashed line to compare values with."""
+    ax.axhline(level, color=GREY, linewidth=0.8, linestyle="--", zorder=0)
+    ax.annotate(
+        label,
+        (0, level),
+        xycoords=("axes fraction", "data"),
+        xytext=(3, 2),
+        textcoords="offset points",
+        color=GREY,
+        fontsize=8,
+    )
+    ax.update_datalim([(0, 1.1 * level)], updatex=False)
+    ax.autoscale(axis="y")

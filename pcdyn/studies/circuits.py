@@ -1,0 +1,122 @@
+"""Whether inhibition learns to suppress the most predictable neuron most."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import pcdyn as pc
+from pcdyn.studies.circuit_protocol import CircuitProtocol
+from pcdyn.studies.figures import entitle, panels
+from pcdyn.studies.study import Criterion, Measure, Run, Study
+
+_EVERY_MS = 50.0
+_SHOWN_POINTS = 700
+
+
+def circuit_study(seed: int, *, test_samples: int, **settings: Any) -> Run:
+    """Train the circuit, then count the targets' spikes on new samples, with and without it."""
+    protocol = CircuitProtocol(**settings)
+    circuit = protocol.circuit()
+    training = protocol.run(circuit, [seed, 1], record="inhibition.weight", every=_EVERY_MS)
+    ts, weights = np.asarray(training.ts), np.asarray(training["inhibition.weight"]) / protocol.unit
+
+    test = replace(protocol, samples=test_samples, epochs=1)
+
+    def spikes(circuit: pc.Circuit) -> np.ndarray:
+        run = test.run(circuit, [seed, 2], record="targets.spikes", every=test.epoch)
+        return np.asarray(run["targets.spikes"])[0]
+
+    inhibited = spikes(circuit.learned(training.state).freeze())
+    averaged = weights[ts > ts[-1] - protocol.epoch].mean(axis=0)
+    shown = slice(None, None, max(1, len(ts) // _SHOWN_POINTS))
+    return {
+        "weights": weights[-1] if protocol.neuron == "lif" else averaged,
+        "final_weights": weights[-1],
+        "suppression": 1 - inhibited / spikes(circuit.without("inhibition")),
+        "details": {"ts": ts[shown], "weights": weights[shown], "fractions": protocol.fractions},
+    }
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    details = runs[0]["details"]
+    figure, axes = panels("abc", 2.9, width_ratios=(2, 1, 1))
+    labels = [f"{100 * fraction:g} %" for fraction in details["fractions"]]
+    pc.plot.weights(details["ts"], details["weights"], axes["a"])
+    axes["a"].legend(axes["a"].lines, [f"{x} copied" for x in labels], ncols=3, loc="lower center")
+    axes["a"].set(ylabel="Weight (mV)", ylim=0, xmargin=0)
+    for letter, key, name in (("b", "weights", "Weight (mV)"), ("c", "suppression", "Suppression")):
+        values = {label: [run[key][i] for run in runs] for i, label in enumerate(labels)}
+        pc.plot.per_seed(values, axes[letter])
+        axes[letter].set(xlabel="Copied events", ylabel=name, ylim=0)
+    axes["b"].set_ylim(axes["a"].get_ylim())
+    entitle(axes, "Learning", "Learned weights", "Spikes deleted")
+    return figure
+
+
+def _measures(key: str, label: str, *published: str) -> list[Measure]:
+    return [Measure(key, f"{label}, target {i + 1}", x, i) for i, x in enumerate(published)]
+
+
+def _in_order(name: str, key: str, subject: str, published: str | None = None) -> Criterion:
+    return Criterion(
+        name,
+        f"{subject} from the first target, which copies most, to the last.",
+        lambda run: None not in run[key] and all(a > b for a, b in pairwise(run[key])),
+        published,
+    )
+
+
+_LIMITS = ("Copies come at one fixed lag, which is the easiest prediction to learn.",)
+
+CIRCUIT_LIF = Study(
+    name="circuit-lif",
+    title="Four LIF neurons",
+    question="One neuron inhibits three whose inputs copy its own, to different degrees. Does the "
+    "PCL rule learn to suppress the most predictable one most?",
+    run=circuit_study,
+    settings=asdict(CircuitProtocol()) | {"test_samples": 35},
+    measures=(
+        *_measures("weights", "Final weight (mV)", "38.1", "23.9", "15.2"),
+        *_measures("suppression", "Suppression", "0.69", "0.48", "0.32"),
+    ),
+    criteria=(
+        _in_order("C1", "suppression", "Suppression falls"),
+        _in_order("C2", "weights", "The final weights fall"),
+    ),
+    figure=_figure,
+    caption="(a) The three weights in the first seed. (b) The final weights and (c) the share of "
+    "spikes that they delete on new samples. Each dot is a seed, and each bar a mean.",
+    limits=(
+        *_LIMITS,
+        "By default the weights are not normalised. The PCL authors' code rescales their sum, "
+        "which the setting outgoing_total does here.",
+    ),
+)
+CIRCUIT_IZHIKEVICH = Study(
+    name="circuit-izhikevich",
+    title="Four Izhikevich neurons",
+    question="Does that result survive neurons with their own spike dynamics, and slow synapses?",
+    run=circuit_study,
+    settings=asdict(CircuitProtocol("izhikevich")) | {"test_samples": 35},
+    measures=(
+        *_measures("weights", "Averaged weight (mV)", "22.0", "18.8", "16.0"),
+        *_measures("suppression", "Suppression", "0.39", "0.18", "0.10"),
+    ),
+    criteria=(
+        _in_order("C1", "suppression", "Suppression falls"),
+        _in_order("C2", "weights", "The averaged weights fall", "holds in 3 of 3"),
+        _in_order("C3", "final_weights", "The final weights fall", "holds in 2 of 3"),
+    ),
+    figure=_figure,
+    caption="(a) The three weights in the first seed. (b) Their averages over the last epoch, and "
+    "(c) the share of spikes deleted on new samples. Each dot is a seed, and each bar a mean.",
+    limits=(
+        *_LIMITS,
+        "Weights are given in the mV of a LIF cell, through a calibration at this time step.",
+        "The weights never stop fluctuating, so their order at one instant is partly chance.",
+    ),
+)

@@ -1,0 +1,142 @@
+"""Whether a column's learned inhibition deletes the spikes that say least."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import pcdyn as pc
+from pcdyn.plot.style import BLUE, GREY, ORANGE
+from pcdyn.studies.column_protocol import ORIENTATIONS, Protocol, experiment
+from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.study import Criterion, Measure, Run, Study
+
+LEAST_OSI = 0.3
+IZHIKEVICH = asdict(Protocol("izhikevich"))
+
+CRITERIA = (
+    Criterion(
+        "A1",
+        f"Simple cells become tuned: OSI is at least {LEAST_OSI}, and above the untrained OSI.",
+        lambda run: (run["osi"] or 0) >= LEAST_OSI and run["osi"] > (run["osi_untrained"] or 0),
+        published="fails",
+    ),
+    Criterion(
+        "A2",
+        "Learned inhibition keeps at most 0.9 of the simple-cell spikes.",
+        lambda run: run["kept"] is not None and run["kept"] <= 0.9,
+        published="passes",
+    ),
+    Criterion(
+        "A3",
+        "The spikes that it keeps decode better than as many kept at random.",
+        lambda run: run["decoding"] > run["decoding_random"],
+        published="passes",
+    ),
+)
+
+
+def column_study(seed: int, **settings: Any) -> Run:
+    """Train a column in two phases, and test it under three conditions."""
+    shared = experiment(seed, **settings)
+    outcome, column = shared.outcome, shared.trained
+    if shared.protocol.neuron == "lif":
+        kernels = np.asarray(column.kernels("input_simple"))
+    else:
+        first_position = np.asarray(column.weights("input_simple"))[:16]
+        kernels = first_position.reshape(16, 16, 16, 2)[:, :7, :7]
+    mismatch = abs(outcome["spikes_random"] / outcome["spikes"] - 1) if outcome["spikes"] else None
+    details = outcome["details"] | {"kernels": kernels}
+    return outcome | {"mismatch": mismatch, "details": details}
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    details = runs[0]["details"]
+    figure, axes = panels("aabbcc;dddeee", 5.2)
+    colours = (BLUE, ORANGE, GREY)
+    conditions = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletion": "_random"}
+
+    spikes = across(runs, {label: f"spikes{end}" for label, end in conditions.items()})
+    thousands = {label: [count / 1000 for count in counts] for label, counts in spikes.items()}
+    pc.plot.per_seed(thousands, axes["a"], colours=colours)
+    axes["a"].set(ylabel="Simple-cell spikes (thousands)", ylim=0)
+
+    decoding = across(runs, {label: f"decoding{end}" for label, end in conditions.items()})
+    pc.plot.per_seed(decoding, axes["b"], colours=colours)
+    mark_level(axes["b"], 1 / ORIENTATIONS, "chance")
+    axes["b"].set(ylabel="Accuracy", ylim=(0, 1.03))
+
+    osi = across(runs, {"Untrained": "osi_untrained", "Trained": "osi"})
+    pc.plot.per_seed(osi, axes["c"], colours=(GREY, ORANGE))
+    mark_level(axes["c"], LEAST_OSI, "A1")
+    axes["c"].set(ylabel="Median OSI", ylim=0)
+
+    pc.plot.kernels(details["kernels"], axes["d"], columns=6)
+    pc.plot.tuning(details["tuning"], axes["e"])
+    entitle(axes, "Spikes", "Decoding", "Selectivity", "Learned input kernels", "Tuning")
+    return figure
+
+
+def _study(published: Sequence[str | None], limits: Sequence[str], **fields: Any) -> Study:
+    labels = {
+        "kept": "Share of simple-cell spikes kept",
+        "decoding": "Decoding, with learned inhibition",
+        "decoding_without": "Decoding, without it",
+        "decoding_random": "Decoding, with random deletion",
+        "osi": "Median OSI",
+        "osi_untrained": "Median OSI, untrained",
+        "spikes_without": "Simple-cell spikes without inhibition",
+        "mismatch": "Mismatch of the random control's count",
+    }
+    figures = dict(zip(labels, published, strict=False))
+    return Study(
+        run=column_study,
+        measures=[Measure(key, label, figures.get(key)) for key, label in labels.items()],
+        criteria=CRITERIA,
+        figure=_figure,
+        caption="(a to c) Each dot is a seed, and each bar a mean. (d) ON minus OFF weights of the "
+        "simple features at one position in the first seed, from blue through white to red. (e) "
+        "That seed's simple cells without the predictive inhibition (grey), and their mean (blue).",
+        limits=(
+            "Hand-set oriented kernels can miss A1 on bars too, as oriented-control tests. So "
+            "missing A1 does not alone show that learning failed: compare the two OSIs.",
+            *limits,
+        ),
+        **fields,
+    )
+
+
+_UNMATCHED = (
+    "The published random control kept too many spikes, because deleting a spike also lifts local "
+    "inhibition. Ours matches the count within 2 %, which lowers its decoding.",
+)
+
+COLUMN_LIF = _study(
+    name="column-lif",
+    title="A LIF column on drifting bars",
+    question="Does learned inhibition delete spikes while it keeps what they say about "
+    "orientation, and do simple cells become tuned?",
+    settings=asdict(Protocol()),
+    published=("0.51–0.52", "0.89", "0.89", "0.48 (unmatched)", "0.10–0.12", "0.05"),
+    limits=_UNMATCHED,
+)
+COLUMN_SEGMENTS = _study(
+    name="column-segments",
+    title="A LIF column on short segments",
+    question="Do short bars at random places, with four times the training, give the tuning that "
+    "long bars do not?",
+    settings=asdict(Protocol(length=8.0, phase1=2400)),
+    published=("0.56–0.58", "0.61", "0.64", "0.40 (unmatched)", "0.06–0.09"),
+    limits=_UNMATCHED,
+)
+COLUMN_IZHIKEVICH = _study(
+    name="column-izhikevich",
+    title="An Izhikevich column on drifting bars",
+    question="Does the same hold with Izhikevich neurons, current synapses and no shared kernels?",
+    settings=IZHIKEVICH,
+    published=("0.28–0.30", "0.68", "0.73", "0.28", "0.05", "0.05", "35,485 (one seed)"),
+    limits=("The random control thins the counts after the run, so no cell feels the deletion.",),
+    group="izhikevich-column",
+)

@@ -1,0 +1,93 @@
+"""A control for the tuning criterion: a column whose kernels are oriented by hand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+
+import pcdyn as pc
+from pcdyn.plot.style import BLUE, ORANGE
+from pcdyn.spiking.column import PREDICTIVE
+from pcdyn.studies.column_protocol import ORIENTATIONS, Experiment, Protocol
+from pcdyn.studies.columns import LEAST_OSI
+from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.study import Criterion, Measure, Run, Study
+
+
+def oriented_kernels(offset: float, sigma: float) -> Float[np.ndarray, "16 7 7 2"]:
+    """Feature 2k has an ON lobe ahead and an OFF lobe behind at orientation k. 2k + 1 swaps them."""
+    y, x = np.indices((7, 7)) - 3
+    angles = np.arange(ORIENTATIONS)[:, None, None] * np.pi / ORIENTATIONS
+    across_bar = y * np.cos(angles) - x * np.sin(angles)
+    lobes = np.exp(-0.5 * ((across_bar[..., None] - [offset, -offset]) / sigma) ** 2)
+    return np.stack([lobes, lobes[..., ::-1]], axis=1).reshape(-1, 7, 7, 2)
+
+
+def oriented_control(
+    seed: int, *, offset: float, sigma: float, length: float, **settings: Any
+) -> Run:
+    """Test the hand-set column on bars and on segments, without learning."""
+    bars, segments = (Experiment(Protocol(length=x, **settings), seed) for x in (None, length))
+    kernels = oriented_kernels(offset, sigma)
+    column = bars.column(weights={"input_simple": kernels}).without(*PREDICTIVE)
+    on_bars, on_segments = bars.counts(column), segments.counts(column)
+    osi, responsive = pc.analysis.median_osi(on_bars["simple"], bars.labels)
+    return {
+        "osi": osi,
+        "decoding": bars.decode(on_bars),
+        "responsive": responsive,
+        "responsive_segments": pc.analysis.median_osi(on_segments["simple"], segments.labels)[1],
+        "details": {
+            "kernels": kernels,
+            "tuning": pc.analysis.tuning_curves(on_bars["simple"], bars.labels),
+        },
+    }
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    details = runs[0]["details"]
+    figure, axes = panels("abcd", 2.7, width_ratios=(4, 4, 2, 3))
+    pc.plot.kernels(details["kernels"], axes["a"])
+    pc.plot.tuning(details["tuning"], axes["b"])
+    pc.plot.per_seed(across(runs, {"Bars": "osi"}), axes["c"], colours=(ORANGE,))
+    mark_level(axes["c"], LEAST_OSI, "A1")
+    axes["c"].set(ylabel="Median OSI", ylim=0)
+    responsive = across(runs, {"Bars": "responsive", "Segments": "responsive_segments"})
+    pc.plot.per_seed(responsive, axes["d"], colours=(ORANGE, BLUE))
+    axes["d"].set(ylabel="Responsive simple cells")
+    entitle(axes, "Hand-set kernels", "Tuning on bars", "Selectivity", "Responses")
+    return figure
+
+
+ORIENTED_CONTROL = Study(
+    name="oriented-control",
+    title="Hand-set oriented kernels",
+    question="Could any kernels meet the tuning criterion A1 on these stimuli?",
+    run=oriented_control,
+    settings={"offset": 1.0, "sigma": 0.5, "length": 8.0, "repeats": 20, "dt": 0.5},
+    measures=(
+        Measure("osi", "Median OSI on bars", "0.267 (one seed)"),
+        Measure("decoding", "Decoding on bars", "1.00 (one seed)"),
+        Measure("responsive", "Responsive simple cells on bars, of 256"),
+        Measure("responsive_segments", "Responsive simple cells on segments"),
+    ),
+    criteria=(
+        Criterion(
+            "A1",
+            f"Oriented kernels reach an OSI of {LEAST_OSI} on bars.",
+            lambda run: (run["osi"] or 0) >= LEAST_OSI,
+            published="fails",
+        ),
+    ),
+    figure=_figure,
+    caption="(a) ON minus OFF weights, from blue through white to red. (b) The first seed's simple "
+    "cells (grey) and their mean (blue). (c, d) Each dot is a seed. A responsive cell fires at "
+    "least 0.5 spikes in a sequence, on average.",
+    limits=(
+        "This is one family of kernels, in a LIF column without learning or predictive inhibition. "
+        "Others may be more selective.",
+        "OSI counts only responsive cells, so it says little on a stimulus that drives few.",
+    ),
+)

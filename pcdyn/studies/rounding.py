@@ -1,0 +1,127 @@
+"""Whether the form in which the rule holds its state matters more than rounding does."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
+
+import pcdyn as pc
+from pcdyn.plot.style import BLUE, GREEN, GREY, ORANGE, PINK
+from pcdyn.spiking.rules import Changes, Scalar, Synapse
+from pcdyn.studies.column_protocol import experiment
+from pcdyn.studies.columns import COLUMN_IZHIKEVICH, CRITERIA
+from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.study import Criterion, Measure, Run, Study
+
+_DECODINGS = {
+    "Learned\ninhibition": "decoding",
+    "Without": "decoding_without",
+    "Random\ndeletion": "decoding_random",
+}
+
+
+class PerSynapsePCL(pc.AbstractRule):
+    """The PCL rule with all its state in the synapses, which decay it when a spike visits them."""
+
+    tau: Scalar = pc.parameter(above=0)
+    w_max: Scalar = pc.parameter(above=0)
+    rate: Scalar = pc.parameter(at_least=0)
+
+    variables: ClassVar = ("potentiation", "depression", "post", "visited")
+
+    def on_pre(self, synapse: Synapse) -> Changes:
+        decay = jnp.exp((synapse.visited - synapse.time) / self.tau)
+        return {
+            "potentiation": synapse.potentiation * decay + synapse.count,
+            "depression": synapse.depression + synapse.count * synapse.post * decay,
+            "post": synapse.post * decay,
+            "visited": synapse.time,
+        }
+
+    def on_post(self, synapse: Synapse) -> Changes:
+        potentiation = synapse.potentiation * jnp.exp((synapse.visited - synapse.time) / self.tau)
+        w = synapse.weight
+        return {
+            "change": self.rate * ((self.w_max - w) * potentiation - w * synapse.depression),
+            "potentiation": 0.0,
+            "depression": 0.0,
+            "post": 1.0,
+            "visited": synapse.time,
+        }
+
+
+def rounding_control(seed: int, **settings: Any) -> Run:
+    """Train the column twice more: from weights one ulp higher, and with the other form."""
+    shared = experiment(seed, **settings)
+    higher = {
+        path: np.nextafter(np.asarray(weight), np.inf)
+        for path, weight in pc.parameters(shared.untrained).items()
+        if path.endswith(".weight")
+    }
+    base = shared.outcome
+    nudged = shared.evaluate(shared.train(pc.replace(shared.untrained, higher)))
+    other = shared.evaluate(shared.train(shared.column(rule=PerSynapsePCL)))
+    nudge, form = ([run[key] - base[key] for key in _DECODINGS.values()] for run in (nudged, other))
+    return {
+        "nudge_difference": np.abs(nudge).max(),
+        "form_difference": np.abs(form).max(),
+        "nudge_changes": nudge,
+        "form_changes": form,
+        "same_outcomes": all(claim.test(base) == claim.test(other) for claim in CRITERIA),
+    }
+
+
+def _largest(runs: Sequence[Run], key: str) -> float:
+    # Accuracies are multiples of one trial's share, and a tie must not hang on rounding.
+    return round(max(run[key] for run in runs), 9)
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    figure, axes = panels("abc", 2.9, width_ratios=(4, 4, 3))
+    for letter, key in {"a": "nudge_changes", "b": "form_changes"}.items():
+        changes = {label: [run[key][i] for run in runs] for i, label in enumerate(_DECODINGS)}
+        pc.plot.per_seed(changes, axes[letter], colours=(BLUE, ORANGE, GREY))
+        mark_level(axes[letter], 0, "")
+    limit = 1.15 * max(_largest(runs, "nudge_difference"), _largest(runs, "form_difference"), 0.01)
+    for letter in "ab":
+        axes[letter].set(ylabel="Change in decoding", ylim=(-limit, limit))
+    largest = across(runs, {"One ulp": "nudge_difference", "Other form": "form_difference"})
+    pc.plot.per_seed(largest, axes["c"], colours=(GREEN, PINK))
+    axes["c"].set(ylabel="Largest change in a seed", ylim=(0, limit))
+    entitle(axes, "Weights one ulp higher", "State held per synapse", "Compared")
+    return figure
+
+
+ROUNDING = Study(
+    name="rounding",
+    title="The rounding control",
+    question="The rule's state can be held per neuron or per synapse. Do the two forms differ by "
+    "more than one float32 rounding of the first weights does?",
+    run=rounding_control,
+    settings=COLUMN_IZHIKEVICH.settings,
+    group=COLUMN_IZHIKEVICH.group,
+    measures=(
+        Measure("nudge_difference", "Largest change in decoding, one ulp", "up to 0.069"),
+        Measure("form_difference", "Largest change in decoding, other form"),
+    ),
+    criteria=(
+        Criterion(
+            "R1",
+            "Over all seeds and conditions, the form moves decoding no further than the ulp does.",
+            lambda runs: _largest(runs, "form_difference") <= _largest(runs, "nudge_difference"),
+            pooled=True,
+        ),
+        Criterion(
+            "R2", "Both forms give the same A1, A2 and A3.", lambda run: run["same_outcomes"]
+        ),
+    ),
+    figure=_figure,
+    caption="Decoding in the Izhikevich column, less that of the same seed's base run. Each dot is "
+    "a seed, and each bar a mean.",
+    limits=(
+        "Learning amplifies any rounding into different spikes. If both changes are only rounding, "
+        "either is about as likely to be the larger, so R1 can fail by chance.",
+    ),
+)

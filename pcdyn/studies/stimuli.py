@@ -1,0 +1,107 @@
+"""Stimuli, as events: drifting bars, and spike trains that copy one another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+import pcdyn as pc
+
+Seed = int | Sequence[int]
+_MOST_EVENTS = 500_000_000
+
+
+def drifting_bars(
+    angles: ArrayLike,
+    *,
+    seed: Seed = 0,
+    sensor: tuple[int, int] = (16, 16),
+    length: float | None = None,
+    width: float = 2.0,
+    speed: float = 0.13,
+    burst: float = 3.0,
+    noise_hz: float = 2.0,
+    duration: float = 200.0,
+    dt: float = 0.5,
+    quiet_end: float = 0.0,
+) -> pc.Events:
+    """What an event camera sees of bright bars that drift across it, one after another.
+
+    Each bar moves along its normal, in a random direction, and crosses the sensor's centre halfway
+    through its sequence, give or take a pixel. The channels are (y, x, ON/OFF), row-major.
+
+    Args:
+        angles: Each bar's orientation in radians, from the x axis towards the y axis.
+        seed: Draws the directions, offsets and events.
+        sensor: The (height, width) in pixels.
+        length: Cut the bars to segments of this many pixels, with their middles at random in
+            the central three quarters of the sensor.
+        width: The bars' width in pixels.
+        speed: In pixels per ms.
+        burst: The mean number of ON events when the bar reaches a pixel, and of OFF events when
+            it leaves.
+        noise_hz: The rate of spontaneous events in every channel.
+        duration: The length of each sequence in ms.
+        dt: Events fall at the start of steps of this many ms.
+        quiet_end: Leave out the events in this many ms at the end of each sequence.
+    """
+    angles = np.ravel(np.asarray(angles, dtype=float))[:, None]
+    sizes = np.array([*sensor, width, speed, duration, dt, 1 if length is None else length])
+    if not (np.isfinite(angles).all() and (sizes > 0).all() and min(burst, noise_hz) >= 0):
+        raise pc.InputError("Bars need finite angles, sizes and times above 0, and rates from 0.")
+    count, channels, steps = len(angles), 2 * sensor[0] * sensor[1], round(duration / dt)
+    noise = count * channels * noise_hz * duration / 1000
+    if not count * channels * max(burst, 1) + noise <= _MOST_EVENTS:
+        raise pc.InputError(f"That could be over {_MOST_EVENTS:,} events. Make fewer bars at once.")
+    rng = np.random.default_rng(seed)
+
+    y, x = (np.indices(sensor).reshape(2, -1).T - (np.array(sensor) - 1) / 2).T
+    across = y * np.cos(angles) - x * np.sin(angles)
+    along = x * np.cos(angles) + y * np.sin(angles)
+    direction, offset = rng.choice([-1, 1], (count, 1)), rng.uniform(-1, 1, (count, 1))
+    centred = duration / 2 + direction * (across - offset) / speed
+    edges = np.ceil((centred[..., None] + np.array([-0.5, 0.5]) * width / speed) / dt).astype(int)
+    lit = (edges >= 0) & (edges < steps)
+    if length is not None:
+        middle = rng.uniform(-3 / 8, 3 / 8, (count, 1)) * min(sensor)
+        lit &= (np.abs(along - middle) <= length / 2)[..., None]
+
+    # One integer for each event, which sorts by step and then by channel.
+    edges += np.arange(count)[:, None, None] * steps
+    codes = (edges * channels + np.arange(channels).reshape(-1, 2))[lit]
+    bursts = np.repeat(codes, rng.poisson(burst, len(codes)))
+    spontaneous = rng.integers(count * steps * channels, size=rng.poisson(noise))
+    step, channel = np.divmod(np.sort(np.concatenate([bursts, spontaneous])), channels)
+    heard = step % steps < steps - round(quiet_end / dt)
+    return pc.Events(step[heard] * dt, channel[heard], channels)
+
+
+def copied_trains(
+    samples: int,
+    fractions: Sequence[float],
+    *,
+    seed: Seed,
+    rate_hz: float,
+    lag: float,
+    duration: float,
+    pause: float,
+) -> tuple[Float[np.ndarray, " events"], Float[np.ndarray, "targets events"]]:
+    """The times of a leading Poisson train, and of as many events for each target.
+
+    In each sample, a target's fraction of its events are the leader's, `lag` ms later. The rest
+    fall at independent times. A pause follows each sample.
+    """
+    rng = np.random.default_rng(seed)
+    counts: Int[np.ndarray, " samples"] = rng.poisson(rate_hz * duration / 1000, samples)
+    sample = np.repeat(np.arange(samples), counts)
+    start = sample * (duration + pause)
+    lead = start + rng.uniform(0, duration, len(sample))
+    targets = []
+    for fraction in fractions:
+        shuffled = np.lexsort((rng.random(len(sample)), sample))
+        rank = np.arange(len(sample)) - (np.cumsum(counts) - counts)[sample]
+        copied = rank < np.round(fraction * counts)[sample]
+        independent = start + rng.uniform(0, duration, len(sample))
+        targets.append(np.where(copied, lead[shuffled] + lag, independent))
+    return lead, np.stack(targets)
