@@ -78,8 +78,7 @@ def abf_trials(
         return Trial(f"sweep {number}", time, values, unit, command, _clean(command_unit))
 
     with warnings.catch_warnings(action="ignore"):
-        trials = [read(number) for number in choose_sweeps(sweep, abf.sweepCount)]
-    return trials
+        return [read(number) for number in choose_sweeps(sweep, abf.sweepCount)]
 
 
 def _command(abf: Any) -> np.ndarray | None:

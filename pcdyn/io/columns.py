@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from pcdyn.core.errors import InputError
-from pcdyn.io.reading import shorten
-from pcdyn.io.table import SECONDS, Table
+from pcdyn.io.reading import SECONDS, seconds_per, shorten
+from pcdyn.io.table import Table
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
 
 _ROLES = {
@@ -48,9 +48,7 @@ def _are_repeats(names: list[str]) -> bool:
 
 def _seconds_per_unit(name: str, time_unit: str | None) -> float:
     if time_unit is not None:
-        if str(time_unit).lower() not in SECONDS:
-            raise InputError(f"--time-unit must be s, ms, us, ns or min, but got {time_unit!r}.")
-        return SECONDS[time_unit.lower()]
+        return seconds_per(time_unit)
     # A number beside the unit, as in "time (10 ms)", may be a scale.
     stated = {SECONDS[word] for word in _words(name) if word in SECONDS}
     if len(stated) != 1 or re.search(r"\d", name):
@@ -134,7 +132,7 @@ def _trial(
         before, after = rows[back[0]], rows[back[0] + 1]
         raise InputError(
             f"Time repeats or runs backwards at line {lines[after]}: {seconds[after]:g} s follows "
-            f"{seconds[before]:g} s. Sort the rows, export more digits, or give each trial a column."
+            f"{seconds[before]:g} s. Sort the rows, keep more digits, or give each trial a column."
         )
     response = table.numbers(column)
     if drive is None:

@@ -10,6 +10,22 @@ from pcdyn.core.errors import InputError
 FilePath = str | os.PathLike[str]
 
 
+SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 1e-3),
+    **dict.fromkeys(("us", "µs", "μs", "usec", "microsecond", "microseconds"), 1e-6),
+    **dict.fromkeys(("ns", "nanosecond", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("min", "minute", "minutes"), 60.0),
+}
+
+
+def seconds_per(time_unit: str) -> float:
+    """The length of the unit that `--time-unit` names."""
+    if str(time_unit).lower() not in SECONDS:
+        raise InputError(f"--time-unit must be s, ms, us, ns or min, but got {time_unit!r}.")
+    return SECONDS[time_unit.lower()]
+
+
 def existing_file(path: FilePath) -> Path:
     """`path`, once it is known to be a regular file with something in it."""
     if not isinstance(path, str | os.PathLike):

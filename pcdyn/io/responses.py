@@ -3,24 +3,36 @@
 from pathlib import Path
 
 from pcdyn.core.errors import InputError
-from pcdyn.io.abf import abf_trials
+from pcdyn.io.abf import abf_trials, channel_names, open_abf
 from pcdyn.io.columns import table_trials
-from pcdyn.io.nwb import nwb_trials
+from pcdyn.io.nwb import nwb_trials, open_nwb
 from pcdyn.io.reading import FilePath, existing_file, reading
 from pcdyn.io.table import read_table
 from pcdyn.io.trials import Choice, Response, assemble, choose_sweeps
 
 
-def response_format(path: Path) -> str:
+def _format(path: Path) -> str:
     """One of "ABF", "NWB" and "a table", by the file's first bytes and its suffix."""
-    with path.open("rb") as file:
+    with reading(path, "a file"), path.open("rb") as file:
         start = file.read(4)
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".mat", ".numbers") and start[:2] in (b"PK", b"\xd0\xcf", b"MA"):
-        raise InputError(f"pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
+        raise InputError(f"{path}: pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
     if suffix == ".abf" or start == b"ABF2":
         return "ABF"
     return "NWB" if suffix == ".nwb" or start == b"\x89HDF" else "a table"
+
+
+def response_contents(path: Path) -> tuple[str, list[str]]:
+    """A recording's format, and the names that --stimulus and --response can choose from."""
+    kind = _format(path)
+    with reading(path, kind):
+        if kind == "ABF":
+            return kind, channel_names(open_abf(path))
+        if kind == "NWB":
+            with open_nwb(path) as (_, recorded, stimuli):
+                return kind, [series.name for series in recorded + stimuli]
+        return "table", read_table(path).names
 
 
 def read_response(
@@ -61,8 +73,7 @@ def read_response(
     if on is not None and stimulus is not None:
         raise InputError("Give either --stimulus or --on, not both.")
     path = existing_file(path)
-    with reading(path, "a file"):
-        kind = response_format(path)
+    kind = _format(path)
     with reading(path, kind):
         if kind == "a table":
             table = read_table(path, sheet)

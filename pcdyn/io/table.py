@@ -15,29 +15,23 @@ import pandas as pd
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.io.reading import shorten
+from pcdyn.io.reading import SECONDS, shorten
 
 MOST_BYTES = 500_000_000
 MOST_CELLS = 50_000_000
 MOST_COLUMNS = 16_384
 _MOST_SHEET_ROWS = 1_048_576
 _HEAD_LINES = 500
+_HEAD_CHARACTERS = 1_000_000
 
 # In order of precedence: a comma or a space can also stand inside a cell of the earlier kinds.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _SPACED_CELL = re.compile(r'"[^"]*"|\S+(?: +[(\[][^)\]]{1,20}[)\]])?')
+_SPACED_NUMBERS = re.compile(r"\d[\deE+-]*( +[\deE+-]+)+")
 _MISSING = {"", "-", "--", ".", "na", "n/a", "nan", "-nan", "null", "none", "#n/a"}
-
-SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
-    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 1e-3),
-    **dict.fromkeys(("us", "µs", "μs", "usec", "microsecond", "microseconds"), 1e-6),
-    **dict.fromkeys(("ns", "nanosecond", "nanoseconds"), 1e-9),
-    **dict.fromkeys(("min", "minute", "minutes"), 60.0),
-}
 
 
 @dataclass(frozen=True)
@@ -83,13 +77,22 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
     _require_size(path.stat().st_size)
     data = path.read_bytes()
     if data.startswith(b"PK\x03\x04"):
-        return _parse(_sheet_as_text(data, sheet))
-    if sheet is not None:
+        text = _sheet_as_text(data, sheet)
+    elif sheet is None:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+    else:
         raise InputError("Only an xlsx workbook has sheets. Leave out --sheet.")
-    text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best())
-    if "\0" in text or text == "None":
-        raise InputError("This is not text, xlsx, ABF or NWB. Export it as CSV.")
-    return _parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+    layout = find_layout(text)
+    return layout.parse(text.split("\n", layout.start)[-1].lstrip("\ufeff"), layout.start)
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding of text as Unix, Windows and spreadsheets save it."""
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if match is None or "\0" in str(match):
+        raise InputError("This is neither text nor a format that pcdyn reads. Export it as CSV.")
+    return match.encoding
 
 
 def _require_size(size: int) -> None:
@@ -104,7 +107,7 @@ def _require_cells(rows: int, columns: int) -> None:
     if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
         raise InputError(
             f"The table has {rows:,} rows of {columns:,} cells, and the limit is {MOST_CELLS:,} "
-            f"cells in {MOST_COLUMNS:,} columns. Give each sample a row, and cut what is not needed."
+            f"cells in {MOST_COLUMNS:,} columns. Give each sample a row, and cut the rest."
         )
 
 
@@ -137,7 +140,7 @@ def _sheet_as_text(data: bytes, name: str | None) -> str:
 
 def _head(text: str, separator: str) -> list[list[str]]:
     """The cells of the first lines. A header may be written as a comment."""
-    lines = [line.lstrip("#%") for line in text[:1_000_000].split("\n")[:_HEAD_LINES]]
+    lines = [line.lstrip("#%") for line in text[:_HEAD_CHARACTERS].split("\n")[:_HEAD_LINES]]
     if separator == " ":
         return [[cell.strip('"') for cell in _SPACED_CELL.findall(line)] for line in lines]
     rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines)
@@ -149,7 +152,12 @@ def _count_numbers(row: list[str]) -> int:
 
 
 def _find_separator(text: str) -> str | None:
-    counts = {s: sum(_count_numbers(row) > 1 for row in _head(text, s)) for s in _SEPARATORS}
+    def is_data(row: list[str], separator: str) -> bool:
+        # Cut at its commas, "0,5 1,5" would pass for three cells.
+        miscut = separator == "," and any(map(_SPACED_NUMBERS.fullmatch, row))
+        return _count_numbers(row) > 1 and not miscut
+
+    counts = {s: sum(is_data(row, s) for row in _head(text, s)) for s in _SEPARATORS}
     return next((s for s, count in counts.items() if 2 * count > max(counts.values())), None)
 
 
@@ -197,39 +205,65 @@ def _find_decimal(rows: list[list[str]], separator: str) -> str:
     return "," if separator == ";" and not any("." in cell for cell in numbers) else "."
 
 
-def _parse(text: str) -> Table:
-    text = text.lstrip("\ufeff").replace("−", "-")
+@dataclass(frozen=True)
+class Layout:
+    """How a table is written, as its first lines show.
+
+    Attributes:
+        rows: The cells of those lines.
+        header: The columns' names, if it has any.
+        start: How many lines come before the data.
+    """
+
+    rows: list[list[str]]
+    header: list[str]
+    start: int
+    separator: str
+    decimal: str
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return max(map(len, [self.header, *self.rows[self.start :]]))
+
+    def parse(self, lines: str, skipped: int) -> Table:
+        """Parse whole lines of data, which follow `skipped` others in the file."""
+        _require_cells(lines.count("\n"), self.width)
+        try:
+            cells = pd.read_csv(
+                # The leading line stops pandas from taking a long first row for an index.
+                io.BytesIO(("\n" + lines.replace("−", "-")).encode()),
+                sep=r"\s+" if self.separator == " " else self.separator,
+                names=range(self.width),
+                decimal=self.decimal,
+                na_values=[""],
+                keep_default_na=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+            )
+        except pd.errors.ParserError as error:
+            cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + skipped - 1), str(error))
+            raise InputError(f"{cause.split(':')[-1].strip()}. Correct that line.") from None
+        cells.index += skipped
+        numeric = [~np.isnan(_to_numbers(column, self.decimal)) for _, column in cells.items()]
+        cells = cells.loc[np.any(numeric, axis=0)].dropna(axis=1, how="all")
+        _require_alignment(cells, len(self.header), self.separator)
+        names = itertools.zip_longest(self.header, range(1, self.width + 1))
+        return Table([name or f"column {n}" for name, n in names], cells, self.decimal)
+
+
+def find_layout(text: str) -> Layout:
+    """Find the separator, the header and the decimal mark from the start of a table."""
+    text = text[:_HEAD_CHARACTERS].lstrip("\ufeff").replace("−", "-")
     if (separator := _find_separator(text)) is None:
         raise InputError(
             "Found no rows with two or more plain numbers. "
-            "A recording needs a column for the time and one for the response."
+            "A recording needs a column for the time, and others beside it."
         )
     rows = _head(text, separator)
     header, start = _find_header(rows, spaced=separator == " ")
-    decimal = _find_decimal(rows[start:], separator)
-    width = max(map(len, [header, *rows[start:]]))
-    _require_cells(text.count("\n"), width)
-    try:
-        cells = pd.read_csv(
-            io.BytesIO(text.split("\n", start)[-1].encode()),
-            sep=r"\s+" if separator == " " else separator,
-            names=range(width),
-            decimal=decimal,
-            na_values=[""],
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
-    except pd.errors.ParserError as error:
-        cause = re.sub(r"(line|row) (\d+)", lambda m: f"line {int(m[2]) + start}", str(error))
-        raise InputError(f"{cause.split(':')[-1].strip()}. Correct that line.") from None
-    cells.index += start + 1
-    is_number = pd.DataFrame({c: ~np.isnan(_to_numbers(cells[c], decimal)) for c in cells})  # pyright: ignore
-    cells = cells[is_number.any(axis=1).to_numpy()].dropna(axis=1, how="all")  # pyright: ignore
-    _require_alignment(cells, len(header), separator)
-    names = [name or f"column {c + 1}" for c, name in enumerate(header + [""] * width)]
-    return Table(names[:width], cells, decimal)
+    return Layout(rows, header, start, separator, _find_decimal(rows[start:], separator))
 
 
 def _require_alignment(cells: pd.DataFrame, named: int, separator: str) -> None:
@@ -237,7 +271,7 @@ def _require_alignment(cells: pd.DataFrame, named: int, separator: str) -> None:
     if separator == " " and (short := cells.isna().any(axis=1)).any():
         raise InputError(
             f"Line {short.idxmax()} has fewer values than others, and spaces do not show which "
-            "is missing. Write NaN in its place."
+            "is missing. Write NaN in its place, or copy the file again if it is truncated."
         )
     if named and separator == "," and (extra := cells.loc[:, named:].notna().any(axis=1)).any():
         raise InputError(

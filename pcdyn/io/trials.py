@@ -72,7 +72,7 @@ def listing(names: Sequence[str]) -> str:
 
 
 def choose(choice: Choice, names: Sequence[str], option: str) -> list[int]:
-    """The positions that an option selects: by name in any case, by pattern, or by number from 1."""
+    """The positions that an option selects: by name, by pattern, or by number from 1."""
     if isinstance(choice, list | tuple | range) and len(choice):
         return list(dict.fromkeys(i for part in choice for i in choose(part, names, option)))
     wanted, plain = str(choice).strip().lower(), [name.lower() for name in names]

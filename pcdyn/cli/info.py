@@ -1,0 +1,52 @@
+"""`pcdyn info`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pcdyn.cli.common import JsonOption
+from pcdyn.cli.event_options import Camera, Crop, Downsample, Sensor, TimeUnit, given
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="A recording, a folder of events, or a model.")],
+    sensor: Sensor = None,
+    crop: Crop = None,
+    downsample: Downsample = None,
+    time_unit: TimeUnit = None,
+    camera: Camera = None,
+    json: JsonOption = False,
+) -> None:
+    """Describe an event recording, a recorded response or a saved model.
+
+    Example: pcdyn info recording.aedat4
+    """
+    from pcdyn.cli.common import progress
+    from pcdyn.core.plain import to_json
+    from pcdyn.io import describe
+
+    options = given(
+        sensor=sensor, crop=crop, downsample=downsample, time_unit=time_unit, camera=camera
+    )
+    with progress("Reading"):
+        found = describe(file, **options)
+    if json:
+        print(to_json(found))
+        return
+    for key, value in found.items():
+        if value is not None or key in ("width", "height"):
+            print(f"{key:<15}{_show(key, value)}")
+
+
+def _show(key: str, value: Any) -> str:
+    if value is None:
+        return "not stated"
+    if isinstance(value, int) and not key.endswith("_us"):
+        return f"{value:,}"
+    if isinstance(value, dict):
+        return ("\n" + " " * 15).join(f"{_show('', k)}: {_show(k, v)}" for k, v in value.items())
+    if isinstance(value, list):
+        return ", ".join(_show(key, item) for item in value)
+    # A file's own text must not reach the terminal as control codes.
+    return "".join(c if c.isprintable() else "?" for c in str(value))

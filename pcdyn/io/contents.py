@@ -1,0 +1,90 @@
+"""`describe`: what a file holds, for `pcdyn info`."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pcdyn.core.errors import InputError
+from pcdyn.io.events.recording import TEXT_SUFFIXES, event_files, read_events
+from pcdyn.io.reading import FilePath, existing_file, reading
+
+_RESPONSE_SUFFIXES = (".abf", ".nwb", ".xlsx", ".xlsm", ".xls", ".ods")
+
+
+def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
+    """Describe an event recording or a folder of them, a recorded response, or a saved model.
+
+    Args:
+        path: The file or folder.
+        **event_options: Options of `read_events`.
+
+    Returns:
+        Plain values, under keys that depend on "kind": "events", "response" or "model".
+    """
+    if Path(path).is_dir():
+        return _describe_events(event_files([path]), event_options)
+    path = existing_file(path)
+    with reading(path, "a file"):
+        kind = _kind(path)
+    if kind == "model":
+        from pcdyn.io.archive import describe_saved
+
+        return {"kind": "model", **describe_saved(path)}
+    if kind == "response" and not event_options:
+        return _describe_response(path)
+    return _describe_events([path], event_options)
+
+
+def _kind(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix == ".pcdyn":
+        return "model"
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if "pcdyn.json" in archive.namelist():
+                return "model"
+    if suffix in TEXT_SUFFIXES:
+        from pcdyn.io.events.text import holds_events
+
+        return "events" if holds_events(path) else "response"
+    return "response" if suffix in _RESPONSE_SUFFIXES else "events"
+
+
+def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, Any]:
+    formats, summaries = set(), []
+    for file in files:
+        recording = read_events(file, **options)
+        formats.add(recording.format)
+        summaries.append(recording.summary())
+
+    def common(values: list[Any]) -> Any:
+        return values[0] if len(values) == len(files) and len(set(values)) == 1 else None
+
+    totals = {"events": sum, "on_events": sum, "first_us": min, "width": common, "height": common}
+    found = {"kind": "events", "format": ", ".join(sorted(formats)), "files": len(files)}
+    for key in summaries[0]:
+        values = [summary[key] for summary in summaries if summary[key] is not None]
+        found[key] = totals.get(key, max)(values) if values else None
+    return found
+
+
+def _describe_response(path: Path) -> dict[str, Any]:
+    from pcdyn.io.responses import read_response, response_contents
+
+    kind, channels = "table", None
+    keys = ("trials", "samples", "first_s", "last_s", "missing", "stimulus_unit", "response_unit")
+    try:
+        kind, channels = response_contents(path)
+        found = read_response(path, sweep="all")
+    except InputError as error:
+        if "--" not in (needs := str(error).removeprefix(f"{path}: ")):
+            raise
+        values = (None,) * len(keys)  # The file is sound, but an option must say how to read it.
+    else:
+        values = (*found.response.shape, *found.time[[0, -1]].tolist())
+        values += (int(np.isnan(found.response).sum()), found.stimulus_unit, found.response_unit)
+        needs = None
+    details = dict(zip(keys, values, strict=True))
+    return {"kind": "response", "format": kind, "channels": channels, **details, "needs": needs}

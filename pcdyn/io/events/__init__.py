@@ -1,0 +1,1 @@
+"""Event-camera recordings: a decoder for each format, behind one streaming reader."""

@@ -1,0 +1,252 @@
+"""`read_events`, and the recording that it returns."""
+
+import numbers
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pcdyn.core.errors import InputError
+from pcdyn.io.events import arrays, binary, stream
+from pcdyn.io.events.source import Source
+from pcdyn.io.reading import FilePath, existing_file, reading, seconds_per
+
+if TYPE_CHECKING:
+    from pcdyn.core.events import Events
+
+MOST_IN_MEMORY = 200_000_000
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
+_OPENERS = {
+    **dict.fromkeys((".aedat4", ".aedat"), binary.open_aedat),
+    ".raw": binary.open_raw,
+    ".dat": binary.open_dat,
+    ".es": binary.open_es,
+    **dict.fromkeys((".h5", ".hdf5"), arrays.open_hdf5),
+    ".npz": arrays.open_npz,
+    ".npy": arrays.open_npy,
+}
+SUFFIXES = (*_OPENERS, ".bin", *TEXT_SUFFIXES)
+
+
+@dataclass(frozen=True, eq=False)
+class EventRecording:
+    """An event-camera recording, read in chunks each time that it is used. See `read_events`.
+
+    Attributes:
+        name: The file's path, or "events" for an array.
+        full_sensor: The (height, width) before cropping and downsampling. None if unknown.
+        crop: The (top, left, height, width) that is kept, or None for all.
+        downsample: The side of the square of pixels that are merged into one.
+    """
+
+    name: str
+    full_sensor: tuple[int, int] | None
+    crop: tuple[int, int, int, int] | None
+    downsample: int
+    _source: Source
+    _camera: int | None
+
+    @property
+    def format(self) -> str:
+        """The name of the file's format."""
+        return self._source.format
+
+    @property
+    def sensor(self) -> tuple[int, int] | None:
+        """The (height, width) of the events as they are delivered. None if it is unknown."""
+        size = self.crop[2:] if self.crop else self.full_sensor
+        return size and (-(-size[0] // self.downsample), -(-size[1] // self.downsample))
+
+    def known_sensor(self) -> tuple[int, int]:
+        """`sensor`, or an error that says how to give it."""
+        if self.sensor is None:
+            raise InputError(
+                f"{self.name} does not state its sensor's size. Give --sensor WIDTHxHEIGHT, or "
+                "--crop. `pcdyn info` shows how far the events extend."
+            )
+        return self.sensor
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The events in time order, as structured arrays with fields t (µs), x, y and on."""
+        source = self._source
+        with reading(self.name, self.format):
+            found = stream.checked(
+                source.chunks(), self.full_sensor, source.time_unit, self._camera
+            )
+            yield from stream.in_order(filter(len, map(self._reframe, found)))
+
+    def _reframe(self, events: np.ndarray) -> np.ndarray:
+        if self.crop:
+            top, left, height, width = self.crop
+            x, y = events["x"], events["y"]
+            events = events.compress(
+                (y >= top) & (y < top + height) & (x >= left) & (x < left + width)
+            )
+            events["x"] -= left
+            events["y"] -= top
+        if self.downsample > 1:
+            events["x"] //= self.downsample
+            events["y"] //= self.downsample
+        return events
+
+    def to_array(self) -> np.ndarray:
+        """All the events in one structured array, at 13 bytes each."""
+        chunks, count = [], 0
+        for events in self.chunks():
+            chunks.append(events)
+            if (count := count + len(events)) > MOST_IN_MEMORY:
+                raise InputError(
+                    f"{self.name} has over {MOST_IN_MEMORY:,} events, too many to hold at once. "
+                    "Loop over chunks(), or crop it."
+                )
+        return stream.joined(chunks)
+
+    def channels(self, events: np.ndarray) -> np.ndarray:
+        """Each event's index in a row-major (y, x, ON/OFF) array, as a column's input is."""
+        width = self.known_sensor()[1]
+        return (events["y"].astype(np.int32) * width + events["x"]) * 2 + ~events["on"]
+
+    def to_input(self) -> "Events":
+        """The whole recording as an input for `simulate`, in ms from its first event."""
+        from pcdyn.core.events import Events
+
+        (height, width), events = self.known_sensor(), self.to_array()
+        times = (events["t"] - events["t"][:1].sum()) / 1000
+        return Events(times, self.channels(events), size=height * width * 2)
+
+    def summary(self) -> dict[str, Any]:
+        """Counts, first and last times, the sensor, and the extent that the events cover."""
+        count = on = right = bottom = 0
+        first = last = None
+        for events in self.chunks():
+            count, on = count + len(events), on + int(events["on"].sum())
+            first, last = int(events["t"][0]) if first is None else first, int(events["t"][-1])
+            right = max(right, int(events["x"].max()) + 1)
+            bottom = max(bottom, int(events["y"].max()) + 1)
+        height, width = self.sensor or (None, None)
+        return {
+            "events": count,
+            "on_events": on,
+            "first_us": first,
+            "last_us": last,
+            "width": width,
+            "height": height,
+            "extent_width": right,
+            "extent_height": bottom,
+        }
+
+    def __repr__(self) -> str:
+        return f"EventRecording({self.name!r}, format={self.format!r}, sensor={self.sensor})"
+
+
+def read_events(
+    source: FilePath | np.ndarray,
+    *,
+    sensor: tuple[int, int] | str | None = None,
+    crop: tuple[int, int, int, int] | str | None = None,
+    downsample: int = 1,
+    time_unit: str | None = None,
+    camera: int | None = None,
+) -> EventRecording:
+    """Open an event-camera recording. Its events are streamed, so any length will do.
+
+    The formats are AEDAT 4, Prophesee RAW (EVT 2 and 3) and DAT, Event Stream and HDF5, which
+    need the `events` extra; N-MNIST's .bin; text and CSV; .npz and .npy; and structured arrays.
+
+    Args:
+        source: A file, or a structured array with fields t, x, y and p.
+        sensor: (height, width) or "WIDTHxHEIGHT", for a file that does not state it.
+        crop: Keep only (top, left, height, width), or "WIDTHxHEIGHT+LEFT+TOP".
+        downsample: After cropping, merge squares of this many pixels a side. No event is dropped.
+        time_unit: "s", "ms", "us" or "ns", for text and arrays. Unless a header names the unit,
+            whole numbers are taken as µs and fractions as seconds.
+        camera: Which camera to read, in a file with several.
+
+    Raises:
+        InputError: If the file or an option is unusable. Damage inside the file is found when
+            the events are read.
+    """
+    size = None if sensor is None else _geometry(sensor, "--sensor", "WIDTHxHEIGHT")
+    window = None if crop is None else _geometry(crop, "--crop", "WIDTHxHEIGHT+LEFT+TOP")
+    if not (isinstance(downsample, numbers.Integral) and 1 <= downsample <= stream.LARGEST_SIDE):
+        raise InputError(f"--downsample must be a whole number from 1, but got {downsample!r}.")
+    if not isinstance(source, np.ndarray):
+        source = existing_file(source)
+    name = "events" if isinstance(source, np.ndarray) else str(source)
+    with reading(name, "events"):
+        opened = _open(source, size)
+        if time_unit is not None:
+            if seconds_per(time_unit) != seconds_per(opened.time_unit or time_unit):
+                raise InputError(f"Its times are in {opened.time_unit}. Leave out --time-unit.")
+            opened = opened._replace(time_unit=time_unit)
+        if stated := opened.sensor:
+            if not all(1 <= side <= stream.LARGEST_SIDE for side in stated):
+                raise ValueError(f"it states a sensor of {stated[1]}x{stated[0]}")
+            if size not in (None, stated):
+                raise InputError(f"Its sensor is {stated[1]}x{stated[0]}. Leave out --sensor.")
+        size = stated or size
+        if window and size and (np.add(window[:2], window[2:]) > size).any():
+            raise InputError(f"--crop reaches outside the {size[1]}x{size[0]} sensor. Shrink it.")
+    return EventRecording(name, size, window, int(downsample), opened, camera)
+
+
+def _open(source: Path | np.ndarray, sensor: tuple[int, int] | None) -> Source:
+    if isinstance(source, np.ndarray):
+        return arrays.open_array(source)
+    suffix = source.suffix.lower()
+    if suffix in TEXT_SUFFIXES:
+        from pcdyn.io.events.text import open_text  # pandas is slow to import.
+
+        return open_text(source)
+    if suffix == ".bin":
+        return binary.open_nmnist(source, sensor)
+    if suffix not in _OPENERS:
+        raise InputError(
+            f"pcdyn reads events from {' '.join(SUFFIXES)} files, not {suffix or 'this'}. Load it "
+            "with its own library, and convert it with numpy.savez(path, t=t, x=x, y=y, p=p)."
+        )
+    return _OPENERS[suffix](source)
+
+
+def _geometry(value: Any, option: str, form: str) -> Any:
+    """(height, width), after (top, left) if `form` has them, from a tuple or from text."""
+    count = 4 if "+" in form else 2
+    parts = value
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d+) ?[xX×] ?(\d+)(?:\+(\d+)\+(\d+))?", value.strip())
+        parts = [int(part) for part in reversed(match.groups()) if part] if match else ()
+    if not (
+        isinstance(parts, tuple | list)
+        and len(parts) == count
+        and all(isinstance(n, numbers.Integral) and 0 <= n <= stream.LARGEST_SIDE for n in parts)
+        and min(parts[-2:]) > 0
+    ):
+        raise InputError(
+            f"{option} must be {form}, or ({'top, left, ' * (count == 4)}height, width) in Python, "
+            f"with sides from 1 to {stream.LARGEST_SIDE}, but got {value!r}."
+        )
+    return tuple(map(int, parts))
+
+
+def event_files(paths: Iterable[FilePath]) -> list[Path]:
+    """The given files, and in sorted order the event files at any depth of the given folders."""
+    files = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(existing_file(path))
+            continue
+        found = [
+            file
+            for file in sorted(path.rglob("*"))
+            if file.suffix.lower() in SUFFIXES
+            and file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+            and not re.match("readme|licen[cs]e", file.name, re.IGNORECASE)
+        ]
+        if not found:
+            raise InputError(f"{path} holds no event files ({' '.join(SUFFIXES)}). Check the path.")
+        files += found
+    return files

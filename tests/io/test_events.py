@@ -1,0 +1,273 @@
+import struct
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pcdyn.core.errors import InputError
+from pcdyn.io import describe, read_events
+from pcdyn.io.events import arrays, recording, stream
+
+HEIGHT, WIDTH = 20, 30
+RNG = np.random.default_rng(0)
+T = np.cumsum(RNG.integers(1, 300, 200))
+X, Y, P = (RNG.integers(0, n, 200) for n in (WIDTH, HEIGHT, 2))
+EVENTS = list(zip(*(column.tolist() for column in (T, X, Y, P)), strict=True))
+
+
+def structured(t=T, x=X, y=Y, p=P):
+    return np.rec.fromarrays([x, y, t, p], names="x,y,t,p")
+
+
+# The binary formats are written here from their specifications, apart from AEDAT's flatbuffers.
+def evt2(path, header=b"% evt 2.0\n% geometry 30x20\n"):
+    words = [(8 << 28 | t >> 6, p << 28 | (t & 63) << 22 | x << 11 | y) for t, x, y, p in EVENTS]
+    path.write_bytes(header + np.array(words, "<u4").tobytes())
+
+
+def evt3(path):
+    words = [
+        (8 << 12 | t >> 12, 6 << 12 | t & 4095, y, 2 << 12 | p << 11 | x) for t, x, y, p in EVENTS
+    ]
+    path.write_bytes(b"% evt 3.0\n% end\n" + np.array(words, "<u2").tobytes())
+
+
+def dat(path):
+    words = np.array([(t, p << 28 | y << 14 | x) for t, x, y, p in EVENTS], "<u4")
+    path.write_bytes(b"% Version 2\n% Width 30\n% Height 20\n\x0c\x08" + words.tobytes())
+
+
+def es(path):
+    data, now = b"Event Stream\2\0\0\1" + struct.pack("<HH", WIDTH, HEIGHT), 0
+    for t, x, y, p in EVENTS:
+        ticks, rest = divmod(t - now, 127)
+        data, now = data + b"\xff" * ticks + struct.pack("<BHH", rest << 1 | p, x, 19 - y), t
+    path.write_bytes(data)
+
+
+def aedat4(path):
+    import faery
+
+    faery.events_stream_from_array(np.array(EVENTS, faery.EVENTS_DTYPE), (30, 20)).to_file(path)
+
+
+def nmnist(path):
+    path.write_bytes(b"".join(bytes([x, y]) + (p << 23 | t).to_bytes(3) for t, x, y, p in EVENTS))
+
+
+def text(line, header="", encoding="utf-8"):
+    def write(path):
+        rows = (line.format(t=t, s=t / 1e6, ms=t / 1e3, x=x, y=y, p=p) for t, x, y, p in EVENTS)
+        path.write_text(header + "\n".join(rows), encoding)
+
+    return write
+
+
+def hdf5(datasets, **attributes):
+    def write(path):
+        with h5py.File(path, "w") as file:
+            file.update(datasets)
+            file.attrs.update(attributes)
+
+    return write
+
+
+def grouped(group, **columns):
+    return {f"{group}/{name}": values for name, values in columns.items()}
+
+
+SENSOR = (HEIGHT, WIDTH)
+FORMATS = {
+    "evt2.raw": (evt2, SENSOR),
+    "sizeless.raw": (lambda path: evt2(path, b"% evt 2.0\n"), None),
+    "evt3.RAW": (evt3, None),
+    "a.dat": (dat, SENSOR),
+    "a.es": (es, SENSOR),
+    "a.aedat4": (aedat4, SENSOR),
+    "a.bin": (nmnist, (34, 34)),
+    "seconds.txt": (text("{s:.9f} {x} {y} {p}"), None),
+    "sized.txt": (text("{s:.9f} {x} {y} {p}", "30 20\n"), SENSOR),
+    "prophesee.csv": (text("{x},{y},{p},{t}"), None),
+    "tonic.csv": (text("{x},{y},{t},{p}"), None),
+    "faery.csv": (text("{t},{x},{y},{p}", "t,x@30,y@20,on\n"), SENSOR),
+    "excel.csv": (text("{p};{y};{x};{ms}", "Title\nPolarity;Y;X;Time (ms)\n", "utf-16"), None),
+    "pcl.h5": (hdf5(grouped("events", t=T, x=X, y=Y, p=P, c=0 * P)), None),
+    "signed.hdf5": (hdf5(grouped("raw_events", ts=T / 1e6, xs=X, ys=Y, ps=2 * P - 1)), None),
+    "compound.h5": (hdf5({"CD/events": structured()}, height=20, width=30), SENSOR),
+    "pcl.npz": (lambda path: np.savez(path, T, X, Y, P, 0 * P), None),
+    "named.npz": (lambda path: np.savez_compressed(path, p=P > 0, y=Y, x=X, t=T), None),
+    "one.npz": (lambda path: np.savez(path, structured()), None),
+    "one.npy": (lambda path: np.save(path, structured()), None),
+}
+
+
+def written(folder, name):
+    FORMATS[name][0](folder / name)
+    return folder / name
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_events(tmp_path, name):
+    found = read_events(written(tmp_path, name))
+    assert found.to_array().tolist() == EVENTS
+    assert found.sensor == FORMATS[name][1]
+    assert describe(tmp_path / name)["on_events"] == P.sum()
+
+
+@pytest.mark.parametrize("name", sorted(set(FORMATS) - {"prophesee.csv", "excel.csv"}))
+def test_a_truncated_file_is_refused(tmp_path, name):
+    path = written(tmp_path, name)
+    path.write_bytes(path.read_bytes()[: 1500 if name == "a.aedat4" else -3])
+    with pytest.raises(InputError, match=f"{name}.*truncated"):
+        read_events(path).summary()
+
+
+@pytest.mark.parametrize("name", ["evt2.raw", "a.dat", "a.es", "a.bin", "faery.csv", "pcl.npz"])
+def test_a_damaged_file_is_read_or_refused(tmp_path, name):
+    path, rng, refused = written(tmp_path, name), np.random.default_rng(1), 0
+    whole = np.fromfile(path, np.uint8)
+    for _ in range(30):
+        damaged = whole.copy()
+        damaged[rng.integers(len(whole), size=4)] = rng.integers(256, size=4)
+        damaged.tofile(path)
+        try:
+            found = read_events(path)
+            events = found.to_array()
+        except InputError:
+            refused += 1
+        else:
+            assert (np.diff(events["t"]) >= 0).all()
+            assert found.sensor is None or events["x"].max() < found.sensor[1]
+    assert refused
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    {
+        "evl_sample.aedat4": (6676, 3563, 1589163147368868, 1589163147538809, 346, 260),
+        "gen3_evt2.raw": (521252, 185861, 913716224, 913812095, None, None),
+        "ncars.dat": (2009, 1350, 0, 99952, None, None),
+        "dvs.es": (473225, 270001, 0, 999000, 320, 240),
+        "slider_depth.txt": (50000, 21147, 3811, 174156, None, None),
+        "evl_event.hdf5": (17, 0, 0, 5748, None, None),
+        "nmnist": (2477673, 1234372, 1, 315109, 34, 34),
+    }.items(),
+)
+def test_real_recordings(shared, name, figures):
+    found = describe(shared / "data" / "events" / name)
+    keys = ("events", "on_events", "first_us", "last_us", "width", "height")
+    assert tuple(found[key] for key in keys) == figures
+
+
+@pytest.mark.parametrize("crop", [(2, 5, 9, 12), "12x9+5+2"])
+def test_cropping_and_downsampling(crop):
+    found = read_events(structured(), crop=crop, downsample=2)
+    inside = [(t, x - 5, y - 2, p) for t, x, y, p in EVENTS if 5 <= x < 17 and 2 <= y < 11]
+    assert found.to_array().tolist() == [(t, x // 2, y // 2, p) for t, x, y, p in inside]
+    assert found.sensor == (5, 6)
+
+
+def test_as_an_input_on_comes_before_off():
+    events = structured([1589163147368868, 1589163147370368], [2, 0], [1, 0], [1, 0])
+    found = read_events(events, sensor="3x2").to_input()
+    np.testing.assert_array_equal(found.times(), [0, 1.5])
+    where = np.unravel_index(found.channels, (2, 3, 2))
+    assert np.transpose(where).tolist() == [[1, 2, 0], [0, 0, 1]]
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 1000), chunk=st.integers(1, 80))
+def test_slight_disorder_is_sorted_across_chunks(seed, chunk):
+    t = 50 * T + np.random.default_rng(seed).integers(0, 100_000, len(T))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arrays, "CHUNK", chunk)
+        patch.setattr(stream, "CHUNK", chunk)
+        found = read_events(structured(t)).to_array().tolist()
+    assert found == sorted(zip(t, X, Y, P, strict=True), key=lambda event: event[0])
+
+
+def test_memory_does_not_grow_with_length(tmp_path):
+    def peak(count):
+        zeros = np.zeros(count, np.uint8)
+        np.savez(tmp_path / "long.npz", t=np.arange(count), x=zeros, y=zeros, p=zeros)
+        tracemalloc.start()
+        assert read_events(tmp_path / "long.npz").summary()["events"] == count
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(6_000_000) < 1.1 * peak(1_500_000)
+
+
+def test_two_cameras_need_a_choice(tmp_path):
+    np.savez(tmp_path / "stereo.npz", T, X, Y, P, T % 2)
+    with pytest.raises(InputError, match="--camera"):
+        read_events(tmp_path / "stereo.npz").summary()
+    right = read_events(tmp_path / "stereo.npz", camera=1).to_array()
+    assert right.tolist() == [event for event in EVENTS if event[0] % 2]
+
+
+@pytest.mark.parametrize(
+    ("events", "options", "message"),
+    [
+        (structured(), {"sensor": (20, 25)}, "outside the pixels of the 25x20 sensor"),
+        (structured(x=X - 1), {}, "x=-1"),
+        (structured(x=X + 0.5), {}, "outside the pixels"),
+        (structured(p=2 * P), {}, "Polarity"),
+        (structured(t=T * np.nan), {}, "finite"),
+        (structured(t=-100 * T), {}, "Time goes back"),
+        (structured(t=T / 1000), {}, "--time-unit"),
+        (structured(t=T + 1589163147368868000), {}, "--time-unit"),
+        (structured(), {"camera": 1}, "no events from camera 1"),
+        (structured(), {"sensor": "640"}, "WIDTHxHEIGHT"),
+        (structured(), {"sensor": "30x20", "crop": "10x10+21+0"}, "outside the 30x20"),
+        (structured(), {"downsample": 0}, "--downsample"),
+        (np.zeros((5, 4)), {}, "fields named"),
+        ([1, 2], {}, "path of a file"),
+    ],
+)
+def test_unusable_events(events, options, message):
+    with pytest.raises(InputError, match=message):
+        read_events(events, **options).summary()
+
+
+def test_a_sensor_size_is_never_invented(tmp_path):
+    found = read_events(written(tmp_path, "sizeless.raw"))
+    assert (found.summary()["width"], found.summary()["extent_width"]) == (None, WIDTH)
+    with pytest.raises(InputError, match="--sensor"):
+        found.to_input()
+    with pytest.raises(InputError, match="Its sensor is 30x20"):
+        read_events(written(tmp_path, "evt2.raw"), sensor="640x480")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.bag", b"#ROSBAG"), ("a.aedat", b"#!AER-DAT2.0\r\n"), ("a.raw", b"% evt 2.1\n")],
+)
+def test_other_formats_get_advice(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match="onvert it"):
+        read_events(tmp_path / name)
+
+
+def test_files_that_promise_what_they_do_not_hold(tmp_path, monkeypatch):
+    np.savez(tmp_path / "pickled.npz", np.array([{}]))
+    with pytest.raises(InputError, match="pickled"):
+        read_events(tmp_path / "pickled.npz").summary()
+    with h5py.File(tmp_path / "hollow.h5", "w") as file:
+        for name in "txyp":
+            file.create_dataset(name, (10**13,), "i8", chunks=(1000,))
+    with pytest.raises(InputError, match="longer than"):
+        read_events(tmp_path / "hollow.h5")
+    linked = {
+        name: h5py.ExternalLink(written(tmp_path, "pcl.h5"), f"events/{name}") for name in "txyp"
+    }
+    hdf5(linked)(tmp_path / "linked.h5")
+    with pytest.raises(InputError, match="another file"):
+        read_events(tmp_path / "linked.h5")
+    monkeypatch.setattr(recording, "MOST_IN_MEMORY", 100)
+    with pytest.raises(InputError, match="chunks"):
+        read_events(structured()).to_array()

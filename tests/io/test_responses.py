@@ -1,0 +1,272 @@
+import datetime
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pcdyn.core.errors import InputError
+from pcdyn.io import read_response, table
+
+TIME, STIMULUS, RESPONSE = [0, 0.5, 1, 1.5], [0, 1, 1, 0], [-1.25, 2.5, 30.75, 4]
+ROWS = list(zip(TIME, STIMULUS, RESPONSE, strict=True))
+BODY = "".join(f"{t},{s},{r}\n" for t, s, r in ROWS)
+PLAIN = "time_s,stimulus_pA,response_mV\n" + BODY
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **options):
+        (tmp_path / "cell.csv").write_bytes(text.encode(encoding))
+        return read_response(tmp_path / "cell.csv", **options)
+
+    return read
+
+
+def assert_plain(found):
+    np.testing.assert_allclose(found.time, TIME)
+    np.testing.assert_allclose(found.stimulus, STIMULUS)
+    np.testing.assert_allclose(found.response, [RESPONSE])
+
+
+SAVED = {
+    "plain": PLAIN,
+    "windows": PLAIN.replace("\n", "\r\n"),
+    "old mac": PLAIN.replace("\n", "\r"),
+    "tabs": PLAIN.replace(",", "\t"),
+    "spaces": "# Time (s)  Stimulus (pA)  Vm (mV)\n" + BODY.replace(",", "   "),
+    "decimal commas": PLAIN.replace(",", ";").replace(".", ","),
+    "quoted commas": "t/s,stim,v\n"
+    + "".join(f'"{t}";{s};"{r}"\n' for t, s, r in ROWS).replace(".", ",").replace(";", ","),
+    "titles": "Cell 3, day 2\nGain,10,20\n\n" + PLAIN + ",,\nEnd of export\n",
+    "empty rows": PLAIN.replace("\n", "\n\n"),
+    "capitals": PLAIN.upper(),
+    "units row": "Time,Stimulus,Vm\n(s),(pA),(mV)\n" + BODY,
+    "milliseconds": "TimeMs,cmd,rate\n" + "".join(f"{t * 1000},{s},{r}\n" for t, s, r in ROWS),
+    "reordered": "Response,note,Input,t [s]\n" + "".join(f"{r},ok,{s},{t}\n" for t, s, r in ROWS),
+    "index column": ",time_s,stim,response\n" + "".join(f"7,{t},{s},{r}\n" for t, s, r in ROWS),
+    "booleans": "t_s,stim,v\n" + "".join(f"{t},{bool(s)},{r}\n" for t, s, r in ROWS),
+    "minus sign": PLAIN.replace("-", "−"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_tables_as_people_save_them(read, form):
+    assert_plain(read(SAVED[form]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(read, encoding):
+    text = "time (µs),stimulus (µA),response (°C)\n"
+    found = read(text + "".join(f"{t * 1e6},{s},{r}\n" for t, s, r in ROWS), encoding)
+    assert_plain(found)
+    assert (found.stimulus_unit, found.response_unit) == ("µA", "°C")
+
+
+@pytest.mark.parametrize("names", ["trial 1,trial 2", "cell_1,cell_2", "1,2"])
+def test_trials_as_columns_with_missing_cells(read, names):
+    found = read(f"time_s,stim,{names}\n0,0,1,5\n1,1,,6\n2,1,3,n/a\n3,0,4,8\n")
+    np.testing.assert_array_equal(found.response, [[1, np.nan, 3, 4], [5, 6, np.nan, 8]])
+    assert found.trials == tuple(names.split(","))
+
+
+def test_trials_in_long_form_share_one_time_axis(read):
+    text = "trial,time_s,stim,v\na,0,0,1\na,1,1,2\na,2,1,3\nb,0,0,4\nb,2,2,5\n"
+    found = read(text)
+    np.testing.assert_array_equal(found.response, [[1, 2, 3], [4, np.nan, 5]])
+    np.testing.assert_array_equal(found.stimulus, [[0, 1, 1], [0, 0, 2]])
+    np.testing.assert_array_equal(read(text, sweep=1).response, [[4, 5]])
+
+
+def test_options_settle_what_the_file_does_not(read):
+    assert_plain(read(BODY, time=1, stimulus="2", response=3, time_unit="s"))
+    assert_plain(read("t (s),I (pA),V (mV)\n" + BODY, stimulus="i"))
+    assert_plain(read("t (s),a,b\n" + BODY, response="b", on=0.5, off=1.5))
+    assert read("t (s),a,b\n" + BODY, response="a,b", on=0.5).trials == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (BODY, {}, "--time"),
+        ("time,stim,v\n" + BODY, {}, "--time-unit"),
+        ("time (10 ms),stim,v\n" + BODY, {}, "--time-unit"),
+        ("time_s,current,voltage\n" + BODY, {}, "--stimulus.*--on"),
+        ("time_s,response_mean,response_sem\n" + BODY, {"on": 1}, "--response"),
+        (PLAIN, {"response": "rate"}, "names none.*response_mV"),
+        (PLAIN, {"on": 500}, "in seconds"),
+        (PLAIN, {"on": 1, "off": 0.5}, "increasing"),
+        (PLAIN, {"off": 1}, "needs --on"),
+        (PLAIN, {"sweep": 1}, "from 0 to 0"),
+        (PLAIN + "1,0,2\n", {}, "backwards at line 6"),
+        (PLAIN.replace("-1.25", "about 1"), {}, "Line 2.*'about 1'"),
+        (PLAIN.replace("2.5", "inf"), {}, "Line 3.*finite"),
+        (PLAIN.replace(".", ","), {}, "semicolons"),
+        ("t_ms\tstim\tv\n900\t0\t1\n1,000\t1\t2\n", {}, "Line 3.*'1,000'"),
+        ("t_s stim v\n0 0 1\n1 2\n2 1 3\n3 1 3\n", {}, "Line 3 has fewer"),
+        ("t_s,stim,v\n0,,1\n1,1,2\n2,,3\n3,,1\n", {}, "stimulus is empty"),
+        ("time_s,stim,v\n", {}, "no rows"),
+        ("", {}, "empty"),
+        ("\0\1\2", {}, "neither text"),
+    ],
+)
+def test_refusals_name_the_cause(read, text, options, message):
+    with pytest.raises(InputError, match=message):
+        read(text, **options)
+
+
+def test_size_limit(read, monkeypatch):
+    monkeypatch.setattr(table, "MOST_CELLS", 10)
+    with pytest.raises(InputError, match="limit is 10 cells"):
+        read(PLAIN)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    values=st.lists(st.floats(-1e9, 1e9, allow_subnormal=False), min_size=3, max_size=8),
+    separator=st.sampled_from(",;\t| "),
+    comma=st.booleans(),
+)
+def test_any_numbers_survive_any_separator(tmp_path_factory, values, separator, comma):
+    lines = [("time_s", "v")] + [(f"{n / 2}", repr(value)) for n, value in enumerate(values)]
+    text = "\n".join(map(separator.join, lines))
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_text(text.replace(".", ",") if comma and separator != "," else text)
+    np.testing.assert_allclose(read_response(path, on=0.5).response, [values], 1e-11, 1e-15)
+
+
+def test_workbooks(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "cell.xlsx"
+    book.active.append(["Notes on this cell"])
+    sheet = book.create_sheet("first")
+    for row in [["Title"], [], [None, "Time\n(s)", "Stimulus", "Vm"], *[[None, *r] for r in ROWS]]:
+        sheet.append(row)
+    book.save(path)
+    assert_plain(read_response(path))
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(InputError, match="--sheet"):
+        read_response(path)
+    assert_plain(read_response(path, sheet="first"))
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(InputError, match="truncated"):
+        read_response(path)
+
+
+def write_abf1(path, sweeps, increment):
+    """An ABF 1 file at 1 kHz whose first epoch is a step of -50 pA, 20 ms long."""
+    header = bytearray(6144)
+    for form, offset, *values in [
+        ("4sfhi", 0, b"ABF ", 1.83, 5, sweeps.size),
+        ("i", 16, len(sweeps)),
+        ("i", 40, len(header) // 512),
+        ("hf", 120, 1, 1000.0),
+        ("i", 138, sweeps.shape[1]),
+        ("f", 244, 32768.0),
+        ("i", 252, 32768),
+        ("8s", 602, b"mV"),
+        *[("f", gain, 1.0) for gain in (730, 922, 1050)],
+        ("8s", 1346, b"pA"),
+        *[("h", switch, 1) for switch in (2296, 2300, 2308)],
+        ("f", 2348, -50.0),
+        ("f", 2428, increment),
+        ("i", 2508, 20),
+    ]:
+        struct.pack_into("<" + form, header, offset, *values)
+    path.write_bytes(header + sweeps.astype("<i2").tobytes())
+
+
+def test_abf1_with_its_stored_stimulus(tmp_path):
+    path, sweeps = tmp_path / "cell.abf", np.arange(256).reshape(2, 128)
+    step = np.r_[np.zeros(2), np.ones(20), np.zeros(106)]  # 1/64 of a sweep comes before epochs.
+    write_abf1(path, sweeps, increment=0)
+    found = read_response(path)
+    np.testing.assert_array_equal(found.response, sweeps)
+    np.testing.assert_array_equal(found.stimulus, -50 * step)
+    np.testing.assert_allclose(found.time, np.arange(128) / 1000)
+    assert (found.stimulus_unit, found.response_unit) == ("pA", "mV")
+
+    write_abf1(path, sweeps, increment=10)
+    with pytest.raises(InputError, match="--sweep"):
+        read_response(path)
+    np.testing.assert_array_equal(read_response(path, sweep=1).stimulus, -40 * step)
+    assert read_response(path, sweep="all").stimulus.shape == (2, 128)
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(InputError, match="truncated"):
+        read_response(path)
+
+
+def test_abf2_matches_its_export(shared):
+    folder = shared / "data" / "responses"
+    abf, csv = (read_response(folder / f"cclamp_sag.{kind}", sweep=0) for kind in ("abf", "csv"))
+    samples = np.rint(csv.time * 20_000).astype(int)
+    np.testing.assert_allclose(abf.response[:, samples], csv.response, atol=1e-3)
+    np.testing.assert_array_equal(abf.stimulus[samples], csv.stimulus)
+
+
+def write_nwb(path, fill):
+    import pynwb
+
+    nwb = pynwb.NWBFile("A test", "cell", datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC))
+    fill(pynwb, nwb)
+    with pynwb.NWBHDF5IO(path, "w") as file:
+        file.write(nwb)
+    return path
+
+
+@pytest.mark.parametrize("paired_by", ["table", "sweep number"])
+def test_nwb_sweeps(tmp_path, paired_by):
+    def fill(pynwb, nwb):
+        device = nwb.create_device(name="amplifier")
+        electrode = nwb.create_icephys_electrode(name="e", description="", device=device)
+        for n in range(2):
+            common = {"electrode": electrode, "rate": 2.0, "starting_time": 7.1 * n, "gain": 1.0}
+            common["sweep_number"] = np.uint64(n) if paired_by == "sweep number" else None
+            stimulus = pynwb.icephys.CurrentClampStimulusSeries(
+                name=f"i{1 - n}", data=np.multiply(STIMULUS, n + 1.0), **common
+            )
+            response = pynwb.icephys.CurrentClampSeries(
+                name=f"v{n}", data=np.add(RESPONSE, n), conversion=1e-3, offset=1.0, **common
+            )
+            if paired_by == "table":
+                nwb.add_intracellular_recording(stimulus=stimulus, response=response)
+            else:
+                nwb.add_stimulus(stimulus)
+                nwb.add_acquisition(response)
+
+    path = write_nwb(tmp_path / "cell.nwb", fill)
+    with pytest.raises(InputError, match="--sweep"):
+        read_response(path)
+    found = read_response(path, sweep="all")
+    np.testing.assert_allclose(found.time, TIME)
+    np.testing.assert_allclose(found.stimulus, np.outer([1, 2], STIMULUS))
+    np.testing.assert_allclose(found.response, np.add.outer([0, 1], RESPONSE) / 1000 + 1)
+    assert (found.stimulus_unit, found.response_unit) == ("amperes", "volts")
+
+
+def test_nwb_time_series_with_a_stimulus_on_its_own_clock(tmp_path):
+    def fill(pynwb, nwb):
+        for name in ("rate", "pupil"):
+            nwb.add_acquisition(pynwb.TimeSeries(name=name, data=RESPONSE, unit="Hz", rate=2.0))
+        nwb.add_stimulus(
+            pynwb.TimeSeries(name="light", data=[1.0, 0.0], unit="cd", timestamps=[0.5, 1.25])
+        )
+
+    path = write_nwb(tmp_path / "cell.nwb", fill)
+    with pytest.raises(InputError, match="--response.*pupil"):
+        read_response(path)
+    assert_plain(read_response(path, response="rate"))
+
+
+def test_readers_load_no_jax_and_change_no_numpy_setting(tmp_path):
+    write_abf1(tmp_path / "cell.abf", np.zeros((1, 128)), 0)
+    program = (
+        "import sys, numpy, pcdyn; before = numpy.get_printoptions(); pcdyn.read_events; "
+        "pcdyn.read_response(sys.argv[1]); "
+        "assert 'jax' not in sys.modules and numpy.get_printoptions() == before"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "cell.abf"], check=True)
