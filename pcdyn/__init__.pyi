@@ -32,7 +32,11 @@ from .predictive.hierarchy import Hierarchy as Hierarchy
 from .predictive.layers import Massive as Massive
 from .predictive.layers import Massless as Massless
 from .predictive.predictions import Gain as Gain
+from .predictive.learning import learn as learn
+from .predictive.networks import Dense as Dense
+from .predictive.networks import dense_hierarchy as dense_hierarchy
 from .predictive.relaxation import relax as relax
+from .spiking.calibration import calibrate as calibrate
 from .spiking.circuit import Circuit as Circuit
 from .spiking.column import column as column
 from .spiking.connectivity import AllToAll as AllToAll
