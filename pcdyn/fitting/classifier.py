@@ -1,0 +1,167 @@
+"""A predictive-coding network as a scikit-learn classifier."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.parameters import as_floats
+from pcdyn.predictive.clamping import require_count
+from pcdyn.predictive.learning import learn, weights_of
+from pcdyn.predictive.networks import dense_hierarchy
+from pcdyn.predictive.relaxation import relax
+
+_ACTIVATIONS = ("relu", "tanh", "gelu", "silu", "identity")
+_INPUT_LENGTH = 4.0  # The root-mean-square length of a scaled sample.
+_USUAL_EPOCHS = 20
+_FEWEST_UPDATES = 400
+_BLOCK = 256  # Predicting in blocks of one size compiles once for any number of samples.
+
+
+@dataclass(frozen=True)
+class _Activation:
+    """A function of jax.nn by name, since some of them cannot be pickled."""
+
+    name: str
+
+    def __call__(self, state: Array) -> Array:
+        return getattr(jax.nn, self.name)(state)
+
+
+@optax.inject_hyperparams
+def _annealed_adam(rate: Any, decay: Any, updates: Any) -> optax.GradientTransformation:
+    return optax.adamw(lambda n: rate * jnp.cos(jnp.pi / 2 * n / updates) ** 2, weight_decay=decay)
+
+
+# The settings live in this optimiser's state, so a search over them compiles nothing new.
+_OPTIMIZER = _annealed_adam(rate=0.0, decay=0.0, updates=1.0)
+
+
+class PCClassifier(ClassifierMixin, BaseEstimator):
+    """A classifier that learns by predictive coding, with local weight updates.
+
+    It holds the features at the top of a dense `Hierarchy` and the one-hot class at the bottom.
+    The features are centred, and divided by one common scale. If their units differ, put a
+    `StandardScaler` in front.
+
+    Args:
+        hidden_layer_sizes: The widths of the hidden layers, from the features on.
+        activation: "relu", "tanh", "gelu", "silu" or "identity".
+        epochs: Passes through the data. By default 20, or enough for 400 updates if that is more.
+        batch_size: The samples in each update.
+        learning_rate: AdamW's first rate, which falls to zero along a cosine.
+        weight_decay: AdamW's weight decay.
+        steps: Relax each batch with this many steps of massive motion. By default, it relaxes
+            with one sweep from the bottom up, which is cheaper and learns deep networks better.
+        random_state: Seeds the weights and the shuffling.
+
+    Attributes:
+        model_: The trained `Hierarchy`. Its top takes ``(X - mean_) / scale_``.
+        classes_: The labels, in the order of the bottom level.
+        mean_: The mean of each feature.
+        scale_: The common scale.
+        free_energy_curve_: The mean relaxed free energy at each update.
+
+    Example:
+        >>> PCClassifier(random_state=0).fit(X, y).score(X_test, y_test)
+    """
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | tuple[int, ...] = (300, 300),
+        activation: str = "relu",
+        *,
+        epochs: int | None = None,
+        batch_size: int = 64,
+        learning_rate: float = 2e-3,
+        weight_decay: float = 0.3,
+        steps: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.activation = activation
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.steps = steps
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learn new weights from features `X`, [sample, feature], and labels `y`."""
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])  # pyright: ignore
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise InputError("y holds only one class. Give samples of at least two.")
+        if self.activation not in _ACTIVATIONS:
+            raise unknown("activation", self.activation, _ACTIVATIONS)
+        hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
+        if self.steps is not None:
+            # With fewer, no error would reach the first weights.
+            require_count("At this depth, steps", self.steps, least=len(hidden) + 1)
+
+        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        sizes = [X.shape[1], *hidden, len(classes)]
+        model = dense_hierarchy(sizes, _Activation(self.activation), seed=seed)
+        epochs, settings = self._plan(len(X))
+        state: Any = _OPTIMIZER.init(weights_of(model))
+        mean = X.mean(axis=0, dtype=float)
+        scale = math.sqrt(X.var(axis=0, dtype=float).sum()) / _INPUT_LENGTH or 1.0
+        learned = learn(
+            model,
+            labels[:, None] == np.arange(len(classes)),
+            _scaled(X, mean, scale),
+            optimizer=_OPTIMIZER,
+            optimizer_state=state._replace(hyperparams=settings),
+            epochs=epochs,
+            batch_size=self.batch_size,
+            steps=self.steps,
+            seed=seed,
+        )
+        self.model_, self.free_energy_curve_ = learned.model, learned.free_energy
+        self.classes_, self.mean_, self.scale_ = classes, mean, scale
+        return self
+
+    def _plan(self, samples: int) -> tuple[int, dict[str, Array]]:
+        per_epoch = math.ceil(samples / require_count("batch_size", self.batch_size))
+        usual = max(_USUAL_EPOCHS, math.ceil(_FEWEST_UPDATES / per_epoch))
+        epochs = usual if self.epochs is None else require_count("epochs", self.epochs)
+        rate, decay = as_floats(self.learning_rate), as_floats(self.weight_decay)
+        if np.shape(rate) or rate is None or not 0 < rate < math.inf:
+            raise InputError(f"learning_rate must be above 0, not {self.learning_rate!r}.")
+        if np.shape(decay) or decay is None or not 0 <= decay < math.inf:
+            raise InputError(f"weight_decay must be at least 0, not {self.weight_decay!r}.")
+        return epochs, {"rate": rate, "decay": decay, "updates": as_floats(epochs * per_epoch)}
+
+    def _outputs(self, X: Any) -> Float[np.ndarray, "sample class"]:
+        check_is_fitted(self, "model_")
+        X = validate_data(self, X, reset=False, dtype=[np.float64, np.float32])  # pyright: ignore
+        padded = np.pad(_scaled(X, self.mean_, self.scale_), [(0, -len(X) % _BLOCK), (0, 0)])
+        blocks = padded.reshape(-1, _BLOCK, X.shape[1])
+        outputs = [relax(self.model_, top=block, steps=0).bottom for block in blocks]
+        return np.concatenate(outputs)[: len(X)]
+
+    def decision_function(self, X: Any) -> Float[np.ndarray, "sample *class"]:
+        """The network's prediction of each one-hot value. With two classes, their difference."""
+        outputs = self._outputs(X)
+        return outputs[:, 1] - outputs[:, 0] if len(self.classes_) == 2 else outputs
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class whose one-hot value is predicted highest."""
+        best = self._outputs(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+def _scaled(X: np.ndarray, mean: np.ndarray, scale: float) -> np.ndarray:
+    return ((X - mean) / scale).astype(jnp.result_type(float))

@@ -1,0 +1,241 @@
+"""Learning: relax each batch, then move the weights down the same free energy."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.predictive.clamping import (
+    Clamped,
+    Clamps,
+    Scalar,
+    as_batch,
+    as_floating,
+    is_finite,
+    length,
+    require_count,
+)
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.relaxation import data_fault
+from pcdyn.predictive.schedule import Schedule
+
+Weights = dict[str, PyTree]
+
+_USUAL_STEPS = 20
+
+# One compiled call makes many updates, on at most this much data, so that calls cost little, Ctrl-C
+# is heard between them, and the compiled code does not depend on the size of the data set.
+_MOST_BATCHES = 32
+_MOST_BYTES = 2**24
+_PADDED_BATCH = 64
+
+
+class Learned(NamedTuple):
+    """The outcome of `learn`.
+
+    Attributes:
+        model: The hierarchy with its new weights.
+        optimizer_state: Pass it back to `learn` with the model, to continue.
+        free_energy: The mean relaxed F of each batch, before its update.
+    """
+
+    model: Hierarchy
+    optimizer_state: optax.OptState
+    free_energy: Float[np.ndarray, " updates"]
+
+
+def learn(
+    model: Hierarchy,
+    bottom: ArrayLike,
+    top: ArrayLike | None = None,
+    *,
+    optimizer: optax.GradientTransformation,
+    epochs: int = 1,
+    batch_size: int = 64,
+    seed: int | np.random.Generator | None = 0,
+    optimizer_state: optax.OptState | None = None,
+    known: ArrayLike | None = None,
+    steps: int | None = None,
+    sweeps: int | None = None,
+    duration: float | None = None,
+    dt: float | None = None,
+    solver: diffrax.AbstractSolver | None = None,
+    tolerance: float | None = None,
+    max_steps: int = 10_000,
+) -> Learned:
+    """Train the predictions of a hierarchy on its relaxed errors.
+
+    Each batch relaxes as in `relax`. The optimiser then gets ∂F/∂w at the relaxed states, as a mean
+    over the batch. That is local: a layer's gradient takes only its own state and its own error.
+    Every array in a layer's `predict` learns. Mass, friction and sigma stay as they are.
+
+    Args:
+        model: The hierarchy. It is left unchanged.
+        bottom: What the first layer predicts, [sample, ...]: targets, or the data to generate.
+        top: The last layer's states, [sample, ...]: inputs or labels. If None, it is inferred.
+        optimizer: Any optax optimiser. Its parameters are a dictionary of predictions by layer
+            name. Reuse one optimiser between calls, since each new one compiles again.
+        epochs: How many times to pass through the data.
+        batch_size: The samples in each update. An epoch's last batch may have fewer.
+        seed: Seeds the shuffling. Pass one NumPy generator to calls that continue each other, or
+            None to keep the data's order.
+        optimizer_state: The state from an earlier call, to continue from.
+        known: True where `bottom` is observed.
+        steps: As in `relax`. With a free top or a `dt`, the default is 20, or twice the depth if
+            that is more.
+        sweeps: As in `relax`. With both ends clamped, the default is one sweep.
+        duration: As in `relax`.
+        dt: As in `relax`.
+        solver: As in `relax`.
+        tolerance: Relax until the force is this share of the first.
+        max_steps: As in `relax`.
+
+    Raises:
+        InputError: If the data do not fit the model, or the arguments conflict.
+        SimulationError: If relaxation or the weights diverge, or relaxation does not converge.
+
+    Example:
+        >>> model = learn(model, one_hot, images, optimizer=optax.adam(1e-3), epochs=10).model
+    """
+    if bottom is None:
+        raise InputError("Without bottom=... there is no error to learn from. Give the data.")
+    if is_traced(model, bottom, top, known, optimizer_state):
+        raise InputError("learn compiles its own loop. Call it outside jit, vmap and grad.")
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError(f"optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
+    data = jax.tree.map(np.asarray, as_batch(model, bottom, top, known, None)[0])
+    if not jax.tree.leaves(weights := weights_of(model)):
+        raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
+    if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
+        if top is not None and dt is None:
+            sweeps = 1
+        else:
+            steps = max(_USUAL_STEPS, 2 * len(model.parts))
+    tolerance = 1e-4 if tolerance is None else tolerance
+    schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
+
+    carry, energies, checks = _starting(optimizer, weights, optimizer_state), [], []
+    epochs, batch_size = require_count("epochs", epochs), require_count("batch_size", batch_size)
+    for rows in _shuffled(data, epochs, batch_size, seed):
+        batches = jax.tree.map(lambda x, rows=rows: x[rows], data)
+        fixed = (model, schedule, optimizer, batches, rows >= 0)
+        carry, energy, diagnosis = _updates(fixed, carry)
+        energies.append((energy, (rows >= 0).any(axis=1)))
+        checks.append(diagnosis)
+        if len(checks) > 1:  # Checking one call late lets the next data be gathered meanwhile.
+            checks.pop(0).enforce(None)
+    checks.pop().enforce(None)
+    history = np.concatenate([np.asarray(energy)[used] for energy, used in energies])
+    return Learned(_with_weights(model, carry[0]), carry[1], history)
+
+
+def weights_of(model: Hierarchy) -> Weights:
+    """What learns: the arrays of each layer's prediction."""
+    return {n: eqx.filter(layer.predict, eqx.is_inexact_array) for n, layer in model.parts.items()}
+
+
+def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:
+    learning = [name for name, arrays in weights.items() if jax.tree.leaves(arrays)]
+    return eqx.tree_at(
+        lambda model: [model.parts[name].predict for name in learning],
+        model,
+        [eqx.combine(weights[name], model.parts[name].predict) for name in learning],
+    )
+
+
+@eqx.filter_jit
+def _starting(
+    optimizer: optax.GradientTransformation, weights: Weights, state: optax.OptState | None
+) -> tuple[Weights, optax.OptState]:
+    """Copies of the weights and the optimiser's state, which the updates may overwrite."""
+    fresh = optimizer.init(weights)
+    if state is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+        raise InputError("optimizer_state belongs to another model or optimiser. Leave it out.")
+    return jax.tree.map(jnp.copy, (weights, fresh if state is None else state))
+
+
+def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator[np.ndarray]:
+    """The rows for each compiled call, as [batch, sample], padded with -1."""
+    count = len(data.bottom)
+    width = min(batch_size, max(count, _PADDED_BATCH))
+    per_epoch = -(-count // width)
+    batch_bytes = width * sum(x[:1].nbytes for x in jax.tree.leaves(data))
+    per_call = max(1, min(_MOST_BATCHES, _MOST_BYTES // batch_bytes, epochs * per_epoch))
+    random = np.random.default_rng(seed)
+
+    def batches() -> Iterator[np.ndarray]:
+        for _ in range(epochs):
+            order = np.arange(count) if seed is None else random.permutation(count)
+            yield from np.pad(order, (0, -count % width), constant_values=-1).reshape(-1, width)
+
+    stream = batches()
+    while rows := list(itertools.islice(stream, per_call)):
+        yield np.pad(rows, [(0, per_call - len(rows)), (0, 0)], constant_values=-1)
+
+
+class _Report(NamedTuple):
+    free_energy: Array
+    ceiling: Array
+    failed: Array
+
+
+def _update(
+    model: Hierarchy,
+    schedule: Schedule,
+    optimizer: optax.GradientTransformation,
+    batch: Clamps,
+    used: Array,
+    weights: Weights,
+    state: optax.OptState,
+) -> tuple[Weights, optax.OptState, _Report]:
+    share = used / used.sum()
+    present = _with_weights(model, weights)
+    end = jax.vmap(lambda clamps: schedule.run(Clamped(present, clamps)))(batch)
+
+    def free_energy(weights: Weights) -> Scalar:
+        changed = _with_weights(model, weights)
+        each = jax.vmap(lambda clamps, states: Clamped(changed, clamps).free_energy(states))
+        return jnp.sum(share * each(batch, end.states))
+
+    energy, gradient = jax.value_and_grad(free_energy)(weights)
+    changes, state = optax.with_extra_args_support(optimizer).update(
+        gradient, state, weights, value=energy, grad=gradient, value_fn=free_energy
+    )
+    report = _Report(energy, jnp.sum(share * end.ceiling), end.failed.any())
+    return eqx.apply_updates(weights, changes), state, report
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _updates(
+    fixed: tuple[Hierarchy, Schedule, optax.GradientTransformation, Clamps, Array],
+    carry: tuple[Weights, optax.OptState],
+) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
+    model, schedule, optimizer, batches, used = fixed
+    batches = as_floating(batches)
+
+    def update(index: Array, carry: Any) -> Any:
+        *before, reports = carry
+        batch = jax.tree.map(lambda x: x[index], batches)
+        *after, report = _update(model, schedule, optimizer, batch, used[index], *before)
+        return *after, jax.tree.map(lambda many, one: many.at[index].set(one), reports, report)
+
+    blank = _Report(*(jnp.zeros(len(used), kind) for kind in (float, float, bool)))
+    weights, state, reports = jax.lax.fori_loop(0, used.any(axis=1).sum(), update, (*carry, blank))
+
+    # Each kind of divergence brings on the other, so the first to appear is the cause.
+    overflowed = ~jnp.isfinite(reports.ceiling)
+    diverged = (~(reports.free_energy <= reports.ceiling) & (jnp.cumsum(overflowed) == 0)).any()
+    broken = overflowed.any() | ~jnp.isfinite(length(weights))
+    unstable, unfinished = schedule.faults(diverged, reports.failed.any())
+    runaway = Fault(broken, "Learning diverged", "Lower the learning rate, or scale the data down.")
+    faults = [data_fault(is_finite(batches)), unstable, runaway, unfinished]
+    return (weights, state), reports.free_energy, diagnose(faults)

@@ -1,0 +1,128 @@
+"""Inference: clamp the ends of a hierarchy, and let the states between them come to rest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import Diagnosis, Fault, diagnose
+from pcdyn.predictive.clamping import Clamped, Clamps, as_batch, as_floating, is_finite
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.schedule import Schedule
+
+
+class Relaxed(eqx.Module):
+    """Where a relaxation ended. Each array has a first axis of samples if the data had one.
+
+    Attributes:
+        states: Each layer's state by name, with a clamped top layer.
+        errors: Each layer's precision-weighted error about the level below.
+        bottom: The bottom level: the data where it was clamped, and the prediction elsewhere.
+        free_energy: F at the end.
+        force: The size of the remaining force, as a share of the first.
+        converged: Whether that is within the tolerance, or as small as rounding allows.
+        steps: The force evaluations spent, the sweeps, or an adaptive solver's steps.
+        history: With a fixed number of steps, the share of the force at each. Otherwise None.
+    """
+
+    states: dict[str, Float[Array, "..."]]
+    errors: dict[str, Float[Array, "..."]]
+    bottom: Float[Array, "..."]
+    free_energy: Float[Array, "*batch"]
+    force: Float[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    history: Float[Array, "*batch steps"] | None
+
+
+def relax(
+    model: Hierarchy,
+    bottom: ArrayLike | None = None,
+    top: ArrayLike | None = None,
+    *,
+    known: ArrayLike | None = None,
+    start: Mapping[str, ArrayLike] | None = None,
+    steps: int | None = None,
+    sweeps: int | None = None,
+    duration: float | None = None,
+    dt: float | None = None,
+    solver: diffrax.AbstractSolver | None = None,
+    tolerance: float = 1e-4,
+    max_steps: int = 10_000,
+    throw: bool = True,
+) -> Relaxed:
+    """Lower the free energy of each sample, with one end or both held at data.
+
+    By default this runs until the force is small, and chooses the step, mass and friction from the
+    curvature of F. With `dt`, `duration` or `solver`, it uses the layers' own mass and friction.
+    Every sample has its own settings and its own end, so none depends on its batch.
+
+    This works under `jit` and `vmap`. `jax.grad` needs `steps`, `sweeps` or `duration`.
+
+    Args:
+        model: The hierarchy.
+        bottom: The level that the first layer predicts: one sample, or a batch along a first axis.
+        top: The state at which to hold the last layer: one sample or a batch.
+        known: True where `bottom` is clamped. Its other values are ignored, and filled in.
+        start: States to start from, by layer name. The other layers start at the prediction from
+            above, and a free top layer at zero. All start at rest.
+        steps: Stop after this many force evaluations.
+        sweeps: Move the layers one at a time from the bottom up, this many times. Mass plays no
+            part. It is the cheapest way to bring an error to every layer, as learning needs.
+        duration: Stop at this time. Without `dt`, the solver defaults to `diffrax.Tsit5()`.
+        dt: Take fixed steps of this length, at one force evaluation each.
+        solver: An adaptive diffrax solver.
+        tolerance: The share of the first force that counts as small.
+        max_steps: The most steps to allow where their number is not fixed.
+        throw: If False, return samples that diverged or did not converge, and do not raise.
+
+    Raises:
+        InputError: If the data do not fit the model, or the arguments conflict.
+        SimulationError: If a sample diverges, or is not done within `max_steps`.
+
+    Example:
+        >>> filled = relax(model, images, known=visible).bottom
+    """
+    clamps, batched = as_batch(model, bottom, top, known, start)
+    schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
+    relaxed, diagnosis = _relax(model, clamps, schedule, batched, bool(throw))
+    return diagnosis.enforce(relaxed)
+
+
+def data_fault(finite: Array) -> Fault:
+    """The fault of data that `is_finite` has rejected."""
+    remedy = "Remove those samples, or mark missing values of the bottom with known=...."
+    return Fault(~finite, "The data hold NaN or infinity", remedy, error=InputError)
+
+
+@eqx.filter_jit
+def _relax(
+    model: Hierarchy, clamps: Clamps, schedule: Schedule, batched: bool, throw: bool
+) -> tuple[Relaxed, Diagnosis]:
+    def one_sample(clamps: Clamps) -> tuple[Relaxed, Any, Any]:
+        problem = Clamped(model, clamps)
+        end = schedule.run(problem)
+        compared = problem.compared(end.states)
+        energy = problem.free_energy(end.states)
+        diverged = ~(energy <= end.ceiling) | ~jnp.isfinite(energy)
+        relaxed = Relaxed(
+            states={name: end.states.get(name, clamps.top) for name in model.parts},
+            errors={name: model.parts[name].error(*pair) for name, pair in compared.items()},
+            bottom=next(iter(compared.values()))[0],
+            free_energy=energy,
+            force=end.force,
+            converged=end.converged & ~diverged,
+            steps=end.steps,
+            history=end.history,
+        )
+        return relaxed, diverged, end.failed
+
+    clamps = as_floating(clamps)
+    relaxed, diverged, failed = jax.vmap(one_sample)(clamps)
+    faults = [data_fault(is_finite(clamps)), *(schedule.faults(diverged, failed) if throw else [])]
+    return relaxed if batched else jax.tree.map(lambda x: x[0], relaxed), diagnose(faults)
