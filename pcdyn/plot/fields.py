@@ -51,5 +51,5 @@ def spectrum(frequencies: ArrayLike, power: ArrayLike, ax: Axes | None = None, *
     ax = axes_or_new(ax)
     frequencies, power = np.asarray(frequencies), np.asarray(power)
     ax.loglog(frequencies[frequencies > 0], power[frequencies > 0], **line)
-    ax.set(xlabel="Frequency (Hz)", ylabel="Power per Hz (relative units)")
+    ax.set(xlabel="Frequency (Hz)", ylabel="Power per Hz")
     return ax

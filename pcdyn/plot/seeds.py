@@ -34,7 +34,7 @@ def per_seed(
         colour = colours[index % len(colours)]
         ax.scatter(x[index], table[index], s=16, color=colour, alpha=0.85, linewidths=0, zorder=2)
     middles = np.arange(conditions)
-    ax.hlines(table.mean(axis=1), middles - 0.26, middles + 0.26, color=INK, linewidth=1.2)
+    ax.hlines(table.mean(axis=1), middles - 0.26, middles + 0.26, color=INK, zorder=1.5)
     ax.set_xticks(middles, list(values))
     ax.set_xlim(-0.5, conditions - 0.5)
     return ax

@@ -31,7 +31,7 @@ def raster(spikes: ArrayLike, dt: float, ax: Axes | None = None, **marks: Any) -
     ax.scatter((samples + 1) * dt, neurons, **style)
     ax.set(xlim=(0, len(spikes) * dt), ylim=(-0.5, spikes.shape[1] - 0.5))
     ax.set(xlabel="Time (ms)", ylabel="Neuron")
-    ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     return ax
 
 

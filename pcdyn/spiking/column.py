@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import equinox as eqx
 import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
@@ -134,7 +135,7 @@ def column(
             incoming_total=unit * way.total if size == "paper" else None,
             incoming_mean=unit * way.total / way.share if size == "small" else None,
         )
-    return Circuit(**parts).normalised()
+    return eqx.filter_jit(Circuit.normalised)(Circuit(**parts))
 
 
 def _shapes(plan: _Size, sensor: tuple[int, int]) -> dict[str, tuple[int, ...]]:

@@ -14,7 +14,6 @@ from pcdyn.studies.figures import entitle, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _EVERY_MS = 50.0
-_SHOWN_POINTS = 700
 
 
 def circuit_study(seed: int, *, test_samples: int, **settings: Any) -> Run:
@@ -32,7 +31,7 @@ def circuit_study(seed: int, *, test_samples: int, **settings: Any) -> Run:
 
     inhibited = spikes(circuit.learned(training.state).freeze())
     averaged = weights[ts > ts[-1] - protocol.epoch].mean(axis=0)
-    shown = slice(None, None, max(1, len(ts) // _SHOWN_POINTS))
+    shown = ts <= protocol.epoch
     return {
         "weights": weights[-1] if protocol.neuron == "lif" else averaged,
         "final_weights": weights[-1],
@@ -47,12 +46,13 @@ def _figure(runs: Sequence[Run]) -> Figure:
     labels = [f"{100 * fraction:g} %" for fraction in details["fractions"]]
     pc.plot.weights(details["ts"], details["weights"], axes["a"])
     axes["a"].legend(axes["a"].lines, [f"{x} copied" for x in labels], ncols=3, loc="lower center")
-    axes["a"].set(ylabel="Weight (mV)", ylim=0, xmargin=0)
+    axes["a"].set(ylabel="Weight (mV)", xlim=(0, details["ts"][-1] / 1000))
     for letter, key, name in (("b", "weights", "Weight (mV)"), ("c", "suppression", "Suppression")):
         values = {label: [run[key][i] for run in runs] for i, label in enumerate(labels)}
         pc.plot.per_seed(values, axes[letter])
         axes[letter].set(xlabel="Copied events", ylabel=name, ylim=0)
-    axes["b"].set_ylim(axes["a"].get_ylim())
+    for letter in "ab":
+        axes[letter].set_ylim(0, max(axes[either].get_ylim()[1] for either in "ab"))
     entitle(axes, "Learning", "Learned weights", "Spikes deleted")
     return figure
 
@@ -88,8 +88,8 @@ CIRCUIT_LIF = Study(
         _in_order("C2", "weights", "The final weights fall"),
     ),
     figure=_figure,
-    caption="(a) The three weights in the first seed. (b) The final weights and (c) the share of "
-    "spikes that they delete on new samples. Each dot is a seed, and each bar a mean.",
+    caption="(a) The three weights in the first epoch of the first seed. (b) The final weights and "
+    "(c) the share of spikes that they delete on new samples. Dots are seeds, and bars means.",
     limits=(
         *_LIMITS,
         "By default the weights are not normalised. The PCL authors' code rescales their sum, "
@@ -112,8 +112,9 @@ CIRCUIT_IZHIKEVICH = Study(
         _in_order("C3", "final_weights", "The final weights fall", "holds in 2 of 3"),
     ),
     figure=_figure,
-    caption="(a) The three weights in the first seed. (b) Their averages over the last epoch, and "
-    "(c) the share of spikes deleted on new samples. Each dot is a seed, and each bar a mean.",
+    caption="(a) The three weights in the first epoch of the first seed. (b) Their averages over "
+    "the last epoch, and (c) the share of spikes deleted on new samples. Dots are seeds, and bars "
+    "means.",
     limits=(
         *_LIMITS,
         "Weights are given in the mV of a LIF cell, through a calibration at this time step.",

@@ -54,7 +54,7 @@ def column_study(seed: int, **settings: Any) -> Run:
 
 def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
-    figure, axes = panels("aabbcc;dddeee", 5.2)
+    figure, axes = panels("abc;dee", 5.4)
     colours = (BLUE, ORANGE, GREY)
     conditions = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletion": "_random"}
 
@@ -73,7 +73,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
     mark_level(axes["c"], LEAST_OSI, "A1")
     axes["c"].set(ylabel="Median OSI", ylim=0)
 
-    pc.plot.kernels(details["kernels"], axes["d"], columns=6)
+    pc.plot.kernels(details["kernels"], axes["d"])
     pc.plot.tuning(details["tuning"], axes["e"])
     entitle(axes, "Spikes", "Decoding", "Selectivity", "Learned input kernels", "Tuning")
     return figure
@@ -96,7 +96,7 @@ def _study(published: Sequence[str | None], limits: Sequence[str], **fields: Any
         measures=[Measure(key, label, figures.get(key)) for key, label in labels.items()],
         criteria=CRITERIA,
         figure=_figure,
-        caption="(a to c) Each dot is a seed, and each bar a mean. (d) ON minus OFF weights of the "
+        caption="(a to c) Dots are seeds, and bars means. (d) ON minus OFF weights of the "
         "simple features at one position in the first seed, from blue through white to red. (e) "
         "That seed's simple cells without the predictive inhibition (grey), and their mean (blue).",
         limits=(
@@ -108,9 +108,11 @@ def _study(published: Sequence[str | None], limits: Sequence[str], **fields: Any
     )
 
 
-_UNMATCHED = (
+_LIF_LIMITS = (
     "The published random control kept too many spikes, because deleting a spike also lifts local "
     "inhibition. Ours matches the count within 2 %, which lowers its decoding.",
+    "A bar at a multiple of 45° reaches a whole line of pixels in one step, which drives a LIF cell "
+    "harder. A zigzag in the tuning curves comes from that grid.",
 )
 
 COLUMN_LIF = _study(
@@ -120,7 +122,7 @@ COLUMN_LIF = _study(
     "orientation, and do simple cells become tuned?",
     settings=asdict(Protocol()),
     published=("0.51–0.52", "0.89", "0.89", "0.48 (unmatched)", "0.10–0.12", "0.05"),
-    limits=_UNMATCHED,
+    limits=_LIF_LIMITS,
 )
 COLUMN_SEGMENTS = _study(
     name="column-segments",
@@ -129,7 +131,7 @@ COLUMN_SEGMENTS = _study(
     "long bars do not?",
     settings=asdict(Protocol(length=8.0, phase1=2400)),
     published=("0.56–0.58", "0.61", "0.64", "0.40 (unmatched)", "0.06–0.09"),
-    limits=_UNMATCHED,
+    limits=_LIF_LIMITS,
 )
 COLUMN_IZHIKEVICH = _study(
     name="column-izhikevich",

@@ -65,10 +65,10 @@ def _figure(runs: Sequence[Run]) -> Figure:
     conditions = (("_without", "Without", ORANGE, "ace"), ("", "With inhibition", BLUE, "bdf"))
     for end, label, colour, (raster, field, csd) in conditions:
         pc.plot.raster(details[f"spikes{end}"], dt, axes[raster], color=colour)
-        for letter, key, name in ((field, "field", "Field"), (csd, "csd", "CSD")):
-            limit = max(np.abs(details[key + x]).max() for x in ("", "_without"))
+        for letter, key in ((field, "field"), (csd, "csd")):
+            limit = np.percentile(np.abs([details[key], details[f"{key}_without"]]), 99.5)
             scale = 10.0 ** (3 * (np.log10(limit) // 3))
-            bar = None if end else f"{name} (relative units × $10^{{{np.log10(scale):.0f}}}$)"
+            bar = None if end else f"Relative units × $10^{{{np.log10(scale):.0f}}}$"
             values = details[key + end] / scale
             pc.plot.field(values, dt, axes[letter], limit=limit / scale, label=bar)
         spectra = np.mean([run["details"][f"spectrum{end}"] for run in runs], axis=0)
@@ -83,10 +83,14 @@ def _figure(runs: Sequence[Run]) -> Figure:
         sources = across(runs, {label: f"{name}_source{end}" for end, label, *_ in conditions})
         pc.plot.per_seed(sources, axes[letter], colours=(ORANGE, BLUE))
         mark_level(axes[letter], 0, "")
-        axes[letter].set_ylabel("Mean source (relative units)")
+        axes[letter].set_ylabel("Mean source")
     entitle(
         axes,
-        *(f"{what}, {how}" for what in ("Spikes", "Field", "CSD") for how in ("without", "with")),
+        *(
+            f"{what} {how} inhibition"
+            for what in ("Spikes", "Field", "CSD")
+            for how in ("without", "with")
+        ),
         "Spectrum",
         "Simple cells",
         "Complex cells",
@@ -130,9 +134,9 @@ FIELD = Study(
     ),
     figure=_figure,
     caption="(a to f) One sequence of the first seed's Izhikevich column, without and with its "
-    "predictive inhibition, on shared colour scales. (g) Power at the contact nearest the simple "
-    "cells, averaged over sequences and seeds, with the measured band shaded. (h, i) Each dot is "
-    "a seed.",
+    "predictive inhibition, on shared colour scales that clip the largest 0.5 % of values. (g) Power "
+    "at the contact nearest the simple cells, averaged over sequences and seeds, with the measured "
+    "band shaded. (h, i) Dots are seeds, and bars means.",
     limits=(
         "The field proxy has no dendrites and no return currents. It can show that spikes and a "
         "current-based field move apart, but cannot say which way a recorded LFP would move.",

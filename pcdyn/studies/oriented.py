@@ -17,7 +17,7 @@ from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 
 def oriented_kernels(offset: float, sigma: float) -> Float[np.ndarray, "16 7 7 2"]:
-    """Feature 2k has an ON lobe ahead and an OFF lobe behind at orientation k. 2k + 1 swaps them."""
+    """At orientation k, feature 2k has an ON lobe ahead and an OFF lobe behind; 2k + 1 swaps."""
     y, x = np.indices((7, 7)) - 3
     angles = np.arange(ORIENTATIONS)[:, None, None] * np.pi / ORIENTATIONS
     across_bar = y * np.cos(angles) - x * np.sin(angles)

@@ -73,7 +73,7 @@ def step_response(
 
 def _figure(runs: Sequence[Run]) -> Figure:
     run, details = runs[0], runs[0]["details"]
-    figure, axes = panels("abc;dec;fg.", 4.6, width_ratios=(3, 3, 2))
+    figure, axes = panels("abc;dec;fgc", 4.6, width_ratios=(3, 3, 2))
 
     def result(name: str) -> pc.Result:
         return pc.Result(
@@ -92,7 +92,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
         axes[right].autoscale(axis="y")
         axes[right].set_ylabel("")
     handles, _ = axes["a"].get_legend_handles_labels()
-    figure.legend(handles, ["input", "massless twin", "massive"], loc=(0.82, 0.1))
+    axes["a"].legend(handles, ["input", "massless", "massive"], loc="upper right")
     axes["c"].loglog(details["small_masses"], run["gaps"], marker="o", markersize=4)
     axes["c"].set(xlabel="Mass", ylabel="Largest gap to the twin's state")
     entitle(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 import pcdyn as pc
@@ -90,10 +90,12 @@ def copied_trains(
     """The times of a leading Poisson train, and of as many events for each target.
 
     In each sample, a target's fraction of its events are the leader's, `lag` ms later. The rest
-    fall at independent times. A pause follows each sample.
+    come from an independent train of the same rate. Where that train has too few, more copies
+    make up the number, as in the replication's own inputs. A pause follows each sample.
     """
     rng = np.random.default_rng(seed)
-    counts: Int[np.ndarray, " samples"] = rng.poisson(rate_hz * duration / 1000, samples)
+    mean = rate_hz * duration / 1000
+    counts = rng.poisson(mean, samples)
     sample = np.repeat(np.arange(samples), counts)
     start = sample * (duration + pause)
     lead = start + rng.uniform(0, duration, len(sample))
@@ -101,7 +103,8 @@ def copied_trains(
     for fraction in fractions:
         shuffled = np.lexsort((rng.random(len(sample)), sample))
         rank = np.arange(len(sample)) - (np.cumsum(counts) - counts)[sample]
-        copied = rank < np.round(fraction * counts)[sample]
+        spare = rng.poisson(mean, samples)
+        copied = rank < np.maximum(np.round(fraction * counts), counts - spare)[sample]
         independent = start + rng.uniform(0, duration, len(sample))
         targets.append(np.where(copied, lead[shuffled] + lag, independent))
     return lead, np.stack(targets)

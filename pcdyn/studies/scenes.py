@@ -1,0 +1,160 @@
+"""What an event camera sees of drifting photographs and gratings."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.ndimage import gaussian_filter
+
+import pcdyn as pc
+from pcdyn.studies.stimuli import Seed
+
+Frames = Float[np.ndarray, "sequences height width"]
+_MOST_PIXELS = 20_000_000
+_MOST_EVENTS = 200_000_000
+_DARK = 0.02  # Added to intensities from 0 to 1, as a pixel's dark current is.
+_PIXELS_PER_FRAME = 0.25
+
+
+class Camera(NamedTuple):
+    """An ideal event camera, and the sequences that it records one after another.
+
+    Attributes:
+        sensor: The (height, width) in pixels.
+        threshold: The change in log intensity that makes an event.
+        noise_hz: The rate of spontaneous events in every channel.
+        speed: How fast the scene drifts, in pixels per ms.
+        duration: The length of each sequence in ms.
+    """
+
+    sensor: tuple[int, int] = (16, 16)
+    threshold: float = 0.15
+    noise_hz: float = 2.0
+    speed: float = 0.13
+    duration: float = 200.0
+
+    def check(self, sequences: int) -> None:
+        """Refuse settings that make no sense, or too many events."""
+        sizes = np.array([sequences, *self.sensor, self.threshold, self.speed, self.duration])
+        if not (np.isfinite(sizes).all() and (sizes > 0).all() and self.noise_hz >= 0):
+            raise pc.InputError(f"{self} needs sequences, sizes above 0 and a rate from 0.")
+        pixels = sequences * math.prod(self.sensor)
+        if pixels > _MOST_PIXELS or pixels * self.noise_hz * self.duration > 500 * _MOST_EVENTS:
+            raise pc.InputError(f"{sequences:,} sequences are too many at once. Make fewer.")
+
+    def film(self, scene: Callable[[float], Frames], rng: np.random.Generator) -> pc.Events:
+        """The events of ``scene(distance)``, which gives log intensities after drifting that far.
+
+        A pixel fires whenever its log intensity is a threshold away from the level of its last
+        event. Between frames, the log intensity is taken to change linearly.
+        """
+        frames = math.ceil(self.speed * self.duration / _PIXELS_PER_FRAME)
+        pixels, interval = math.prod(self.sensor), self.duration / frames
+        before = scene(0.0).ravel() / self.threshold
+        level = before + rng.uniform(-0.5, 0.5, before.size).astype(before.dtype)
+        spontaneous = rng.poisson(2 * before.size * self.noise_hz * self.duration / 1000)
+        times = [rng.uniform(0, self.duration, spontaneous)]
+        units, count = [rng.integers(2 * before.size, size=spontaneous)], spontaneous
+        for frame in range(frames):
+            after = scene((frame + 1) * interval * self.speed).ravel() / self.threshold
+            firing = np.flatnonzero(abs(after - level) >= 1)
+            while firing.size:
+                sign = np.sign(after[firing] - level[firing])
+                level[firing] += sign
+                share = (level[firing] - before[firing]) / (after[firing] - before[firing])
+                times.append((frame + share.astype(float).clip(0, 0.999)) * interval)
+                units.append(2 * firing + (sign < 0))
+                if (count := count + firing.size) > _MOST_EVENTS:
+                    raise pc.InputError(f"That is over {_MOST_EVENTS:,} events. Raise threshold.")
+                firing = firing[abs(after[firing] - level[firing]) >= 1]
+            before = after
+        sequence, channel = np.divmod(np.concatenate(units), 2 * pixels)
+        return pc.Events(np.concatenate(times) + sequence * self.duration, channel, 2 * pixels)
+
+
+@functools.cache
+def _sample_photographs() -> list[np.ndarray]:
+    from sklearn.datasets import load_sample_image
+
+    return [load_sample_image(name).mean(axis=2) / 255 for name in ("china.jpg", "flower.jpg")]
+
+
+def drifting_photographs(
+    sequences: int,
+    camera: Camera = Camera(),  # noqa: B008
+    *,
+    photographs: Sequence[ArrayLike] | None = None,
+    blur: float = 0.0,
+    seed: Seed = 0,
+) -> pc.Events:
+    """The events of patches of photographs, each drifting in a random direction.
+
+    Args:
+        sequences: How many patches to show, one after another.
+        camera: The sensor, the speed and the duration of each sequence.
+        photographs: Grey images with intensities from 0 to 1. By default, scikit-learn's two.
+        blur: The standard deviation of the lens's Gaussian blur, in pixels.
+        seed: Draws the patches, the directions and the noise.
+    """
+    camera.check(sequences)
+    rng, size = np.random.default_rng(seed), np.array(camera.sensor)
+    images = _sample_photographs() if photographs is None else list(map(np.asarray, photographs))
+    reach = camera.speed * camera.duration
+    if not images or not all(
+        x.ndim == 2 and (x.shape > size + reach + 2).all() and 0 <= x.min() <= x.max() <= 1
+        for x in images
+    ):
+        raise pc.InputError(
+            "Photographs must be 2-D arrays of intensities from 0 to 1, with more than "
+            f"{(size + math.ceil(reach) + 2).tolist()} pixels, so that a patch can drift."
+        )
+    if not 0 <= blur <= 100:
+        raise pc.InputError(f"blur must be from 0 to 100 pixels, but got {blur}.")
+    images = [gaussian_filter(image.astype(float), blur) for image in images]
+    # One tall sheet lets a single lookup serve all the sequences.
+    shapes = np.array([image.shape for image in images])
+    sheet = np.vstack([np.pad(x, [(0, 0), (0, shapes[:, 1].max() - x.shape[1])]) for x in images])
+    patches = np.lib.stride_tricks.sliding_window_view(np.log(sheet + _DARK, dtype="f4"), size + 1)
+    chosen, angle = rng.integers(len(images), size=sequences), rng.uniform(0, 2 * np.pi, sequences)
+    heading = np.stack([np.sin(angle), np.cos(angle)], axis=1)
+    middle = rng.uniform(reach / 2, shapes[chosen] - size - 1 - reach / 2)
+    middle[:, 0] += (np.cumsum(shapes[:, 0]) - shapes[:, 0])[chosen]
+
+    def scene(distance: float) -> Frames:
+        corner, rest = np.divmod(middle + (distance - reach / 2) * heading, 1)
+        patch, (down, right) = patches[*corner.astype(int).T], rest.T.astype("f4")[..., None, None]
+        rows = patch[:, :-1] + down * np.diff(patch, axis=1)
+        return rows[..., :-1] + right * np.diff(rows, axis=2)
+
+    return camera.film(scene, rng)
+
+
+def drifting_gratings(
+    angles: ArrayLike,
+    camera: Camera = Camera(),  # noqa: B008
+    *,
+    period: float = 8.0,
+    amplitude: float = 0.4,
+    seed: Seed = 0,
+) -> pc.Events:
+    """The events of gratings, each drifting one way or the other along its normal.
+
+    Args:
+        angles: Each grating's orientation in radians, from the x axis towards the y axis.
+        camera: The sensor, the speed and the duration of each sequence.
+        period: The distance between bright stripes, in pixels.
+        amplitude: Of the sinusoid in log intensity.
+        seed: Draws the directions, the phases and the noise.
+    """
+    angles = np.ravel(np.asarray(angles, dtype=float))[:, None, None]
+    camera.check(len(angles))
+    if not (np.isfinite(angles).all() and 0 < period < math.inf and 0 <= amplitude < math.inf):
+        raise pc.InputError("Gratings need finite angles, a period above 0 and an amplitude.")
+    rng, (y, x) = np.random.default_rng(seed), np.indices(camera.sensor)
+    across = y * np.cos(angles) - x * np.sin(angles) + rng.uniform(0, period, angles.shape)
+    across = (rng.choice([-1, 1], angles.shape) * across).astype("f4")
+    return camera.film(lambda moved: amplitude * np.sin(2 * np.pi / period * (across - moved)), rng)
