@@ -1,23 +1,30 @@
 """A stack of layers, each of which predicts the one below."""
 
-import dataclasses
 import itertools
 from collections import OrderedDict
 from collections.abc import Mapping
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.errors import InputError
-from pcdyn.core.model import AbstractModel
+from pcdyn.core.continuous.equilibrium import equilibrium, input_level
+from pcdyn.core.continuous.run import starting_flow
+from pcdyn.core.continuous.stiffness import AbstractDampedModel
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.model import State
+from pcdyn.core.parameters import Domain, as_floats
+from pcdyn.predictive.curvature import States, curvature
 from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Units, fits
 
 Flow = Mapping[str, Motion]
-States = Mapping[str, Units]
 
 
-class Hierarchy(AbstractModel):
+class Hierarchy(AbstractDampedModel):
     """Layers that move to lower one free energy, F = Σ |u_below − g(u)|² / (2σ²).
 
     Name the layers from the bottom up. The first predicts the input.
@@ -57,6 +64,10 @@ class Hierarchy(AbstractModel):
         """−∂F/∂u for each layer."""
         return jax.grad(lambda u: -self.free_energy(u, drive))(dict(states))
 
+    def initial_state(self) -> State:
+        """The model at rest at 0, at time 0. Change it with `replace` to start elsewhere."""
+        return State(self.initial_flow())
+
     def initial_flow(self) -> Flow:
         return OrderedDict(
             (name, layer.at_rest(jnp.zeros(layer.size))) for name, layer in self.parts.items()
@@ -84,6 +95,14 @@ class Hierarchy(AbstractModel):
         seen["total_energy"] = seen["free_energy"] + kinetic
         return seen
 
+    def fastest_decay(self) -> Float[Array, ""]:
+        return jnp.array([layer.decay_rate().max() for layer in self.parts.values()]).max()
+
+    def coast(self, flow: Flow, dt: Float[Array, ""]) -> Flow:
+        return OrderedDict(
+            (name, layer.coast(flow[name], dt)) for name, layer in self.parts.items()
+        )
+
     def massless(self) -> "Hierarchy":
         """The twin of this model that keeps its friction and has no mass."""
         return Hierarchy(
@@ -93,33 +112,52 @@ class Hierarchy(AbstractModel):
             }
         )
 
-    def damping_ratios(self) -> dict[str, Units]:
-        """The local ζ = γ / (2 √(m k)) of each massive layer's units."""
+    def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Units]:
+        """The local ζ = γ / (2 √(m k)) of each massive layer's units, where k = ∂²F/∂u².
+
+        It treats the other units as held still. `modes` gives the ratios of the coupled system.
+
+        Args:
+            inputs: The constant input at whose equilibrium k is taken.
+            state: Take k at this state instead. `inputs` may then vary in time.
+        """
+        critical, diagnosis = _critical_friction(self, input_level(inputs, state), state)
         return {
-            name: self.parts[name].friction / critical
-            for name, critical in self._critical_friction().items()
+            name: self.parts[name].friction / jnp.where(self.parts[name].friction > 0, friction, 1)
+            for name, friction in diagnosis.enforce(critical).items()
         }
 
-    def with_damping(self, zeta: ArrayLike) -> "Hierarchy":
-        """A copy in which each massive layer's friction gives it the local damping ratio `zeta`."""
-        damped = {
-            name: dataclasses.replace(self.parts[name], friction=zeta * critical)
-            for name, critical in self._critical_friction().items()
-        }
-        return Hierarchy(**(self.parts | damped))
+    def with_damping(
+        self,
+        zeta: ArrayLike | Mapping[str, ArrayLike],
+        inputs: Any = 0.0,
+        *,
+        state: State | None = None,
+    ) -> "Hierarchy":
+        """A copy with the same masses, and the frictions that give the local damping ratio `zeta`.
 
-    def _critical_friction(self) -> dict[str, Units]:
-        states = _states(self.initial_flow())
-        hessian = jax.hessian(self.free_energy)(states, 0.0)
-        return {
-            name: 2
-            * jnp.sqrt(
-                layer.mass
-                * jnp.diag(hessian[name][name].reshape(states[name].size, -1)).reshape(layer.size)
-            )
-            for name, layer in self.parts.items()
-            if isinstance(layer, Massive)
-        }
+        Args:
+            zeta: One ratio for all massive layers, or ratios by layer name.
+            inputs: As for `damping_ratios`.
+            state: As for `damping_ratios`.
+        """
+        critical, diagnosis = _critical_friction(self, input_level(inputs, state), state)
+        if not critical:
+            raise InputError("Only a Massive layer has a damping ratio, and this model has none.")
+        critical = diagnosis.enforce(critical)
+        layers = self.parts.copy()
+        for name, ratio in (
+            zeta if isinstance(zeta, Mapping) else dict.fromkeys(critical, zeta)
+        ).items():
+            if name not in critical:
+                raise unknown("massive layer", name, critical)
+            friction = _as_ratio(ratio, layers[name].size) * critical[name]
+            layers[name] = eqx.tree_at(lambda layer: layer.friction, layers[name], friction)
+        return Hierarchy(**layers)
+
+    def __repr__(self) -> str:
+        layers = "".join(f"    {name}={layer!r},\n" for name, layer in self.parts.items())
+        return f"Hierarchy(\n{layers})"
 
     def _compared(self, name: str, states: States, drive: ArrayLike) -> tuple[Array, Array]:
         """The level below a layer, and the layer's prediction of it."""
@@ -133,6 +171,36 @@ class Hierarchy(AbstractModel):
                 "Give an input of that shape or one number, or change the layer's size."
             )
         return jnp.asarray(drive), prediction
+
+
+@eqx.filter_jit
+def _critical_friction(
+    model: Hierarchy, level: Array, state: State | None
+) -> tuple[OrderedDict[str, Units], Diagnosis]:
+    """2 √(m k) for each massive layer."""
+    flow, faults, critical = starting_flow(model, state), [], OrderedDict()
+    # With elementwise predictions F is quadratic, so k is the same everywhere.
+    if state is None and not all(layer.is_elementwise for layer in model.parts.values()):
+        flow, unsettled = equilibrium(model, flow, level)
+        faults.append(unsettled)
+    for name, layer in model.parts.items():
+        if isinstance(layer, Massive):
+            k = curvature(
+                lambda u: model.forces(u, level), _states(flow), name, not layer.is_elementwise
+            )
+            critical[name] = 2 * jnp.sqrt(layer.mass * k)
+            cause = f"The free energy curves downwards along a unit of {name}, so it has no damping ratio"
+            faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))
+    return critical, diagnose(faults)
+
+
+def _as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:
+    ratio = as_floats(zeta)
+    if ratio is None or not fits(ratio.shape, size):
+        raise InputError(f"Give one damping ratio, or one per unit of shape {size}, not {zeta!r}.")
+    if not is_traced(ratio) and not Domain(0).contains(np.asarray(ratio)).all():
+        raise InputError(f"A damping ratio must be {Domain(0)}, but got {zeta}.")
+    return ratio
 
 
 def _states(flow: Flow) -> dict[str, Units]:

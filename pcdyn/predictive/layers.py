@@ -1,6 +1,8 @@
 """Layers: a state, what it predicts of the level below, and how it moves under a force."""
 
 import abc
+import dataclasses
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -11,11 +13,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter
 from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
 
 Units = Float[Array, "*units"]
 Below = Float[Array, "*below"]
+
+MAX_UNITS = 50_000_000
 
 
 class Motion(NamedTuple):
@@ -32,7 +37,18 @@ def _as_shape(size: Any) -> tuple[int, ...]:
         shape = (0,)
     if any(length < 1 for length in shape):
         raise InputError(f"size must be a positive whole number or a tuple of them, not {size!r}.")
+    if math.prod(shape) > MAX_UNITS:
+        raise InputError(f"A layer may have at most {MAX_UNITS:,} units, not {math.prod(shape):,}.")
     return shape
+
+
+def _brief(value: Any) -> str:
+    """Small arrays in full, large ones by shape, and a prediction by name."""
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    if eqx.is_array(value) and value.size <= 6 and not is_traced(value):
+        return np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:g}".format})
+    return eqx.tree_pformat(value)
 
 
 def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -73,6 +89,14 @@ class AbstractLayer(Component):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         """Σ m u̇² / 2."""
 
+    @abc.abstractmethod
+    def decay_rate(self) -> Float[Array, "*#units"]:
+        """The rate at which friction alone slows each unit."""
+
+    @abc.abstractmethod
+    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
+        """One implicit Euler step with no force."""
+
     @property
     def is_elementwise(self) -> bool:
         """Whether each unit predicts only the unit below it, and linearly."""
@@ -89,6 +113,13 @@ class AbstractLayer(Component):
                 f"predict does not turn a state of shape {self.size} into an array ({error}). "
                 "Give the layer the size=... that its prediction takes."
             ) from error
+
+    def __repr__(self) -> str:
+        shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if isinstance(self.predict, Gain):
+            shown["predict"] = self.predict.theta
+        given = [f"{name}={_brief(x)}" for name, x in shown.items() if jax.tree.leaves(x)]
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def check(self) -> None:
         per_unit = {"mass": getattr(self, "mass", None), "friction": self.friction}
@@ -133,6 +164,12 @@ class Massless(AbstractLayer):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         return jnp.zeros((), motion.state.dtype)
 
+    def decay_rate(self) -> Float[Array, "*#units"]:
+        return jnp.zeros_like(self.friction)
+
+    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
+        return motion
+
 
 class Massive(AbstractLayer):
     """A layer with inertia: m ü + γ u̇ = force.
@@ -163,3 +200,11 @@ class Massive(AbstractLayer):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         assert motion.velocity is not None
         return jnp.sum(self.mass * motion.velocity**2) / 2
+
+    def decay_rate(self) -> Float[Array, "*#units"]:
+        return self.friction / self.mass
+
+    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
+        assert motion.velocity is not None
+        velocity = motion.velocity / (1 + dt * self.decay_rate())
+        return Motion(motion.state + dt * velocity, velocity)

@@ -1,0 +1,196 @@
+"""The compiled part of a continuous run: one call to `diffrax.diffeqsolve`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PyTree
+
+from pcdyn.core.continuous.control import Adaptive, Fixed, Outcome, Progress
+from pcdyn.core.continuous.loops import Mode, Problem, with_diffeqsolve, with_shortcut
+from pcdyn.core.continuous.solvers import Automatic, Span, WithinStep, inside
+from pcdyn.core.continuous.stability import is_unstable, outer_poles
+from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES, Scalar, Vector, stiffness
+from pcdyn.core.faults import Fault
+from pcdyn.core.inputs import AbstractInput, Constant, Function
+from pcdyn.core.model import AbstractModel
+
+MAX_STEPS = 10**9
+
+
+class Method(NamedTuple):
+    """How to step. None stands for the default."""
+
+    solver: diffrax.AbstractSolver | None
+    dt: Scalar | None
+    rtol: Scalar | None
+    atol: Scalar | None
+    max_steps: Scalar | None
+
+
+class Solution(NamedTuple):
+    """What `save` gave at each sample, the final variables, and how the solve went."""
+
+    saved: PyTree[Array]
+    flow: PyTree[Array]
+    stats: dict[str, Array]
+    faults: list[Fault]
+
+
+def solve(
+    model: AbstractModel,
+    drive: AbstractInput,
+    flow: PyTree[Array],
+    span: Span,
+    ts: Float[Array, " samples"],
+    save: Callable[[Scalar, Vector], PyTree[Array]] | None,
+    method: Method,
+    mode: Mode,
+) -> Solution:
+    """Integrate over `span`, and apply `save` to the flattened variables at each of `ts`."""
+    start, end = span
+    y0, unravel = ravel_pytree(flow)
+
+    @jax.jit
+    def field(t: Scalar, y: Vector, step: Span) -> Vector:
+        slope = model.vector_field(unravel(y), drive(inside(t, step)))
+        return ravel_pytree(slope)[0].astype(y.dtype)
+
+    edges = jnp.sort(drive.edges().astype(y0.dtype))
+    rtol, atol = jax.lax.stop_gradient(_tolerances(method, drive, y0, span, edges))
+    max_steps = _step_limit(method, y0.size, edges.size + ts.size)
+    shared = {"edges": edges, "end": end, "max_steps": max_steps, "rtol": rtol, "atol": atol}
+    longest = _longest_step(drive, end - start, ts.size)
+    solver, stiff, faults = method.solver or Automatic(), False, []
+
+    if method.dt is not None:
+        controller = Fixed(**shared, start=start, dt=abs(method.dt))
+    else:
+        if method.solver is None and (
+            fast := stiffness(model, flow, lambda y: field(start, y, span))
+        ):
+            # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
+            stable = 3 / jax.lax.stop_gradient(fast.rate)
+            implicit_steps = 200 + ts.size + 10 * jnp.sum(edges < end) + (end - start) / longest
+            stiff = (end - start) / stable > 10 * implicit_steps
+            longest = jnp.where(stiff, longest, jnp.minimum(longest, stable))
+            solver = Automatic(stiff, fast.resolvent)
+        controller = Adaptive(**shared, longest=longest, samples=ts, land=stiff)
+
+    problem = Problem(field, y0, start, ts, WithinStep(_differentiable(solver, mode)), controller)
+    if method.solver is None and save is None and y0.size <= MAX_DENSE_VARIABLES:
+        saved, y1, progress, solver_failed = with_shortcut(problem, mode)
+    else:
+        saved, y1, progress, solver_failed = with_diffeqsolve(problem, mode, save)
+
+    if method.dt is not None:
+        points = (
+            jnp.stack([start, progress.time]),
+            jnp.stack([y0, jnp.where(jnp.isfinite(y1).all(), y1, y0)]),
+        )
+        faults += _fixed_step_faults(method, drive, span, field, points)
+    faults += _outcome_faults(progress, solver_failed, y0.dtype.name)
+    stats = {
+        "steps": progress.steps,
+        "stiff": jnp.asarray(stiff),
+    }
+    return Solution(saved, unravel(y1), stats, faults)
+
+
+def _tolerances(
+    method: Method, drive: AbstractInput, y0: Vector, span: Span, edges: Array
+) -> tuple[Scalar, Scalar]:
+    """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
+    rtol = (1e-9 if y0.dtype == jnp.float64 else 1e-6) if method.rtol is None else method.rtol
+    if method.atol is not None:
+        return jnp.asarray(rtol), method.atol
+    probes = jnp.concatenate([jnp.linspace(*span, 16), jnp.clip(edges[:16], *span)])
+    signal = abs(ravel_pytree((y0, jax.vmap(drive)(probes)))[0]).max()
+    return jnp.asarray(rtol), rtol * jnp.where(signal > 0, jnp.clip(signal, 1e-20, 1), 1)
+
+
+def _step_limit(method: Method, variables: int, stops: int) -> Array:
+    """By default, what a few seconds buy a small model, since nothing interrupts compiled code."""
+    if method.max_steps is not None:
+        return method.max_steps.astype(jnp.int32)
+    budget = max(10**7 // (1 + variables // 32), 10**5) + 100 * stops
+    return jnp.int32(min(budget, MAX_STEPS) if method.dt is None else MAX_STEPS)
+
+
+def _longest_step(drive: AbstractInput, duration: Scalar, samples: int) -> Scalar:
+    if drive.max_step is not None:
+        return jnp.asarray(drive.max_step, duration.dtype)
+    is_opaque = isinstance(drive, Function) or not (
+        drive.edges().size or isinstance(drive, Constant)
+    )
+    return duration / max(1000, samples) if is_opaque else jnp.full_like(duration, jnp.inf)
+
+
+def _differentiable(solver: diffrax.AbstractSolver, mode: str) -> diffrax.AbstractSolver:
+    """`ForwardMode` sets this itself, but not through a wrapper."""
+    if mode == "forward" and isinstance(solver, diffrax.AbstractWrappedSolver):
+        return dataclasses.replace(solver, solver=_differentiable(solver.solver, mode))
+    if mode == "forward" and isinstance(solver, diffrax.AbstractRungeKutta):
+        return dataclasses.replace(solver, scan_kind="lax")
+    return solver
+
+
+def _fixed_step_faults(
+    method: Method, drive: AbstractInput, span: Span, field: Callable[..., Vector], points: Any
+) -> list[Fault]:
+    assert method.dt is not None
+    dt, solver = method.dt, method.solver or Automatic()
+    faults = []
+    if drive.max_step is not None:
+        faults.append(
+            Fault(
+                dt > drive.max_step,
+                "dt is longer than the input's max_step, so part of the input could be lost",
+                "Use a smaller dt, or leave it out.",
+            )
+        )
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        poles = jax.vmap(lambda t, y: outer_poles(lambda y: field(t, y, span), y))(*points)
+        faults.append(
+            Fault(
+                is_unstable(solver, dt, (span[1] - span[0]) / dt, poles),
+                "The fixed step is unstable: it amplifies a motion that the model does not",
+                "Use a smaller dt, or leave dt out so that the step adapts.",
+                "dt = {:g}, and the model's fastest time scale is {:.3g}",
+                (dt, 1 / abs(poles).max()),
+            )
+        )
+    return faults
+
+
+def _outcome_faults(progress: Progress, solver_failed: Array, precision: str) -> list[Fault]:
+    finer = "Use float64, with jax.enable_x64(), or start the clock nearer to 0."
+    reasons = [
+        (
+            solver_failed,
+            "The solver failed, as an implicit one does when its iteration does not converge",
+            "Use a smaller dt, or leave out dt or solver.",
+        ),
+        (
+            progress.outcome == Outcome.NOT_FINITE,
+            "The run reached NaN or infinity",
+            "Check that the input and the predictions stay finite, and that the model is stable.",
+        ),
+        (
+            progress.outcome == Outcome.STALLED,
+            f"The model diverges, or moves faster than a {precision} clock can follow",
+            finer if precision == "float32" else "Check its parameters, or loosen rtol and atol.",
+        ),
+        (
+            progress.outcome == Outcome.TOO_MANY_STEPS,
+            "The solver ran out of steps",
+            "Raise max_steps or loosen rtol. If the model is stiff, use the default solver, "
+            "or solver=diffrax.Kvaerno5().",
+        ),
+    ]
+    where = "at t = {:g}, after {:,.0f} steps", (progress.time, progress.steps)
+    return [Fault(*reason, *where) for reason in reasons]
