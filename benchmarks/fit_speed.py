@@ -2,20 +2,24 @@
 
 Both fit the two-layer model to the same noisy step response, from the same start, with the same
 solver tolerance. SciPy gets a hand-written right-hand side, a restart at each edge of the step, and
-the fastest of its solvers and optimisers. The comparison behind `pcdyn fit` is timed too.
+the fastest of its solvers and optimisers. `pcdyn fit` and a long gradient are timed too, each
+in a new process.
 """
 
 import itertools
+import json
 import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import pcdyn as pc
 from benchmarks import harness
+from pcdyn.studies.circuit_protocol import CircuitProtocol
 
 TOLERANCE = 1e-8
 TS = np.linspace(0, 6, 301)
@@ -97,6 +101,19 @@ def whole_command(samples):
         return harness.run_process([sys.executable, "-c", script, "fit", file, "--out", folder])
 
 
+def epoch_gradient(samples):
+    """The derivative of the learned weights by the surprise gain, in reverse mode. Prints JSON."""
+    protocol = CircuitProtocol(neuron="izhikevich", samples=samples, epochs=1)
+    circuit = protocol.circuit(surprise=True)
+
+    def learned(gain):
+        gated = pc.replace(circuit, {"surprise.gain": gain})
+        return protocol.run(gated, seed=0).state["inhibition.weight"].mean()
+
+    gradient = float(jax.grad(learned)(4.0))
+    print(json.dumps({"steps": round(protocol.epoch / protocol.dt), "gradient": gradient}))
+
+
 def run(quick: bool = False) -> dict:
     clean = scipy_response(*TRUTH, "DOP853")
     recordings = np.random.default_rng(1).normal(clean, 0.02, (2 if quick else 100, len(TS)))
@@ -114,6 +131,12 @@ def run(quick: bool = False) -> dict:
             f"pcdyn fit on {samples:,} samples: {row['process_seconds']:.1f} s, "
             f"{row['peak_mb']:.0f} MB"
         )
+    script = f"import benchmarks.fit_speed as b; b.epoch_gradient({1 if quick else 140})"
+    row = results["gradient"] = harness.run_process([sys.executable, "-c", script])
+    print(
+        f"Surprise-gain gradient over {row['steps']:,} steps: {row['process_seconds']:.1f} s, "
+        f"{row['peak_mb']:.0f} MB"
+    )
     return results
 
 

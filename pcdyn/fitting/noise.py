@@ -44,10 +44,7 @@ class Noise:
         self._total = float(residuals @ residuals)
         # A trace of white noise keeps the regression solvable where residuals are smooth or zero.
         power = self._power(residuals)[None] + (1e-9 * self._total + 1e-60) * np.diff(edges) / top
-        filters = min(
-            _predictors(lag, n),
-            key=lambda f: n * np.log(self._regress(power, f)[0][0]) + 3 * len(f),
-        )
+        filters = self._choose(power, list(_predictors(lag, n)))
         self._spectrum = self._regress(power, filters)[1][0]
 
         basis = _orthonormal(tangents)
@@ -76,6 +73,19 @@ class Noise:
         # Noise cannot be much larger along one direction than the residuals are along all.
         unbiased = min(unbiased, 4 * self._total * power.sum())
         return float(np.sqrt(unbiased) * special.stdtrit(freedom, special.ndtr(z)) / z)
+
+    def _choose(self, power: np.ndarray, choices: list[np.ndarray]) -> np.ndarray:
+        """The regressors that predict best for their number.
+
+        Terms that add slow noise pay AIC's price. Those that remove it pay BIC's, since the fit
+        itself leaves a dip there.
+        """
+        n, scores = self._samples, []
+        fits = [self._regress(power, filters) for filters in choices]
+        for filters, (variance, spectrum) in zip(choices, fits, strict=True):
+            price = 2 if spectrum[0, 0] >= fits[0][1][0, 0] else np.log(n)
+            scores.append(n * np.log(variance[0]) + price * (len(filters) - 1))
+        return choices[np.argmin(scores)]
 
     def _power(self, series: Float[np.ndarray, "*rows n"]) -> Float[np.ndarray, "*rows bands"]:
         """The sum of squares, split into frequency bands."""

@@ -1,0 +1,78 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from pcdyn.cli import main
+
+
+@pytest.fixture
+def pcdyn_fit(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pcdyn", "fit", *map(str, arguments)])
+        monkeypatch.setattr("pcdyn.cli.use_compilation_cache", lambda: None)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def write(path, header, *columns):
+    np.savetxt(path, np.column_stack(columns), delimiter=",", header=header, comments="")
+    return path
+
+
+MS = np.arange(400.0)
+AGE = np.maximum(MS - 50, 0) / 10
+NOISE = np.random.default_rng(0).normal(0, 0.01, 400)
+RINGING = 1 - np.exp(-0.6 * AGE) * (np.cos(0.8 * AGE) + 0.75 * np.sin(0.8 * AGE)) + NOISE
+
+
+def test_milliseconds_are_reported_in_seconds(pcdyn_fit, tmp_path):
+    file = write(tmp_path / "cell.csv", "time_ms,response", MS, RINGING)
+    status, out, _ = pcdyn_fit(file, "--on", 0.05, "--json")
+    result = json.loads(out)
+    assert (status, result["verdict"], result["poor_fit"]) == (0, "massive", False)
+    for name, truth in {"mass": 1e-4, "friction": 0.012, "damping_ratio": 0.6}.items():
+        low, high = result["massive"]["intervals"][name]
+        assert result["massive"][name] == pytest.approx(truth, rel=0.05)
+        assert low < result["massive"][name] < high
+    assert result["massless"].keys() >= {"friction", "delay", "r2", "intervals"}
+
+
+def test_an_open_interval_is_null(pcdyn_fit, tmp_path):
+    columns = MS, MS >= 50, 1 - np.exp(-AGE) + NOISE
+    file = write(tmp_path / "rc.csv", "time_ms,stimulus,response", *columns)
+    result = json.loads(pcdyn_fit(file, "--json", "--out", tmp_path)[1])
+    assert result["verdict"] == "massless"
+    assert result["massive"]["intervals"]["damping_ratio"][1] is None
+    assert json.loads((tmp_path / "results.json").read_text()) == result
+
+
+def test_the_report_shows_the_fit_and_keeps_text_as_text(pcdyn_fit, tmp_path, browser_page):
+    header = r"time_ms,stimulus,response ($\x$)"
+    file = write(tmp_path / "<i>cell.csv", header, MS, MS >= 50, RINGING)
+    status, out, _ = pcdyn_fit(file, "--out", tmp_path / "out")
+    assert status == 0
+    assert out.startswith("Verdict: massive.")
+    browser_page.goto((tmp_path / "out" / "report.html").as_uri())
+    assert browser_page.inner_text("h1") == "<i>cell.csv: massive"
+    assert "transmission delays" in browser_page.inner_text("body")
+    assert browser_page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 2
+
+
+def test_a_flat_response_is_one_line_and_status_2(pcdyn_fit, tmp_path):
+    file = write(tmp_path / "flat.csv", "time_ms,stimulus,response", MS, MS >= 50, 0 * MS)
+    status, out, error = pcdyn_fit(file, "--json")
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert "flat" in error
+
+
+@pytest.mark.parametrize("file", [["cclamp_sag.csv"], ["cclamp_sag.abf", "--sweep", 0]])
+def test_a_real_neuron_is_massive(pcdyn_fit, shared, file):
+    result = json.loads(pcdyn_fit(shared / "data" / "responses" / file[0], *file[1:], "--json")[1])
+    assert result["verdict"] == "massive"
+    assert result["massive"]["r2"] >= 0.9934
+    assert result["massive"]["damping_ratio"] == pytest.approx(1.34, abs=0.01)

@@ -1,0 +1,200 @@
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, signal
+
+import pcdyn as pc
+from pcdyn.core.parameters import Domain
+from pcdyn.fitting.coordinates import moved
+
+TS = np.sort(np.random.default_rng(0).uniform(0, 8, 200))
+FREE = ["*.mass", "*.friction"]
+
+
+def ringing(t, mass=0.25, friction=0.4):
+    """The closed-form response of one underdamped layer to a step at t = 1."""
+    age, decay = np.maximum(t - 1, 0), friction / (2 * mass)
+    frequency = np.sqrt(1 / mass - decay**2)
+    swing = np.cos(frequency * age) + decay / frequency * np.sin(frequency * age)
+    return 1 - np.exp(-decay * age) * swing
+
+
+def fit_layer(data, mass=0.08, friction=1.0, **options):
+    model = pc.Hierarchy(u1=pc.Massive(mass, friction))
+    return pc.fit(model, pc.Step(on=1.0), TS, {"u1.state": data}, **{"free": FREE} | options)
+
+
+def noisy(seed, size=0.05, correlation=0.0):
+    shocks = np.random.default_rng(seed).normal(0, size * np.sqrt(1 - correlation**2), len(TS))
+    return ringing(TS) + signal.lfilter([1], [1, -correlation], shocks)
+
+
+class Leak(pc.AbstractModel):
+    """y' = input − rate y, with a square term that can blow up."""
+
+    rate: jax.Array = pc.parameter(above=0)
+    square: jax.Array = pc.parameter(0.0)
+    idle: jax.Array = pc.parameter(1.0)
+
+    def initial_flow(self):
+        return {"y": jnp.zeros(())}
+
+    def vector_field(self, flow, drive):
+        return {"y": drive - self.rate * flow["y"] + self.square * flow["y"] ** 2}
+
+
+def leaking(t, rate, on=0.0, amplitude=1.0):
+    return amplitude * (1 - np.exp(-rate * np.maximum(t - on, 0))) / rate
+
+
+@pytest.mark.parametrize("start", [(0.08, 1.0), (1e-3, 0.0), (1.0, 5.0)])
+def test_clean_data_with_gaps_give_the_truth_in_float64(start):
+    result = fit_layer(np.where(np.arange(len(TS)) % 4, ringing(TS), np.nan), *start)
+    assert result.converged
+    found = result["u1.mass"], result["u1.friction"], result["u1.damping_ratio"]
+    np.testing.assert_allclose(found, (0.25, 0.4, 0.4), rtol=2e-7)
+    assert pc.parameters(result.model)["u1.mass"] == pytest.approx(0.25)
+    assert not jax.config.jax_enable_x64
+
+
+def test_estimates_and_intervals_match_scipy_in_white_noise():
+    data = noisy(1)
+    result = fit_layer(data)
+    estimates, covariance = optimize.curve_fit(ringing, TS, data, p0=(0.25, 0.4))
+    for path, estimate, variance in zip(
+        result.estimates, estimates, np.diag(covariance), strict=True
+    ):
+        low, high = result.intervals[path]
+        assert result[path] == pytest.approx(estimate, rel=1e-4)
+        assert (high - low) / 2 == pytest.approx(1.96 * np.sqrt(variance), rel=0.25)
+    assert result.r2["u1.state"] == pytest.approx(1 - result.loss / data.var())
+    assert "u1.damping_ratio" in str(result)
+
+
+def test_a_batch_equals_single_fits_and_its_intervals_allow_for_correlation():
+    data = np.stack([noisy(seed, correlation=0.8) for seed in range(60)])
+    results = fit_layer(data, batch=True)
+    assert results[7]["u1.mass"] == pytest.approx(fit_layer(data[7])["u1.mass"], rel=1e-9)
+    for path, truth in ("u1.mass", 0.25), ("u1.damping_ratio", 0.4):
+        low, high = np.array([result.intervals[path] for result in results]).T
+        assert np.mean((low <= truth) & (truth <= high)) >= 0.85
+
+
+def test_new_values_do_not_recompile(compilations):
+    fit_layer(noisy(1))
+    compilations.clear()
+    result = fit_layer(noisy(2), mass=0.5, steps=1)
+    assert not compilations
+    assert not result.converged
+    assert "Not converged" in result.message
+    assert result.intervals == {}
+
+
+def test_scaling_mass_friction_and_precision_together_is_named():
+    result = fit_layer(noisy(1), free=[*FREE, "*.sigma"])
+    assert result.inseparable == [("u1.mass", "u1.friction", "u1.sigma")]
+    assert "cannot separate u1.mass, u1.friction, u1.sigma" in str(result)
+    assert result.intervals["u1.mass"] == (0, math.inf)
+    alone = fit_layer(noisy(1))
+    assert alone.inseparable == []
+    ratio = "u1.damping_ratio"
+    assert result.intervals[ratio] == pytest.approx(alone.intervals[ratio], rel=1e-3)
+
+
+def test_tied_parameters_take_one_value():
+    model = pc.Hierarchy(u1=pc.Massless(1.0), u2=pc.Massless(3.0))
+    rates, shapes = np.linalg.eigh(np.array([[2, -1], [-1, 1]]))
+    data = (1 - np.exp(-np.outer(TS, rates) / 0.6)) @ (shapes[0] ** 2 / rates)
+    result = pc.fit(model, 1.0, TS, {"u1.state": data}, tied="*.friction")
+    assert result["*.friction"] == pytest.approx(0.6)
+    assert pc.parameters(result.model)["u2.friction"] == pytest.approx(0.6)
+
+
+def test_conditions_have_their_own_inputs_times_and_separate_parameters():
+    times = [TS, TS[:120]]
+    trials = np.stack([leaking(TS, 2.0, on=1.2) + offset for offset in (-0.01, 0.01)])
+    observed = [{"y": trials}, {"y": leaking(times[1], 0.5, on=0.7, amplitude=3)}]
+    steps = [pc.Step(on=1.0), pc.Step(on=1.0, amplitude=3.0)]
+    result = pc.fit(
+        Leak(1.0), steps, times, observed, free=["square", "idle", "inputs.on"], separate="rate"
+    )
+    np.testing.assert_allclose(result["rate"], [2, 0.5], rtol=1e-3)
+    np.testing.assert_allclose(result["inputs.on"], [1.2, 0.7], rtol=1e-3)
+    assert result["square"] == pytest.approx(0, abs=1e-3)
+    assert result.unused == ("idle",)
+    assert result.models[1].rate == pytest.approx(0.5, rel=1e-3)
+    with pytest.raises(pc.InputError, match=r"\.models"):
+        _ = result.model
+
+
+def test_a_step_that_blows_up_is_retried_and_a_start_that_does_is_reported():
+    # y' = 1 − y + 0.24 y² has its roots at 5/3 and 5/2. With a square of 0.4, y escapes by t = 8.
+    growth = np.exp(0.2 * TS)
+    observed = {"y": (growth - 1) / (0.6 * growth - 0.4)}
+    result = pc.fit(Leak(1.0, 0.0), 1.0, TS, observed, free="square", max_steps=1000)
+    assert result["square"] == pytest.approx(0.24)
+    with pytest.raises(pc.SimulationError):
+        pc.fit(Leak(1.0, 5.0), 1.0, TS, observed, free="square", max_steps=1000)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.05), optax.lbfgs()])
+def test_an_optax_optimiser_minimises_a_robust_loss(optimizer):
+    data = leaking(TS, 2.0) + 5.0 * (np.arange(len(TS)) % 10 == 0)
+    data[3] = np.nan
+    expected = optimize.minimize_scalar(
+        lambda rate: np.nansum(np.log(np.cosh(leaking(TS, rate) - data))), bounds=(0.5, 5)
+    )
+    options = {"optimizer": optimizer, "loss": optax.log_cosh}
+    result = pc.fit(Leak(1.0), 1.0, TS, {"y": data}, free="rate", **options)
+    assert result.converged
+    assert result["rate"] == pytest.approx(expected.x, rel=1e-3)
+    assert result.intervals == {}
+
+
+def test_weights_set_each_signals_share():
+    model = pc.Hierarchy(u1=pc.Massless(1.0))
+    observed = {"u1.state": 1 - np.exp(-TS / 0.5), "u1.error": np.exp(-TS / 2)}
+    for path, friction in ("u1.state", 0.5), ("u1.error", 2.0):
+        weights = dict.fromkeys(observed, 1.0) | {path: 1e6}
+        result = pc.fit(model, 1.0, TS, observed, free="*.friction", weights=weights)
+        assert result["u1.friction"] == pytest.approx(friction, rel=1e-3)
+
+
+_moved = eqx.filter_jit(jax.value_and_grad(moved, argnums=1))
+
+
+@given(share=st.sampled_from([0, 0.3, 1]), z=st.floats(-10, 10))
+@pytest.mark.parametrize("domain", [Domain(), Domain(low=2), Domain(high=5), Domain(2, 5)])
+def test_coordinates_begin_at_the_start_and_stay_in_the_domain(domain, share, z):
+    start = np.array(2 + 3 * share, "float32")
+    value, slope = _moved(start, np.zeros((), "float32"), domain)
+    assert value == pytest.approx(start)
+    assert 0 < abs(slope) < math.inf
+    assert domain.contains(_moved(start, np.array(z, "float32"), domain)[0])
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"free": "u1.mas"}, "Did you mean 'u1.mass'"),
+        ({"free": []}, "Name the parameters"),
+        ({"tied": "*.mass"}, "Name it once"),
+        ({"data": np.ones(7)}, r"has shape \(7,\)"),
+        ({"data": TS * np.nan}, "no samples"),
+        ({"data": TS + np.inf}, "infinite"),
+        ({"batch": True}, "first axis"),
+        ({"loss": optax.huber_loss}, "needs an optimiser"),
+        ({"optimiser": optax.adam(0.1)}, "Did you mean 'optimizer'"),
+        ({"weights": {"u1.stat": 1}}, "Did you mean 'u1.state'"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(pc.InputError, match=message):
+        fit_layer(**{"data": ringing(TS)} | change)

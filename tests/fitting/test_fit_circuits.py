@@ -1,0 +1,42 @@
+import numpy as np
+import optax
+import pytest
+
+import pcdyn as pc
+
+
+def test_a_cell_is_fitted_from_a_state_against_a_direct_euler_loop():
+    def voltages(a, b):
+        v, u, trace = -65.0, -13.0, []
+        for _ in range(200):
+            v, u = v + 0.5 * (0.04 * v**2 + 5 * v + 140 - u + 2), u + 0.5 * a * (b * v - u)
+            trace.append(v)
+        return np.array(trace)[:, None]
+
+    circuit, ts = pc.Circuit(cell=pc.Izhikevich(1)), 0.5 * np.arange(2, 201)
+    # The first step does not depend on a or b, since u starts at b v.
+    state = pc.simulate(circuit, 2.0, until=0.5, dt=0.5).state
+    observed = {"cell.v": voltages(0.05, 0.2)[1:]}
+    result = pc.fit(circuit, 2.0, ts, observed, free="cell.a", state=state)
+    assert result.converged
+    assert result["cell.a"] == pytest.approx(0.05, rel=1e-3)
+
+
+def test_spike_counts_have_no_gradient_without_a_surrogate():
+    circuit = pc.Circuit(
+        source=pc.SpikeSource(5), cell=pc.LIF(1), drive=pc.Projection("source", "cell", weight=3.0)
+    )
+    inputs = pc.Events.poisson(100.0, 5, until=300.0)
+    arguments = circuit, inputs, [300.0], {"cell.spikes": [[20]]}
+    with pytest.raises(pc.InputError, match=r"identically zero for drive\.weight.*surrogate"):
+        pc.fit(*arguments, free="drive.weight", dt=1.0)
+
+    result = pc.fit(
+        *arguments, free="drive.weight", dt=1.0, surrogate=2.0, optimizer=optax.adam(0.02), steps=80
+    )
+    before, after = (
+        pc.simulate(model, inputs, ts=[300.0], dt=1.0, record="cell.spikes")["cell.spikes"].sum()
+        for model in (circuit, result.model)
+    )
+    assert before < 16
+    assert after == 20
