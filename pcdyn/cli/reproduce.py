@@ -41,23 +41,17 @@ def command(
 
     Example: pcdyn reproduce column-izhikevich field --seeds 10-19 --out results
     """
-    chosen_seeds = _parse_seeds(seeds)
-
     import joblib
 
-    from pcdyn import studies
+    from pcdyn.studies import DEFAULT, runner
 
-    chosen = [studies.get(name) for name in names or studies.DEFAULT]
+    jobs = min(joblib.cpu_count(), _MOST_DEFAULT_JOBS) if jobs is None else jobs
+    studies, numbers, jobs = runner.checked(names or DEFAULT, _parse_seeds(seeds), jobs)
     if out is not None:
         claim_folder(out)
     with progress("Running studies") as update:
-        results = studies.run(
-            chosen,
-            chosen_seeds,
-            jobs=min(joblib.cpu_count(), _MOST_DEFAULT_JOBS) if jobs is None else jobs,
-            folder=out,
-            scheduler=scheduler,
-            progress=update,
+        results = runner.run(
+            studies, numbers, jobs=jobs, folder=out, scheduler=scheduler, progress=update
         )
     summary = results.to_dict()
     if out is None:

@@ -111,7 +111,7 @@ def _study(published: Sequence[str | None], limits: Sequence[str], **fields: Any
 _LIF_LIMITS = (
     "The published random control kept too many spikes, because deleting a spike also lifts local "
     "inhibition. Ours matches the count within 2 %, which lowers its decoding.",
-    "A bar at a multiple of 45° reaches a whole line of pixels in one step, which drives a LIF cell "
+    "A bar at a multiple of 45° reaches a whole line of pixels in one step, and drives LIF cells "
     "harder. A zigzag in the tuning curves comes from that grid.",
 )
 

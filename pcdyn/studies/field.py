@@ -134,7 +134,7 @@ FIELD = Study(
     ),
     figure=_figure,
     caption="(a to f) One sequence of the first seed's Izhikevich column, without and with its "
-    "predictive inhibition, on shared colour scales that clip the largest 0.5 % of values. (g) Power "
+    "predictive inhibition, on shared colour scales that clip the top 0.5 % of values. (g) Power "
     "at the contact nearest the simple cells, averaged over sequences and seeds, with the measured "
     "band shaded. (h, i) Dots are seeds, and bars means.",
     limits=(

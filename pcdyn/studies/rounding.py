@@ -121,7 +121,7 @@ ROUNDING = Study(
     caption="Decoding in the Izhikevich column, less that of the same seed's base run. Each dot is "
     "a seed, and each bar a mean.",
     limits=(
-        "Learning amplifies any rounding into different spikes. If both changes are only rounding, "
+        "Learning can amplify rounding into different spikes. If both changes are only rounding, "
         "either is about as likely to be the larger, so R1 can fail by chance.",
     ),
 )

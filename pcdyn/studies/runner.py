@@ -43,9 +43,7 @@ def run(
         scheduler: The address of a Dask scheduler, whose workers then do the runs.
         progress: Called with the number of finished runs and their total.
     """
-    chosen, seeds = _checked_studies(studies), _checked_seeds(seeds)
-    if not isinstance(jobs, Integral) or jobs < 1:
-        raise InputError(f"jobs must be a whole number of at least 1, but got {jobs!r}.")
+    chosen, seeds, jobs = checked(studies, seeds, jobs)
     store = None if folder is None else Store(folder, chosen)
 
     finished: dict[tuple[str, int], Run] = {}
@@ -75,6 +73,16 @@ def run(
                 progress(len(finished), total)
     runs = {study.name: [finished[study.name, seed] for seed in seeds] for study in chosen}
     return Results(chosen, seeds, runs, reused)
+
+
+def checked(
+    studies: Study | str | Iterable[Study | str], seeds: Iterable[int], jobs: int
+) -> tuple[tuple[Study, ...], tuple[int, ...], int]:
+    """The arguments of `run` in their standard form, or an `InputError`."""
+    if not isinstance(jobs, Integral) or jobs < 1:
+        raise InputError(f"jobs must be a whole number of at least 1, but got {jobs!r}.")
+    seeds = _checked_seeds(seeds)
+    return _checked_studies(studies), seeds, jobs
 
 
 def _checked_studies(studies: Study | str | Iterable[Study | str]) -> tuple[Study, ...]:

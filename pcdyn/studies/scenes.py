@@ -89,6 +89,7 @@ def drifting_photographs(
     *,
     photographs: Sequence[ArrayLike] | None = None,
     blur: float = 0.0,
+    surround: float | None = None,
     seed: Seed = 0,
 ) -> pc.Events:
     """The events of patches of photographs, each drifting in a random direction.
@@ -98,6 +99,8 @@ def drifting_photographs(
         camera: The sensor, the speed and the duration of each sequence.
         photographs: Grey images with intensities from 0 to 1. By default, scikit-learn's two.
         blur: The standard deviation of the lens's Gaussian blur, in pixels.
+        surround: Subtract the local mean log intensity, over a Gaussian this wide, as a retina's
+            surround does. It weakens the broad shading that dominates photographs.
         seed: Draws the patches, the directions and the noise.
     """
     camera.check(sequences)
@@ -112,13 +115,15 @@ def drifting_photographs(
             "Photographs must be 2-D arrays of intensities from 0 to 1, with more than "
             f"{(size + math.ceil(reach) + 2).tolist()} pixels, so that a patch can drift."
         )
-    if not 0 <= blur <= 100:
-        raise pc.InputError(f"blur must be from 0 to 100 pixels, but got {blur}.")
-    images = [gaussian_filter(image.astype(float), blur) for image in images]
+    if not (0 <= blur <= 100 and (surround is None or 0 < surround <= 100)):
+        raise pc.InputError(f"blur and surround go up to 100 pixels, not {blur} and {surround}.")
+    images = [np.log(gaussian_filter(image.astype("f4"), blur) + _DARK) for image in images]
+    if surround is not None:
+        images = [image - gaussian_filter(image, surround) for image in images]
     # One tall sheet lets a single lookup serve all the sequences.
     shapes = np.array([image.shape for image in images])
     sheet = np.vstack([np.pad(x, [(0, 0), (0, shapes[:, 1].max() - x.shape[1])]) for x in images])
-    patches = np.lib.stride_tricks.sliding_window_view(np.log(sheet + _DARK, dtype="f4"), size + 1)
+    patches = np.lib.stride_tricks.sliding_window_view(sheet, size + 1)
     chosen, angle = rng.integers(len(images), size=sequences), rng.uniform(0, 2 * np.pi, sequences)
     heading = np.stack([np.sin(angle), np.cos(angle)], axis=1)
     middle = rng.uniform(reach / 2, shapes[chosen] - size - 1 - reach / 2)
