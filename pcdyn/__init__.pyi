@@ -54,3 +54,5 @@ from .spiking.rules import PCL as PCL
 from .spiking.rules import STDP as STDP
 from .spiking.rules import AbstractRule as AbstractRule
 from .spiking.rules import Trace as Trace
+from .studies.camera_encoding import encode as encode
+from .studies.camera_training import train as train

@@ -1,9 +1,11 @@
 """The options of `read_events`, for the commands that read event recordings."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+Events = Annotated[list[Path], typer.Argument(help="Event files, or folders of them.")]
 Sensor = Annotated[
     str | None, typer.Option(metavar="WxH", help="The sensor's size, if the file has none.")
 ]
@@ -21,6 +23,8 @@ Camera = Annotated[
 ]
 
 
-def given(**options: Any) -> dict[str, Any]:
+def given(
+    sensor: Sensor, crop: Crop, downsample: Downsample, time_unit: TimeUnit, camera: Camera
+) -> dict[str, Any]:
     """The options that the user set."""
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in locals().items() if value is not None}

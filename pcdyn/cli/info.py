@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pcdyn.cli.common import JsonOption
+from pcdyn.cli.common import JsonOption, progress
 from pcdyn.cli.event_options import Camera, Crop, Downsample, Sensor, TimeUnit, given
 
 
@@ -22,13 +22,10 @@ def command(
 
     Example: pcdyn info recording.aedat4
     """
-    from pcdyn.cli.common import progress
     from pcdyn.core.plain import to_json
     from pcdyn.io import describe
 
-    options = given(
-        sensor=sensor, crop=crop, downsample=downsample, time_unit=time_unit, camera=camera
-    )
+    options = given(sensor, crop, downsample, time_unit, camera)
     with progress("Reading"):
         found = describe(file, **options)
     if json:
@@ -45,8 +42,10 @@ def _show(key: str, value: Any) -> str:
     if isinstance(value, int) and not key.endswith("_us"):
         return f"{value:,}"
     if isinstance(value, dict):
-        return ("\n" + " " * 15).join(f"{_show('', k)}: {_show(k, v)}" for k, v in value.items())
+        items = [f"{_show('', k)}: {_show(k, v)}" for k, v in value.items() if v is not None]
+        return ("\n" + " " * 15 if key in ("parts", "notes") else ", ").join(items)
     if isinstance(value, list):
-        return ", ".join(_show(key, item) for item in value)
+        listed = key != "recordings" and len(value) <= 20
+        return f"[{', '.join(_show(key, item) for item in value)}]" if listed else f"{len(value):,}"
     # A file's own text must not reach the terminal as control codes.
     return "".join(c if c.isprintable() else "?" for c in str(value))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError
+from pcdyn.io.archive import MANIFEST, describe_saved
 from pcdyn.io.events.recording import TEXT_SUFFIXES, event_files, read_events
 from pcdyn.io.reading import FilePath, existing_file, reading
 
@@ -29,8 +30,6 @@ def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
     with reading(path, "a file"):
         kind = _kind(path)
     if kind == "model":
-        from pcdyn.io.archive import describe_saved
-
         return {"kind": "model", **describe_saved(path)}
     if kind == "response" and not event_options:
         return _describe_response(path)
@@ -43,7 +42,7 @@ def _kind(path: Path) -> str:
         return "model"
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            if "pcdyn.json" in archive.namelist():
+            if MANIFEST in archive.namelist():
                 return "model"
     if suffix in TEXT_SUFFIXES:
         from pcdyn.io.events.text import holds_events

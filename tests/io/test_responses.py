@@ -257,7 +257,7 @@ def test_nwb_time_series_with_a_stimulus_on_its_own_clock(tmp_path):
         )
 
     path = write_nwb(tmp_path / "cell.nwb", fill)
-    with pytest.raises(InputError, match="--response.*pupil"):
+    with pytest.raises(InputError, match=r"--response.*pupil"):
         read_response(path)
     assert_plain(read_response(path, response="rate"))
 

@@ -1,0 +1,92 @@
+"""`save` and `load`: a model with its state, in one file that holds no code."""
+
+import functools
+import importlib.metadata
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.model import State
+from pcdyn.core.parameters import parameters
+from pcdyn.core.plain import plain
+from pcdyn.io.archive import open_archive, write_archive
+from pcdyn.io.reading import FilePath
+from pcdyn.io.trees import Encoder, decode
+from pcdyn.io.vocabulary import allowed
+
+
+class Saved(NamedTuple):
+    """What `load` returns. `state` is None if none was saved."""
+
+    model: Any
+    state: State | None
+
+
+def save(
+    path: FilePath,
+    model: eqx.Module,
+    state: State | None = None,
+    *,
+    notes: Mapping[str, Any] | None = None,
+) -> None:
+    """Save a model, and a state to continue from. A failed save leaves the old file whole.
+
+    Args:
+        path: The file, by custom with the suffix ".pcdyn".
+        model: A `Hierarchy`, a `Circuit`, or any other equinox module. Your own classes and
+            functions in it are saved by name, and must be given to `load`.
+        state: A run's state. A circuit's learned weights are there, not in the model.
+        notes: Anything that fits in JSON. `pcdyn.io.describe` and `pcdyn info` show it.
+    """
+    if not isinstance(path, str | os.PathLike) or not isinstance(model, eqx.Module):
+        raise InputError(
+            f"save takes a path and then a model, but got a {type(path).__name__} and a "
+            f"{type(model).__name__}."
+        )
+    if not isinstance(state, State | None):
+        raise InputError(f"state must be a run's .state, not a {type(state).__name__}.")
+    try:
+        notes = json.loads(json.dumps(plain(dict(notes or {}))))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"notes must be a dictionary that fits in JSON: {error}.") from None
+    encoder = Encoder()
+    trees = {"model": encoder.encode(model), "state": encoder.encode(state)}
+    summary = {
+        "pcdyn": importlib.metadata.version("pcdyn"),
+        "model": type(model).__name__,
+        "parts": {name: type(x).__name__ for name, x in getattr(model, "parts", {}).items()},
+        "parameters": sum(x.size for x in parameters(model).values()),
+        "state_time": None if state is None else plain(state.time),
+    }
+    write_archive(path, {"summary": summary, "notes": notes, **trees}, encoder.arrays)
+
+
+def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
+    """Load a saved model and its state. Nothing is unpickled, imported or run from the file.
+
+    Numbers take JAX's present precision, so enable x64 first to keep all of a float64 model's.
+
+    Args:
+        path: A file from `save` or `pcdyn train`.
+        custom: The classes and functions in it that are not those of pcdyn, `equinox.nn` or
+            `jax.nn`.
+
+    Example:
+        >>> model, state = load("column.pcdyn")
+    """
+    known = allowed(custom)
+    with open_archive(path) as (manifest, read_array):
+
+        @functools.cache
+        def array(number: int, for_jax: bool) -> Any:
+            return jax.device_put(read_array(number)) if for_jax else read_array(number).copy()
+
+        model, state = (decode(manifest[key], array, known) for key in ("model", "state"))
+        if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
+            raise ValueError("it holds something other than a model and its state")
+        return Saved(model, state)

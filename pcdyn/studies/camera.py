@@ -1,0 +1,129 @@
+"""Streaming event recordings into a column, for `train` and `encode`."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import pcdyn as pc
+from pcdyn.io.events.recording import EventRecording, event_files
+from pcdyn.io.reading import FilePath
+
+DT = 0.5
+BLOCK = 500.0
+"""The length of one call to `simulate`, in ms."""
+_BLOCK_US = round(1000 * BLOCK)
+_MOST_PER_BLOCK = 1 << 24
+_FEWEST_PER_BLOCK = 1 << 16
+
+Sources = FilePath | np.ndarray | Iterable[FilePath | np.ndarray]
+Progress = Callable[[float, float | None], None]
+
+
+class Block(NamedTuple):
+    """The events of `BLOCK` ms of a recording.
+
+    Attributes:
+        input: The events, timed from the start of the simulation.
+        start_us: The recording's own time at which the block starts.
+        events: How many there are.
+    """
+
+    input: pc.Events
+    start_us: int
+    events: int
+
+
+def as_sources(recordings: Sources) -> list[Path | np.ndarray]:
+    """Files and arrays, with each folder replaced by the event files in it."""
+    numeric = isinstance(recordings, np.ndarray) and recordings.dtype.kind not in "OU"
+    if numeric or isinstance(recordings, str | os.PathLike):
+        recordings = [recordings]  # pyright: ignore[reportAssignmentType]
+    if not isinstance(recordings, Iterable) or not (given := list(recordings)):
+        raise pc.InputError("Give event files, folders of them, or structured arrays.")
+    return [
+        source
+        for item in given
+        for source in (event_files([item]) if isinstance(item, str | os.PathLike) else [item])
+    ]
+
+
+def digest(source: Path | np.ndarray) -> str:
+    """Identifies a recording by its content, wherever it is moved."""
+    if isinstance(source, np.ndarray):
+        return hashlib.sha256(source.tobytes()).hexdigest()[:16]
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def input_sensor(column: Any) -> tuple[int, int]:
+    """The (height, width) that a column hears."""
+    eye = column.parts.get("input") if isinstance(column, pc.Circuit) else None
+    if not (isinstance(eye, pc.SpikeSource) and eye.shape[2:] == (2,)):
+        raise pc.InputError(
+            'This needs a circuit whose "input" is a SpikeSource of shape (height, width, 2), '
+            "such as a LIF column or a file from `pcdyn train`."
+        )
+    return eye.shape[0], eye.shape[1]
+
+
+def require_sensor(recordings: Iterable[EventRecording], sensor: tuple[int, int]) -> None:
+    """Refuse any recording that does not fit the column."""
+    for recording in recordings:
+        if (found := recording.known_sensor()) != sensor:
+            raise pc.InputError(
+                f"{recording.name} gives {found[1]}x{found[0]} pixels, but the column takes "
+                f"{sensor[1]}x{sensor[0]}. Make them match with --crop and --downsample."
+            )
+
+
+def blocks(recording: EventRecording) -> Iterator[Block]:
+    """A recording in blocks, from its first event. Long silences are cut to one block."""
+    height, width = recording.known_sensor()
+    chunks = recording.chunks()
+    if (first := next(chunks, None)) is None:
+        return
+    origin, numbers = int(first["t"][0]), itertools.count()
+
+    def pieces() -> Iterator[tuple[int, np.ndarray]]:
+        for events in itertools.chain([first], chunks):
+            index = (events["t"] - origin) // _BLOCK_US
+            starts = np.flatnonzero(np.diff(index, prepend=-1))
+            yield from zip(index[starts].tolist(), np.split(events, starts[1:]), strict=True)
+
+    def block(index: int, parts: Iterable[np.ndarray]) -> Block:
+        start_us, start = origin + index * _BLOCK_US, next(numbers) * BLOCK
+        times, channels, count = [], [], 0
+        for events in parts:
+            times.append(start + (events["t"] - start_us) / 1000)
+            channels.append(recording.channels(events))
+            if (count := count + len(events)) > _MOST_PER_BLOCK:
+                raise pc.InputError(
+                    f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {BLOCK:g} ms. "
+                    "Check --time-unit, or use --crop."
+                )
+        # Each length of list compiles anew, so fill up to one of few, with events after the block.
+        capacity = _FEWEST_PER_BLOCK
+        while capacity < count:
+            capacity *= 4
+        times.append(np.full(capacity - count, start + BLOCK))
+        channels.append(np.zeros(capacity - count, np.int32))
+        events = pc.Events(np.concatenate(times), np.concatenate(channels), 2 * height * width)
+        return Block(events, start_us, count)
+
+    expected = 0
+    for index, group in itertools.groupby(pieces(), key=lambda piece: piece[0]):
+        if index > expected:
+            yield block(expected, [])
+        yield block(index, (events for _, events in group))
+        expected = index + 1
+
+
+def present(column: pc.Circuit, block: Block, state: pc.State | None, **options: Any) -> pc.Result:
+    """Run one block, from rest or from the state that the last block left."""
+    inputs = {"input": block.input}
+    return pc.simulate(column, inputs, duration=BLOCK, dt=DT, state=state, **options)

@@ -1,0 +1,240 @@
+"""`train`: a PCL column learns from event recordings, and saves as it goes."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import numbers
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+import pcdyn as pc
+from pcdyn.core.events import as_count, as_seed
+from pcdyn.io.events.recording import EventRecording
+from pcdyn.io.reading import FilePath
+from pcdyn.spiking.column import PREDICTIVE
+from pcdyn.spiking.projection import Synapses
+from pcdyn.studies import camera
+
+# Both keep a column to about 100 million synapses, which take 4 GB while they learn.
+_MOST_PIXELS = {"paper": 150 * 150, "small": 346 * 260}
+_USUAL_PIXELS = 5_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Training:
+    """What `train` returns.
+
+    Attributes:
+        column: The column, with the weights that it learned.
+        recordings: How many recordings it learned from.
+        events: How many events it was shown, over all passes.
+        downsample: The factor by which the recordings were downsampled.
+        resumed: Whether it continued from a saved file.
+    """
+
+    column: pc.Circuit
+    recordings: int
+    events: int
+    downsample: int
+    resumed: bool
+
+
+class _Place(NamedTuple):
+    """How far training has come. With the plan, it is all that is needed to go on.
+
+    Attributes:
+        shown: The recordings that are finished, over all passes.
+        blocks: The blocks of the next recording that are finished.
+    """
+
+    column: pc.Circuit
+    state: pc.State | None = None
+    shown: int = 0
+    blocks: int = 0
+    events: int = 0
+
+
+def train(
+    recordings: camera.Sources,
+    save: FilePath | None = None,
+    *,
+    column: Literal["paper", "small"] | pc.Circuit = "paper",
+    epochs: int = 1,
+    seed: int = 0,
+    resume: bool = False,
+    overwrite: bool = False,
+    save_every: float = 30.0,
+    progress: camera.Progress | None = None,
+    **reading: Any,
+) -> Training:
+    """Train a PCL column on event recordings.
+
+    In the first phase the features learn, without the predictive inhibition. In the second, only
+    that inhibition learns. The cells start each recording at rest.
+
+    Args:
+        recordings: Event files, folders of them, or structured arrays.
+        save: The file to save to, while training and at the end.
+        column: The size of a new LIF column, which is fitted to the sensor, or your own circuit.
+        epochs: The passes over the recordings in each phase. Each pass has its own random order.
+        seed: Draws the first weights and those orders.
+        resume: Continue from `save` if it exists. The weights come out exactly as if training
+            had never stopped.
+        overwrite: Start again although `save` exists.
+        save_every: The seconds of wall time between saves. An error or Ctrl-C saves too.
+        progress: Called with the recordings shown so far, and their total.
+        **reading: Options of `read_events`. Without `crop` or `downsample`, a large sensor is
+            downsampled to at most 5,000 pixels, about as many as the paper's.
+    """
+    epochs, seed = as_count(epochs, "--epochs"), int(as_seed(seed))
+    if not (isinstance(save_every, numbers.Real) and save_every >= 0):
+        raise pc.InputError(f"--save-every must be at least 0 seconds, but got {save_every!r}.")
+    resumed = _is_resumed(save, resume, overwrite)
+    sources = camera.as_sources(recordings)
+    opened = _open(sources, reading, shrink=isinstance(column, str))
+    first = opened[0]
+    plan = {
+        "column": column if isinstance(column, str) else _fingerprint(column),
+        "epochs": epochs,
+        "seed": seed,
+        "sensor": first.full_sensor,
+        "crop": first.crop,
+        "downsample": first.downsample,
+        "time_unit": reading.get("time_unit"),
+        "camera": reading.get("camera"),
+        "recordings": [camera.digest(source) for source in sources],
+    }
+    if resumed and save is not None:
+        place = _restored(save, plan)
+    else:
+        place = _Place(_new_column(column, first, seed) if isinstance(column, str) else column)
+    camera.require_sensor(opened, camera.input_sensor(place.column))
+    total = (2 if _predictive(place.column) else 1) * epochs * len(opened)
+
+    def checkpoint() -> float:
+        if save is not None:
+            done = {
+                "shown": place.shown,
+                "of": total,
+                "blocks": place.blocks,
+                "events": place.events,
+            }
+            pc.save(save, place.column, place.state, notes={"training": plan, "progress": done})
+        return time.monotonic()
+
+    # Saving first finds an unwritable path at once, unless that would replace an earlier result.
+    saved_at = time.monotonic() if save is not None and Path(save).exists() else checkpoint()
+    saved = place.shown, place.blocks
+    try:
+        for place in _advance(place, opened, epochs, seed, total):  # noqa: B020
+            if time.monotonic() - saved_at >= save_every:
+                saved_at, saved = checkpoint(), (place.shown, place.blocks)
+            if progress:
+                progress(place.shown, total)
+    finally:
+        if saved != (place.shown, place.blocks):
+            checkpoint()
+    if not place.events:
+        raise pc.InputError("The recordings hold no events. Check them, and --crop.")
+    return Training(place.column, len(opened), place.events, first.downsample, resumed)
+
+
+def _advance(
+    place: _Place, recordings: list[EventRecording], epochs: int, seed: int, total: int
+) -> Iterator[_Place]:
+    """Train, and give the place reached after each block and after each recording."""
+    predictive = _predictive(place.column)
+    features = [name for name in _projections(place.column) if name not in predictive]
+    while place.shown < total:
+        number, turn = divmod(place.shown, len(recordings))
+        column = place.column
+        learner = column.without(*predictive) if number < epochs else column.freeze(*features)
+        for index in np.random.default_rng([seed, number]).permutation(len(recordings))[turn:]:
+            for block in itertools.islice(camera.blocks(recordings[index]), place.blocks, None):
+                state = camera.present(learner, block, place.state).state
+                learner, column = _with_weights(state, learner, column)
+                events = place.events + block.events
+                yield (place := _Place(column, state, place.shown, place.blocks + 1, events))
+            yield (place := _Place(column, None, place.shown + 1, 0, place.events))
+
+
+def _with_weights(state: pc.State, learner: pc.Circuit, column: pc.Circuit) -> list[pc.Circuit]:
+    """As `Circuit.learned`, without checking weights again, which costs more than a short run."""
+    names, variables = _projections(learner), state.variables()
+    weights = [variables[f"{name}.weight"] for name in names]
+    return [
+        eqx.tree_at(lambda x: [x.parts[name].weight for name in names], circuit, weights)
+        for circuit in (learner, column)
+    ]
+
+
+def _projections(column: pc.Circuit) -> list[str]:
+    return [name for name, part in column.parts.items() if isinstance(part, Synapses)]
+
+
+def _predictive(column: pc.Circuit) -> list[str]:
+    return [name for name in PREDICTIVE if name in column.parts]
+
+
+def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[EventRecording]:
+    if shrink and reading.get("crop") is None and reading.get("downsample") is None:
+        pixels = math.prod(pc.read_events(sources[0], **reading).known_sensor())
+        reading = reading | {"downsample": math.ceil(math.sqrt(pixels / _USUAL_PIXELS))}
+    return [pc.read_events(source, **reading) for source in sources]
+
+
+def _new_column(size: Any, recording: EventRecording, seed: int) -> pc.Circuit:
+    height, width = recording.known_sensor()
+    if height * width > _MOST_PIXELS.get(size, math.inf):
+        raise pc.InputError(
+            f"A {size} column takes up to {_MOST_PIXELS[size]:,} pixels, and {width}x{height} is "
+            "more. Use --downsample or --crop."
+        )
+    try:
+        return pc.column("lif", size, sensor=(height, width), seed=seed)
+    except pc.InputError as error:
+        hint = " Downsample less, or use --column small." if size == "paper" else ""
+        raise pc.InputError(f"{error}{hint}") from None
+
+
+def _fingerprint(column: pc.Circuit) -> str:
+    camera.input_sensor(column)
+    found = hashlib.sha256()
+    for path, value in pc.parameters(column).items():
+        found.update(path.encode() + np.asarray(value).tobytes())
+    return found.hexdigest()[:16]
+
+
+def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
+    if resume and (overwrite or save is None):
+        raise pc.InputError("--resume needs --save, and cannot go with --overwrite.")
+    if save is None or not Path(save).exists():
+        return False
+    if not (resume or overwrite):
+        raise pc.InputError(
+            f"{save} exists. Continue it with --resume, replace it with --overwrite, "
+            "or save to another file."
+        )
+    return resume
+
+
+def _restored(save: FilePath, plan: dict[str, Any]) -> _Place:
+    notes = pc.io.describe(save).get("notes", {})
+    if "training" not in notes:
+        raise pc.InputError(f"{save} was not written by train, so it cannot be resumed.")
+    for key, value in json.loads(json.dumps(plan)).items():
+        if (old := notes["training"].get(key)) != value:
+            change = "other recordings" if key == "recordings" else f"{key} {old}, not {value}"
+            raise pc.InputError(
+                f"{save} was trained with {change}. Resume with the same recordings and options, "
+                "or save to another file."
+            )
+    column, state = pc.load(save)
+    return _Place(column, state, *(notes["progress"][key] for key in ("shown", "blocks", "events")))

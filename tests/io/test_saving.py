@@ -1,0 +1,197 @@
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pcdyn as pc
+from pcdyn.core.parameters import Component
+from pcdyn.io.vocabulary import OURS
+from pcdyn.predictive.networks import Dense
+
+FORMAT_1 = Path(__file__).parent / "saved"
+
+
+def every_part():
+    rule = pc.PCL(tau=7.0, w_max=30.0, rate=0.05)
+    return pc.Circuit(
+        eye=pc.SpikeSource((3, 3, 1)),
+        cells=pc.LIF((2, 2, 2), refractory=1.0),
+        out=pc.Izhikevich(5, v_floor=-85),
+        surprise=pc.Surprise("cells", gain=2.0),
+        field=pc.Projection(
+            "eye",
+            "cells",
+            weight=np.linspace(2, 9, 8),
+            connectivity=pc.ReceptiveField(2, shared=True),
+            rule=rule,
+            modulator="surprise",
+            incoming_total=20.0,
+        ),
+        local=pc.Projection("cells", "cells", sign=-1, weight=0.5, delay=1.5),
+        sparse=pc.Projection(
+            "cells",
+            "out",
+            weight=[30.0, 20.0, 40.0],
+            connectivity=pc.Edges([7, 0, 3], [1, 4, 1]),
+            rule=pc.STDP(0.5, 0.4, 50.0),
+        ),
+    ).thinned("cells", 0.9)
+
+
+def run_circuit(circuit, state=None):
+    steps = np.arange(400)
+    events = pc.Events(steps / 4, steps * 7 % 9, 9)
+    return pc.simulate(circuit, events, duration=50.0, dt=0.5, state=state)
+
+
+def every_layer():
+    dense = Dense(np.arange(6).reshape(3, 2) / 10, [0.1, 0.2], jax.nn.tanh)
+    return pc.Hierarchy(
+        z=pc.Massive(0.5, 0.4, size=2, predict=0.7), a=pc.Massless(sigma=1.5, size=3, predict=dense)
+    )
+
+
+def run_hierarchy(model, state=None):
+    return pc.simulate(model, jnp.array([1.0, -1.0]), duration=1.0, state=state)
+
+
+MODELS = {"circuit": (every_part, run_circuit), "hierarchy": (every_layer, run_hierarchy)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.pcdyn"
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_loaded_run_continues_exactly(path, kind):
+    build, run = MODELS[kind]
+    model = build()
+    state = run(model).state
+    pc.save(path, model, state, notes={"cell": np.arange(2)})
+    loaded = pc.load(path)
+    assert eqx.tree_equal(tuple(loaded), (model, state))
+    assert eqx.tree_equal(run(*loaded).state, run(model, state).state)
+    assert pc.io.describe(path)["notes"] == {"cell": [0, 1]}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_files_of_format_1_still_open(kind):
+    """These files were written once, by pcdyn 0.1.0. Never write them again."""
+    build, run = MODELS[kind]
+    model, state = pc.load(FORMAT_1 / f"{kind}-1.pcdyn")
+    assert eqx.tree_equal(model, build())
+    expected = run(model, run(model).state).state.variables()
+    for name, value in run(model, state).state.variables().items():
+        np.testing.assert_allclose(value, expected[name], rtol=1e-3, atol=1e-3, err_msg=name)
+
+
+def test_every_public_part_can_be_saved():
+    public = [getattr(pc, name) for name in pc.__all__ if name[0].isupper()]
+    parts = {x for x in public if issubclass(x, Component) and not issubclass(x, pc.AbstractInput)}
+    assert {x for x in parts if not x.__name__.startswith("Abstract")} <= set(OURS.values())
+
+
+def test_equinox_layers_need_no_list(path):
+    key = jax.random.key(0)
+    layers = [eqx.nn.MLP(2, 2, 2, 1, key=key), eqx.nn.LayerNorm(2), eqx.nn.Lambda(jax.nn.gelu)]
+    model = pc.Hierarchy(u=pc.Massless(size=2, predict=eqx.nn.Sequential(layers)))
+    pc.save(path, model)
+    assert eqx.tree_equal(tuple(pc.load(path)), (model, None))
+
+
+class Scaled(Component):
+    gain: jax.Array = pc.parameter(above=0)
+    function: object = eqx.field(static=True)
+
+    def __init__(self, half_gain, function):
+        self.gain, self.function = 2 * half_gain, function
+
+    def __call__(self, state):
+        return self.gain * self.function(state)
+
+
+def cube(x):
+    return x**3
+
+
+def test_own_classes_and_functions_are_loaded_only_when_given(path):
+    model = pc.Hierarchy(u=pc.Massless(predict=Scaled(1.5, cube)))
+    pc.save(path, model)
+    with pytest.raises(pc.InputError, match=r"'cube'.*custom="):
+        pc.load(path, custom=[Scaled])
+    assert eqx.tree_equal(pc.load(path, custom=[Scaled, cube]).model, model)
+
+
+def rewrite(path, old=None, new=None, members=None, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as archive:
+        content = {name: archive.read(name) for name in archive.namelist()}
+    if old:
+        assert old.encode() in content["pcdyn.json"]
+        content["pcdyn.json"] = content["pcdyn.json"].replace(old.encode(), new.encode(), 1)
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in (content | (members or {})).items():
+            archive.writestr(name, data)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "later pcdyn.*Upgrade"),
+        ('"pcdyn.LIF"', '"subprocess.Popen"', "'subprocess.Popen', which this pcdyn does not know"),
+        ('"pcdyn.LIF"', '"jax.nn.relu"', "corrupt"),
+        ('"sizes": {"tuple": [9, 8]}', '"sizes": {"tuple": [4, 8]}', "outside its populations"),
+        ('"width": 2', '"width": 2000000000', "may have"),
+        ('"target": "cells"', '"target": "nobody"', "Unknown population"),
+    ],
+)
+def test_altered_files_are_refused(path, old, new, message):
+    pc.save(path, every_part())
+    rewrite(path, old, new)
+    with pytest.raises(pc.InputError, match=message):
+        pc.load(path)
+
+
+def test_pickles_bombs_and_damage_are_refused(path, tmp_path):
+    pc.save(path, every_layer())
+    whole = path.read_bytes()
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    rewrite(path, members={"0.npy": (tmp_path / "pickled.npy").read_bytes()})
+    with pytest.raises(pc.InputError, match="pickled"):
+        pc.load(path)
+    rewrite(path, members={"0.npy": bytes(10**6)}, compression=zipfile.ZIP_DEFLATED)
+    with pytest.raises(pc.InputError, match="compressed"):
+        pc.load(path)
+    for damaged in (whole[:-30], whole.replace(np.float32(0.7).tobytes(), bytes(4))):
+        path.write_bytes(damaged)
+        with pytest.raises(pc.InputError, match="truncated or corrupt"):
+            pc.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
+    pc.save(path, every_layer())
+    whole = path.read_bytes()
+    with pytest.raises(pc.InputError, match="made with def"):
+        pc.save(path, pc.Hierarchy(u=pc.Massless(predict=lambda u: u)))
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(pc.InputError, match="No space"):
+        pc.save(path, every_part())
+    assert path.read_bytes() == whole
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_file_opens_without_pcdyn(path):
+    pc.save(path, pc.Hierarchy(u=pc.Massive(mass=0.25)))
+    with np.load(path) as archive:
+        ((name, layer),) = json.loads(archive["pcdyn.json"])["model"]["fields"]["parts"]["ordered"]
+        assert (name, archive[str(layer["fields"]["mass"]["array"])]) == ("u", 0.25)
