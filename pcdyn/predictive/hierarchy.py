@@ -189,7 +189,7 @@ def _critical_friction(
                 lambda u: model.forces(u, level), _states(flow), name, not layer.is_elementwise
             )
             critical[name] = 2 * jnp.sqrt(layer.mass * k)
-            cause = f"The free energy curves downwards along a unit of {name}, so it has no damping ratio"
+            cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
             faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))
     return critical, diagnose(faults)
 

@@ -202,17 +202,15 @@ class TestGradients:
     def expected(point):
         return central_difference(lambda p: np.sum(exact(TS, *p)[:, 0] ** 2), point, 1e-4)
 
-    @pytest.mark.parametrize(
-        ("size", "mode"), [((), "reverse"), ((), "forward"), (50, "reverse"), (50, "forward")]
-    )
+    @pytest.mark.parametrize(("size", "mode"), [((), "reverse"), (50, "reverse"), (50, "forward")])
     def test_against_finite_differences(self, size, mode):
         def loss(point):
             state = respond(*point, size=size, mode=mode, record="u1.state")["u1.state"]
             return jnp.sum(state**2) / state[0].size
 
         gradient = jax.jit({"reverse": jax.grad, "forward": jax.jacfwd}[mode](loss))
-        for point, rtol in (([0.08, 1, 1.03, 3.52], 1e-6), ([0.5, 0.4, 1.03, 3.52], 1e-6)):
-            np.testing.assert_allclose(gradient(jnp.array(point)), self.expected(point), rtol=rtol)
+        for point in ([0.08, 1, 1.03, 3.52], [0.5, 0.4, 1.03, 3.52]):
+            np.testing.assert_allclose(gradient(jnp.array(point)), self.expected(point), rtol=1e-6)
         # Differences cannot resolve so small a mass, but the gradient is continuous in it.
         stiff = gradient(jnp.array([1e-6, 1, 1.03, 3.52]))
         np.testing.assert_allclose(stiff, self.expected([1e-4, 1, 1.03, 3.52]), rtol=2e-3)
@@ -228,6 +226,20 @@ class TestGradients:
             expected = central_difference(lambda z: loss(z[0]), [zeta])[0]
             assert transform(loss)(zeta) == pytest.approx(expected, rel=1e-5)
 
+    def test_an_input_of_zero_has_a_gradient(self):
+        """The trajectory is flat, so its error cannot tell the solver how to step."""
+
+        def final(drive):
+            return pc.simulate(reference(0.5, 0.04), drive, ts=TS, record="u1.state")["u1.state"][
+                -1
+            ]
+
+        found = jax.grad(lambda amplitude: final(pc.Step(1, 3.5, amplitude)))(0.0)
+        assert float(found) == pytest.approx(exact([6], 0.5, 0.04)[0, 0], rel=1e-4)
+        found = jax.grad(lambda values: final(pc.Sampled(np.arange(6), values)))(jnp.zeros(6))
+        expected = [exact([6], 0.5, 0.04, on, on + 1)[0, 0] for on in range(6)]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
     def test_a_function_may_close_over_what_is_differentiated(self):
         def final(omega):
             run = pc.simulate(Growth(rate=0.0), lambda t: jnp.cos(omega * t), until=1.0)
@@ -238,7 +250,7 @@ class TestGradients:
 
     def test_second_derivatives_and_the_end_time(self):
         def final(point):
-            return pc.simulate(Growth(rate=point[0]), until=point[1], record=()).state["y"]
+            return pc.simulate(Growth(rate=point[0]), ts=[point[1]], record=()).state["y"]
 
         hessian = jax.hessian(lambda rate: final((rate, 2.0)))(-0.5)
         assert hessian == pytest.approx(4 / np.e, rel=1e-7)

@@ -11,6 +11,7 @@ import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.continuous.stiffness import Scalar, Vector
+from pcdyn.core.faults import Fault
 
 # Steps as short as the clock allows are kept whatever their error, so that a run can cross a
 # transient too brief to resolve. A series that is longer, or long beside the samples, is a failure.
@@ -43,6 +44,37 @@ class Progress(NamedTuple):
     steps: Int[Array, ""]
     streak: Int[Array, ""]
     outcome: Int[Array, ""]
+
+
+def outcome_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
+    """Why a run did not reach its end."""
+    precision = progress.time.dtype.name
+    finer = "Use float64, with jax.enable_x64(), or start the clock nearer to 0."
+    reasons = [
+        (
+            solver_failed,
+            "The solver failed, as an implicit one does when its iteration does not converge",
+            "Use a smaller dt, or leave out dt or solver.",
+        ),
+        (
+            progress.outcome == Outcome.NOT_FINITE,
+            "The run reached NaN or infinity",
+            "Check that the input and the predictions stay finite, and that the model is stable.",
+        ),
+        (
+            progress.outcome == Outcome.STALLED,
+            f"The model diverges, or moves faster than a {precision} clock can follow",
+            finer if precision == "float32" else "Check its parameters, or loosen rtol and atol.",
+        ),
+        (
+            progress.outcome == Outcome.TOO_MANY_STEPS,
+            "The solver ran out of steps",
+            "Raise max_steps or loosen rtol. If the model is stiff, use the default solver, "
+            "or solver=diffrax.Kvaerno5().",
+        ),
+    ]
+    where = "at t = {:g}, after {:,.0f} steps", (progress.time, progress.steps)
+    return [Fault(*reason, *where) for reason in reasons]
 
 
 def next_of(times: Float[Array, " times"], t: Scalar, side: str = "right") -> Scalar:
@@ -138,15 +170,16 @@ class AbstractController(diffrax.AbstractAdaptiveStepSizeController):
 class Adaptive(AbstractController):
     """Keeps the error of each step within the tolerances, with steps of at most `longest`.
 
-    Where `land` is set, steps also end on each of the `samples`.
+    While nothing moves they are at most `resting`. Where `land` is set, they end on each sample.
     """
 
     longest: Scalar
+    resting: Scalar
     samples: Float[Array, " samples"]
     land: Bool[Array, ""] | bool
 
     def first_aim(self, start: Scalar) -> Scalar:
-        return self._aim(start, jnp.minimum(self.longest, (self.end - start) / 1000))
+        return self._aim(start, jnp.minimum((self.end - start) / 1000, self.resting))
 
     def judge(
         self, t0: Scalar, t1: Scalar, y0: Vector, y1: Vector, error: Any, order: Any, now: Progress
@@ -154,7 +187,8 @@ class Adaptive(AbstractController):
         dt, intended = jax.lax.stop_gradient((t1 - t0, now.aim - t0))
         size = jnp.maximum(abs(y0), abs(y1))
         rounding = 4 * jnp.finfo(dt.dtype).eps * _largest(size)
-        excess = _largest(error / (self.atol + self.rtol * size + rounding))
+        tolerance = self.atol + self.rtol * size + rounding
+        excess = _largest(error / tolerance)
         finite = jnp.isfinite(excess + _largest(y1))
         excess = jnp.where(finite, excess, jnp.inf)
         cornered = (excess > 1) & ~(dt > 2 * self._shortest(t0))
@@ -164,17 +198,18 @@ class Adaptive(AbstractController):
         # A step that an edge cut short says little about how long the next may be.
         step = jnp.where(keep & (t1 < now.aim), jnp.maximum(step, intended), step)
         step = jnp.where(keep, step, step - self._shortest(t0))  # Rounding must not undo a cut.
+        step = jnp.where((abs(y1 - y0) <= tolerance).all(), jnp.minimum(step, self.resting), step)
         time = jnp.where(keep, t1, t0)
         streak = jnp.where(cornered, now.streak + 1, jnp.where(excess < 0.1, 0, now.streak))
         spacing = (self.end - self.samples[0]) / self.samples.size
         visible = cornered & (spacing > 0) & (spacing < _MOST_FORCED_STEPS * dt)
         outcome = jnp.where(visible | (streak > _MOST_FORCED_STEPS), Outcome.STALLED, 0)
         outcome = jnp.where(cornered & ~finite, Outcome.NOT_FINITE, outcome)
-        aim = self._aim(time, jnp.minimum(step, self.longest))
-        return keep, Progress(time, aim, now.steps, streak, outcome)
+        return keep, Progress(time, self._aim(time, step), now.steps, streak, outcome)
 
     def _aim(self, time: Scalar, step: Scalar) -> Scalar:
-        return time + jax.lax.stop_gradient(jnp.maximum(step, self._shortest(time)))
+        step = jnp.maximum(jnp.minimum(step, self.longest), self._shortest(time))
+        return time + jax.lax.stop_gradient(step)
 
     def _shortest(self, time: Scalar) -> Scalar:
         eps = jnp.finfo(time.dtype).eps

@@ -5,6 +5,7 @@ ordinary loop. The shortcut drives the same solver and controller from a loop th
 native function.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -94,6 +95,7 @@ def with_shortcut(problem: Problem, mode: Mode) -> Path:
 def _march(problem: Problem) -> Path:
     field, y0, start, ts, solver, controller = problem
     term = diffrax.ODETerm(field)
+    solver = WithinStep(dataclasses.replace(solver.solver, unroll=True))
 
     def advance(carry: Any) -> Any:
         now, t1, y, slope, on_edge, done, saved = carry

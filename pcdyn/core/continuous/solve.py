@@ -1,8 +1,8 @@
-"""The compiled part of a continuous run: one call to `diffrax.diffeqsolve`."""
+"""The choice of solver, tolerances and step limits for a continuous run."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffrax
 import jax
@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.control import Adaptive, Fixed, Outcome, Progress
+from pcdyn.core.continuous.control import Adaptive, Fixed, outcome_faults
 from pcdyn.core.continuous.loops import Mode, Problem, with_diffeqsolve, with_shortcut
 from pcdyn.core.continuous.solvers import Automatic, Span, WithinStep, inside
-from pcdyn.core.continuous.stability import is_unstable, outer_poles
+from pcdyn.core.continuous.stability import instability
 from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES, Scalar, Vector, stiffness
+from pcdyn.core.continuous.tangents import edges_of, resting_step
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Constant, Function
 from pcdyn.core.model import AbstractModel
@@ -60,26 +61,30 @@ def solve(
         slope = model.vector_field(unravel(y), drive(inside(t, step)))
         return ravel_pytree(slope)[0].astype(y.dtype)
 
-    edges = jnp.sort(drive.edges().astype(y0.dtype))
+    edges = edges_of(drive).astype(y0.dtype)
     rtol, atol = jax.lax.stop_gradient(_tolerances(method, drive, y0, span, edges))
     max_steps = _step_limit(method, y0.size, edges.size + ts.size)
     shared = {"edges": edges, "end": end, "max_steps": max_steps, "rtol": rtol, "atol": atol}
-    longest = _longest_step(drive, end - start, ts.size)
-    solver, stiff, faults = method.solver or Automatic(), False, []
+    solver, stiff = method.solver or Automatic(), jnp.array(False)
+    is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
 
-    if method.dt is not None:
-        controller = Fixed(**shared, start=start, dt=abs(method.dt))
-    else:
-        if method.solver is None and (
-            fast := stiffness(model, flow, lambda y: field(start, y, span))
-        ):
+    if method.dt is None:
+        duration = end - start
+        longest = _longest_step(drive, duration, ts.size)
+        fast = None if method.solver else stiffness(model, flow, lambda y: field(start, y, span))
+        if fast is not None:
             # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
-            stable = 3 / jax.lax.stop_gradient(fast.rate)
-            implicit_steps = 200 + ts.size + 10 * jnp.sum(edges < end) + (end - start) / longest
-            stiff = (end - start) / stable > 10 * implicit_steps
+            stable = 3 / abs(fast.rate)
+            implicit_steps = 200 + ts.size + 10 * jnp.sum(edges < end) + duration / longest
+            stiff = duration / stable > 10 * implicit_steps
             longest = jnp.where(stiff, longest, jnp.minimum(longest, stable))
             solver = Automatic(stiff, fast.resolvent)
-        controller = Adaptive(**shared, longest=longest, samples=ts, land=stiff)
+        resting = resting_step(model, flow, drive(start), drive)
+        resting = jnp.where(stiff | is_implicit, jnp.maximum(resting, duration / 500), resting)
+        limits = jax.lax.stop_gradient({"longest": longest, "resting": resting})
+        controller = Adaptive(**shared, **limits, samples=ts, land=stiff)
+    else:
+        controller = Fixed(**shared, start=start, dt=abs(method.dt))
 
     problem = Problem(field, y0, start, ts, WithinStep(_differentiable(solver, mode)), controller)
     if method.solver is None and save is None and y0.size <= MAX_DENSE_VARIABLES:
@@ -87,18 +92,14 @@ def solve(
     else:
         saved, y1, progress, solver_failed = with_diffeqsolve(problem, mode, save)
 
-    if method.dt is not None:
-        points = (
-            jnp.stack([start, progress.time]),
-            jnp.stack([y0, jnp.where(jnp.isfinite(y1).all(), y1, y0)]),
-        )
-        faults += _fixed_step_faults(method, drive, span, field, points)
-    faults += _outcome_faults(progress, solver_failed, y0.dtype.name)
-    stats = {
-        "steps": progress.steps,
-        "stiff": jnp.asarray(stiff),
-    }
-    return Solution(saved, unravel(y1), stats, faults)
+    faults = []
+    if method.dt is not None and drive.max_step is not None:
+        cause = "dt is longer than the input's max_step, so part of the input could be lost"
+        faults.append(Fault(method.dt > drive.max_step, cause, "Use a smaller dt, or none."))
+    if method.dt is not None and not is_implicit:
+        faults.append(instability(solver, method.dt, span, field, (y0, y1)))
+    faults += outcome_faults(progress, solver_failed)
+    return Solution(saved, unravel(y1), {"steps": progress.steps, "stiff": stiff}, faults)
 
 
 def _tolerances(
@@ -137,60 +138,3 @@ def _differentiable(solver: diffrax.AbstractSolver, mode: str) -> diffrax.Abstra
     if mode == "forward" and isinstance(solver, diffrax.AbstractRungeKutta):
         return dataclasses.replace(solver, scan_kind="lax")
     return solver
-
-
-def _fixed_step_faults(
-    method: Method, drive: AbstractInput, span: Span, field: Callable[..., Vector], points: Any
-) -> list[Fault]:
-    assert method.dt is not None
-    dt, solver = method.dt, method.solver or Automatic()
-    faults = []
-    if drive.max_step is not None:
-        faults.append(
-            Fault(
-                dt > drive.max_step,
-                "dt is longer than the input's max_step, so part of the input could be lost",
-                "Use a smaller dt, or leave it out.",
-            )
-        )
-    if not isinstance(solver, diffrax.AbstractImplicitSolver):
-        poles = jax.vmap(lambda t, y: outer_poles(lambda y: field(t, y, span), y))(*points)
-        faults.append(
-            Fault(
-                is_unstable(solver, dt, (span[1] - span[0]) / dt, poles),
-                "The fixed step is unstable: it amplifies a motion that the model does not",
-                "Use a smaller dt, or leave dt out so that the step adapts.",
-                "dt = {:g}, and the model's fastest time scale is {:.3g}",
-                (dt, 1 / abs(poles).max()),
-            )
-        )
-    return faults
-
-
-def _outcome_faults(progress: Progress, solver_failed: Array, precision: str) -> list[Fault]:
-    finer = "Use float64, with jax.enable_x64(), or start the clock nearer to 0."
-    reasons = [
-        (
-            solver_failed,
-            "The solver failed, as an implicit one does when its iteration does not converge",
-            "Use a smaller dt, or leave out dt or solver.",
-        ),
-        (
-            progress.outcome == Outcome.NOT_FINITE,
-            "The run reached NaN or infinity",
-            "Check that the input and the predictions stay finite, and that the model is stable.",
-        ),
-        (
-            progress.outcome == Outcome.STALLED,
-            f"The model diverges, or moves faster than a {precision} clock can follow",
-            finer if precision == "float32" else "Check its parameters, or loosen rtol and atol.",
-        ),
-        (
-            progress.outcome == Outcome.TOO_MANY_STEPS,
-            "The solver ran out of steps",
-            "Raise max_steps or loosen rtol. If the model is stiff, use the default solver, "
-            "or solver=diffrax.Kvaerno5().",
-        ),
-    ]
-    where = "at t = {:g}, after {:,.0f} steps", (progress.time, progress.steps)
-    return [Fault(*reason, *where) for reason in reasons]

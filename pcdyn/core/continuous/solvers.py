@@ -90,11 +90,13 @@ class _Quartic(diffrax.AbstractLocalInterpolation):
 class Automatic(diffrax.AbstractAdaptiveSolver):
     """Tsit5, or extrapolated linearly implicit Euler steps where `stiff` is set at run time.
 
-    The implicit steps interpolate only linearly, so they must land on every sample.
+    The implicit steps interpolate only linearly, so they must land on every sample. Unrolling
+    the explicit stages pays only in a native loop.
     """
 
     stiff: Bool[Array, ""] | bool = False
     resolvent: Callable[[Field, Vector], Callable[[Scalar], Field]] | None = None
+    unroll: bool = False
     term_structure: ClassVar = diffrax.ODETerm
     interpolation_cls: ClassVar = _Quartic
 
@@ -112,7 +114,7 @@ class Automatic(diffrax.AbstractAdaptiveSolver):
 
         slope = jax.lax.cond(_any_in_batch(made_jump), lambda: field(t0, y0), lambda: solver_state)
         # An explicit step of a stiff model could overflow, and put NaN in the gradient.
-        *step, slope = _tsit5(field, t0, jnp.where(self.stiff, 0, t1 - t0), y0, slope)
+        *step, slope = _tsit5(field, t0, jnp.where(self.stiff, 0, t1 - t0), y0, slope, self.unroll)
         if (resolvent := self.resolvent) is not None:
 
             @jax.checkpoint
@@ -135,22 +137,49 @@ class Automatic(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
 
+def evaluations_per_step(
+    solver: diffrax.AbstractSolver | None, stiff: bool, dtype: Any
+) -> int | None:
+    """How often a step evaluates the vector field, with a Jacobian as once. None if that varies."""
+    if solver is None:
+        return 6 + stiff * (1 + sum(range(_implicit_order(dtype) + 1)))
+    if isinstance(solver, diffrax.AbstractERK):
+        return solver.tableau.num_stages - solver.tableau.fsal  # pyright: ignore[reportAttributeAccessIssue]
+    return 1 if isinstance(solver, diffrax.Euler) else None
+
+
+def _implicit_order(dtype: Any) -> int:
+    return 6 if dtype == jnp.float64 else 4  # Higher orders amplify float32's rounding.
+
+
 def _tsit5(
-    field: Callable[[Scalar, Vector], Vector], t: Scalar, dt: Scalar, y: Vector, slope: Vector
+    field: Callable[[Scalar, Vector], Vector],
+    t: Scalar,
+    dt: Scalar,
+    y: Vector,
+    slope: Vector,
+    unroll: bool,
 ) -> tuple[Vector, ...]:
-    """diffrax's Tsit5 tableau, unrolled: the result, its error, the bend and the last slope."""
+    """One step by diffrax's Tsit5 tableau: the result, its error, the bend and the last slope."""
     tableau = diffrax.Tsit5.tableau
-    slopes = [slope]
 
-    def weigh(weights: np.ndarray) -> Vector:
-        return dt * sum(w * k for w, k in zip(weights.tolist(), slopes, strict=True))
+    def weigh(weights: Any, slopes: list[Vector]) -> Vector:
+        return dt * sum(w * k for w, k in zip(weights, slopes, strict=True))
 
-    for weights, share in zip(tableau.a_lower, tableau.c.tolist(), strict=True):
-        change = weigh(weights)
-        slopes.append(field(t + share * dt, y + change))
-    lead = dt * slopes[0] - change
-    bend = lead, change - dt * slopes[-1] - lead, weigh(_TSIT5_QUARTIC)
-    return y + change, weigh(tableau.b_error), *bend, slopes[-1]
+    def stage(slopes: list[Vector], row: tuple[Array, Scalar]) -> tuple[list[Vector], None]:
+        weights, share = row
+        return [*slopes[1:], field(t + share * dt, y + weigh(weights, slopes))], None
+
+    # Slopes enter a list of fixed length from the right, so each row is padded on the left.
+    rows = np.array([np.pad(row, (7 - row.size, 0)) for row in tableau.a_lower], y.dtype)
+    first = [jnp.zeros_like(y)] * 6 + [slope]
+    slopes, _ = jax.lax.scan(stage, first, (rows, tableau.c.astype(y.dtype)), unroll=unroll)
+    change, error, quartic = (
+        weigh(weights.tolist(), slopes)
+        for weights in (tableau.b_sol, tableau.b_error, _TSIT5_QUARTIC)
+    )
+    lead = dt * slope - change
+    return y + change, error, lead, change - dt * slopes[-1] - lead, quartic, slopes[-1]
 
 
 def _extrapolate(
@@ -164,7 +193,7 @@ def _extrapolate(
 
     The order holds for any approximation of the Jacobian.
     """
-    order = 6 if y.dtype == jnp.float64 else 4  # Higher orders amplify float32's rounding.
+    order = _implicit_order(y.dtype)
     solve_for = resolvent(lambda y: field(t, y), y)
 
     def change_after(count: Scalar) -> Vector:
@@ -172,12 +201,14 @@ def _extrapolate(
         solve = solve_for(h)
 
         def substep(change: Vector, index: Scalar) -> tuple[Vector, None]:
-            more = solve(h * field(t + (index + 1) * h, y + change))
-            return change + jnp.where(index < count, more, 0), None
+            def advance() -> Vector:
+                return change + solve(h * field(t + (index + 1) * h, y + change))
+
+            return jax.lax.cond(index < count, advance, lambda: change), None
 
         return jax.lax.scan(substep, jnp.zeros_like(y), jnp.arange(order, dtype=y.dtype))[0]
 
-    changes = jax.vmap(change_after)(jnp.arange(1, order + 1, dtype=y.dtype))
+    changes = jax.lax.map(change_after, jnp.arange(1, order + 1, dtype=y.dtype))
     best, second = _limit(changes, range(1, order + 1)), _limit(changes[1:], range(2, order + 1))
     # An error that the next step damps does not accumulate, so it may be a hundred times larger.
     error = best - second

@@ -1,17 +1,41 @@
 """Whether a fixed step amplifies a motion that the model damps."""
 
+from collections.abc import Callable
+
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
+from pcdyn.core.continuous.solvers import Span
 from pcdyn.core.continuous.stiffness import Field, Scalar, Vector
+from pcdyn.core.faults import Fault
 
 _KRYLOV_SIZE = 32
 
 
-def is_unstable(
+def instability(
+    solver: diffrax.AbstractSolver,
+    dt: Scalar,
+    span: Span,
+    field: Callable[[Scalar, Vector, Span], Vector],
+    ends: tuple[Vector, Vector],
+) -> Fault:
+    """Test `dt` against the model's poles where a run starts and where it ends."""
+    y0, y1 = ends
+    points = jnp.stack(span), jnp.stack([y0, jnp.where(jnp.isfinite(y1).all(), y1, y0)])
+    poles = jax.vmap(lambda t, y: _outer_poles(lambda y: field(t, y, span), y))(*points)
+    return Fault(
+        _amplifies(solver, dt, (span[1] - span[0]) / dt, poles),
+        "The fixed step is unstable: it amplifies a motion that the model does not",
+        "Use a smaller dt, or leave dt out so that the step adapts.",
+        "dt = {:g}, and the model's fastest time scale is {:.3g}",
+        (dt, 1 / abs(poles).max()),
+    )
+
+
+def _amplifies(
     solver: diffrax.AbstractSolver, dt: Scalar, steps: Scalar, poles: Complex[Array, "points poles"]
 ) -> Bool[Array, ""]:
     """Whether `steps` steps would amplify a mode, given the poles at several points of a run.
@@ -34,7 +58,7 @@ def _amplification(solver: diffrax.AbstractSolver, z: Complex[Array, ""]) -> Sca
     return jnp.nan_to_num(size, nan=jnp.inf)
 
 
-def outer_poles(field: Field, y: Vector) -> Complex[Array, " poles"]:
+def _outer_poles(field: Field, y: Vector) -> Complex[Array, " poles"]:
     """The Jacobian's eigenvalues at `y`: all of a small model's, and the outermost of a wide one's.
 
     They come from Arnoldi's iteration. Estimates that have not converged are returned as 0.

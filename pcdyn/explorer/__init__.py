@@ -1,0 +1,1 @@
+"""The interactive step response that `pcdyn explore` serves. It needs the `explore` extra."""
