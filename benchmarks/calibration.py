@@ -77,7 +77,17 @@ def run_case(case, correlation, recordings, seed):
 
 def remembered(*arguments):
     """`run_case`, read from disk if this code has already run it."""
-    sources = [Path(__file__), *sorted((Path(pc.__file__).parent / "fitting").glob("*.py"))]
+    modules = [
+        "comparison",
+        "landscape",
+        "noise",
+        "profile",
+        "propagator",
+        "recording",
+        "search",
+        "verdict",
+    ]
+    sources = [Path(__file__), *(Path(pc.__file__).parent / "fitting" / f"{m}.py" for m in modules)]
     key = hashlib.sha256(repr((arguments, [s.read_bytes() for s in sources])).encode())
     path = harness.CACHE / "calibration" / f"{key.hexdigest()[:16]}.json"
     if not path.exists():

@@ -53,10 +53,12 @@ class Estimate:
 
     def model(self) -> "Hierarchy":
         """The fitted hierarchy, without its delay and readout, with layers named u1, u2, …"""
+        from pcdyn.core.parameters import as_floats
         from pcdyn.predictive.hierarchy import Hierarchy
         from pcdyn.predictive.layers import Massive, Massless
 
-        layer = Massive(self.mass, self.friction) if self.mass else Massless(self.friction)
+        mass, friction = as_floats(self.mass), as_floats(self.friction)
+        layer = Massive(mass=mass, friction=friction) if self.mass else Massless(friction=friction)
         return Hierarchy(**{f"u{n + 1}": layer for n in range(self.layers)})
 
 

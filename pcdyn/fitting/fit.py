@@ -95,7 +95,10 @@ def fit(
         raise InputError(
             f"optimizer must be one of optax's, like optax.adam(0.05), not {optimizer!r}."
         )
-    x64 = not isinstance(model, AbstractSteppedModel) or jax.config.jax_enable_x64
+    x64 = (
+        not isinstance(model, AbstractSteppedModel)
+        or jax.dtypes.canonicalize_dtype(float) == np.float64
+    )
     least_squares = loss is None and options.get("surrogate") is None
 
     with jax.enable_x64(x64):

@@ -5,11 +5,11 @@ projection). A point is (log mass, log friction, delay), and a log mass of âˆ’âˆ
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pcdyn.fitting.noise import Noise
 from pcdyn.fitting.propagator import poles, propagate
@@ -99,6 +99,13 @@ class Landscape:
         cost = np.inf if abs(rates[0].imag).max() > np.pi else cost
         return Candidate(point, cost, gains, residuals, features, tangents, bend)
 
+    def around(self, point: Point) -> tuple["Landscape", Int[np.ndarray, " pools"]]:
+        """A cheaper landscape that is nearly the same near a point, and its pools' sizes."""
+        time_scale, friction = np.exp(point[:2] * [0.5, 1])
+        rings_long = friction < 0.2 * time_scale
+        pooled, counts = self.recording.pooled(point[2], time_scale / 16 if rings_long else np.inf)
+        return replace(self, recording=pooled), counts
+
     def terraced(self, candidate: Candidate) -> bool:
         """Whether the cost changes with the delay only when an edge crosses a sample.
 
@@ -146,7 +153,8 @@ class Landscape:
     def hop(self, here: Candidate, directions: Directions = AXES, stride: float = 1) -> Candidate:
         """Descend again from nearby delays, since each sample can hold a minimum of its own."""
         sign, failures = 1, 0
-        while stride >= 1:
+        finest = 1 / 16 if self.terraced(here) and not self.recording.even else 1
+        while stride >= finest:
             start = here.point + sign * stride * DELAY
             there = self.descend(start, directions, 1e-2) if start[2] > -stride else here
             if there.cost < here.cost * (1 - 1e-2 / len(here.residuals)) - 1e-12:
@@ -154,5 +162,5 @@ class Landscape:
             else:
                 sign, failures = -sign, failures + 1
             if failures == 2:
-                stride, failures = stride // 2, 0
+                stride, failures = stride // 2 or stride / 2, 0
         return here

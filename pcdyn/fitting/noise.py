@@ -6,6 +6,7 @@ the next, so qᵀΣq is the noise spectrum weighted by the spectrum of q.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 from jaxtyping import Float
@@ -34,7 +35,7 @@ class Noise:
         self, residuals: Float[np.ndarray, " n"], tangents: Float[np.ndarray, "parameters n"]
     ) -> None:
         n = self._samples = len(residuals)
-        self._padded = 2 * fft.next_fast_len(n, real=True)  # pyright: ignore[reportOptionalOperand]
+        self._padded = 2 * fast_length(n)
         top = self._padded // 2 + 1
         edges = np.r_[0, np.geomspace(2, top, 64), np.linspace(0, top, 32)]
         edges = np.unique(edges.round().astype(int))
@@ -96,11 +97,16 @@ class Noise:
 
     def _regress(self, power: np.ndarray, filters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row of `power`, the variance that the past cannot predict, and the spectrum."""
-        gram = np.tensordot(power, (filters[:, None] * filters.conj()).real, (1, 2))
-        weights = np.linalg.solve(gram, (power @ filters.real.T)[..., None])[..., 0]
+        gram = np.tensordot(power, np.real(filters[:, None] * filters.conj()), (1, 2))
+        weights = np.linalg.solve(gram, (power @ np.real(filters).T)[..., None])[..., 0]
         whitening = abs(1 - weights @ filters) ** 2
         variance = (power * whitening).sum(1) / self._samples
         return variance, variance[:, None] / whitening
+
+
+def fast_length(least: int) -> int:
+    """The next length at which a real FFT is fast."""
+    return cast(int, fft.next_fast_len(least, real=True))
 
 
 def _predictors(lag: np.ndarray, samples: int) -> Iterator[np.ndarray]:

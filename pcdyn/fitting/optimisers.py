@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.fitting.problem import Loss, Problem, Signals, Vector
 
@@ -46,7 +46,7 @@ class _Trial(NamedTuple):
     predicted: list[Signals]
 
 
-def levenberg_marquardt(problem: Problem, max_steps: Array) -> Outcome:
+def levenberg_marquardt(problem: Problem, max_steps: ArrayLike) -> Outcome:
     """Least squares in one compiled loop. A step on which a run fails is just a bad step."""
     eps = float(jnp.finfo(jnp.zeros(()).dtype).eps)
     data = jax.tree.leaves(problem.observed)
@@ -109,12 +109,12 @@ def _loss_and_gradient(problem: Problem, z: Vector, loss: Loss) -> Any:
 
 @eqx.filter_jit
 def _update(
-    problem: Problem, loss: Loss, optimizer: Any, z: Vector, value: Array, grad: Vector, state: Any
+    problem: Problem, loss: Loss, optimizer: Any, z: Vector, value: Any, grad: Vector, state: Any
 ) -> tuple[Vector, Any]:
     # Line searches, as in optax.lbfgs, evaluate the loss themselves.
     extras = {"value": value, "grad": grad, "value_fn": lambda z: problem.loss(z, loss)[0]}
     updates, state = optax.with_extra_args_support(optimizer).update(grad, state, z, **extras)
-    return z + updates, state
+    return z + jnp.asarray(updates), state
 
 
 def gradient_descent(problem: Problem, optimizer: Any, loss: Loss, max_steps: int) -> Outcome:

@@ -97,7 +97,8 @@ class Problem:
     def run(self, values: Any, index: int, mode: str = "forward") -> Signals:
         """Simulate one condition, and return what was observed of it."""
         model, inputs = jax.tree.map(_in_precision, self.in_condition(values, index))
-        ts, options = self.conditions[index].ts, {"mode": mode} | self.options
+        options: dict[str, Any] = {"mode": mode} | self.options
+        ts = self.conditions[index].ts
         if isinstance(model, AbstractSteppedModel):
             ts = np.frombuffer(*ts)
             if (state := options.get("state")) is not None:

@@ -5,7 +5,6 @@ error describes only the valley's floor, and they stay open where the data set n
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -33,11 +32,10 @@ class Profile:
     def __init__(
         self, landscape: Landscape, best: Candidate, noise: Noise, others: Iterable[Point] = ()
     ) -> None:
-        data = landscape.recording
         self._noise = noise
-        pooled, self._counts = data.pooled(best.point[2])
-        self._spread = data.root_weight / np.repeat(pooled.root_weight, self._counts)
-        self._landscape = replace(landscape, recording=pooled)
+        self._landscape, self._counts = landscape.around(best.point)
+        pooled_weight = np.repeat(self._landscape.recording.root_weight, self._counts)
+        self._spread = landscape.recording.root_weight / pooled_weight
         self._best = self._landscape.at(best.point)
         rivals = (self._landscape.at(point) for point in others)
         self._accepted = [self._best, *(c for c in rivals if self._z(c) < CRITICAL)]
@@ -55,7 +53,7 @@ class Profile:
         if not 0 < excess < np.inf:
             return max(excess, 0)
         change = np.repeat(other.residuals - self._best.residuals, self._counts) * self._spread
-        return np.sqrt(excess * (change @ change)) / max(self._noise.deviation(change), 1e-300)
+        return (excess * float(change @ change)) ** 0.5 / max(self._noise.deviation(change), 1e-300)
 
     def _reach(self, quantity: str, side: int) -> float:
         """Walk outwards from the furthest accepted fit until z is critical."""
@@ -71,9 +69,8 @@ class Profile:
         step = min(self._standard_step(inner, outwards, free), 0.5)
         for _ in range(40):
             target = offset(inner) + step
-            there = landscape.descend(
-                inner.point + step * self._valley(inner, outwards, free), free, 0.02
-            )
+            start = inner.point + step * self._valley(inner, outwards, free)
+            there = landscape.descend(start, free, tolerance=0.02)
             if (z := self._z(there)) > CRITICAL and self._rough(there):
                 there = landscape.hop(there, free)
                 z = self._z(there)
@@ -113,4 +110,5 @@ class Profile:
         """The half-width that the interval would have if the model were linear."""
         change = self._valley(here, outwards, free) @ here.tangents
         change = np.repeat(change, self._counts) * self._spread
-        return max(CRITICAL * self._noise.deviation(change) / (change @ change + 1e-300), 1e-9)
+        curvature = float(change @ change) + 1e-300
+        return max(CRITICAL * self._noise.deviation(change) / curvature, 1e-9)

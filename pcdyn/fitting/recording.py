@@ -11,7 +11,7 @@ from pcdyn.core.errors import InputError
 
 FEWEST_SAMPLES = 20
 FEWEST_AFTER_ONSET = 10
-MOST_SAMPLES = 20_000_000
+MOST_SAMPLES = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Recording:
     """What the comparison fits: time in sampling intervals, and a response of mean 0 and SD 1.
 
     Conditions lie end to end on one time axis, further apart than any delay. A sample's `weight`
-    is the number of measurements that it averages.
+    is the number of measurements that it averages. `even` says that all were taken on one grid.
     """
 
     time: Float[np.ndarray, " n"]
@@ -52,12 +52,13 @@ class Recording:
     steps: Steps
     duration: float
     longest_delay: float
+    even: bool
 
     @cached_property
     def root_weight(self) -> Float[np.ndarray, " n"]:
         return np.sqrt(self.weight)
 
-    def pooled(self, delay: float) -> tuple["Recording", Int[np.ndarray, " pools"]]:
+    def pooled(self, delay: float, widest: float) -> tuple["Recording", Int[np.ndarray, " pools"]]:
         """A shorter recording with nearly the same fits, and how many samples each new one holds.
 
         A response is smooth far from the stimulus's edges, so neighbours there are averaged.
@@ -67,7 +68,7 @@ class Recording:
         edges = np.r_[self.steps.time + delay, np.inf]
         after = np.searchsorted(edges, self.time)
         distance = np.minimum(self.time - edges[after - 1], edges[after] - self.time)
-        width = np.clip(distance / 64, 1e-9, self.duration / 1024)
+        width = np.clip(distance / 64, 1e-9, min(widest, self.duration / 1024))
         filled = np.cumsum(np.minimum(np.diff(self.time, prepend=-np.inf) / width, 1))
         _, starts, counts = np.unique(filled.astype(int), return_index=True, return_counts=True)
         weight = np.add.reduceat(self.weight, starts)
@@ -75,6 +76,15 @@ class Recording:
             np.add.reduceat(self.weight * x, starts) / weight for x in (self.time, self.response)
         )
         return replace(self, time=time, response=response, weight=weight), counts
+
+    def thinned(self, most: int) -> "Recording":
+        """At most this many samples. They are drawn at random, lest they keep step with a cycle."""
+        if len(self.time) <= most:
+            return self
+        kept = np.sort(np.random.default_rng(0).choice(len(self.time), most, replace=False))
+        return replace(
+            self, time=self.time[kept], response=self.response[kept], weight=self.weight[kept]
+        )
 
 
 @dataclass(frozen=True)
@@ -118,6 +128,11 @@ class Conditions:
                 f"Too few samples: the response has {seen.sum()}, and a fit needs at least "
                 f"{FEWEST_SAMPLES}. Give a longer recording, or finer bins."
             )
+        if seen.sum() > MOST_SAMPLES:
+            raise InputError(
+                f"The response has {seen.sum():,} samples, and the limit is {MOST_SAMPLES:,}. "
+                "Fit fewer sweeps, or average neighbouring samples first."
+            )
         changes = np.diff(self.stimulus, prepend=self.stimulus[:, :1]) != 0
         if not changes.any():
             raise InputError(
@@ -151,7 +166,8 @@ class Conditions:
         )
         response = (self.response[seen] - mean) / deviation
         weight = self.count[seen].astype(float)
-        return Recording(axis[seen], response, weight, steps, duration, float(longest_delay))
+        even = not (time % 1).any()
+        return Recording(axis[seen], response, weight, steps, duration, float(longest_delay), even)
 
 
 def _checked(time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> tuple[np.ndarray, ...]:
@@ -171,11 +187,6 @@ def _checked(time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> tuple
         raise InputError(
             f"Got time {time.shape}, stimulus {stimulus.shape} and response {response.shape}. "
             "Time must have shape (samples,), and the others (samples,) or (trials, samples)."
-        )
-    if trials.size > MOST_SAMPLES:
-        raise InputError(
-            f"The response has {trials.size:,} samples, and the limit is {MOST_SAMPLES:,}. "
-            "Fit one sweep, or average neighbouring samples first."
         )
     if trials.size == 0:
         raise InputError("Too few samples: the response is empty. Give a longer recording.")

@@ -138,7 +138,11 @@ class Fit:
                 continue
             for index in np.ndindex(value.shape):
                 ends = [end[index] for end in self.intervals.get(path, ())]
-                text = with_interval(value[index], *ends) if ends else f"{value[index]:.4g}"
+                text = (
+                    with_interval(*map(float, (value[index], *ends)))
+                    if ends
+                    else f"{value[index]:.4g}"
+                )
                 rows.append([f"{path}{list(index) or ''}", text])
         quality = "".join(f" R² of {p}: {r:.4f}." for p, r in self.r2.items() if np.isfinite(r))
         notes = [
@@ -203,7 +207,7 @@ _linearised = eqx.filter_jit(Problem.linearised)
 
 
 @eqx.filter_jit
-def _extremes(problem: Problem, low: Vector, high: Vector) -> tuple[Vector, Vector]:
+def _extremes(problem: Problem, low: Any, high: Any) -> tuple[Vector, Vector]:
     """The range of each value. It can turn at 0, where one that started on a bound is reflected."""
     values = jax.vmap(problem.values)(jnp.stack([low, high, jnp.clip(0, low, high)]))
     return values.min(0), values.max(0)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
-from scipy import fft
 
 from pcdyn.fitting.landscape import Candidate, Landscape, Point
+from pcdyn.fitting.noise import fast_length
 
 _MOST_BINS = 16_384
+_MOST_EXPLORED = 30_000
 # Each damping ratio with the ratio of neighbouring time scales. Sharp resonances need a fine grid.
 _GRID = {0.04: 1.15, 0.2: 1.45, 0.55: 2.0, 1.2: 2.0, 3.0: 2.0}
 
@@ -23,7 +24,7 @@ class Scan:
         bins = np.round(data.time / self.width).astype(int)
         self.delays = self.width * np.arange(int(data.longest_delay / self.width) + 1)
         self._time = self.width * np.arange(1 - len(self.delays), bins[-1] + 1)
-        self._size = fft.next_fast_len(len(self._time), real=True)
+        self._size = fast_length(len(self._time))
         self._weight, self._response = (
             np.fft.rfft(np.bincount(bins, x), self._size).conj()
             for x in (data.weight, data.weight * data.response)
@@ -92,10 +93,11 @@ def search(landscape: Landscape) -> tuple[Candidate, Candidate, list[Point]]:
 def _refine(
     landscape: Landscape, starts: list[Point], stride: float
 ) -> tuple[Candidate, list[Point]]:
-    """Descend from each start on pooled samples, and finish the best on all of them."""
+    """Descend from each start on fewer samples, and finish the best on all of them."""
 
     def near(point: Point) -> Landscape:
-        return replace(landscape, recording=landscape.recording.pooled(point[2])[0])
+        pooled = landscape.around(point)[0].recording
+        return replace(landscape, recording=pooled.thinned(_MOST_EXPLORED))
 
     costs, minima = [], []
 
@@ -118,4 +120,6 @@ def _refine(
         best = best_after(np.r_[best[:2], delay] for delay in delays)
     pooled = near(best)
     best = pooled.hop(pooled.descend(best), stride=max(stride, 2)).point
-    return landscape.descend(best, tolerance=1e-4), minima
+    found = landscape.descend(best, tolerance=1e-4)
+    was_thinned = len(pooled.recording.time) == _MOST_EXPLORED
+    return landscape.hop(found) if was_thinned and landscape.terraced(found) else found, minima

@@ -93,7 +93,8 @@ def weigh(landscape: Landscape, massless: Candidate, massive: Candidate, noise: 
     change = massless.residuals - massive.residuals
     # A mass that the fit missed would show on the time scale of the response itself.
     hidden = max(per_unit(change, CRITICAL), per_unit(massless.tangents[1], CRITICAL))
-    rates, _ = poles(*np.exp(massive.point[:2, None]), landscape.layers)
+    mass, friction = np.exp(massive.point[:2, None])
+    rates, _ = poles(mass, friction, landscape.layers)
     signal = max(total - massive.cost, 0)
     white = float(np.sum(np.diff(massive.residuals) ** 2)) / 2
     curve = data.response * data.root_weight - massive.residuals

@@ -85,6 +85,16 @@ def test_a_deep_fit_agrees_with_simulate_on_uneven_samples(readout, x64):
     np.testing.assert_allclose(fit.fitted[0], response, atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_delayed_jump_between_uneven_samples_is_not_mistaken_for_mass(seed):
+    ts = np.sort(np.r_[0, 40, 220, np.random.default_rng(seed).uniform(0, N, N - 3)])
+    on, off = ts - 40 - 7.4, ts - 220 - 7.4
+    response = sum(s * (t > 0) * (1 + 2 * np.exp(-t / 15)) for s, t in [(1, on), (-1, off)])
+    result = pc.compare(ts, (ts >= 40) & (ts < 220), response + noise(0.01))
+    assert result.massless.r2 > 0.999
+    assert result.verdict == "massless"
+
+
 def test_trials_conditions_and_gaps_are_fitted_together():
     wiggle = np.r_[0, np.random.default_rng(1).normal(size=N - 1)]
     stimuli = np.stack([PULSE, wiggle, PULSE, 1 - PULSE])
@@ -105,15 +115,17 @@ def test_a_long_recording_with_a_brief_transient_is_resolved():
 
 def test_correlated_noise_is_allowed_for():
     """Intervals that assumed white noise would cover about 40 % of the time."""
-    covered, false_alarms, widths = 0, 0, []
+    covered, false_alarms, masses, widths = 0, 0, [], []
     for seed in range(25):
         errors = noise(0.05, seed, correlation=0.9)
-        low, high = pc.compare(TIME, PULSE, respond(10, 0.4) + errors).massive.intervals["mass"]
-        widths.append(high / low)
+        fit = pc.compare(TIME, PULSE, respond(10, 0.4) + errors).massive
+        low, high = fit.intervals["mass"]
+        masses.append(fit.mass)
+        widths.append(high - low)
         covered += low <= 0.02**2 <= high
         false_alarms += pc.compare(TIME, PULSE, respond(10) + errors).verdict == "massive"
     assert covered >= 21
-    assert np.median(widths) < 1.5
+    assert np.median(widths) == pytest.approx(2 * 1.96 * np.std(masses), rel=0.4)
     assert false_alarms <= 2
 
 

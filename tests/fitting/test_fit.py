@@ -65,15 +65,14 @@ def test_clean_data_with_gaps_give_the_truth_in_float64(start):
 
 
 def test_estimates_and_intervals_match_scipy_in_white_noise():
-    data = noisy(1)
-    result = fit_layer(data)
-    estimates, covariance = optimize.curve_fit(ringing, TS, data, p0=(0.25, 0.4))
-    for path, estimate, variance in zip(
-        result.estimates, estimates, np.diag(covariance), strict=True
-    ):
-        low, high = result.intervals[path]
-        assert result[path] == pytest.approx(estimate, rel=1e-4)
-        assert (high - low) / 2 == pytest.approx(1.96 * np.sqrt(variance), rel=0.25)
+    ratios = []
+    for data in map(noisy, range(10)):
+        result = fit_layer(data)
+        estimates, covariance = optimize.curve_fit(ringing, TS, data, p0=(0.25, 0.4))
+        np.testing.assert_allclose(list(result.estimates.values()), estimates, rtol=1e-4)
+        widths = [np.ptp(result.intervals[path]) for path in result.estimates]
+        ratios.append(widths / (2 * 1.96 * np.sqrt(np.diag(covariance))))
+    np.testing.assert_allclose(np.median(ratios, axis=0), 1, atol=0.1)
     assert result.r2["u1.state"] == pytest.approx(1 - result.loss / data.var())
     assert "u1.damping_ratio" in str(result)
 
