@@ -1,16 +1,19 @@
 """Reading and updating arrays in place, inside loops that `native` compiles."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.native import LARGEST_REDUCTION
+from pcdyn.core.native import LARGEST_REDUCTION, isolated
 
 T = TypeVar("T")
 Arrays = dict[str, Array]
+_LARGE_BYTES = 2**15
 
 
 def get(array: Array, *index: ArrayLike, shape: tuple[int, ...] | None = None) -> Array:
@@ -19,21 +22,45 @@ def get(array: Array, *index: ArrayLike, shape: tuple[int, ...] | None = None) -
     With `shape`, it gives the window of that shape which starts there.
     """
     shape = array.shape[len(index) :] if shape is None else shape
-    sizes = (1,) * (array.ndim - len(shape)) + shape
-    window = lax.dynamic_slice(array, _corner(array, index), sizes, allow_negative_indices=False)
-    return window.reshape(shape)
+    return apart(partial(_read, shape=shape), array, _corner(array, index))
 
 
 def put(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
     """Overwrite the window that starts at `index` and has the shape of `value`."""
-    window = jnp.array(value, array.dtype, copy=False, ndmin=array.ndim)
-    corner = _corner(array, index)
-    return lax.dynamic_update_slice(array, window, corner, allow_negative_indices=False)
+    return apart(_write, array, _corner(array, index), jnp.asarray(value, array.dtype))
 
 
 def add(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
     """Add to the window that starts at `index` and has the shape of `value`."""
-    return put(array, get(array, *index, shape=jnp.shape(value)) + value, *index)
+    return apart(_increase, array, _corner(array, index), jnp.asarray(value, array.dtype))
+
+
+def apart(function: Callable[..., T], *args: Any) -> T:
+    """Call `function(*args)`, isolated if the arguments are large enough to need it."""
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args))
+    return isolated(function, *args) if size >= _LARGE_BYTES else function(*args)
+
+
+def after(event: ArrayLike, value: Array) -> Array:
+    """`value`, but seeming to depend on the scalar `event`.
+
+    XLA updates an array in place only if its readers provably run first.
+    """
+    return jnp.where(jnp.asarray(event, float) < -jnp.inf, jnp.zeros_like(value), value)
+
+
+def _read(array: Array, corner: list[Array], shape: tuple[int, ...]) -> Array:
+    sizes = (1,) * (array.ndim - len(shape)) + shape
+    return lax.dynamic_slice(array, corner, sizes, allow_negative_indices=False).reshape(shape)
+
+
+def _write(array: Array, corner: list[Array], value: Array) -> Array:
+    window = value.reshape((1,) * (array.ndim - value.ndim) + value.shape)
+    return lax.dynamic_update_slice(array, window, corner, allow_negative_indices=False)
+
+
+def _increase(array: Array, corner: list[Array], value: Array) -> Array:
+    return _write(array, corner, _read(array, corner, value.shape) + value)
 
 
 def _corner(array: Array, index: tuple[ArrayLike, ...]) -> list[Array]:
@@ -43,8 +70,13 @@ def _corner(array: Array, index: tuple[ArrayLike, ...]) -> list[Array]:
 
 def when(condition: ArrayLike, function: Callable[[T], T], operand: T) -> T:
     """Apply `function` if `condition` holds. Unlike `lax.cond`, this updates arrays in place."""
-    once = lambda carry: (False, function(carry[1]))  # noqa: E731
-    return lax.while_loop(lambda carry: carry[0], once, (condition, operand))[1]
+
+    def once(carry: tuple[ArrayLike, T]) -> tuple[ArrayLike, T]:
+        return False, function(carry[1])
+
+    return isolated(
+        lambda x: lax.while_loop(lambda carry: carry[0], once, (condition, x))[1], operand
+    )
 
 
 def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
@@ -72,7 +104,7 @@ Edits = dict[str, Put | Add]
 
 
 def sweep(
-    start: Array, stop: Array, visit: Callable[[Array, Arrays], Edits], arrays: Arrays
+    start: ArrayLike, stop: Array, visit: Callable[[Array, Arrays], Edits], arrays: Arrays
 ) -> Arrays:
     """For each index from `start` to `stop`, make the edits that `visit` asks for, in place.
 
@@ -86,6 +118,7 @@ def sweep(
         arrays = edited(arrays, edits)
         return k + 1, visit(k + 1, arrays), arrays
 
+    start = jnp.asarray(start, "int32")
     first = (start, visit(start, arrays), arrays)
     return lax.while_loop(lambda carry: carry[0] < stop, body, first)[2]
 

@@ -1,12 +1,12 @@
 """What `simulate` needs from a model, and the state that it advances."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from pcdyn.core.errors import unknown
 from pcdyn.core.faults import Fault
@@ -67,7 +67,7 @@ class AbstractModel(Component):
         return leaves_by_path(flow)
 
 
-class AbstractStepper(eqx.Module):
+class AbstractStepper(abc.ABC):
     """A stepped model, prepared for one run. Its `carry` is the state in its working layout."""
 
     @abc.abstractmethod
@@ -75,18 +75,22 @@ class AbstractStepper(eqx.Module):
         """The carry that continues `state`, or begins a new run."""
 
     @abc.abstractmethod
-    def sampler(self) -> Callable[[Int[Array, ""], int], PyTree[Array]]:
-        """A function that gives the drives of `count` steps, from step `first`."""
+    def sample(self, first: Int[Array, ""], count: int) -> PyTree[Array]:
+        """The drives of `count` steps, from step `first`."""
+
+    @abc.abstractmethod
+    def blank_log(self) -> dict[str, Array]:
+        """Zeros for all that can be recorded of steps, as opposed to the states between them."""
 
     @abc.abstractmethod
     def step(
-        self, carry: PyTree[Array], drive: PyTree[Array], clock: Int[Array, ""], *, masked: bool
+        self, carry: PyTree[Array], log: dict[str, Array], drive: PyTree[Array], clock: Array
     ) -> tuple[PyTree[Array], dict[str, Array]]:
-        """Flow for one step, then jump. Also gives what can be recorded of the step itself."""
+        """Flow for one step, then jump. Also updates those entries that `log` has."""
 
     @abc.abstractmethod
-    def reset(self, carry: PyTree[Array], when: Callable[..., Any]) -> PyTree[Array]:
-        """Forget all but the weights. ``when(function, operand)`` applies it only if it is time."""
+    def reset(self, carry: PyTree[Array], due: Bool[Array, ""]) -> PyTree[Array]:
+        """Forget all but the weights, if that is `due`."""
 
     @abc.abstractmethod
     def observables(self, carry: PyTree[Array]) -> dict[str, Array]:
@@ -114,6 +118,6 @@ class AbstractSteppedModel(Component):
 
     @abc.abstractmethod
     def stepper(
-        self, inputs: PyTree, dt: float, solver: Any, surrogate: Float[Array, ""] | None
+        self, inputs: PyTree, dt: float, solver: Any, surrogate: Array | None, masked: bool
     ) -> AbstractStepper:
-        """Prepare a run."""
+        """Prepare a run. If `masked`, it must be differentiable in reverse."""

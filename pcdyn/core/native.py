@@ -8,10 +8,12 @@ known list runs the ordinary way, with the same results.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
 import jax.extend.core as jex
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -28,11 +30,13 @@ _SUPPORTED = frozenset(
     population_count pow rem remat2 reshape round rsqrt scan select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze stack
     stop_gradient sub tanh transpose unstack while xor
+    optimization_barrier xla_metadata_value
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = {"dot_general", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 # XLA hands larger reductions to a library.
 LARGEST_REDUCTION = 1024
+_INSIDE = ContextVar("inside native", default=False)
 
 
 def native(function: Callable[..., T], *args: Any) -> T:
@@ -41,32 +45,51 @@ def native(function: Callable[..., T], *args: Any) -> T:
     Under `vmap` the members of the batch run in turn, since loops of different lengths would
     otherwise copy all their arrays at every iteration.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    token = _INSIDE.set(jax.default_backend() == "cpu")
+    try:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    finally:
+        _INSIDE.reset(token)
 
-    def ordinary(constants: list[Any], leaves: list[Any]) -> list[Array]:
+    operands = [*traced.consts, *jax.tree.leaves(args)]
+    filled = [i for i, operand in enumerate(operands) if jnp.size(operand)]
+
+    def ordinary(*given: Any) -> list[Array]:
+        values = dict(zip(filled, given, strict=True))
+        values = [values[i] if i in values else jnp.zeros_like(x) for i, x in enumerate(operands)]
+        constants, leaves = values[: len(traced.consts)], values[len(traced.consts) :]
         return jex.jaxpr_as_fun(jex.ClosedJaxpr(traced.jaxpr, constants))(*leaves)
 
-    # XLA aborts on a marked call with an argument that it has optimised away. The inner call uses
-    # every argument.
-    marked = _separate(_separate(ordinary), xla_cpu_small_call="true")
+    def marked(*given: Any) -> list[Array]:
+        # JAX 0.10 aborts on a marked call with an argument that it has optimised away. So none is
+        # empty, the barrier hides those that are constant, and the inner call uses them all.
+        call = _separate(_separate(ordinary), xla_cpu_small_call="true")
+        return call(*lax.optimization_barrier(given))
 
-    @sequential_vmap
-    def call(*operands: Any) -> list[Array]:
-        if _is_supported(traced.jaxpr):
-            return lax.platform_dependent(*operands, cpu=marked, default=ordinary)
-        return ordinary(*operands)
-
-    outputs = call(list(traced.consts), jax.tree.leaves(args))
+    fused = jax.default_backend() == "cpu" and _is_supported(traced.jaxpr)
+    outputs = sequential_vmap(marked if fused else ordinary)(*(operands[i] for i in filled))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def isolated(function: Callable[..., T], *args: Any) -> T:
+    """Call `function(*args)`. Inside `native`, XLA neither fuses it with nor sees it beside others.
+
+    Fusion would repeat the work for each consumer. And JAX 0.12 gives up on a native function if
+    two independent kernels in it, side by side, each have large arrays among their arguments.
+    """
+    return _separate(function)(*args) if _INSIDE.get() else function(*args)
 
 
 def _separate(function: Callable[..., T], **attributes: str) -> Callable[..., T]:
     """`function` as a call that XLA does not inline, with further attributes."""
 
     def call(*args: Any) -> T:
-        # The barrier makes the call the producer of every output, so that only it is marked.
-        outputs = jax.jit(lambda *args: lax.optimization_barrier(function(*args)))(*args)
-        return set_xla_metadata(outputs, inlineable="false", **attributes)
+        # The barrier makes the call the producer of every output, so that only it is marked. The
+        # spare output keeps JAX 0.10 from splitting a lone result across threads, which it cannot.
+        outputs = jax.jit(lambda *args: lax.optimization_barrier((function(*args), False)))(*args)
+        return lax.optimization_barrier(
+            set_xla_metadata(outputs, inlineable="false", **attributes)
+        )[0]
 
     return call
 

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from pcdyn.core.in_place import get, when
+from pcdyn.core.in_place import get
 from pcdyn.core.model import AbstractStepper
 from pcdyn.core.native import native
 from pcdyn.core.paths import select
@@ -25,7 +24,6 @@ from pcdyn.core.result import check_size
 
 T = TypeVar("T")
 Rows = dict[str, Array]
-Run = tuple[AbstractStepper, PyTree[Array], Int[Array, ""]]
 
 # The drives of a block should stay in the processor's cache.
 _BLOCK_BYTES = 2**18
@@ -57,37 +55,16 @@ class Plan:
     def rows(self) -> int:
         return math.ceil(self.steps / self.stride)
 
-    @staticmethod
-    def is_summed(path: str) -> bool:
-        """Whether a row holds a sum over its steps, and not the value at the last."""
-        return path.endswith(".spikes")
 
-
-@eqx.filter_custom_jvp
-def advance(run: Run, *, plan: Plan) -> tuple[PyTree[Array], Rows]:
+def advance(
+    stepper: AbstractStepper, carry: PyTree[Array], first: Int[Array, ""], plan: Plan
+) -> tuple[PyTree[Array], Rows]:
     """Run a stepper from a carry and a step number. Gives the last carry and the recordings."""
-    return _loop(run, plan)
-
-
-@advance.def_jvp
-def _differentiate(primals: tuple[Run], tangents: tuple[Run], *, plan: Plan) -> Any:
-    # Loops whose length depends on the spikes cannot be reversed.
-    masked = dataclasses.replace(plan, masked=True)
-    return eqx.filter_jvp(lambda run: _loop(run, masked), primals, tangents)
-
-
-def _loop(run: Run, plan: Plan) -> tuple[PyTree[Array], Rows]:
-    stepper, carry, first = run
-    sample = stepper.sampler()
-    step = partial(stepper.step, masked=plan.masked)
-
-    drive = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], sample(first, 1)))
-    of_steps = jax.eval_shape(lambda *xs: stepper.step(*xs, masked=True)[1], carry, drive, first)
-    of_states = jax.eval_shape(stepper.observables, carry)
-    available = of_steps | of_states
+    drive = jax.eval_shape(lambda: stepper.sample(first, 1))
+    available = stepper.blank_log() | stepper.observables(carry)
     paths = select(plan.record, available, "recording")
     check_size(plan.rows, {path: available[path] for path in paths})
-    blank = {path: jnp.zeros_like(of_steps[path]) for path in paths if path in of_steps}
+    blank = {path: zeros for path, zeros in stepper.blank_log().items() if path in paths}
 
     longest = _LONGEST_MASKED_BLOCK if plan.masked else _LONGEST_BLOCK
     drive_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(drive))
@@ -96,38 +73,36 @@ def _loop(run: Run, plan: Plan) -> tuple[PyTree[Array], Rows]:
     rows_per_block = min(max(longest // plan.stride, 1), plan.rows)
     stretch = math.ceil(plan.stride / blocks_per_row)
 
-    def observe(carry: PyTree[Array], seen: Rows) -> Rows:
-        values = stepper.observables(carry) | seen
+    def observe(carry: PyTree[Array], log: Rows) -> Rows:
+        values = stepper.observables(carry) | log
         return {path: values[path] for path in paths}
 
-    def run_stretch(
-        carry: T, seen: Rows, drives: Any, at: Array, clock: Array, count: Array
-    ) -> Any:
+    def run_stretch(carry: T, log: Rows, drives: Any, at: Array, clock: Array, count: Array) -> Any:
         def one_step(k: Array, both: tuple[Any, Rows]) -> tuple[Any, Rows]:
-            carry, seen = both
+            carry, log = both
             if plan.period is not None:
-                is_time = (lax.rem(clock + k, jnp.int32(plan.period)) == 0) & (clock + k > 0)
-                carry = stepper.reset(carry, partial(_when(plan.masked), is_time))
-            drive = jax.tree.map(lambda x: get(x, at + k), drives)
-            carry, new = step(carry, drive, clock + k)
-            return carry, {p: seen[p] + new[p] if plan.is_summed(p) else new[p] for p in seen}
+                due = (lax.rem(clock + k, jnp.int32(plan.period)) == 0) & (clock + k > 0)
+                carry = stepper.reset(carry, due)
+            return stepper.step(
+                carry, log, jax.tree.map(lambda x: get(x, at + k), drives), clock + k
+            )
 
         if not plan.masked:
-            return lax.fori_loop(jnp.int32(0), count, one_step, (carry, seen))
+            return lax.fori_loop(jnp.int32(0), count, one_step, (carry, log))
 
         def if_due(both: Any, k: Array) -> tuple[Any, None]:
             return lax.cond(k < count, one_step, lambda _, both: both, k, both), None
 
-        return lax.scan(if_due, (carry, seen), jnp.arange(stretch, dtype="int32"))[0]
+        return lax.scan(if_due, (carry, log), jnp.arange(stretch, dtype="int32"))[0]
 
-    def run_block(carry: T, seen: Rows, start: Array, stop: Array, drives: Any) -> Any:
+    def run_block(carry: T, log: Rows, start: Array, stop: Array, drives: Any) -> Any:
         def row(both: Any, at: Array) -> Any:
             count = jnp.clip(stop - start - at, 0, stretch)
             fresh = both[1] if blocks_per_row > 1 else blank
             both = run_stretch(both[0], fresh, drives, at, first + start + at, count)
             return both, observe(*both) if blocks_per_row == 1 else None
 
-        return lax.scan(row, (carry, seen), stretch * jnp.arange(rows_per_block, dtype="int32"))
+        return lax.scan(row, (carry, log), stretch * jnp.arange(rows_per_block, dtype="int32"))
 
     def page(carry: T, index: Array) -> tuple[T, Rows]:
         start = jnp.minimum(index, plan.rows // rows_per_block + 1) * (rows_per_block * plan.stride)
@@ -135,7 +110,12 @@ def _loop(run: Run, plan: Plan) -> tuple[PyTree[Array], Rows]:
 
         def block(both: Any, number: Array) -> Any:
             begin = start + number * stretch
-            arguments = (*both, begin, stop, sample(first + begin, rows_per_block * stretch))
+            arguments = (
+                *both,
+                begin,
+                stop,
+                stepper.sample(first + begin, rows_per_block * stretch),
+            )
             return run_block(*arguments) if plan.masked else native(run_block, *arguments)
 
         if blocks_per_row == 1:
@@ -150,10 +130,6 @@ def _loop(run: Run, plan: Plan) -> tuple[PyTree[Array], Rows]:
     if plan.initial_sample:
         rows = {p: jnp.concatenate([x[None], rows[p]]) for p, x in observe(carry, blank).items()}
     return end, rows
-
-
-def _when(masked: bool) -> Callable[..., Any]:
-    return (lambda due, f, x: lax.cond(due, f, lambda x: x, x)) if masked else when
 
 
 def _scan(function: Callable[[T, Array], tuple[T, Any]], carry: T, length: int) -> tuple[T, Any]:

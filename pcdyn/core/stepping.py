@@ -1,6 +1,8 @@
 """`simulate` for models that take fixed steps: reading the arguments, and returning the result."""
 
+import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import diffrax
@@ -18,6 +20,8 @@ from pcdyn.core.result import Result
 from pcdyn.core.step_loop import Plan, advance
 
 MAX_STEPS = 2_000_000_000
+Run = tuple[AbstractSteppedModel, Any, State | None, Array | None]
+Outcome = tuple[dict[str, Array], State, Diagnosis]
 
 
 def integrate(
@@ -98,26 +102,43 @@ def _run(
     solver: diffrax.AbstractSolver,
     dt: float,
     plan: Plan,
-) -> tuple[dict[str, Array], State, Diagnosis]:
-    stepper = model.stepper(inputs, dt, solver, surrogate)
-    first = jnp.int32(0) if state is None else state.clock
-    carry, recordings = advance((stepper, stepper.start(state), first), plan=plan)
+) -> Outcome:
+    run = (model, inputs, state, surrogate)
+    recordings, end, diagnosis = _solve(run, solver=solver, dt=dt, plan=plan)
     if rows is not None:
         recordings = {path: _pick(path, x, rows) for path, x in recordings.items()}
+    return recordings, end, jax.lax.stop_gradient(diagnosis)
+
+
+def _steps(run: Run, *, solver: diffrax.AbstractSolver, dt: float, plan: Plan) -> Outcome:
+    model, inputs, state, surrogate = run
+    stepper = model.stepper(inputs, dt, solver, surrogate, plan.masked)
+    first = jnp.int32(0) if state is None else state.clock
+    carry, recordings = advance(stepper, stepper.start(state), first, plan)
     recordings = {path: stepper.publish(path, x) for path, x in recordings.items()}
     end = stepper.finish(carry, first + plan.steps, state)
 
     faults = domain_faults(model) + domain_faults(inputs, "The input's ")
     faults += stepper.faults(carry, first * dt, end.clock * dt)
-    for path, value in (end.variables() | recordings).items():
+    for path, value in [*end.variables().items(), *recordings.items()]:
         remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
         faults.append(Fault(~jnp.isfinite(value), f"{path} became NaN or infinite", remedy))
     return recordings, end, diagnose(faults)
 
 
+_solve = eqx.filter_custom_jvp(_steps)
+
+
+@_solve.def_jvp
+def _differentiate(primals: tuple[Run], tangents: tuple[Run], *, plan: Plan, **options: Any) -> Any:
+    # Loops whose length depends on the spikes cannot be reversed.
+    masked = dataclasses.replace(plan, masked=True)
+    return eqx.filter_jvp(partial(_steps, plan=masked, **options), primals, tangents)
+
+
 def _pick(path: str, recording: Array, rows: Array) -> Array:
     """Keep some rows. Spikes in the rows between go to the next that is kept."""
-    if not Plan.is_summed(path):
+    if not path.endswith(".spikes"):
         return recording[rows]
     owner = jnp.searchsorted(rows, jnp.arange(len(recording)))
     return jax.ops.segment_sum(recording, owner, len(rows), indices_are_sorted=True)

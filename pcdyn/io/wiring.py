@@ -43,7 +43,7 @@ def build_wiring(
             raise ValueError("a synapse lies outside its populations")
         return values
 
-    if max(sizes) > MAX_NEURONS or sizes[1] % width or (np.diff(source) < 0).any():
+    if max(sizes) > MAX_NEURONS or sizes[1] % width:
         raise ValueError("a projection's rows do not fit its populations")
     return Wiring.build(
         indices(source, sizes[0]),

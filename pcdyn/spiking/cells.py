@@ -3,11 +3,10 @@
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
@@ -23,121 +22,90 @@ def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Arrays, dt: fl
     return solver.step(term, *span, flow, None, solver.init(term, *span, flow, None), True)[0]
 
 
-class Cells(eqx.Module):
+class Cells:
     """Neurons with flat parameters, and what their step needs computed once.
 
-    Their variables are a dictionary: the neuron's own, "refractory_steps" if it has a refractory
-    period, and the "lowest" potential so far and its step if low potentials are unstable.
+    Their variables are a dictionary. Besides the neuron's own, it may have:
 
-    Attributes:
-        exactness: For each leaking variable, the factor on its rate that makes an Euler step
-            land on exp(−dt/τ) and not on 1 − dt/τ.
+    - "refractory_until": the first step in which each neuron may move again.
+    - "unstable_v" and "unstable_step": where and when a neuron first fell into instability.
     """
 
-    neuron: AbstractNeuron
-    exactness: Arrays
-    solver: diffrax.AbstractSolver
-    surrogate: Float[Array, ""] | None
-    dt: float = eqx.field(static=True)
-
-    def __init__(
-        self,
-        neuron: AbstractNeuron,
-        dt: float,
-        solver: diffrax.AbstractSolver,
-        surrogate: Float[Array, ""] | None,
-    ) -> None:
+    def __init__(self, neuron: AbstractNeuron, dt: float, solver: diffrax.AbstractSolver) -> None:
         self.neuron = neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, neuron)
-        self.dt, self.solver, self.surrogate = dt, solver, surrogate
+        self.dt, self.solver = dt, solver
+        self.names = tuple(neuron.initial_flow())
+        if "v" not in self.names:
+            raise InputError(f'{type(neuron).__name__} needs a membrane potential named "v".')
+        self.refractory_steps = whole_steps(neuron.refractory, dt, "refractory")
+        self.limit = neuron.stable_above(dt)
+        # These factors on the rates make an Euler step land on exp(−dt/τ), not on 1 − dt/τ.
         leaks = neuron.time_constants() if isinstance(solver, diffrax.Euler) else {}
         self.exactness = {name: -jnp.expm1(-dt / tau) * tau / dt for name, tau in leaks.items()}
-        if "v" not in neuron.initial_flow():
-            raise InputError(f'{type(neuron).__name__} needs a membrane potential named "v".')
-
-    @property
-    def refractory_steps(self) -> int:
-        return whole_steps(self.neuron.refractory, self.dt, "refractory")
 
     def at_rest(self) -> Arrays:
-        """The variables that a reset restores."""
+        """The variables that a reset of the circuit restores."""
         values = self._full(self.neuron.initial_flow())
         if self.refractory_steps:
-            values["refractory_steps"] = jnp.zeros(self.neuron.size, "int32")
+            values["refractory_until"] = jnp.zeros(self.neuron.size, "int32")
         return values
 
     def watch(self) -> Arrays:
         """The variables that look out for instability."""
-        if self.neuron.stable_above(self.dt) is None:
-            return {}
-        size = self.neuron.size
-        return {"lowest": jnp.full(size, jnp.inf, float), "lowest_step": jnp.zeros(size, "int32")}
+        unseen = {"unstable_v": jnp.zeros(()), "unstable_step": jnp.int32(-1)}
+        return {} if self.limit is None else unseen
 
-    def step(
-        self, values: Arrays, current: PerNeuron, inbox: Arrays, clock: Int[Array, ""]
-    ) -> tuple[Arrays, Float[Array, " neurons"]]:
-        """Integrate, take voltage jumps, spike and reset. Gives the variables and the spikes."""
-        neuron = self.neuron
+    def integrate(self, values: Arrays, current: PerNeuron, inbox: Arrays, clock: Array) -> Arrays:
+        """The neuron's own variables after one step and its voltage jumps, before any spike."""
 
         def field(flow: Arrays) -> Arrays:
-            rates = self._full(neuron.vector_field(flow, current))
+            rates = self._full(self.neuron.vector_field(flow, current))
             return rates | {name: rates[name] * x for name, x in self.exactness.items()}
 
-        flow = {name: values[name] for name in neuron.initial_flow()}
-        flow = solver_step(self.solver, field, flow, self.dt)
-        flow = self._full(neuron.receive(flow, inbox["jump"], inbox["events"]))
-        held = {}
+        flow = solver_step(self.solver, field, self.flow(values), self.dt)
+        flow = self._full(self.neuron.receive(flow, inbox["jump"], inbox["events"]))
         if self.refractory_steps:
-            waiting = values["refractory_steps"] > 0
-            flow["v"] = jnp.where(waiting, values["v"], flow["v"])
-        excess = neuron.above_threshold(flow)
+            flow["v"] = jnp.where(clock < values["refractory_until"], values["v"], flow["v"])
+        return flow
+
+    def flow(self, values: Arrays) -> Arrays:
+        """The neuron's own variables."""
+        return {name: values[name] for name in self.names}
+
+    def on_spike(self, neuron: AbstractNeuron, flow: Arrays, clock: Array) -> Flow:
+        """The variables that a spike changes. `neuron` and `flow` hold all the cells, or one."""
+        changed = dict(neuron.reset(flow))
+        for name in changed.keys() - flow.keys():
+            raise unknown("variable in the neuron's reset", name, flow)
         if self.refractory_steps:
-            excess = jnp.where(waiting, -jnp.inf, excess)  # pyright: ignore[reportPossiblyUnboundVariable]
-            left = jnp.maximum(values["refractory_steps"] - 1, 0)
-            held["refractory_steps"] = jnp.where(excess >= 0, self.refractory_steps, left)
-        if "lowest" in values:
-            v = lax.stop_gradient(flow["v"])
-            lower = v < values["lowest"]
-            held["lowest"] = jnp.where(lower, v, values["lowest"])
-            held["lowest_step"] = jnp.where(lower, clock, values["lowest_step"])
-        for name, value in self._full(neuron.reset(flow)).items():
-            if name not in flow:
-                raise unknown("variable in the neuron's reset", name, flow)
-            flow[name] = jnp.where(excess >= 0, value, flow[name])
-        spikes = (excess >= 0).astype(float)
-        if self.surrogate is not None:
-            spikes = _with_surrogate(spikes, excess / self.surrogate)
-        return flow | held, spikes
+            changed["refractory_until"] = clock + 1 + self.refractory_steps
+        return changed
+
+    def watched(self, values: Arrays, v: Float[Array, ""], clock: Array) -> Arrays:
+        """The variables of `watch`, after seeing the potential `v`."""
+        if self.limit is None:
+            return {}
+        first = (v < self.limit) & (values["unstable_step"] < 0)
+        return {
+            "unstable_v": jnp.where(first, lax.stop_gradient(v), values["unstable_v"]),
+            "unstable_step": jnp.where(first, clock, values["unstable_step"]),
+        }
 
     def faults(self, name: str, values: Arrays) -> list[Fault]:
         """Whether any neuron went where its steps are unstable."""
-        if (limit := self.neuron.stable_above(self.dt)) is None:
+        if self.limit is None:
             return []
-        worst = values["lowest"].argmin()
         return [
             Fault(
-                values["lowest"][worst] < limit,
-                f'Population "{name}" fell below {limit:g} mV, where steps of dt = {self.dt:g} ms '
-                "are unstable and make false spikes",
+                values["unstable_step"] >= 0,
+                f'Population "{name}" fell below {self.limit:g} mV, where steps of '
+                f"dt = {self.dt:g} ms are unstable and make false spikes",
                 "Set v_floor=-85, or use a smaller dt.",
                 "it reached {:.0f} mV at {:g} ms",
-                (values["lowest"][worst], (values["lowest_step"][worst] + 1) * self.dt),
+                (values["unstable_v"], (values["unstable_step"] + 1) * self.dt),
             )
         ]
 
     def _full(self, flow: Flow) -> Arrays:
         size = (self.neuron.size,)
         return {name: jnp.broadcast_to(jnp.asarray(x, float), size) for name, x in flow.items()}
-
-
-@jax.custom_jvp
-def _with_surrogate(spikes: Array, excess: Array) -> Array:
-    return spikes
-
-
-@_with_surrogate.defjvp
-def _fast_sigmoid(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    # The slope of Zenke and Ganguli (2018), scaled so that it integrates to one spike.
-    spikes, excess = primals
-    return spikes, tangents[1] / (2 * (1 + abs(excess)) ** 2)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -13,11 +14,13 @@ from pcdyn.core.events import AbstractEventInput
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.paths import select
+from pcdyn.spiking.carry import named
 from pcdyn.spiking.masked import normalised
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Projection, Synapses
 from pcdyn.spiking.stepper import CircuitStepper
+from pcdyn.spiking.wiring import Wiring
 
 Part = AbstractPopulation | AbstractModulator | Synapses | Thinning
 _LARGEST_DENSE = 500_000_000
@@ -69,12 +72,8 @@ class Circuit(AbstractSteppedModel):
 
     def normalised(self) -> "Circuit":
         """A copy whose first weights are rescaled to their incoming or outgoing totals."""
-        changes = {}
-        for name, synapses in self._projections().items():
-            layout, everyone = synapses.wiring.weights, jnp.ones(synapses.wiring.n_targets, bool)
-            rows = normalised(synapses, layout.pack(synapses.weight), everyone)
-            changes[name] = {"weight": layout.unpack(rows)}
-        return self._changed(changes)
+        weights = _normalised_weights(self._projections())
+        return self._changed({name: {"weight": weight} for name, weight in weights.items()})
 
     def thinned(self, population: str, keep: ArrayLike, seed: int = 0) -> "Circuit":
         """A copy that keeps each spike of a population with probability `keep`.
@@ -98,9 +97,7 @@ class Circuit(AbstractSteppedModel):
                 f'A dense matrix of shape {shape} is too large. Use state["{name}.weight"] with '
                 f'circuit.synapses("{name}").'
             )
-        each = wiring.synapses.unpack(wiring.spread(wiring.weights.pack(self._weight(name, state))))
-        sources, targets = wiring.pairs()
-        return jnp.zeros(shape).at[targets, sources].set(each)
+        return _dense(self._weight(name, state), wiring)
 
     def kernels(
         self, name: str, state: State | None = None
@@ -112,38 +109,34 @@ class Circuit(AbstractSteppedModel):
         return wiring.kernels.pack(self._weight(name, state)).T.reshape(-1, *wiring.kernel_shape)
 
     def as_inputs(self, inputs: Any) -> dict[str, AbstractInput]:
-        populations = _named(self.parts, AbstractPopulation)
+        populations = named(self.parts, AbstractPopulation)
         if not isinstance(inputs, Mapping):
             inputs = {} if inputs is None else {next(iter(populations)): inputs}
-        checked = {name: as_input(None) for name in _named(self.parts, SpikeSource)}
-        for name, given in inputs.items():
-            if name not in populations:
-                raise unknown("population", name, populations)
-            checked[name] = given = as_input(given)
-            events = getattr(given, "onsets", given)
-            if isinstance(given, AbstractEventInput) != isinstance(populations[name], SpikeSource):
+        checked = {name: as_input(given) for name, given in inputs.items()}
+        for name, given in checked.items():
+            population = _find(self.parts, name, AbstractPopulation, "population")
+            if isinstance(given, AbstractEventInput) != isinstance(population, SpikeSource):
                 raise InputError(
                     f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events or '
                     "Poisson, and neurons take currents, such as Step or Pulses(Events(...))."
                 )
-            if isinstance(events, AbstractEventInput) and events.size != populations[name].size:
-                if events is given or events.size > 1:
-                    raise InputError(
-                        f'The input to "{name}" has {events.size} channels, but the population has '
-                        f"{populations[name].size} units. Set the input's size to match."
-                    )
+            if isinstance(given, AbstractEventInput) and given.size != population.size:
+                raise InputError(
+                    f'The input to "{name}" has {given.size} channels, but the population has '
+                    f"{population.size} units. Give the input size={population.size}."
+                )
         return checked
 
     def stepper(
-        self, inputs: Any, dt: float, solver: Any, surrogate: Float[Array, ""] | None
+        self, inputs: Any, dt: float, solver: Any, surrogate: Array | None, masked: bool
     ) -> CircuitStepper:
-        return CircuitStepper(self.parts, inputs, dt, solver, surrogate)
+        return CircuitStepper(self.parts, inputs, dt, solver, surrogate, masked)
 
     def __repr__(self) -> str:
         return "\n".join(["Circuit", *(f"  {n}: {_describe(x)}" for n, x in self.parts.items())])
 
     def _projections(self, patterns: tuple[str, ...] = ()) -> dict[str, Synapses]:
-        known = _named(self.parts, Synapses)
+        known = named(self.parts, Synapses)
         return {name: known[name] for name in select(patterns or known, known, "projection")}
 
     def _projection(self, name: str) -> Synapses:
@@ -164,13 +157,25 @@ class Circuit(AbstractSteppedModel):
         return Circuit(**self.parts | changed)
 
 
-def _named(parts: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    return {name: part for name, part in parts.items() if isinstance(part, kind)}
+@jax.jit
+def _normalised_weights(projections: dict[str, Synapses]) -> dict[str, Array]:
+    weights = {}
+    for name, synapses in projections.items():
+        layout, everyone = synapses.wiring.weights, jnp.ones(synapses.wiring.n_targets, bool)
+        weights[name] = layout.unpack(normalised(synapses, layout.pack(synapses.weight), everyone))
+    return weights
+
+
+@jax.jit
+def _dense(weight: Float[Array, " weights"], wiring: Wiring) -> Float[Array, "targets sources"]:
+    each = wiring.synapses.unpack(wiring.spread(wiring.weights.pack(weight)))
+    sources, targets = wiring.pairs()
+    return jnp.zeros((wiring.n_targets, wiring.n_sources)).at[targets, sources].set(each)
 
 
 def _find(parts: Mapping[str, Any], name: str, kind: type, label: str) -> Any:
     if not isinstance(parts.get(name), kind):
-        raise unknown(label, name, _named(parts, kind))
+        raise unknown(label, name, named(parts, kind))
     return parts[name]
 
 

@@ -204,7 +204,7 @@ class ReceptiveField(AbstractConnectivity):
         sources = (place[:, None] * channels + np.arange(channels)).ravel()
         kernel_rows = (offset[:, None] * channels + np.arange(channels)).ravel()
         blocks = np.repeat(block, channels)
-        order = np.lexsort((blocks, sources))
+        order = np.lexsort((sources, blocks))
         sources, blocks, kernel_rows = sources[order], blocks[order], kernel_rows[order]
 
         position = None

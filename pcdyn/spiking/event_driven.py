@@ -5,60 +5,44 @@ Nothing has a fixed capacity, so nothing can overflow.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from pcdyn.core.in_place import Add, Arrays, Edits, Put, add, edited, get, put, sweep, total, when
+from pcdyn.core.native import isolated
+from pcdyn.spiking.cells import Cells
 from pcdyn.spiking.link import Link, Moment, Reaction, scale_to
-from pcdyn.spiking.spike_list import Index, Spikes, gather
-from pcdyn.spiking.wiring import Wiring
+from pcdyn.spiking.place import Place, incoming, outgoing
+from pcdyn.spiking.spike_list import History, Index, Spikes
 
-__all__ = ["gather", "on_post", "on_pre", "raise_traces"]
-
-
-class _Place(NamedTuple):
-    """A whole row of synapses, or one of them, as indices into each kind of array."""
-
-    shape: tuple[int, ...]
-    source: Index
-    target: Index
-    synapse: tuple[Index, Index]
-    weight: tuple[Index, Index]
-
-    @classmethod
-    def of_row(cls, wiring: Wiring, row: Index, source: Index) -> "_Place":
-        first = get(wiring.block, row) * wiring.width
-        shape = () if wiring.width == 1 else (wiring.width,)
-        return cls(shape, source, first, *_indices(wiring, row, jnp.int32(0)))
-
-    @classmethod
-    def onto(cls, wiring: Wiring, k: Index, target: Index) -> "_Place":
-        """The synapse onto `target` in the row at `k` of the rows sorted by block."""
-        row, lane = get(wiring.block_rows, k), lax.rem(target, jnp.int32(wiring.width))
-        return cls((), get(wiring.source, row), target, *_indices(wiring, row, lane))
-
-    def read_weight(self, arrays: Arrays) -> Array:
-        return get(arrays["weight"], *self.weight, shape=self.shape)
-
-    def exists(self, wiring: Wiring) -> Array | None:
-        present = wiring.synapses.present
-        return None if present is None else get(present, *self.synapse, shape=self.shape)
+__all__ = ["History", "fire", "on_post", "on_pre", "raise_traces", "when"]
 
 
-def _indices(wiring: Wiring, row: Index, lane: Index) -> tuple[tuple[Index, Index], ...]:
-    return (row, lane), (row if wiring.kernel_row is None else get(wiring.kernel_row, row), lane)
+def fire(
+    cells: Cells, values: Arrays, history: History, clock: Array, surrogate: Any, event: Any
+) -> tuple[Arrays, History]:
+    """Find the neurons that are above threshold, list them after `event`, and reset them."""
+    flow = cells.flow(values)
+    fired = cells.neuron.above_threshold(flow) >= 0
+    # Listing unstable neurons too spares a pass over all of them. Such a run fails anyway.
+    if cells.limit is not None:
+        fired |= flow["v"] < cells.limit
+    history = history.with_step(clock, fired, event)
+    spikes = history.at(clock)
 
+    def reset(k: Index, values: Arrays) -> Edits:
+        i = spikes.neuron(k)
+        neuron, flow = jax.tree.map(lambda x: _own(x, i), (cells.neuron, cells.flow(values)))
+        changed = cells.on_spike(neuron, flow, clock)
+        edits: Edits = {name: Put(jnp.asarray(x), (i,)) for name, x in changed.items()}
+        return edits | {name: Put(x) for name, x in cells.watched(values, flow["v"], clock).items()}
 
-def _outgoing(wiring: Wiring, source: Index) -> tuple[Index, Index]:
-    return get(wiring.source_starts, source), get(wiring.source_starts, source + 1)
-
-
-def _incoming(wiring: Wiring, target: Index) -> tuple[Index, Index]:
-    block = lax.div(target, jnp.int32(wiring.width))
-    return get(wiring.block_starts, block), get(wiring.block_starts, block + 1)
+    return when(spikes.length > 0, partial(sweep, 0, spikes.length, reset), values), history
 
 
 def raise_traces(values: Arrays, nearest: dict[str, bool], spikes: Spikes) -> Arrays:
@@ -70,6 +54,8 @@ def raise_traces(values: Arrays, nearest: dict[str, bool], spikes: Spikes) -> Ar
             for name, trace in traces.items()
         }
 
+    if not nearest:
+        return values
     return values | spikes.for_each(rise, {name: values[name] for name in nearest})
 
 
@@ -78,30 +64,27 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
     wiring, rule = link.wiring, link.rule
 
     def from_source(source: Index, count: Array, arrays: Arrays) -> Arrays:
-        def visit(row: Index, arrays: Arrays) -> Edits:
-            place = _Place.of_row(wiring, row, source)
-            delivered, edits = count * place.read_weight(arrays), {}
+        def visit(k: Index, arrays: Arrays) -> Edits:
+            place = Place.leaving(wiring, source, k)
+            delivered, edits = count * place.at_weight(arrays["weight"]), {}
             if rule is not None:
                 edits, moved = _react(link, rule.on_pre, place, arrays, count, moment)
                 delivered += moved
             if link.is_current:
                 return edits | {"current": Add(delivered, (place.target,))}
-            exists = place.exists(wiring)
-            events = jnp.broadcast_to(count, place.shape) if exists is None else count * exists
-            jump = link.synapses.sign * delivered
-            return edits | {
-                "jump": Add(jump, (place.target,)),
-                "events": Add(events, (place.target,)),
-            }
+            edits["jump"] = Add(link.synapses.sign * delivered, (place.target,))
+            edits["events"] = Add(place.only(jnp.full(place.shape, count)), (place.target,))
+            return edits
 
         if rule is None:
-            deliver = lambda row, arrays: edited(arrays, visit(row, arrays))  # noqa: E731
-            return lax.fori_loop(*_outgoing(wiring, source), deliver, arrays)
-        return sweep(*_outgoing(wiring, source), visit, arrays)
+            return lax.fori_loop(
+                *outgoing(wiring, source), lambda k, xs: edited(xs, visit(k, xs)), arrays
+            )
+        return sweep(*outgoing(wiring, source), visit, arrays)
 
     values = spikes.for_each(from_source, values)
     if rule is not None and wiring.kernels is not None and link.changes_weights(rule.on_pre):
-        values = when(spikes.length > 0, lambda values: _commit_kernels(link, values, None), values)
+        values = when(spikes.length > 0, partial(_commit_kernels, link, None), values)
     return values
 
 
@@ -111,44 +94,45 @@ def on_post(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Array
     assert rule is not None
 
     def onto_target(target: Index, count: Array, arrays: Arrays) -> Arrays:
-        def learn(k: Index, arrays: Arrays) -> Edits:
-            place = _Place.onto(wiring, k, target)
-            edits, moved = _react(link, rule.on_post, place, arrays, count, moment)
-            weight = edits["weight"].value if "weight" in edits else place.read_weight(arrays)
-            return edits | {"sum": Add(weight), "moved": Add(moved)}
+        windows, column = incoming(wiring, target)
 
-        span = _incoming(wiring, target)
-        arrays = sweep(*span, learn, arrays | {"sum": jnp.zeros(()), "moved": jnp.zeros(())})
+        def learn(k: Index, arrays: Arrays) -> Edits:
+            place = column(k)
+            edits, moved = _react(link, rule.on_post, place, arrays, count, moment)
+            weight = (
+                edits["weight"].value if "weight" in edits else place.at_weight(arrays["weight"])
+            )
+            return edits | {"sum": Add(place.only(weight).sum()), "moved": Add(moved.sum())}
+
+        def rescale(scale: Array, k: Index, arrays: Arrays) -> Edits:
+            edit, moved = _rewrite(link, column(k), arrays, lambda weight: weight * scale)
+            return {"weight": edit, "moved": Add(moved.sum())}
+
+        arrays = sweep(0, windows, learn, arrays | {"sum": jnp.zeros(()), "moved": jnp.zeros(())})
         if synapses.incoming_total is not None and wiring.kernels is None:
             scale = scale_to(_own(synapses.incoming_total, target), arrays["sum"])
-
-            def rescale(k: Index, arrays: Arrays) -> Edits:
-                place = _Place.onto(wiring, k, target)
-                edit, moved = _rewrite(link, place, arrays, lambda weight: weight * scale)
-                return {"weight": edit, "moved": Add(moved)}
-
-            arrays = sweep(*span, rescale, arrays)
+            arrays = sweep(0, windows, partial(rescale, scale), arrays)
         if link.is_current:
             arrays["current"] = add(arrays["current"], arrays["moved"], target)
         return {name: arrays[name] for name in values}
 
     values = spikes.for_each(onto_target, values)
     if wiring.kernels is not None:
-        return when(spikes.length > 0, lambda values: _commit_kernels(link, values, spikes), values)
+        return when(spikes.length > 0, partial(_commit_kernels, link, spikes), values)
     if synapses.outgoing_total is not None:
         return spikes.for_each(lambda target, _, xs: _normalise_sources(link, target, xs), values)
     return values
 
 
 def _react(
-    link: Link, method: Reaction, place: _Place, arrays: Arrays, count: Array, moment: Moment
+    link: Link, method: Reaction, place: Place, arrays: Arrays, count: Array, moment: Moment
 ) -> tuple[Edits, Array]:
     """The edits that the rule makes at one place, and what they add to the targets' currents."""
-    seen = {name: get(arrays[name], *place.synapse, shape=place.shape) for name in link.variables}
-    seen |= {name: get(arrays[name], place.source) for name in link.pre_traces}
-    seen |= {name: get(arrays[name], place.target, shape=place.shape) for name in link.post_traces}
-    seen |= {"weight": place.read_weight(arrays), "count": count}
-    change, variables = link.react(method, seen, moment, place.exists(link.wiring))
+    seen = {name: place.at_synapse(arrays[name]) for name in link.variables}
+    seen |= {name: place.at_source(arrays[name]) for name in link.pre_traces}
+    seen |= {name: place.at_target(arrays[name]) for name in link.post_traces}
+    seen |= {"weight": place.at_weight(arrays["weight"]), "count": count}
+    change, variables = link.react(method, seen, moment, place.exists)
     edits: Edits = {name: Put(value, place.synapse) for name, value in variables.items()}
     moved = jnp.zeros(place.shape)
     if change is not None and link.wiring.kernels is not None:
@@ -159,62 +143,67 @@ def _react(
 
 
 def _rewrite(
-    link: Link, place: _Place, arrays: Arrays, function: Callable[[Array], Array]
+    link: Link, place: Place, arrays: Arrays, function: Callable[[Array], Array]
 ) -> tuple[Put, Array]:
     """The edit that maps the weights at one place, and what it adds to the targets' currents."""
-    old = place.read_weight(arrays)
-    new = function(old)
+    old = place.at_weight(arrays["weight"])
+    new = place.only(function(old), old)
     if not link.is_current:
         return Put(new, place.weight), jnp.zeros(place.shape)
-    return Put(new, place.weight), (new - old) * get(arrays["activation"], place.source)
+    return Put(new, place.weight), (new - old) * place.at_source(arrays["activation"])
 
 
-def _own(totals: Array, neuron: Index) -> Array:
-    return get(totals, neuron) if totals.ndim else totals
+def _own(values: Array, neuron: Index) -> Array:
+    """A neuron's value, from one number for all or an array with one for each."""
+    return get(values, neuron) if jnp.ndim(values) else values
 
 
 def _normalise_sources(link: Link, target: Index, arrays: Arrays) -> Arrays:
     """Restore the outgoing total of each of a target's sources."""
     wiring, totals = link.wiring, link.synapses.outgoing_total
     assert totals is not None
+    synapses, synapse = incoming(wiring, target, one_by_one=True)
 
     def normalise(k: Index, arrays: Arrays) -> Arrays:
-        synapse = _Place.onto(wiring, k, target)
-        source, exists = synapse.source, synapse.exists(wiring)
-        start, stop = _outgoing(wiring, source)
-        if exists is not None:
-            stop = jnp.where(exists, stop, start)
-        add_row = lambda row, sums: sums + get(arrays["weight"], row)  # noqa: E731
-        present_sum = total(lax.fori_loop(start, stop, add_row, jnp.zeros(wiring.width)))
-        scale = scale_to(_own(totals, source), present_sum)
+        source = synapse(k).source
+        start, stop = outgoing(wiring, source)
+        stop = synapse(k).only(stop, start)
 
-        def rescale(row: Index, arrays: Arrays) -> Edits:
-            place = _Place.of_row(wiring, row, source)
+        def add_row(k: Index, sums: Array) -> Array:
+            return sums + Place.leaving(wiring, source, k).at_weight(arrays["weight"])
+
+        def rescale(k: Index, arrays: Arrays) -> Edits:
+            place = Place.leaving(wiring, source, k)
             edit, moved = _rewrite(link, place, arrays, lambda weight: weight * scale)
             current = {"current": Add(moved, (place.target,))} if link.is_current else {}
             return {"weight": edit, **current}
 
+        present_sum = total(lax.fori_loop(start, stop, add_row, jnp.zeros(wiring.width)))
+        scale = scale_to(_own(totals, source), present_sum)
         return sweep(start, stop, rescale, arrays)
 
-    return lax.fori_loop(*_incoming(wiring, target), normalise, arrays)
+    return lax.fori_loop(jnp.int32(0), synapses, normalise, arrays)
 
 
-def _commit_kernels(link: Link, arrays: Arrays, fired: Spikes | None) -> Arrays:
+def _commit_kernels(link: Link, fired: Spikes | None, arrays: Arrays) -> Arrays:
     """Apply the summed changes to shared kernels, and normalise the features that `fired`."""
     wiring, totals = link.wiring, link.synapses.incoming_total
-    weight = link.changed(arrays["weight"], arrays["change"])
+    weight = isolated(link.changed, arrays["weight"], arrays["change"])
     if fired is not None and totals is not None:
-        mark = lambda target, _, due: put(due, True, lax.rem(target, jnp.int32(len(due))))  # noqa: E731
+
+        def mark(target: Index, count: Array, due: Array) -> Array:
+            return put(due, True, target % wiring.width)
+
         due = fired.for_each(mark, jnp.zeros(wiring.width, bool))
-        weight *= jnp.where(due, scale_to(totals, total(weight)), 1)
-    arrays = arrays | {"change": jnp.zeros_like(weight)}
+        weight = isolated(jnp.multiply, weight, jnp.where(due, scale_to(totals, total(weight)), 1))
+    arrays = arrays | {"change": isolated(jnp.zeros_like, weight)}
     if link.is_current:
-        moved = weight - arrays["weight"]
+        moved = isolated(jnp.subtract, weight, arrays["weight"])
 
         def adjust(row: Index, current: Array) -> Array:
-            place = _Place.of_row(wiring, row, get(wiring.source, row))
-            activation = get(arrays["activation"], place.source)
-            return add(current, place.read_weight({"weight": moved}) * activation, place.target)
+            place = Place.of_row(wiring, row, get(wiring.source, row))
+            gain = place.at_weight(moved) * place.at_source(arrays["activation"])
+            return add(current, gain, place.target)
 
         rows = jnp.int32(0), jnp.int32(len(wiring.source))
         arrays["current"] = lax.fori_loop(*rows, adjust, arrays["current"])

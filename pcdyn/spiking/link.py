@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.in_place import Arrays
+from pcdyn.core.in_place import Arrays, after, apart
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.rules import AbstractRule, Changes, Scalar, Synapse, Trace
 from pcdyn.spiking.wiring import Wiring
@@ -35,7 +34,7 @@ class Moment(NamedTuple):
     multiplier: Scalar | None
 
 
-class Link(eqx.Module):
+class Link:
     """A projection, prepared for steps of one size.
 
     Its variables are a dictionary. Besides the rule's traces and per-synapse variables, it has:
@@ -51,10 +50,6 @@ class Link(eqx.Module):
         lag: How many steps before the present one the spikes that now arrive were fired.
         decay: The factor by which each flowing variable shrinks in a step.
     """
-
-    synapses: Synapses
-    lag: int = eqx.field(static=True)
-    decay: Arrays
 
     def __init__(self, synapses: Synapses, lag: int, dt: float) -> None:
         self.synapses, self.lag = synapses, lag
@@ -107,9 +102,12 @@ class Link(eqx.Module):
             values["change"] = jnp.zeros(self.wiring.kernels.shape)
         return values
 
-    def decayed(self, values: Arrays) -> Arrays:
-        """The variables one step later, if nothing fires."""
-        return values | {name: values[name] * factor for name, factor in self.decay.items()}
+    def decayed(self, values: Arrays, event: ArrayLike = 0) -> Arrays:
+        """The variables one step later, if nothing fires. They change only after `event`."""
+        return values | {
+            name: apart(jnp.multiply, values[name], after(event, factor))
+            for name, factor in self.decay.items()
+        }
 
     def react(
         self, method: Reaction, seen: Arrays, moment: Moment, where: Any

@@ -1,31 +1,85 @@
 """The masked engine: each step visits every synapse, so it can be differentiated in reverse."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pcdyn.core.in_place import Arrays
+from pcdyn.core.in_place import Arrays, get, put
+from pcdyn.spiking.cells import Cells
 from pcdyn.spiking.link import Link, Moment, Reaction, scale_to
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.rules import Scalar
 
 
 class Spikes(NamedTuple):
-    """A population's spikes in one step. `fired` is the other engine's list, left unused."""
+    """A population's spikes in one step."""
 
     counts: Float[Array, " neurons"]
-    fired: Array
 
     @property
     def total(self) -> Scalar:
         return self.counts.sum()
 
+    @property
+    def length(self) -> int:
+        return len(self.counts)
 
-def gather(counts: Float[Array, " neurons"], scratch: Array) -> Spikes:
-    """Spikes, in the form that this engine reads."""
-    return Spikes(counts, scratch)
+
+class History(NamedTuple):
+    """A population's recent spikes. Step k is in row k modulo the number of rows."""
+
+    counts: Float[Array, "steps neurons"]
+
+    @classmethod
+    def empty(cls, steps: int, neurons: int, counted: bool) -> "History":
+        return cls(jnp.zeros((steps, neurons)))
+
+    def with_step(self, step: Array, counts: Float[Array, " neurons"], event: Any = 0) -> "History":
+        return History(put(self.counts, counts, step % len(self.counts)))
+
+    def at(self, step: Array) -> Spikes:
+        return Spikes(get(self.counts, step % len(self.counts)))
+
+    def thinned(self, step: Array, kept: Bool[Array, " neurons"]) -> "History":
+        return self.with_step(step, self.at(step).counts * kept)
+
+    def cleared(self) -> "History":
+        return History(jnp.zeros_like(self.counts))
+
+
+def when(condition: Bool[Array, ""], function: Callable[[Any], Any], operand: Any) -> Any:
+    """Apply `function` if `condition` holds."""
+    return jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
+
+
+def fire(
+    cells: Cells, values: Arrays, history: History, clock: Array, surrogate: Any, event: Any
+) -> tuple[Arrays, History]:
+    """Find the neurons that are above threshold, note their spikes, and reset them."""
+    flow = cells.flow(values)
+    excess = cells.neuron.above_threshold(flow)
+    spikes = (excess >= 0).astype(float)
+    if surrogate is not None:
+        spikes = _with_surrogate(spikes, excess / surrogate)
+    values = values | cells.watched(values, flow["v"].min(), clock)
+    for name, new in cells.on_spike(cells.neuron, flow, clock).items():
+        values[name] = jnp.where(excess >= 0, new, values[name])
+    return values, history.with_step(clock, spikes)
+
+
+@jax.custom_jvp
+def _with_surrogate(spikes: Array, excess: Array) -> Array:
+    return spikes
+
+
+@_with_surrogate.defjvp
+def _fast_sigmoid(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # The slope of Zenke and Ganguli (2018), scaled so that it integrates to one spike.
+    spikes, excess = primals
+    return spikes, tangents[1] / (2 * (1 + abs(excess)) ** 2)
 
 
 def raise_traces(values: Arrays, nearest: dict[str, bool], spikes: Spikes) -> Arrays:

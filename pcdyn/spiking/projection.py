@@ -4,11 +4,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, as_floats, parameter
 from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Mask
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
@@ -81,12 +83,15 @@ class Projection:
         recipe = self.connectivity
         if not isinstance(recipe, AbstractConnectivity):
             recipe = Mask(recipe)
-        wiring = recipe.wire(source.shape, target.shape, self.source == self.target)
+        with jax.ensure_compile_time_eval():
+            wiring = recipe.wire(source.shape, target.shape, self.source == self.target)
         incoming_total = self.incoming_total
         if self.incoming_mean is not None:
-            ones = wiring.weights.pack(jnp.ones(wiring.weights.size))
-            counts = wiring.sum_to_targets(ones) if wiring.kernels is None else ones.sum(0)
-            incoming_total = as_floats(self.incoming_mean) * counts
+            with jax.ensure_compile_time_eval():
+                mean = as_floats(self.incoming_mean)
+            if mean.ndim:
+                raise InputError("incoming_mean must be one number. Use incoming_total for more.")
+            incoming_total = (mean if is_traced(mean) else float(mean)) * wiring.fan_in()
         is_current = (self.synapse or target.synapse) == "current"
         return Synapses(
             source=self.source,
@@ -149,18 +154,22 @@ class Synapses(Component):
 
 def _per_synapse(weight: Any, wiring: Wiring) -> Float[Array, " weights"]:
     count, dense = wiring.weights.size, (wiring.n_targets, wiring.n_sources)
-    weight = as_floats(weight(count) if callable(weight) else weight)
-    shape = np.shape(weight)
-    if weight is not None and shape in ((), (count,)):
-        return jnp.broadcast_to(weight, (count,))
-    if wiring.kernels is None and shape == dense:
-        sources, targets = wiring.pairs()
-        return weight[targets, sources]
     if wiring.kernels is not None:
         dense = (wiring.width, *(wiring.kernel_shape or ()))
-        if shape == dense:
-            return wiring.kernels.unpack(weight.reshape(wiring.width, -1).T)
-    raise InputError(
-        f"Its weight must be one number, {count} values, or an array of shape {dense}, "
-        f"but has shape {shape}."
-    )
+    weight = as_floats(weight(count) if callable(weight) else weight)
+    if weight is None or weight.shape not in ((), (count,), dense):
+        raise InputError(
+            f"Its weight must be one number, {count} values, or an array of shape {dense}, "
+            f"but has shape {np.shape(weight)}."
+        )
+    if weight.shape == dense:
+        return _from_dense(weight, wiring)
+    return (jnp if is_traced(weight) else np).broadcast_to(weight, count)  # pyright: ignore[reportReturnType]
+
+
+@jax.jit
+def _from_dense(weight: Array, wiring: Wiring) -> Float[Array, " weights"]:
+    if wiring.kernels is not None:
+        return wiring.kernels.unpack(weight.reshape(wiring.width, -1).T)
+    sources, targets = wiring.pairs()
+    return weight[targets, sources]

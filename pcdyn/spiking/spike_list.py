@@ -1,4 +1,4 @@
-"""Finding the few neurons that fired, without a branch for each that did not."""
+"""Lists of the few neurons that fired, found without a branch for each that did not."""
 
 import math
 from collections.abc import Callable
@@ -6,62 +6,116 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
-from pcdyn.core.in_place import get, put
+from pcdyn.core.in_place import Add, Arrays, Edits, Put, after, apart, get, put, sweep
+from pcdyn.core.native import isolated
 
 T = TypeVar("T")
 Index = Int[Array, ""]
 
 
-class Spikes(NamedTuple):
-    """A population's spikes in one step.
+class History(NamedTuple):
+    """A population's recent spikes. Step k is in row k modulo the number of rows.
 
     Attributes:
-        counts: The spikes of each neuron.
-        fired: Starts with the indices of the neurons that fired. The rest is scratch space.
-        length: How many neurons fired.
+        fired: Each row starts with the indices of the neurons that fired.
+        lengths: How many neurons fired in each row.
+        counts: The spikes of every unit, where that can be more than one.
     """
 
-    counts: Float[Array, " neurons"]
-    fired: Int[Array, " neurons"]
+    fired: Int[Array, "steps neurons"]
+    lengths: Int[Array, " steps"]
+    counts: Float[Array, "steps neurons"] | None
+
+    @classmethod
+    def empty(cls, steps: int, neurons: int, counted: bool) -> "History":
+        counts = jnp.zeros((steps, neurons)) if counted else None
+        return cls(jnp.zeros((steps, neurons), "int32"), jnp.zeros(steps, "int32"), counts)
+
+    def with_step(self, step: Index, counts: Array, event: ArrayLike = 0) -> "History":
+        """List a step's spikes. The row is overwritten only after `event`."""
+        row, words = self._row(step), _pack(counts > 0)
+
+        def from_word(k: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
+            def peel(carry: tuple[Array, Array, Index]) -> tuple[Array, Array, Index]:
+                word, fired, length = carry
+                neuron = lax.population_count(~word & (word - 1)).astype("int32") * len(words) + k
+                return word & (word - 1), put(fired, neuron, row, length), length + 1
+
+            return lax.while_loop(lambda carry: carry[0] != 0, peel, (get(words, k), *found))[1:]
+
+        def from_words(found: tuple[Array, Index]) -> tuple[Array, Index]:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), from_word, found)
+
+        fired, length = apart(from_words, (self.fired, after(event, jnp.int32(0))))
+        dense = None if self.counts is None else put(self.counts, counts, row)
+        return History(fired, put(self.lengths, length, row), dense)
+
+    def thinned(self, step: Index, kept: Bool[Array, " neurons"]) -> "History":
+        """Drop from a step's list the neurons that are not `kept`."""
+        row = self._row(step)
+
+        def keep(k: Index, arrays: Arrays) -> Edits:
+            neuron = get(arrays["fired"], row, k)
+            return {"fired": Put(neuron, (row, arrays["length"])), "length": Add(get(kept, neuron))}
+
+        start = {"fired": self.fired, "length": jnp.int32(0)}
+        end = isolated(lambda: sweep(jnp.int32(0), get(self.lengths, row), keep, start))
+        return History(end["fired"], put(self.lengths, end["length"], row), self.counts)
+
+    def at(self, step: Index) -> "Spikes":
+        return Spikes(self, self._row(step), get(self.lengths, self._row(step)))
+
+    def cleared(self) -> "History":
+        return self._replace(lengths=jnp.zeros_like(self.lengths))
+
+    def _row(self, step: Index) -> Index:
+        return step % len(self.lengths) if len(self.lengths) > 1 else jnp.int32(0)
+
+
+class Spikes(NamedTuple):
+    """A population's spikes in one step: the first `length` of a row of its history."""
+
+    history: History
+    row: Index
     length: Index
+
+    def neuron(self, k: Index) -> Index:
+        return get(self.history.fired, self.row, k)
 
     def for_each(self, body: Callable[[Index, Array, T], T], start: T) -> T:
         """Fold ``body(neuron, count, carry)`` over the neurons that fired."""
+        counts = self.history.counts
 
         def visit(k: Index, carry: T) -> T:
-            neuron = get(self.fired, k)
-            return body(neuron, get(self.counts, neuron), carry)
+            neuron = self.neuron(k)
+            return body(
+                neuron, jnp.ones(()) if counts is None else get(counts, self.row, neuron), carry
+            )
 
-        return lax.fori_loop(jnp.int32(0), self.length, visit, start)
+        return isolated(lambda start: lax.fori_loop(jnp.int32(0), self.length, visit, start), start)
+
+    @property
+    def counts(self) -> Float[Array, " neurons"]:
+        """The spikes of every neuron. This is not for use inside a native loop."""
+        fired, counts = self.history.fired[self.row], self.history.counts
+        listed = jnp.where(jnp.arange(len(fired)) < self.length, fired, len(fired))
+        spiked = jnp.zeros(len(fired)).at[listed].set(1, mode="drop")
+        return spiked if counts is None else spiked * counts[self.row]
 
     @property
     def total(self) -> Float[Array, ""]:
+        if self.history.counts is None:
+            return self.length.astype(float)
         return self.for_each(lambda _, count, so_far: so_far + count, jnp.zeros(()))
 
 
-def gather(counts: Float[Array, " neurons"], scratch: Int[Array, " neurons"]) -> Spikes:
-    """List the neurons that fired, reusing `scratch` for the list."""
-    words = _pack(counts)
-
-    def from_word(k: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
-        def peel(carry: tuple[Array, Array, Index]) -> tuple[Array, Array, Index]:
-            word, fired, length = carry
-            lowest = lax.population_count(~word & (word - 1)).astype("int32")
-            return word & (word - 1), put(fired, lowest * len(words) + k, length), length + 1
-
-        return lax.while_loop(lambda carry: carry[0] != 0, peel, (get(words, k), *found))[1:]
-
-    nothing = (scratch, jnp.int32(0))
-    return Spikes(counts, *lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), from_word, nothing))
-
-
-def _pack(counts: Float[Array, " neurons"]) -> UInt32[Array, " words"]:
+def _pack(fired: Bool[Array, " neurons"]) -> UInt32[Array, " words"]:
     """One bit per neuron. Bit b of word k is neuron b × words + k, so packing is vectorised."""
-    n_words = math.ceil(len(counts) / 32)
+    n_words = math.ceil(len(fired) / 32)
     words = jnp.zeros(n_words, "uint32")
-    for bit, start in enumerate(range(0, len(counts), n_words)):
-        part = jnp.where(counts[start : start + n_words] > 0, jnp.uint32(1 << bit), jnp.uint32(0))
+    for bit, start in enumerate(range(0, len(fired), n_words)):
+        part = jnp.where(fired[start : start + n_words], jnp.uint32(1 << bit), jnp.uint32(0))
         words |= lax.pad(part, jnp.uint32(0), [(0, n_words - len(part), 0)])
     return words

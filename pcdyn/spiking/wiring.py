@@ -3,8 +3,10 @@
 The targets are cut into *blocks* of `width` neighbours that hear much the same sources. A *row*
 holds the synapses from one source onto one block. All-to-all wiring is a single block, a
 receptive field has a block for each position, and a sparse graph has blocks of one. Rows are
-sorted by source, so a presynaptic spike reads memory in order; a second index lists each block's
-rows for postsynaptic spikes. Memory is proportional to the number of synapses.
+indexed by source for presynaptic spikes, and by block for postsynaptic ones. They are stored in
+one of those orders: by source if they are narrow, so that a spike reads memory in order, and by
+block if they are wide, so that a target's synapses form a column. Memory is proportional to the
+number of synapses.
 
 Users never see rows. They see one flat array, with an entry for each synapse that exists.
 """
@@ -16,8 +18,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.native import LARGEST_REDUCTION
 
 MAX_SYNAPSES = 300_000_000
+_RAGGED_WINDOW = 32
 
 
 def check_synapses(count: float) -> None:
@@ -67,30 +71,50 @@ class Layout(eqx.Module):
         return flat if self.position is None else flat[..., self.position]
 
 
+class Grouping(eqx.Module):
+    """The rows of each source, or of each block.
+
+    Attributes:
+        starts: Group i runs from `starts[i]` up to the next start.
+        rows: The row at each of those places, or None if the rows are stored in this order.
+    """
+
+    starts: Int[Array, " groups+1"]
+    rows: Int[Array, " rows"] | None
+
+    @classmethod
+    def of(cls, owner: np.ndarray, count: int) -> "Grouping":
+        starts = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=count))])
+        in_order = (np.diff(owner) >= 0).all()
+        return cls(_indices(starts), None if in_order else _indices(owner.argsort(kind="stable")))
+
+
 class Wiring(eqx.Module):
     """Which synapses exist.
 
     Attributes:
         source: The source of each row.
         block: The block of each row.
-        source_starts: Source i has the rows from `source_starts[i]` up to the next start.
-        block_rows: The rows again, sorted by block.
-        block_starts: Where each block starts in `block_rows`.
+        by_source: The rows of each source.
+        by_block: The rows of each block.
         kernel_row: With shared kernels, the row of weights that each row uses.
         synapses: The layout of per-synapse variables.
         kernels: The layout of the weights, if kernels are shared.
         kernel_shape: A receptive field's (height, width, channels).
+        window: How many consecutive rows of a block a postsynaptic spike handles at once.
+        ragged: Whether a block's last window may overhang it.
     """
 
     source: Int[Array, " rows"]
     block: Int[Array, " rows"]
-    source_starts: Int[Array, " sources+1"]
-    block_rows: Int[Array, " rows"]
-    block_starts: Int[Array, " blocks+1"]
+    by_source: Grouping
+    by_block: Grouping
     kernel_row: Int[Array, " rows"] | None
     synapses: Layout
     kernels: Layout | None
     kernel_shape: tuple[int, ...] | None = eqx.field(static=True)
+    window: int = eqx.field(static=True)
+    ragged: bool = eqx.field(static=True)
 
     @classmethod
     def build(
@@ -103,7 +127,7 @@ class Wiring(eqx.Module):
         kernel_row: np.ndarray | None = None,
         kernel_shape: tuple[int, ...] | None = None,
     ) -> "Wiring":
-        """Index rows that are sorted by source, between populations of the given `sizes`."""
+        """Index the rows between populations of the given `sizes`."""
         if len(source) == 0 or (position is not None and len(position) == 0):
             raise InputError("It has no synapses. Connect it more densely, or leave it out.")
         synapses, kernels = Layout.of((len(source), width), position), None
@@ -111,16 +135,18 @@ class Wiring(eqx.Module):
             used = np.zeros((int(np.prod(kernel_shape)), width), bool)
             used[kernel_row] = True if synapses.present is None else synapses.present
             kernels = Layout.of(used.shape, np.flatnonzero(used))
+        window, ragged = _window(block, kernel_row)
         return cls(
             source=_indices(source),
             block=_indices(block),
-            source_starts=_starts(source, sizes[0]),
-            block_rows=_indices(np.argsort(block, kind="stable")),
-            block_starts=_starts(block, sizes[1] // width),
+            by_source=Grouping.of(source, sizes[0]),
+            by_block=Grouping.of(block, sizes[1] // width),
             kernel_row=None if kernel_row is None else _indices(kernel_row),
             synapses=synapses,
             kernels=kernels,
             kernel_shape=kernel_shape,
+            window=window,
+            ragged=ragged,
         )
 
     @property
@@ -133,16 +159,27 @@ class Wiring(eqx.Module):
 
     @property
     def n_blocks(self) -> int:
-        return len(self.block_starts) - 1
+        return len(self.by_block.starts) - 1
 
     @property
     def n_sources(self) -> int:
-        return len(self.source_starts) - 1
+        return len(self.by_source.starts) - 1
 
     @property
     def n_targets(self) -> int:
         return self.n_blocks * self.width
 
+    def fan_in(self) -> np.ndarray:
+        """The number of synapses onto each target, or of weights in each shared kernel."""
+        present = self.weights.present
+        present = np.broadcast_to(True if present is None else present, self.weights.shape)
+        if self.kernels is not None:
+            return present.sum(0)
+        counts = np.zeros((self.n_blocks, self.width), int)
+        np.add.at(counts, np.asarray(self.block), present)
+        return counts.ravel()
+
+    @jax.jit
     def pairs(self) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:
         """The source and the target of each synapse."""
         sources = jnp.broadcast_to(self.source[:, None], self.synapses.shape)
@@ -155,8 +192,10 @@ class Wiring(eqx.Module):
 
     def from_sources(self, values: Float[Array, " sources"]) -> Float[Array, "rows 1"]:
         """The value of each row's source."""
-        in_order = self.n_blocks == 1 and len(self.source) == self.n_sources
-        return (values if in_order else values[self.source])[:, None]
+        one_each = self.n_blocks == 1 and len(self.source) == self.n_sources
+        return (values if one_each and self.by_source.rows is None else values[self.source])[
+            :, None
+        ]
 
     def from_targets(self, values: Float[Array, " targets"]) -> Float[Array, "#rows width"]:
         """The value of each synapse's target."""
@@ -171,14 +210,23 @@ class Wiring(eqx.Module):
 
     def sum_to_sources(self, values: Float[Array, "rows width"]) -> Float[Array, " sources"]:
         """The sum over each source's synapses."""
-        return jax.ops.segment_sum(
-            values.sum(1), self.source, self.n_sources, indices_are_sorted=True
-        )
+        return jax.ops.segment_sum(values.sum(1), self.source, self.n_sources)
 
 
 def _indices(values: np.ndarray) -> Int[Array, " n"]:
     return jax.device_put(values.astype(np.int32))
 
 
-def _starts(owner: np.ndarray, count: int) -> Int[Array, " count+1"]:
-    return _indices(np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=count))]))
+def _window(block: np.ndarray, kernel_row: np.ndarray | None) -> tuple[int, bool]:
+    if (np.diff(block) < 0).any():
+        return 1, False
+    lengths = np.bincount(block)
+    longest = int(lengths.max())
+    even = bool(np.isin(lengths, (0, longest)).all())
+    divisor = max(n for n in range(1, min(longest, LARGEST_REDUCTION) + 1) if longest % n == 0)
+    if kernel_row is not None:
+        aligned = even and (kernel_row.reshape(-1, longest) == np.arange(longest)).all()
+        return divisor if aligned else 1, False
+    if even and divisor >= min(longest, _RAGGED_WINDOW):
+        return divisor, False
+    return min(longest, _RAGGED_WINDOW), True

@@ -1,0 +1,73 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pcdyn as pc
+
+
+@jax.jit
+def twenty_steps(source, first):
+    return source.sampler(0.1)(first, 20)
+
+
+@given(st.lists(st.tuples(st.integers(0, 399), st.integers(0, 2)), min_size=9, max_size=16))
+def test_events_are_counted_in_their_steps_and_pulses_do_not_add(pairs):
+    ticks, channels = np.array(pairs).T
+    counts = np.zeros((50, 3))
+    np.add.at(counts, (ticks // 10, channels), 1)
+    events = pc.Events(ticks / 100, channels, 3)
+    np.testing.assert_array_equal(twenty_steps(events, 10), counts[10:30])
+    on = counts[10:30] + counts[9:29] + counts[8:28] > 0
+    np.testing.assert_array_equal(twenty_steps(pc.Pulses(events, 0.3, 2.0), 10), 2 * on)
+
+
+@pytest.mark.parametrize("mean", [0.002, 3.0])
+def test_poisson_counts_have_the_poisson_distribution(mean):
+    counts = np.ravel(twenty_steps(pc.Poisson(mean * 10_000, size=20_000), 0)).astype(int)
+    expected = scipy.stats.poisson.pmf(np.arange(6), mean) * counts.size
+    assert (abs(np.bincount(counts, minlength=6)[:6] - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+def test_poisson_events_have_their_rates():
+    events = pc.Events.poisson([10.0, 40.0], size=2, until=100_000.0)
+    channels = np.asarray(events.channels)[np.isfinite(events.times())]
+    np.testing.assert_allclose(np.bincount(channels), [1000, 4000], rtol=0.1)
+
+
+def test_a_sampled_trace_matches_numpy_and_declares_only_its_changes():
+    ts, values, at = [0.0, 1.0, 3.0, 4.0], [1.0, 1.0, 5.0, 5.0], np.linspace(-1, 5, 13)
+    linear, held = pc.Sampled(ts, values, "linear"), pc.Sampled(ts, values)
+    np.testing.assert_allclose(jax.vmap(linear)(at), np.interp(at, ts, values))
+    np.testing.assert_array_equal(jax.vmap(held)(at), np.where(at < 3, 1, 5))
+    assert set(held.edges().tolist()) == {3.0, np.inf}
+    assert set(linear.edges().tolist()) == {1.0, 3.0, np.inf}
+
+
+def test_pulses_in_continuous_time():
+    pulses = pc.Pulses([1.0, 1.5], width=1.0, amplitude=3.0)
+    np.testing.assert_array_equal(jax.vmap(pulses)(jnp.array([0.9, 1, 1.7, 2.5])), [0, 3, 3, 0])
+    assert sorted(pulses.edges().tolist()) == [1, 1.5, 2, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: pc.Step(2.0, 1.0), "before it starts"),
+        (lambda: pc.Step(amplitude=np.inf), "must be finite"),
+        (lambda: pc.Sampled([0, 2, 1], [0, 0, 0]), "sample 2"),
+        (lambda: pc.Sampled([0, 1], [0, 0, 0]), "shapes"),
+        (lambda: pc.Events([1.6e12]), "from the start of the run"),
+        (lambda: pc.Events([np.nan]), "one is nan"),
+        (lambda: pc.Events([1.0], [4], size=4), "outside 0 to 3"),
+        (lambda: pc.Events([1.0], [0.5]), "integers"),
+        (lambda: pc.Poisson([1.0, 2.0], size=3), "2 rates"),
+        (lambda: pc.Poisson(1.0, seed=-1), "seed"),
+    ],
+)
+def test_bad_input_is_named(build, message):
+    with pytest.raises(pc.InputError, match=message):
+        build()
