@@ -33,7 +33,7 @@ _SUPPORTED = frozenset(
     optimization_barrier xla_metadata_value
     """.split()  # noqa: SIM905
 )
-_REDUCTIONS = {"dot_general", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
+_REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 # XLA hands larger reductions to a library.
 LARGEST_REDUCTION = 1024
 _INSIDE = ContextVar("inside native", default=False)

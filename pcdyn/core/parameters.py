@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import equinox as eqx
 import jax
@@ -82,7 +83,11 @@ class Component(eqx.Module):
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             if (domain := field.metadata.get("domain")) is not None:
-                _require(f"{type(self).__name__}'s {field.name}", getattr(self, field.name), domain)
+                name, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
+                optional = field.default is None or NoneType in get_args(field.type)
+                if value is None and not optional:
+                    raise InputError(f"{name} must be a number, not None.")
+                _require(name, value, domain)
         self.check()
 
     def check(self) -> None:

@@ -85,7 +85,7 @@ class Circuit(AbstractSteppedModel):
         return Circuit(**self.parts | {f"{population}_thinning": thinning})
 
     def synapses(self, name: str) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:
-        """The source and the target of each synapse of a projection, in the order of its weights."""
+        """The source and target of each synapse of a projection, in the order of its weights."""
         return self._projection(name).wiring.pairs()
 
     def weights(self, name: str, state: State | None = None) -> Float[Array, "targets sources"]:

@@ -95,7 +95,7 @@ class Mask(AbstractConnectivity):
         if mask.shape != shape or mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
             raise InputError(
                 "Its connectivity must be AllToAll, Edges, Random, ReceptiveField or a Boolean "
-                f"[target, source] mask of shape {shape}, but got {mask.dtype} of shape {mask.shape}."
+                f"[target, source] mask of shape {shape}, not {mask.dtype} of shape {mask.shape}."
             )
         return Edges(*np.nonzero(mask.T)).wire(source, target, recurrent)
 

@@ -45,32 +45,29 @@ class CircuitStepper(CircuitVariables):
         # 1. Spike sources emit their events.
         for name in [name for name in self.populations if name not in self.cells]:
             counts = drive["input"].get(name, jnp.zeros(self.populations[name].size))
-            history[name] = self._thinned(
-                name, history[name].with_step(clock, counts), drive, clock
-            )
+            emitted = history[name].with_step(clock, counts)
+            history[name] = self._thinned(name, emitted, drive, clock)
 
-        # 2. Voltage jumps arrive.
+        # 2. Voltage jumps arrive. `heard` shows XLA that a history was read before it changes.
         inbox = {name: _empty_inbox(cells.neuron.size) for name, cells in self.cells.items()}
-        read = dict.fromkeys(self.populations, 0)
+        heard = dict.fromkeys(self.populations, 0)
         for name, link in self.links.items():
             if not link.is_current:
-                target = link.synapses.target
-                carry[name] = self._deliver(
+                source, target = link.synapses.source, link.synapses.target
+                values = self._deliver(
                     link, link.decayed(carry[name]) | inbox[target], carry, clock
                 )
-                inbox[target] = {key: carry[name].pop(key) for key in inbox[target]}
-                read[link.synapses.source] += get(inbox[target]["jump"], 0)
+                heard[source] += sum(get(values[key], 0) for key in ("jump", *link.pre_traces))
+                inbox[target] = {key: values.pop(key) for key in inbox[target]}
+                carry[name] = values
 
         # 3. Neurons integrate the currents that the last step left, then spike and reset.
         for name, cells in self.cells.items():
-            current = partial(self._current, name, carry, drive)
             if f"{name}.current" in log:
-                log[f"{name}.current"] = isolated(current)
-            carry[name] |= isolated(
-                lambda: cells.integrate(carry[name], current(), inbox[name], clock)
-            )
+                log[f"{name}.current"] = isolated(partial(self._current, name, carry, drive))
+            carry[name] |= isolated(partial(self._integrate, name, carry, drive, inbox, clock))
             carry[name], spiked = engine.fire(
-                cells, carry[name], history[name], clock, self.surrogate, read[name]
+                cells, carry[name], history[name], clock, self.surrogate, heard[name]
             )
             history[name] = self._thinned(name, spiked, drive, clock)
 
@@ -78,9 +75,8 @@ class CircuitStepper(CircuitVariables):
         for name, link in self.links.items():
             post = history[link.synapses.target].at(clock)
             if link.is_current:
-                carry[name] = self._deliver(
-                    link, link.decayed(carry[name], post.length), carry, clock
-                )
+                values = link.decayed(carry[name], post.length)
+                carry[name] = self._deliver(link, values, carry, clock)
             if link.rule is not None:
                 values = engine.on_post(link, carry[name], post, self._moment(link, carry, clock))
                 carry[name] = engine.raise_traces(values, _nearest(link.post_traces), post)
@@ -96,6 +92,10 @@ class CircuitStepper(CircuitVariables):
             if f"{name}.spikes" in log:
                 log = engine.raise_traces(log, {f"{name}.spikes": False}, history[name].at(clock))
         return carry, log
+
+    def _integrate(self, name: str, carry: Carry, drive: Drive, inbox: Any, clock: Array) -> Arrays:
+        current = self._current(name, carry, drive)
+        return self.cells[name].integrate(carry[name], current, inbox[name], clock)
 
     def _current(self, name: str, carry: Carry, drive: Drive) -> Float[Array, " neurons"]:
         current = drive["input"].get(name, 0.0)
