@@ -52,7 +52,7 @@ def response(
             _trace(ax, twin.ts, twin[path], "massless twin", style)
         _trace(ax, run.ts, run[path], layer, {"color": BLUE} if run[path][0].size == 1 else {})
         ax.set_ylabel(name.capitalize())
-        ax.margins(x=0)
+        ax.margins(x=0, y=0.08)
     axes[0].legend(loc="upper right")
     axes[-1].set_xlabel("Time")
     return axes

@@ -23,6 +23,8 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.titlelocation": "left",
     "axes.titlesize": 10,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
     "figure.constrained_layout.use": True,
     "font.size": 9,
     "legend.fontsize": 8,

@@ -47,7 +47,7 @@ def fingerprint(study: Study) -> str:
     """A hash of the versions, the settings, and the code and data that `study.run` refers to."""
     try:
         return str(_CodeHasher().hash((versions(), dict(study.settings), study.x64, study.run)))
-    except (pickle.PicklingError, TypeError) as error:
+    except (pickle.PicklingError, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot tell whether saved runs of {study.name!r} still stand, because it refers to "
             f"something that cannot be pickled ({error.args[0]}). Create that inside its run."

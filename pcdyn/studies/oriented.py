@@ -64,7 +64,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
 ORIENTED_CONTROL = Study(
     name="oriented-control",
     title="Hand-set oriented kernels",
-    question="Could any kernels meet the tuning criterion A1 on these stimuli?",
+    question="Do kernels that are oriented by hand meet the tuning criterion A1 on these stimuli?",
     run=oriented_control,
     settings={"offset": 1.0, "sigma": 0.5, "length": 8.0, "repeats": 20, "dt": 0.5},
     measures=(

@@ -89,7 +89,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
         axes[letter].set(ylabel="Change in decoding", ylim=(-limit, limit))
     largest = across(runs, {"One ulp": "nudge_difference", "Other form": "form_difference"})
     pc.plot.per_seed(largest, axes["c"], colours=(GREEN, PINK))
-    axes["c"].set(ylabel="Largest change in a seed", ylim=(0, limit))
+    axes["c"].set(ylabel="Largest change in a seed", ylim=(-0.03 * limit, limit))
     entitle(axes, "Weights one ulp higher", "State held per synapse", "Compared")
     return figure
 
@@ -103,8 +103,8 @@ ROUNDING = Study(
     settings=COLUMN_IZHIKEVICH.settings,
     group=COLUMN_IZHIKEVICH.group,
     measures=(
-        Measure("nudge_difference", "Largest change in decoding, one ulp", "up to 0.069"),
-        Measure("form_difference", "Largest change in decoding, other form"),
+        Measure("nudge_difference", "A seed's largest change in decoding, one ulp", "up to 0.069"),
+        Measure("form_difference", "A seed's largest change in decoding, other form"),
     ),
     criteria=(
         Criterion(

@@ -71,7 +71,9 @@ def _figure(runs: Sequence[Run]) -> Figure:
     for (name, colour), style in zip(_COLOURS.items(), ("-", "-", "--"), strict=True):
         axes["a"].plot(details["ends"], details[name], style, color=colour, label=name, linewidth=1)
     mark_level(axes["a"], 0, "")
-    axes["a"].legend(ncols=3, loc="lower right")
+    low, high = axes["a"].get_ylim()
+    axes["a"].set_ylim(low, high + 0.25 * (high - low))
+    axes["a"].legend(ncols=3, loc="upper right")
     axes["a"].set(ylabel="$w_3 - w_1$ (mV)")
     axes["a"].sharex(axes["b"])
     axes["b"].plot(details["seconds"], details["multiplier"], color=BLUE, linewidth=0.8)
@@ -126,5 +128,6 @@ SURPRISE = Study(
         "give a noisy rate, so this surprise signal carries little. That does not rule out a "
         "better one.",
         "A seed that never reverses is left out of the mean times, and is slowest in T1 and T2.",
+        "No time is shorter than the trailing window, and a tie there does not count as sooner.",
     ),
 )
