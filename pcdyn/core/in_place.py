@@ -46,7 +46,7 @@ def after(event: ArrayLike, value: Array) -> Array:
 
     XLA updates an array in place only if its readers provably run first.
     """
-    return jnp.where(jnp.asarray(event, float) < -jnp.inf, jnp.zeros_like(value), value)
+    return jnp.where(jnp.asarray(event, float) < -jnp.inf, value + 1, value)
 
 
 def _read(array: Array, corner: list[Array], shape: tuple[int, ...]) -> Array:

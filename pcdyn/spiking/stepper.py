@@ -49,14 +49,14 @@ class CircuitStepper(CircuitVariables):
             history[name] = self._thinned(name, emitted, drive, clock)
 
         # 2. Voltage jumps arrive. `heard` shows XLA that a history was read before it changes.
-        inbox = {name: _empty_inbox(cells.neuron.size) for name, cells in self.cells.items()}
+        inbox: dict[str, Any] = {name: {"jump": 0.0, "events": 0.0} for name in self.cells}
         heard = dict.fromkeys(self.populations, 0)
         for name, link in self.links.items():
             if not link.is_current:
                 source, target = link.synapses.source, link.synapses.target
-                values = self._deliver(
-                    link, link.decayed(carry[name]) | inbox[target], carry, clock
-                )
+                size = self.populations[target].size
+                sums = {key: jnp.full(size, x, float) for key, x in inbox[target].items()}
+                values = self._deliver(link, link.decayed(carry[name]) | sums, carry, clock)
                 heard[source] += sum(get(values[key], 0) for key in ("jump", *link.pre_traces))
                 inbox[target] = {key: values.pop(key) for key in inbox[target]}
                 carry[name] = values
@@ -155,10 +155,6 @@ class CircuitStepper(CircuitVariables):
         for name, cells in self.cells.items():
             faults += cells.faults(name, carry[name])
         return faults
-
-
-def _empty_inbox(size: int) -> Arrays:
-    return dict.fromkeys(("jump", "events"), jnp.zeros(size))
 
 
 def _nearest(traces: dict[str, Any]) -> dict[str, bool]:
