@@ -1,7 +1,7 @@
 """Are the comparison's intervals and verdicts right as often as they claim?
 
 Each case is one system, recorded many times with new noise. The true responses come from SciPy's
-matrix exponential. Finished cases are kept, so an interrupted run resumes.
+matrix exponential. Finished pieces are kept, so an interrupted run resumes.
 
     python -m benchmarks.calibration [--seed 1] [--recordings 200]
 """
@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import json
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from pcdyn.core.files import atomic_write
 
 SAMPLES, DURATION, ON, OFF = 800, 40, 4, 22  # The last three in the case's time scale.
 NOISE = 0.05
+PIECE = 25  # Recordings that are run and saved together.
 CORRELATIONS = {"white": 0.0, "AR(1) 0.9": 0.9}
 QUANTITIES = "mass", "friction", "damping_ratio"
 # ζ (None without mass), the time scale in seconds (√m, or γ without mass), and in that time scale
@@ -53,7 +55,7 @@ def clean_response(t, zeta, velocity_gain, delay):
     return step(t - ON - delay) - step(t - OFF - delay)
 
 
-def run_case(case, correlation, recordings, seed):
+def run_case(case, correlation, seed, first, last):
     """How often each verdict was given, and how often each interval held the truth."""
     zeta, scale, velocity_gain, delay = CASES[case]
     t = np.arange(SAMPLES) * DURATION / SAMPLES
@@ -63,9 +65,9 @@ def run_case(case, correlation, recordings, seed):
         truth = dict(zip(QUANTITIES, (scale**2, 2 * zeta * scale, zeta), strict=True))
     random = np.random.default_rng([seed, case, round(10 * correlation)])
     counts = dict.fromkeys(["massive", "massless", "undecided", "poor_fit", *truth], 0)
-    for _ in range(recordings):
-        shocks = random.standard_normal(2 * SAMPLES) * NOISE * np.sqrt(1 - correlation**2)
-        noise = signal.lfilter([1], [1, -correlation], shocks)[SAMPLES:]
+    for shocks in random.standard_normal((last, 2 * SAMPLES))[first:]:
+        scaled = shocks * NOISE * np.sqrt(1 - correlation**2)
+        noise = signal.lfilter([1], [1, -correlation], scaled)[SAMPLES:]
         result = pc.compare(t * scale, stimulus, clean + noise)
         counts[result.verdict] += 1
         counts["poor_fit"] += result.poor_fit
@@ -127,7 +129,10 @@ def run(quick: bool = False, seed: int = 1, recordings: int = 200) -> dict:
         print("    ζ  scale/s    b  delay" + "".join(f"{c:>14}" for c in columns))
         rows = results["cases"][noise] = []
         for case, (zeta, scale, gain, delay) in enumerate(CASES):
-            counts = (run_case if quick else remembered)(case, correlation, recordings, seed)
+            counts = Counter()
+            for first in range(0, recordings, PIECE):
+                piece = case, correlation, seed, first, min(first + PIECE, recordings)
+                counts.update((run_case if quick else remembered)(*piece))
             rows.append({"zeta": zeta, "scale": scale, "velocity_gain": gain, "delay": delay})
             rows[-1] |= counts
             cells = (f"{100 * counts[c] / recordings:.1f}" if c in counts else "" for c in columns)

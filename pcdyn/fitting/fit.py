@@ -46,7 +46,7 @@ def fit(
     steps: int | None = None,
     batch: bool = False,
     **options: Any,
-) -> Any:
+) -> Fit | list[Fit]:
     """Fit named parameters, starting from the model's own values.
 
     Parameters stay inside their domains. Hierarchies are fitted in float64. Circuits keep JAX's

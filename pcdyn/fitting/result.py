@@ -56,7 +56,10 @@ class Fit:
         self.message = _MESSAGES[status].format(self.steps)
 
     def __getitem__(self, path: str) -> np.ndarray:
-        known = self.estimates if path in self.estimates else self.estimates | self._ratios[0]
+        by_target = {t: self.estimates[f.path] for f in self._problem.free for t in f.targets}
+        known = self.estimates | by_target
+        if path not in known:
+            known |= self._ratios[0]
         if path not in known:
             raise unknown("estimate", path, known)
         return known[path]
@@ -151,7 +154,7 @@ class Fit:
         ]
         if self.unused:
             notes.append(
-                f"The gradient is zero for {', '.join(self.unused)}: the data do not set it."
+                f"The data do not determine {', '.join(self.unused)}: the gradient is zero."
             )
         headline = paragraph(f"{self.message} Loss: {self.loss:.4g}.{quality}")
         return "\n\n".join([headline, aligned(rows), *map(paragraph, notes)])

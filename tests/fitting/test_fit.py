@@ -107,12 +107,18 @@ def test_scaling_mass_friction_and_precision_together_is_named():
     assert result.intervals[ratio] == pytest.approx(alone.intervals[ratio], rel=1e-3)
 
 
+def test_time_that_runs_backwards_is_named():
+    model = pc.Hierarchy(u1=pc.Massive(0.08, 1.0))
+    with pytest.raises(pc.InputError, match="ts must increase"):
+        pc.fit(model, pc.Step(on=1.0), TS[::-1], {"u1.state": ringing(TS)}, free=FREE)
+
+
 def test_tied_parameters_take_one_value():
     model = pc.Hierarchy(u1=pc.Massless(1.0), u2=pc.Massless(3.0))
     rates, shapes = np.linalg.eigh(np.array([[2, -1], [-1, 1]]))
     data = (1 - np.exp(-np.outer(TS, rates) / 0.6)) @ (shapes[0] ** 2 / rates)
     result = pc.fit(model, 1.0, TS, {"u1.state": data}, tied="*.friction")
-    assert result["*.friction"] == pytest.approx(0.6)
+    assert result["*.friction"] == result["u1.friction"] == pytest.approx(0.6)
     assert pc.parameters(result.model)["u2.friction"] == pytest.approx(0.6)
 
 
