@@ -29,7 +29,8 @@ def field_study(
     dt, column = shared.protocol.dt, shared.trained.freeze()
     nearest = np.abs(np.linspace(0, 1, contacts) - depths["simple"]).argmin()
     paths = [f"{name}.{kind}" for name in depths for kind in ("current", "spikes")]
-    values, details, power = {}, {"dt": dt}, {}
+    details: dict[str, Any] = {"dt": dt}
+    values, power, layers = {}, {}, np.array(list(depths.values()))
     for end, circuit in {"": column, "_without": column.without(*PREDICTIVE)}.items():
         run = shared.present(circuit, "test", ORIENTATIONS, record=paths)
         summed = []
@@ -43,7 +44,7 @@ def field_study(
             values[f"{name}_spikes{end}"] = int(spikes.sum())
             if name == "simple":
                 details[f"spikes{end}"] = np.split(spikes, ORIENTATIONS)[0] > 0
-        field = pc.analysis.laminar_field(np.stack(summed, 1), list(depths.values()), contacts)
+        field = pc.analysis.laminar_field(np.stack(summed, 1), layers, contacts)
         sequences = np.asarray(field).reshape(ORIENTATIONS, -1, contacts)
         signal = sequences[..., nearest].T
         power[end] = pc.analysis.band_power(signal, dt, band_hz, segment=segment).mean()

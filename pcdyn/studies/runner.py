@@ -131,7 +131,9 @@ def _workers(jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
                 ) from error
             stack.enter_context(joblib.parallel_config("dask", client=client))
         yield joblib.Parallel(
-            -1 if scheduler else jobs, batch_size=1, return_as="generator_unordered"
+            -1 if scheduler else jobs,
+            batch_size=1,  # pyright: ignore[reportArgumentType]
+            return_as="generator_unordered",
         )
 
 
