@@ -17,7 +17,7 @@ from pcdyn.predictive.layers import AbstractLayer
 
 States = dict[str, Array]
 Scalar = Float[Array, ""]
-OfState = Callable[[Array], Scalar]
+Compared = dict[str, tuple[Array, Array]]
 
 
 class Clamps(NamedTuple):
@@ -67,7 +67,7 @@ class Clamped(eqx.Module):
             above = name
         return states
 
-    def compared(self, states: States) -> dict[str, tuple[Array, Array]]:
+    def compared(self, states: States) -> Compared:
         """For each layer, the level below it and its prediction of that level."""
         names = list(self.model.parts)
         predictions = [self.prediction(name, states) for name in names]
@@ -84,9 +84,10 @@ class Clamped(eqx.Module):
 
     def free_energy(self, states: States) -> Scalar:
         """F."""
-        return self._energy(self.compared(states))
+        return self.energy(self.compared(states))
 
-    def _energy(self, compared: dict[str, tuple[Array, Array]]) -> Scalar:
+    def energy(self, compared: Compared) -> Scalar:
+        """The terms of F for these comparisons."""
         terms = [self.model.parts[name].energy(*pair) for name, pair in compared.items()]
         return sum(terms[1:], terms[0])
 
@@ -94,27 +95,18 @@ class Clamped(eqx.Module):
         """−∂F/∂u for each free layer. This is one force evaluation."""
         return jax.grad(lambda u: -self.free_energy(u))(states)
 
-    def local(self, name: str, states: States) -> tuple[OfState, OfState]:
-        """The terms of F that hold one layer's state, and their curvature along a direction.
-
-        The curvature is Gauss and Newton's, which is never negative.
-        """
+    def local_errors(self, name: str, states: States) -> Callable[[Array], Compared]:
+        """The one or two comparisons that a layer takes part in, as a function of its state."""
         layers = list(self.model.parts)
         level = layers.index(name)
-        above = layers[level + 1 : level + 2]
-        expected = {other: self.prediction(other, states) for other in above}
+        expected = {above: self.prediction(above, states) for above in layers[level + 1 :][:1]}
 
-        def compared(state: Array) -> dict[str, tuple[Array, Array]]:
+        def compared(state: Array) -> Compared:
             prediction = self.model.parts[name].prediction(state)
             below = states[layers[level - 1]] if level else self._bottom(prediction)
-            return {name: (below, prediction)} | {
-                other: (state, expected[other]) for other in above
-            }
+            return {name: (below, prediction)} | {n: (state, u) for n, u in expected.items()}
 
-        def curvature(direction: Array) -> Scalar:
-            return 2 * self._energy(jax.jvp(compared, (states[name],), (direction,))[1])
-
-        return lambda state: self._energy(compared(state)), curvature
+        return compared
 
     def yields(self, forces: States) -> States:
         """How far the forces would move each unit, against the precisions of its two errors."""
@@ -127,7 +119,12 @@ class Clamped(eqx.Module):
     def rounding(self, states: States) -> Scalar:
         """The length of `yields` that rounding errors alone can give near `states`."""
         levels = [level for level, _ in self.compared(states).values()]
-        return 4 * jnp.finfo(jnp.result_type(float)).eps * length(levels)
+        return 4 * precision().eps * length(levels)
+
+
+def precision() -> Any:
+    """The limits of JAX's default float type."""
+    return jnp.finfo(jnp.result_type(float))
 
 
 def dot(first: Any, second: Any) -> Scalar:
@@ -161,14 +158,15 @@ def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple
         raise InputError("known=... marks which values of bottom=... to clamp. Give both.")
     if not isinstance(start, Mapping | None):
         raise InputError("start must map layer names to states, as an earlier result's .states.")
+    start = start or {}
     names, layers = list(model.parts), list(model.parts.values())
-    for name in start or ():
+    for name in start:
         if name not in names:
             raise unknown("layer", name, names)
     free = names if top is None else names[:-1]
     below = None if bottom is None else layers[0].prediction_shape()
     given = {"bottom": (bottom, below), "top": (top, layers[-1].size), "known": (known, below)}
-    starts = {f"start[{name!r}]": name for name in free if name in (start or ())}
+    starts = {f"start[{name!r}]": name for name in free if name in start}
     given |= {label: (start[name], model.parts[name].size) for label, name in starts.items()}
 
     arrays, counts = {}, {}
@@ -186,7 +184,7 @@ def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple
         arrays[label] = array.__array_namespace__().broadcast_to(array, (count, *array.shape))
     states = {name: arrays[label] for label, name in starts.items()}
     ends = (arrays.get(label) for label in ("bottom", "top", "known"))
-    return Clamps(*ends, start=states), bool(counts)  # pyright: ignore[reportCallIssue]
+    return Clamps(*ends, start=states), bool(counts)
 
 
 def _as_array(label: str, value: Any, shape: tuple[int, ...]) -> Any:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from pcdyn.predictive.clamping import Clamped, Scalar, States, dot
 from pcdyn.predictive.layers import Massive
@@ -103,7 +104,7 @@ class Automatic(NamedTuple):
         return Automatic(states, velocity, stretch * self.dt, force, squared, self.rounding)
 
 
-def sweep(problem: Clamped, states: States) -> States:
+def sweep(problem: Clamped, states: States, feedforward: bool = False) -> States:
     """Move each layer in turn, from the bottom up, to the least F along its own force.
 
     A layer sees only its two neighbours, but it sees the one below after that has moved. So one
@@ -111,11 +112,22 @@ def sweep(problem: Clamped, states: States) -> States:
     """
     states = dict(states)
     for name in problem.free:
-        energy, curvature = problem.local(name, states)
-        force = -jax.grad(energy)(states[name])
-        stiffness = curvature(force)
-        states[name] += _ratio(dot(force, force), stiffness, stiffness > 0, 0.0) * force
+        states[name] += _local_step(problem, name, states, feedforward)
     return states
+
+
+def _local_step(problem: Clamped, name: str, states: States, feedforward: bool) -> Array:
+    compared = problem.local_errors(name, states)
+
+    def energy(state: Array) -> Scalar:
+        pairs = compared(state)
+        # After a feedforward start, the error above a layer is zero until that layer moves.
+        return problem.energy({name: pairs[name]} if feedforward else pairs)
+
+    force = -jax.grad(energy)(states[name])
+    # Gauss and Newton's curvature along the force, which is never negative.
+    curvature = 2 * problem.energy(jax.jvp(compared, (states[name],), (force,))[1])
+    return _ratio(dot(force, force), curvature, curvature > 0, 0.0) * force
 
 
 def _ratio(top: Scalar, bottom: Scalar, defined: Scalar, otherwise: float) -> Scalar:

@@ -26,7 +26,7 @@ from pcdyn.predictive.clamping import (
 )
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.relaxation import data_fault
-from pcdyn.predictive.schedule import Schedule
+from pcdyn.predictive.schedule import MAX_STEPS, TOLERANCE, Schedule
 
 Weights = dict[str, PyTree]
 
@@ -70,7 +70,7 @@ def learn(
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
     tolerance: float | None = None,
-    max_steps: int = 10_000,
+    max_steps: int = MAX_STEPS,
 ) -> Learned:
     """Train the predictions of a hierarchy on its relaxed errors.
 
@@ -120,7 +120,7 @@ def learn(
             sweeps = 1
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))
-    tolerance = 1e-4 if tolerance is None else tolerance
+    tolerance = TOLERANCE if tolerance is None else tolerance
     schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
 
     carry, energies, checks = _starting(optimizer, weights, optimizer_state), [], []
@@ -216,7 +216,7 @@ def _update(
 
 @eqx.filter_jit(donate="all-except-first")
 def _updates(
-    fixed: tuple[Hierarchy, Schedule, optax.GradientTransformation, Clamps, Array],
+    fixed: tuple[Hierarchy, Schedule, optax.GradientTransformation, Clamps, Any],
     carry: tuple[Weights, optax.OptState],
 ) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
     model, schedule, optimizer, batches, used = fixed
@@ -237,5 +237,7 @@ def _updates(
     broken = overflowed.any() | ~jnp.isfinite(length(weights))
     unstable, unfinished = schedule.faults(diverged, reports.failed.any())
     runaway = Fault(broken, "Learning diverged", "Lower the learning rate, or scale the data down.")
-    faults = [data_fault(is_finite(batches)), unstable, runaway, unfinished]
+    # Data that are not finite always break the weights, so they are read again only then.
+    finite = jax.lax.cond(broken, is_finite, lambda _: jnp.array(True), batches)
+    faults = [data_fault(finite), unstable, runaway, unfinished]
     return (weights, state), reports.free_energy, diagnose(faults)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.parameters import Component, parameter
+from pcdyn.core.parameters import Component, as_floats, parameter
 from pcdyn.predictive.clamping import require_count
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive
@@ -67,8 +67,10 @@ def dense_hierarchy(
     layers = []
     for units, below in itertools.pairwise(widths):
         weight = _orthogonal(units, below, random)
-        predict = Dense(weight, np.zeros(below), activation if layers else None)
-        layers.append(Massive(mass=1.0, size=units, predict=predict))
+        predict = Dense(
+            as_floats(weight), as_floats(np.zeros(below)), activation if layers else None
+        )
+        layers.append(Massive(mass=as_floats(1), size=units, predict=predict))
     return Hierarchy(**{f"u{level}": layer for level, layer in enumerate(layers[::-1], start=1)})
 
 

@@ -13,7 +13,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.predictive.clamping import Clamped, Clamps, as_batch, as_floating, is_finite
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.schedule import Schedule
+from pcdyn.predictive.schedule import MAX_STEPS, TOLERANCE, Schedule
 
 
 class Relaxed(eqx.Module):
@@ -52,8 +52,8 @@ def relax(
     duration: float | None = None,
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
-    tolerance: float = 1e-4,
-    max_steps: int = 10_000,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
     throw: bool = True,
 ) -> Relaxed:
     """Lower the free energy of each sample, with one end or both held at data.
@@ -62,7 +62,8 @@ def relax(
     curvature of F. With `dt`, `duration` or `solver`, it uses the layers' own mass and friction.
     Every sample has its own settings and its own end, so none depends on its batch.
 
-    This works under `jit` and `vmap`. `jax.grad` needs `steps`, `sweeps` or `duration`.
+    This works under `jit`, `vmap` and `grad`. A run until the force is small has the derivative
+    of the equilibrium itself, or NaN if that is not unique.
 
     Args:
         model: The hierarchy.
@@ -78,7 +79,7 @@ def relax(
         dt: Take fixed steps of this length, at one force evaluation each.
         solver: An adaptive diffrax solver.
         tolerance: The share of the first force that counts as small.
-        max_steps: The most steps to allow where their number is not fixed.
+        max_steps: The most steps to allow.
         throw: If False, return samples that diverged or did not converge, and do not raise.
 
     Raises:
@@ -109,9 +110,10 @@ def _relax(
         end = schedule.run(problem)
         compared = problem.compared(end.states)
         energy = problem.free_energy(end.states)
-        diverged = ~(energy <= end.ceiling) | ~jnp.isfinite(energy)
+        diverged = ((energy > end.ceiling) & ~end.converged) | ~jnp.isfinite(energy)
+        held: dict[str, Any] = dict.fromkeys(model.parts, clamps.top)
         relaxed = Relaxed(
-            states={name: end.states.get(name, clamps.top) for name in model.parts},
+            states=held | end.states,
             errors={name: model.parts[name].error(*pair) for name, pair in compared.items()},
             bottom=next(iter(compared.values()))[0],
             free_energy=energy,

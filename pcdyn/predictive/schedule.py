@@ -13,9 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, parameter
-from pcdyn.predictive.clamping import Clamped, Scalar, States, length, require_count
+from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision, require_count
 from pcdyn.predictive.descent import Automatic, FixedStep, sweep
+from pcdyn.predictive.implicit import as_equilibrium
 from pcdyn.predictive.layers import Motion
+
+TOLERANCE = 1e-4
+MAX_STEPS = 10_000
 
 # From rest, F cannot rise above its start. A stable discrete step may overshoot that a little.
 _MOST_RISE = 4.0
@@ -39,15 +43,20 @@ class Schedule(Component):
 
     steps: int | None = eqx.field(static=True)
     sweeps: int | None = eqx.field(static=True)
-    duration: Scalar | None = parameter(above=0)
-    dt: Scalar | None = parameter(above=0)
-    solver: diffrax.AbstractSolver | None
-    tolerance: Scalar = parameter(above=0, at_most=1)
-    max_steps: int = eqx.field(static=True)
+    duration: Any = parameter(None, above=0)
+    dt: Any = parameter(None, above=0)
+    solver: diffrax.AbstractSolver | None = None
+    tolerance: Any = parameter(TOLERANCE, above=0, at_most=1)
+    max_steps: int = eqx.field(static=True, default=MAX_STEPS)
 
     def check(self) -> None:
         require_count("max_steps", self.max_steps)
         if self.steps is not None:
+            if isinstance(self.steps, int) and self.steps > self.max_steps:
+                raise InputError(
+                    f"This takes {self.steps} steps, and max_steps is {self.max_steps}. "
+                    "Take fewer or longer steps, or raise max_steps."
+                )
             require_count("steps", self.steps, least=0)
         if self.tolerance is None or any(
             x is not None and x.ndim for x in (self.duration, self.dt, self.tolerance)
@@ -100,7 +109,7 @@ class Schedule(Component):
             last = _strain(problem, states)
         elif self.sweeps is not None:
             # Outside the loop, the first sweep shares the predictions of the feedforward start.
-            states = sweep(problem, start)
+            states = sweep(problem, start, feedforward=not problem.clamps.start)
             if self.sweeps > 1:
                 states = jax.lax.fori_loop(1, self.sweeps, lambda _, u: sweep(problem, u), states)
             steps, last = jnp.array(self.sweeps), _strain(problem, states)
@@ -113,8 +122,8 @@ class Schedule(Component):
 
         converged = last <= small(steps)
         if self.steps is None and self.sweeps is None and self.duration is None:
-            failed = ~converged
-        ceiling = _MOST_RISE * problem.free_energy(start) + _energy_of(problem, rounding)
+            states, failed = as_equilibrium(problem, states), ~converged
+        ceiling = _ceiling(problem, start)
         unit = jnp.where(first > 0, first, 1)
         history = None if history is None else history / unit
         return Descent(states, steps, last / unit, converged, failed, ceiling, history)
@@ -136,8 +145,7 @@ class Schedule(Component):
 
         # The solver's own error must stay below the force that counts as small.
         units = sum(state.size for state in start.values())
-        precision = jnp.finfo(jnp.result_type(float))
-        atol = jax.lax.stop_gradient(small) / (10 * units**0.5) + precision.tiny
+        atol = jax.lax.stop_gradient(small) / (10 * units**0.5) + precision().tiny
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(_vector_field),
             self.solver,
@@ -146,7 +154,7 @@ class Schedule(Component):
             dt0=None,
             y0={name: layer.at_rest(start[name]) for name, layer in problem.free.items()},
             args=problem,
-            stepsize_controller=diffrax.PIDController(rtol=float(precision.eps), atol=atol),
+            stepsize_controller=diffrax.PIDController(rtol=float(precision().eps), atol=atol),
             event=diffrax.Event(settled) if self.duration is None else None,
             max_steps=self.max_steps,
             throw=False,
@@ -184,9 +192,14 @@ def _strain(problem: Clamped, states: States) -> Scalar:
     return length(problem.yields(problem.forces(states)))
 
 
-def _energy_of(problem: Clamped, displacement: Scalar) -> Scalar:
-    sigmas = jnp.array([layer.sigma.min() for layer in problem.model.parts.values()])
-    return (displacement / sigmas.min()) ** 2
+def _ceiling(problem: Clamped, start: States) -> Scalar:
+    if problem.clamps.start:
+        return _MOST_RISE * problem.free_energy(start)
+    # A feedforward start has an error only at the bottom.
+    name, layer = next(iter(problem.model.parts.items()))
+    below, prediction = problem.compared(start)[name]
+    slack = precision().eps * (1 + layer.energy(below, jnp.zeros_like(below)))
+    return _MOST_RISE * layer.energy(below, prediction) + slack
 
 
 def _repeat(problem: Clamped, motion: Any, steps: int) -> tuple[States, Array]:
@@ -204,6 +217,8 @@ def _settle(
     def step(carry: tuple[Any, States, Scalar, Array]) -> tuple[Any, States, Scalar, Array]:
         motion, force, _, count = carry
         motion = motion.advance(problem, force)
+        # A probe may overshoot, so the last one allowed stays where the motion has got to.
+        motion = motion._replace(dt=jnp.where(count + 1 < max_steps, motion.dt, 0))
         force = problem.forces(motion.probe)
         return motion, force, length(problem.yields(force)), count + 1
 

@@ -21,10 +21,10 @@ def problem(samples=20):
 def test_an_update_is_the_local_product_of_activity_and_relaxed_error():
     model, bottom, top = problem()
     model = pc.replace(model, {"u1.sigma": 0.5})
-    relaxed = pc.relax(model, bottom, top, tolerance=1e-5)
+    relaxed = jax.device_get(pc.relax(model, bottom, top, tolerance=1e-5))
     learned = pc.learn(model, bottom, top, optimizer=SGD, tolerance=1e-5)
 
-    before, after = pc.parameters(model), pc.parameters(learned.model)
+    before, after = jax.device_get([pc.parameters(model), pc.parameters(learned.model)])
     change = {path: after[path] - before[path] for path in before}
     for name, activity in [("u1", np.tanh(relaxed.states["u1"])), ("u2", top)]:
         error = relaxed.errors[name]

@@ -110,11 +110,17 @@ def test_the_fixed_step_is_stable_up_to_its_stated_limit(x64, mass, friction):
 
 def test_it_reports_the_hierarchys_own_energy_and_errors():
     model, bottom, top = nonlinear()
-    relaxed = pc.relax(model, bottom, top)
+    relaxed = jax.device_get(pc.relax(model, bottom, top))
     assert_allclose(
-        relaxed.free_energy, jax.vmap(model.free_energy)(relaxed.states, bottom), rtol=1e-5
+        relaxed.free_energy,
+        eqx.filter_jit(eqx.filter_vmap(lambda u, x: model.free_energy(u, x)))(
+            relaxed.states, bottom
+        ),
+        rtol=1e-5,
     )
-    forces = jax.vmap(model.forces)(relaxed.states, bottom)
+    forces = eqx.filter_jit(eqx.filter_vmap(lambda u, x: model.forces(u, x)))(
+        relaxed.states, bottom
+    )
     assert max(abs(forces["u1"]).max(), abs(forces["u2"]).max()) < 1e-3 < abs(forces["u3"]).max()
     predicted = np.tanh(relaxed.states["u1"]) @ model.parts["u1"].predict.weight
     assert_allclose(relaxed.errors["u1"], bottom - predicted, atol=1e-5)
@@ -150,9 +156,9 @@ def test_a_free_top_infers_the_cause():
     assert_allclose(relaxed.states["u2"], [0.5, 0.0, -1.5], atol=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{}, {"steps": 5}, {"solver": diffrax.Bosh3()}])
-def test_a_sample_does_not_depend_on_its_batch(settings):
-    model, bottom, top = nonlinear()
+@pytest.mark.parametrize("settings", [{}, {"dt": 0.1}, {"solver": diffrax.Tsit5()}])
+def test_a_sample_does_not_depend_on_its_batch(x64, settings):
+    model, bottom, top, *_ = linear()
     calm = pc.relax(model, bottom, top, **settings)
     wild = pc.relax(model, bottom * [[1], [30], [0], [1e-3]], top, **settings)
     assert calm.steps[0] == wild.steps[0]
@@ -228,17 +234,28 @@ def test_divergence_is_found_before_it_overflows():
         pc.relax(model, bottom, top, steps=1, dt=20.0)
 
 
-@pytest.mark.parametrize("steps", [4, 60])
+@pytest.mark.parametrize("steps", [4, None])
 def test_gradients_match_finite_differences(x64, steps):
     model, bottom, top = nonlinear()
 
     @eqx.filter_jit
     def outcome(sigma):
         changed = pc.replace(model, {"u1.sigma": sigma})
-        return pc.relax(changed, bottom, top, steps=steps).states["u2"].sum()
+        return pc.relax(changed, bottom, top, steps=steps, tolerance=1e-13).states["u2"].sum()
 
     values, gradients = jax.vmap(jax.value_and_grad(outcome))(0.8 + jnp.array([-1e-5, 0, 1e-5]))
     assert gradients[1] == pytest.approx(float(values[2] - values[0]) / 2e-5, rel=1e-5)
+
+
+def test_an_equilibrium_that_is_not_unique_has_no_gradient():
+    model = pc.Hierarchy(u=pc.Massive(1.0, size=2, predict=pc.Dense([[1.0], [2.0]], [0.0])))
+
+    def relaxed(x):
+        return pc.relax(model, x).states["u"]
+
+    pull = jax.jit(lambda x, weights: jax.grad(lambda x: relaxed(x) @ weights)(x))
+    assert_allclose(pull(jnp.ones(1), jnp.array([1.0, 2.0])), [1.0], rtol=1e-5)
+    assert np.isnan(pull(jnp.ones(1), jnp.array([1.0, 0.0]))).all()
 
 
 def test_new_values_do_not_recompile(compilations):
@@ -264,7 +281,7 @@ def test_new_values_do_not_recompile(compilations):
         ({"steps": 3, "duration": 1.0}, "only one"),
         ({"steps": 2.5}, "whole number"),
         ({"dt": -1.0}, "above 0"),
-        ({"dt": 1e-12, "duration": 1.0}, "whole number"),
+        ({"dt": 1e-12, "duration": 1.0}, "raise max_steps"),
         ({"sweeps": 1, "dt": 0.1}, "Leave out dt"),
         ({"solver": diffrax.Euler()}, "must be adaptive"),
     ],
