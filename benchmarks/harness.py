@@ -1,5 +1,7 @@
 """What the benchmarks share: timing, peers in their own environments, and saved results."""
 
+import importlib
+import inspect
 import json
 import os
 import platform
@@ -14,6 +16,14 @@ from pcdyn.core.plain import to_json
 
 HERE = Path(__file__).parent
 CACHE = HERE / ".cache"
+# A child's peak memory starts from its parent's, so a small process stands between the two.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(time.perf_counter() - start, usage.ru_maxrss)
+sys.exit(status != 0)
+"""
 
 
 def timed(function, repeats=5):
@@ -28,19 +38,28 @@ def timed(function, repeats=5):
     return seconds[0], min(seconds[1:] or seconds), result
 
 
+def measure_process(command, cwd=HERE.parent, env=None):
+    """A process's wall time and peak memory, and its lines of output. `env` adds variables."""
+    launched = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+    done = subprocess.run(
+        launched, stdout=subprocess.PIPE, cwd=cwd, env=os.environ | (env or {}), text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command} failed")
+    *lines, last = done.stdout.splitlines()
+    seconds, peak = map(float, last.split())
+    return {"process_seconds": seconds, "peak_mb": megabytes(peak)}, lines
+
+
+def megabytes(maxrss):
+    """Convert the operating system's figure for peak memory."""
+    return maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def run_process(command):
     """The JSON on a process's last line of output, with its wall time and its peak memory."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, cwd=HERE.parent
-    ) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} failed")
-    kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    measured = {"process_seconds": time.perf_counter() - start, "peak_mb": kilobytes / 1024}
-    return measured | json.loads(output.splitlines()[-1])
+    measured, lines = measure_process(command)
+    return measured | json.loads(lines[-1])
 
 
 def run_peer(name, requirements, script, args=()):
@@ -60,3 +79,12 @@ def save(name, results):
     system = {"python": platform.python_version(), "cores": os.cpu_count(), **versions}
     (HERE / "results").mkdir(exist_ok=True)
     (HERE / "results" / f"{name}.json").write_text(to_json({"system": system, **results}) + "\n")
+
+
+def run_benchmark(name, options):
+    """Call a benchmark's `run` with the options that it takes, and save a full run's results."""
+    run = importlib.import_module(f"benchmarks.{name}").run
+    taken = inspect.signature(run).parameters
+    results = run(**{key: value for key, value in options.items() if key in taken})
+    if results and not options.get("quick"):
+        save(name, results)
