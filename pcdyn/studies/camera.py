@@ -14,28 +14,29 @@ from pcdyn.io.events.recording import EventRecording, event_files
 from pcdyn.io.reading import FilePath
 
 DT = 0.5
-BLOCK = 500.0
-"""The length of one call to `simulate`, in ms."""
-_BLOCK_US = round(1000 * BLOCK)
-_MOST_PER_BLOCK = 1 << 24
-_FEWEST_PER_BLOCK = 1 << 16
+# Each call to `simulate` copies the weights, so blocks are long, once a recording proves to be.
+_FIRST_BLOCK_US, _BLOCK_US = 500_000, 2_000_000
+_CAPACITIES = [1 << bits for bits in (14, 17, 20, 22, 24, 25, 26)]
+_MOST_PER_BLOCK = _CAPACITIES[-1]
 
 Sources = FilePath | np.ndarray | Iterable[FilePath | np.ndarray]
 Progress = Callable[[float, float | None], None]
 
 
 class Block(NamedTuple):
-    """The events of `BLOCK` ms of a recording.
+    """A stretch of a recording, for one call to `simulate`.
 
     Attributes:
         input: The events, timed from the start of the simulation.
         start_us: The recording's own time at which the block starts.
-        events: How many there are.
+        duration: Its length in ms.
+        channels: The input channel of each event.
     """
 
     input: pc.Events
     start_us: int
-    events: int
+    duration: float
+    channels: np.ndarray
 
 
 def as_sources(recordings: Sources) -> list[Path | np.ndarray]:
@@ -87,33 +88,35 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
     chunks = recording.chunks()
     if (first := next(chunks, None)) is None:
         return
-    origin, numbers = int(first["t"][0]), itertools.count()
+    origin, elapsed = int(first["t"][0]), 0.0
+    grid = origin + _FIRST_BLOCK_US - _BLOCK_US
 
     def pieces() -> Iterator[tuple[int, np.ndarray]]:
         for events in itertools.chain([first], chunks):
-            index = (events["t"] - origin) // _BLOCK_US
+            index = (events["t"] - grid) // _BLOCK_US
             starts = np.flatnonzero(np.diff(index, prepend=-1))
             yield from zip(index[starts].tolist(), np.split(events, starts[1:]), strict=True)
 
     def block(index: int, parts: Iterable[np.ndarray]) -> Block:
-        start_us, start = origin + index * _BLOCK_US, next(numbers) * BLOCK
+        nonlocal elapsed
+        start_us = max(origin, grid + index * _BLOCK_US)
+        duration = (_BLOCK_US if index else _FIRST_BLOCK_US) / 1000
         times, channels, count = [], [], 0
         for events in parts:
-            times.append(start + (events["t"] - start_us) / 1000)
+            times.append(elapsed + (events["t"] - start_us) / 1000)
             channels.append(recording.channels(events))
             if (count := count + len(events)) > _MOST_PER_BLOCK:
                 raise pc.InputError(
-                    f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {BLOCK:g} ms. "
+                    f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {duration:g} ms. "
                     "Check --time-unit, or use --crop."
                 )
+        elapsed += duration
         # Each length of list compiles anew, so fill up to one of few, with events after the block.
-        capacity = _FEWEST_PER_BLOCK
-        while capacity < count:
-            capacity *= 4
-        times.append(np.full(capacity - count, start + BLOCK))
-        channels.append(np.zeros(capacity - count, np.int32))
-        events = pc.Events(np.concatenate(times), np.concatenate(channels), 2 * height * width)
-        return Block(events, start_us, count)
+        spare = next(capacity for capacity in _CAPACITIES if capacity >= count) - count
+        times = np.concatenate([*times, np.full(spare, elapsed)])
+        channels = np.concatenate([*channels, np.zeros(spare, np.int32)])
+        events = pc.Events(times, channels, 2 * height * width)
+        return Block(events, start_us, duration, channels[:count])
 
     expected = 0
     for index, group in itertools.groupby(pieces(), key=lambda piece: piece[0]):
@@ -126,4 +129,4 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
 def present(column: pc.Circuit, block: Block, state: pc.State | None, **options: Any) -> pc.Result:
     """Run one block, from rest or from the state that the last block left."""
     inputs = {"input": block.input}
-    return pc.simulate(column, inputs, duration=BLOCK, dt=DT, state=state, **options)
+    return pc.simulate(column, inputs, duration=block.duration, dt=DT, state=state, **options)

@@ -167,12 +167,15 @@ def _run(
     counts: dict[str, np.ndarray],
     writers: dict[str, Callable[[np.ndarray], None]],
 ) -> None:
-    state, record = None, [f"{name}.spikes" for name in counts]
-    every = camera.DT if writers else camera.BLOCK
+    cells = {name: totals for name, totals in counts.items() if name != "input"}
+    state, record = None, [f"{name}.spikes" for name in cells]
+    heard = counts["input"][number].reshape(-1)
     for block in camera.blocks(recording):
+        heard += np.bincount(block.channels, minlength=len(heard))
+        every = camera.DT if writers else block.duration
         run = camera.present(column, block, state, record=record, every=every)
         state = run.state
-        for name, totals in counts.items():
+        for name, totals in cells.items():
             fired = np.asarray(run[f"{name}.spikes"])
             totals[number] += fired.sum(axis=0).astype(np.int32)
             if name in writers:

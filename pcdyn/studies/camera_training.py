@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import numbers
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -129,17 +130,15 @@ def train(
             pc.save(save, place.column, place.state, notes={"training": plan, "progress": done})
         return time.monotonic()
 
-    # Saving first finds an unwritable path at once, unless that would replace an earlier result.
-    saved_at = time.monotonic() if save is not None and Path(save).exists() else checkpoint()
-    saved = place.shown, place.blocks
+    saved_at, saved = time.monotonic(), (place.shown, place.blocks)
     try:
         for place in _advance(place, opened, epochs, seed, total):  # noqa: B020
-            if time.monotonic() - saved_at >= save_every:
+            if place.events and time.monotonic() - saved_at >= save_every:
                 saved_at, saved = checkpoint(), (place.shown, place.blocks)
             if progress:
                 progress(place.shown, total)
     finally:
-        if saved != (place.shown, place.blocks):
+        if place.events and saved != (place.shown, place.blocks):
             checkpoint()
     if not place.events:
         raise pc.InputError("The recordings hold no events. Check them, and --crop.")
@@ -160,7 +159,7 @@ def _advance(
             for block in itertools.islice(camera.blocks(recordings[index]), place.blocks, None):
                 state = camera.present(learner, block, place.state).state
                 learner, column = _with_weights(state, learner, column)
-                events = place.events + block.events
+                events = place.events + len(block.channels)
                 yield (place := _Place(column, state, place.shown, place.blocks + 1, events))
             yield (place := _Place(column, None, place.shown + 1, 0, place.events))
 
@@ -215,7 +214,12 @@ def _fingerprint(column: pc.Circuit) -> str:
 def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
     if resume and (overwrite or save is None):
         raise pc.InputError("--resume needs --save, and cannot go with --overwrite.")
-    if save is None or not Path(save).exists():
+    if save is None:
+        return False
+    folder = Path(save).resolve().parent
+    if Path(save).is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise pc.InputError(f"Cannot save to {save}. Name a file in a folder that you can write.")
+    if not Path(save).exists():
         return False
     if not (resume or overwrite):
         raise pc.InputError(

@@ -125,7 +125,7 @@ def test_a_truncated_file_is_refused(tmp_path, name):
         read_events(path).summary()
 
 
-@pytest.mark.parametrize("name", ["evt2.raw", "a.dat", "a.es", "a.bin", "faery.csv", "pcl.npz"])
+@pytest.mark.parametrize("name", ["evt2.raw", "a.dat", "a.es", "a.aedat4", "faery.csv", "pcl.npz"])
 def test_a_damaged_file_is_read_or_refused(tmp_path, name):
     path, rng, refused = written(tmp_path, name), np.random.default_rng(1), 0
     whole = np.fromfile(path, np.uint8)

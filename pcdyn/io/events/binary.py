@@ -1,10 +1,12 @@
 """The formats that cameras write: AEDAT 4, Prophesee RAW and DAT, Event Stream and N-MNIST."""
 
+import os
 import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from xml.parsers import expat
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from pcdyn.io.events.source import CHUNK, Columns, Source
 
 # faery needs a size for a file that states none. No header can hold this one and mean it.
 _UNSTATED = (65535, 65535)
+_LONGEST_AEDAT_HEADER = 1 << 24
 _PROPHESEE_HEADER = re.compile(rb"(?:%[^\x00-\x08\n]*\n)*")
 
 
@@ -102,11 +105,39 @@ def open_es(path: Path) -> Source:
     return Source("Event Stream", chunks, sensor, "us")
 
 
+def _check_aedat(file: BinaryIO, size: int) -> None:
+    """Check the header and the packets' lengths, which faery trusts: bad ones abort the process."""
+    if re.match(rb"#!AER-DAT[123]", file.read(14)):
+        raise InputError("pcdyn reads AEDAT 4 only. Convert it with iniVation's DV software.")
+    header = file.read(min(int.from_bytes(file.read(4), "little"), _LONGEST_AEDAT_HEADER))
+
+    def number(form: str, at: int) -> int:
+        if at < 0:
+            raise ValueError("its header points outside itself")
+        return struct.unpack_from(f"<{form}", header, at)[0]
+
+    # A flatbuffer table of the compression, the position of the index, and an XML description.
+    table = number("I", 0)
+    fields = table - number("i", table)
+    if not 10 <= number("H", fields) <= len(header) - fields:
+        raise ValueError("its header has no description")
+    compression, index, description = (table + number("H", fields + n) for n in (4, 6, 8))
+    number("i", compression)
+    text = description + number("I", description)
+    (xml,) = struct.unpack_from(f"{number('I', text)}s", header, text + 4)
+    expat.ParserCreate().Parse(xml.decode(), True)
+
+    end = number("q", index) if index != table and number("q", index) >= 0 else size
+    while file.tell() < min(end, size):
+        file.seek(struct.unpack("<iI", file.read(8))[1], os.SEEK_CUR)
+    if file.tell() != end or end > size:
+        raise ValueError("its packets do not end where they should")
+
+
 def open_aedat(path: Path) -> Source:
     """AEDAT 4. Each of its event tracks is a camera, and its frames are skipped."""
     with path.open("rb") as file:
-        if re.match(rb"#!AER-DAT[123]", file.read(10)):
-            raise InputError("pcdyn reads AEDAT 4 only. Convert it with iniVation's DV software.")
+        _check_aedat(file, path.stat().st_size)
     with _faery().aedat.Decoder(path) as decoder:
         tracks = [track for track in decoder.tracks() if track.data_type == "events"]
     if len(sizes := {_sensor(track.dimensions) for track in tracks}) != 1:

@@ -1,0 +1,187 @@
+import json
+import signal
+import subprocess
+import sys
+
+import equinox as eqx
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import pcdyn as pc
+from pcdyn.cli import app
+from pcdyn.studies import camera
+
+SENSOR = (4, 4)
+
+
+def tiny_column():
+    """One projection for each phase of training."""
+    rule = pc.PCL(tau=7.0, w_max=20.0, rate=0.02)
+    first = np.random.default_rng(0).uniform(1, 6, (6, 32))
+    return pc.Circuit(
+        input=pc.SpikeSource((*SENSOR, 2)),
+        simple=pc.LIF((1, 2, 3)),
+        input_simple=pc.Projection("input", "simple", weight=first, rule=rule),
+        simple_distant=pc.Projection("simple", "simple", sign=-1, weight=2.0, rule=rule),
+    )
+
+
+def recording(seed, ms, columns=(0, 4)):
+    rng, count = np.random.default_rng(seed), 2 * ms
+    t = 1_589_163_147_368_868 + np.sort(rng.integers(1000 * ms, size=count))
+    x, y, p = (
+        rng.integers(*columns, count),
+        rng.integers(4, size=count),
+        rng.integers(2, size=count),
+    )
+    return np.rec.fromarrays([t, x, y, p], names="t,x,y,p")
+
+
+def whole(events):
+    channels = np.ravel_multi_index((events.y, events.x, 1 - events.p), (*SENSOR, 2))
+    return pc.Events((events.t - events.t[0]) / 1000, channels, 32)
+
+
+RECORDINGS = [recording(0, 2700), recording(1, 300)]
+
+
+def train(save=None, recordings=RECORDINGS, **options):
+    return pc.train(recordings, save, column=tiny_column(), sensor=SENSOR, **options)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return train(epochs=2).column
+
+
+def test_streaming_learns_what_one_run_of_each_phase_does():
+    column, events = tiny_column(), whole(RECORDINGS[0])
+    first = pc.simulate(column.without("simple_distant"), events, until=3000.0, dt=0.5)
+    column = column.learned(first.state)
+    second = pc.simulate(column.freeze("input_simple"), events, until=3000.0, dt=0.5)
+    done = train(recordings=RECORDINGS[0])
+    assert eqx.tree_equal(done.column, column.learned(second.state))
+    assert done.events == 2 * len(RECORDINGS[0])
+    assert (done.column.weights("simple_distant") != column.weights("simple_distant")).any()
+
+
+def stop_at(call, action):
+    calls = iter(range(1, 1000))
+    return lambda done, total: action() if next(calls) == call else None
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("call", [1, 4, 6, 12, 15, 19])
+def test_interrupted_training_resumes_exactly(tmp_path, trained, call):
+    path = tmp_path / "column.pcdyn"
+    with pytest.raises(KeyboardInterrupt):
+        train(path, epochs=2, progress=stop_at(call, interrupt))
+    rest = []
+    done = train(path, epochs=2, resume=True, progress=lambda *place: rest.append(place))
+    assert done.resumed and len(rest) == 24 - call
+    assert eqx.tree_equal(done.column, trained, pc.load(path).model)
+
+
+def test_killed_training_resumes_exactly(tmp_path, trained):
+    program = (
+        f"import runpy, signal, sys; test = runpy.run_path({__file__!r}); "
+        "kill = test['stop_at'](1, lambda: signal.raise_signal(signal.SIGKILL)); "
+        "test['train'](sys.argv[1], epochs=2, save_every=0, progress=kill)"
+    )
+    path = tmp_path / "column.pcdyn"
+    assert subprocess.run([sys.executable, "-c", program, path]).returncode == -signal.SIGKILL
+    assert pc.load(path).state.time == 500
+    assert eqx.tree_equal(train(path, epochs=2, resume=True).column, trained)
+
+
+def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
+    path = tmp_path / "column.pcdyn"
+    train(path)
+    before = path.read_bytes()
+    for options, message in [
+        ({}, "--resume.*--overwrite"),
+        ({"resume": True, "seed": 1}, "seed 0, not 1"),
+        ({"resume": True, "recordings": RECORDINGS[:1]}, "other recordings"),
+        ({"overwrite": True, "recordings": recording(0, 9, (5, 9))}, "outside"),
+        ({"overwrite": True, "recordings": RECORDINGS[0][:0]}, "no events"),
+    ]:
+        with pytest.raises(pc.InputError, match=message):
+            train(path, **options)
+        assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "--sensor"),
+        ({"sensor": "640x480", "downsample": 1}, "--downsample or --crop"),
+        ({"sensor": "16x16"}, "--column small"),
+        ({"sensor": "5x4", "column": tiny_column()}, "gives 5x4 pixels.*takes 4x4"),
+        ({"sensor": "4x4", "epochs": 0}, "--epochs"),
+    ],
+)
+def test_training_that_cannot_start(options, message):
+    with pytest.raises(pc.InputError, match=message):
+        pc.train(RECORDINGS, **options)
+
+
+def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
+    events = RECORDINGS[0]
+    run = pc.simulate(trained.freeze(), whole(events), until=3000.0, dt=0.5, record="*.spikes")
+    found = pc.encode(trained, RECORDINGS[::-1], tmp_path, sensor=SENSOR)
+    for name in ("input", "simple"):
+        np.testing.assert_array_equal(found.counts[name][1], run[f"{name}.spikes"].sum(0))
+        np.testing.assert_array_equal(np.load(tmp_path / "counts.npz")[name], found.counts[name])
+    step, cell = np.nonzero(run["simple.spikes"].reshape(6000, -1))
+    spikes = np.load(tmp_path / "simple_spikes.npy")
+    spikes = spikes[spikes["recording"] == 1]
+    assert len(spikes) > 100
+    np.testing.assert_array_equal(spikes["t"] - events.t[0], 1000 * np.asarray(run.ts)[step])
+    np.testing.assert_array_equal(spikes["cell"], cell)
+
+
+def test_a_long_silence_is_skipped_and_keeps_the_clock():
+    events = np.rec.fromarrays([[7, 10**12], [0, 0], [0, 0], [1, 1]], names="t,x,y,p")
+    first, silent, last = camera.blocks(pc.read_events(events, sensor=SENSOR))
+    assert [len(block.channels) for block in (first, silent, last)] == [1, 0, 1]
+    into_block = last.input.times()[0] - first.duration - silent.duration
+    assert 1000 * into_block == pytest.approx(10**12 - last.start_us, abs=1)
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+
+def test_the_commands_from_recordings_to_decoding(tmp_path):
+    data, path, out = tmp_path / "data", tmp_path / "column.pcdyn", tmp_path / "out"
+    for label, columns in {"<b>left": (0, 13), "right": (13, 26)}.items():
+        (data / label).mkdir(parents=True)
+        for n in range(5):
+            np.save(data / label / f"{n}.npy", np.repeat(recording(n, 50, columns), 6))
+    (data / "README.txt").write_text("Two classes.")
+    assert command("info", data, "--json")["events"] == 6000
+
+    options = ["--column", "small", "--sensor", "26x26", "--downsample", "2", "--json"]
+    assert command("train", data / "right", "--save", path, *options)["width"] == 13
+    assert command("info", path, "--json")["notes"]["progress"]["shown"] == 10
+    assert "simple: LIF" in command("info", path)
+
+    found = command("encode", path, data, "--out", out, "--json")
+    assert found == json.loads((out / "results.json").read_text())
+    assert (found["events"], found["trained_on"], found["decoding_input"]) == (6000, 5, 1.0)
+    assert found["classes"] == {"<b>left": 5, "right": 5} and found["decoding"] > 0.8
+    assert "&lt;b&gt;left" in (page := (out / "report.html").read_text()) and "<b>left" not in page
+
+
+def test_info_on_responses(tmp_path):
+    path = tmp_path / "cell.csv"
+    path.write_text("time_ms,stim,Vm (mV)\n0,0,1\n500,1,\n1000,1,3\n")
+    found = command("info", path, "--json")
+    assert [found[key] for key in ("samples", "last_s", "missing", "needs")] == [3, 1.0, 1, None]
+    path.write_text("time,stim,\x1b[2Jv\n0,0,1\n500,1,2\n")
+    assert "--time-unit" in (text := command("info", path)) and "\x1b" not in text
