@@ -49,20 +49,25 @@ def wide(units):
     def respond(model):
         return pc.simulate(model, step, ts=TS, record="u1.state")["u1.state"]
 
-    def field(t, y, level):
-        u1, u2, v1, v2 = y.astype(np.float32).reshape(4, units)
-        a1, a2 = np.tanh(u1), np.tanh(u2)
-        e1, e2 = level * pattern - w1 @ a1, u1 - w2 @ a2
-        f1, f2 = (e1 @ w1) * (1 - a1**2) - e2, (e2 @ w2) * (1 - a2**2)
-        return np.concatenate([v1, v2, (f1 - v1) / 0.08, (f2 - v2) / 0.08])
+    def scipy(tolerance, dtype):
+        a, b, x = (array.astype(dtype) for array in (w1, w2, pattern))
 
-    def scipy(tolerance):
+        def field(t, y, level):
+            u1, u2, v1, v2 = y.astype(dtype).reshape(4, units)
+            r1, r2 = np.tanh(u1), np.tanh(u2)
+            e1, e2 = level * x - a @ r1, u1 - b @ r2
+            f1, f2 = (e1 @ a) * (1 - r1**2) - e2, (e2 @ b) * (1 - r2**2)
+            return np.concatenate([v1, v2, (f1 - v1) / 0.08, (f2 - v2) / 0.08])
+
         return with_scipy(field, TS, "RK45", tolerance, 4 * units)[0][:units].T
 
-    model, stiff, truth = build(0.08), build(1e-6), scipy(1e-8)
+    model, stiff, truth = build(0.08), build(1e-6), scipy(1e-8, float)
     gradient = jax.jit(jax.grad(lambda model: jnp.sum(respond(model) ** 2)))
     rows = {}
-    for name, function in (("pcdyn", lambda: respond(model)), ("SciPy RK45", lambda: scipy(1e-6))):
+    for name, function in (
+        ("pcdyn", lambda: respond(model)),
+        ("SciPy RK45", lambda: scipy(1e-6, np.float32)),
+    ):
         row, states = timing(function)
         rows[f"{units} units: {name}"] = row | {"error": float(np.abs(states - truth).max())}
     rows[f"{units} units: mass 1e-6"] = timing(lambda: respond(stiff), 1)[0]

@@ -90,7 +90,7 @@ def gradient_rows(precision, solvers):
 
     def loss(point, solver, **options):
         model, step = hierarchy(*point), pc.Step(ON, OFF)
-        options |= {"solver": solver, "max_steps": MAX_STEPS, "mode": "forward"}
+        options |= {"solver": solver, "mode": "forward"}
         return jnp.sum(pc.simulate(model, step, ts=TS, **options)["u1.state"] ** 2)
 
     # A complex step differentiates the matrix exponential without rounding.

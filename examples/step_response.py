@@ -21,6 +21,8 @@ def main(quick=False):
             twin = pc.simulate(damped.massless(), step, until=6.0)
             pc.plot.response(run, twin, column)
             column[0].set_title(f"ζ = {zeta:g}")
+            column[0].get_legend().remove()
+        figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
         figure.savefig("step_response.png", dpi=120)
 
     def peak(zeta):

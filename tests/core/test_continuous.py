@@ -304,6 +304,14 @@ class TestFixedSteps:
         with pytest.raises(pc.SimulationError, match="unstable"):
             run(0.02)
 
+    def test_the_gradient_is_that_of_the_steps_taken(self):
+        def final(rate):
+            options = {"dt": 0.125, "solver": diffrax.Heun(), "mode": "forward"}
+            return pc.simulate(Growth(rate), ts=[1.0], **options)["y"][0]
+
+        # y = (1 + z + z²/2)⁸, with z = rate dt
+        assert float(jax.jacfwd(final)(-2.0)) == pytest.approx(0.75 * (0.75 + 1 / 32) ** 7)
+
     def test_true_growth_is_not_an_unstable_step(self):
         run = pc.simulate(Growth(rate=2.0), until=5.0, dt=0.01)
         assert run.state["y"] == pytest.approx(np.exp(10), rel=1e-8)

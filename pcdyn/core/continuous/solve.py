@@ -1,6 +1,5 @@
 """The choice of solver, tolerances and step limits for a continuous run."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -86,7 +85,7 @@ def solve(
     else:
         controller = Fixed(**shared, start=start, dt=abs(method.dt))
 
-    problem = Problem(field, y0, start, ts, WithinStep(_differentiable(solver, mode)), controller)
+    problem = Problem(field, y0, start, ts, WithinStep(solver), controller)
     if method.solver is None and save is None and y0.size <= MAX_DENSE_VARIABLES:
         saved, y1, progress, solver_failed = with_shortcut(problem, mode)
     else:
@@ -129,12 +128,3 @@ def _longest_step(drive: AbstractInput, duration: Scalar, samples: int) -> Scala
         drive.edges().size or isinstance(drive, Constant)
     )
     return duration / max(1000, samples) if is_opaque else jnp.full_like(duration, jnp.inf)
-
-
-def _differentiable(solver: diffrax.AbstractSolver, mode: str) -> diffrax.AbstractSolver:
-    """`ForwardMode` sets this itself, but not through a wrapper."""
-    if mode == "forward" and isinstance(solver, diffrax.AbstractWrappedSolver):
-        return dataclasses.replace(solver, solver=_differentiable(solver.solver, mode))
-    if mode == "forward" and isinstance(solver, diffrax.AbstractRungeKutta):
-        return dataclasses.replace(solver, scan_kind="lax")
-    return solver

@@ -50,6 +50,11 @@ class WithinStep(diffrax.AbstractWrappedSolver):
     def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.solver.interpolation_cls
 
+    # diffrax reads these two to set up an implicit solver, and a Runge-Kutta one for forward mode.
+    @property
+    def scan_kind(self) -> Any:
+        return self.solver.scan_kind  # pyright: ignore[reportAttributeAccessIssue]
+
     @property
     def root_finder(self) -> Any:
         return self.solver.root_finder  # pyright: ignore[reportAttributeAccessIssue]

@@ -79,6 +79,6 @@ def _outer_poles(field: Field, y: Vector) -> Complex[Array, " poles"]:
     first = np.random.default_rng(0).normal(size=y.size)
     basis = jnp.zeros((size + 1, y.size)).at[0].set(first / np.linalg.norm(first))
     hessenberg = jnp.nan_to_num(jax.lax.scan(extend, basis, jnp.arange(size))[1].T)
-    poles, vectors = jnp.linalg.eig(hessenberg[:-1])
+    poles, vectors = jnp.linalg.eig(jax.lax.stop_gradient(hessenberg[:-1]))
     residuals = abs(hessenberg[-1, -1] * vectors[-1])
     return jnp.where(residuals <= 0.05 * abs(poles), poles, 0)
