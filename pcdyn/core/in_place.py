@@ -19,20 +19,23 @@ _LARGE_BYTES = 2**15
 def get(array: Array, *index: ArrayLike, shape: tuple[int, ...] | None = None) -> Array:
     """``array[index]`` for non-negative scalar indices, in a form that `native` supports.
 
-    With `shape`, it gives the window of that shape which starts there.
+    With `shape`, it gives the window of that shape which starts there. The first index may also
+    be a column of indices, here and in `put` and `add`, to reach scattered elements.
     """
+    if index and jnp.ndim(index[0]):
+        return apart(_take, array, index)
     shape = array.shape[len(index) :] if shape is None else shape
     return apart(partial(_read, shape=shape), array, _corner(array, index))
 
 
 def put(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
     """Overwrite the window that starts at `index` and has the shape of `value`."""
-    return apart(_write, array, _corner(array, index), jnp.asarray(value, array.dtype))
+    return _update(_write, array, value, index)
 
 
 def add(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
     """Add to the window that starts at `index` and has the shape of `value`."""
-    return apart(_increase, array, _corner(array, index), jnp.asarray(value, array.dtype))
+    return _update(_increase, array, value, index)
 
 
 def apart(function: Callable[..., T], *args: Any) -> T:
@@ -47,6 +50,27 @@ def after(event: ArrayLike, value: Array) -> Array:
     XLA updates an array in place only if its readers provably run first.
     """
     return jnp.where(jnp.asarray(event, float) < -jnp.inf, value + 1, value)
+
+
+def _update(
+    update: Callable[..., Array], array: Array, value: ArrayLike, index: tuple[ArrayLike, ...]
+) -> Array:
+    value = jnp.asarray(value, array.dtype)
+    if not (index and jnp.ndim(index[0])):
+        return apart(update, array, _corner(array, index), value)
+
+    def scatter(array: Array, places: Array, values: Array) -> Array:
+        def one(k: Array, array: Array) -> Array:
+            place, value = (_read(x, _corner(x, (k,)), ()) for x in (places, values))
+            return update(array, _corner(array, (place, *index[1:])), value)
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(len(places)), one, array)
+
+    return isolated(scatter, array, jnp.asarray(index[0]), value)
+
+
+def _take(array: Array, index: tuple[ArrayLike, ...]) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _read(array: Array, corner: list[Array], shape: tuple[int, ...]) -> Array:
@@ -83,7 +107,8 @@ def total(values: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
     """``values.sum(0)``, in a form that `native` supports at any size."""
     if values.size <= LARGEST_REDUCTION:
         return values.sum(0)
-    return lax.fori_loop(1, len(values), lambda k, so_far: so_far + get(values, k), values[0])
+    start = values[0]
+    return lax.fori_loop(1, len(values), lambda k, x: x + get(values, k), start, unroll=8)
 
 
 class Put(NamedTuple):

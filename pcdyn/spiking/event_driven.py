@@ -20,7 +20,12 @@ from pcdyn.spiking.link import Link, Moment, Reaction, scale_to
 from pcdyn.spiking.place import Place, incoming, outgoing
 from pcdyn.spiking.spike_list import History, Index, Spikes
 
-__all__ = ["History", "fire", "on_post", "on_pre", "raise_traces", "when"]
+__all__ = ["History", "fire", "if_any", "on_post", "on_pre", "raise_traces", "when"]
+
+
+def if_any(spikes: list[Spikes], function: Callable[[Any], Any], operand: Any) -> Any:
+    """Apply `function` if there are any of these spikes."""
+    return when(sum(x.length for x in spikes) > 0, function, operand)
 
 
 def fire(
@@ -64,9 +69,11 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
     wiring, rule = link.wiring, link.rule
 
     def from_source(source: Index, count: Array, arrays: Arrays) -> Arrays:
+        start, stop, nth = outgoing(wiring, source, one_by_one=rule is None)
+
         def visit(k: Index, arrays: Arrays) -> Edits:
-            place = Place.leaving(wiring, source, k)
-            delivered, edits = count * place.at_weight(arrays["weight"]), {}
+            place = nth(k)
+            delivered, edits = place.only(count * place.at_weight(arrays["weight"])), {}
             if rule is not None:
                 edits, moved = _react(link, rule.on_pre, place, arrays, count, moment)
                 delivered += moved
@@ -77,10 +84,8 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
             return edits
 
         if rule is None:
-            return lax.fori_loop(
-                *outgoing(wiring, source), lambda k, xs: edited(xs, visit(k, xs)), arrays
-            )
-        return sweep(*outgoing(wiring, source), visit, arrays)
+            return lax.fori_loop(start, stop, lambda k, xs: edited(xs, visit(k, xs)), arrays)
+        return sweep(start, stop, visit, arrays)
 
     values = spikes.for_each(from_source, values)
     if rule is not None and wiring.kernels is not None and link.changes_weights(rule.on_pre):
@@ -94,7 +99,7 @@ def on_post(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Array
     assert rule is not None
 
     def onto_target(target: Index, count: Array, arrays: Arrays) -> Arrays:
-        windows, column = incoming(wiring, target)
+        start, stop, column = incoming(wiring, target)
 
         def learn(k: Index, arrays: Arrays) -> Edits:
             place = column(k)
@@ -108,10 +113,10 @@ def on_post(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Array
             edit, moved = _rewrite(link, column(k), arrays, lambda weight: weight * scale)
             return {"weight": edit, "moved": Add(moved.sum())}
 
-        arrays = sweep(0, windows, learn, arrays | {"sum": jnp.zeros(()), "moved": jnp.zeros(())})
+        arrays = sweep(start, stop, learn, arrays | {"sum": jnp.zeros(()), "moved": jnp.zeros(())})
         if synapses.incoming_total is not None and wiring.kernels is None:
             scale = scale_to(_own(synapses.incoming_total, target), arrays["sum"])
-            arrays = sweep(0, windows, partial(rescale, scale), arrays)
+            arrays = sweep(start, stop, partial(rescale, scale), arrays)
         if link.is_current:
             arrays["current"] = add(arrays["current"], arrays["moved"], target)
         return {name: arrays[name] for name in values}
@@ -162,18 +167,18 @@ def _normalise_sources(link: Link, target: Index, arrays: Arrays) -> Arrays:
     """Restore the outgoing total of each of a target's sources."""
     wiring, totals = link.wiring, link.synapses.outgoing_total
     assert totals is not None
-    synapses, synapse = incoming(wiring, target, one_by_one=True)
+    first, last, synapse = incoming(wiring, target, one_by_one=True)
 
     def normalise(k: Index, arrays: Arrays) -> Arrays:
         source = synapse(k).source
-        start, stop = outgoing(wiring, source)
+        start, stop, row = outgoing(wiring, source, one_by_one=True)
         stop = synapse(k).only(stop, start)
 
         def add_row(k: Index, sums: Array) -> Array:
-            return sums + Place.leaving(wiring, source, k).at_weight(arrays["weight"])
+            return sums + row(k).at_weight(arrays["weight"])
 
         def rescale(k: Index, arrays: Arrays) -> Edits:
-            place = Place.leaving(wiring, source, k)
+            place = row(k)
             edit, moved = _rewrite(link, place, arrays, lambda weight: weight * scale)
             current = {"current": Add(moved, (place.target,))} if link.is_current else {}
             return {"weight": edit, **current}
@@ -182,7 +187,7 @@ def _normalise_sources(link: Link, target: Index, arrays: Arrays) -> Arrays:
         scale = scale_to(_own(totals, source), present_sum)
         return sweep(start, stop, rescale, arrays)
 
-    return lax.fori_loop(jnp.int32(0), synapses, normalise, arrays)
+    return lax.fori_loop(first, last, normalise, arrays)
 
 
 def _commit_kernels(link: Link, fired: Spikes | None, arrays: Arrays) -> Arrays:

@@ -55,6 +55,11 @@ def when(condition: Bool[Array, ""], function: Callable[[Any], Any], operand: An
     return jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
 
 
+def if_any(spikes: list[Spikes], function: Callable[[Any], Any], operand: Any) -> Any:
+    """Apply `function` regardless of the spikes, since silence has a surrogate gradient too."""
+    return function(operand)
+
+
 def fire(
     cells: Cells, values: Arrays, history: History, clock: Array, surrogate: Any, event: Any
 ) -> tuple[Arrays, History]:

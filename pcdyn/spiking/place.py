@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from pcdyn.core.in_place import apart, get
+from pcdyn.core.in_place import get
 from pcdyn.spiking.spike_list import Index
-from pcdyn.spiking.wiring import Grouping, Wiring
+from pcdyn.spiking.wiring import RAGGED_WINDOW, Grouping, Wiring
 
 
 class Place(NamedTuple):
@@ -17,10 +17,10 @@ class Place(NamedTuple):
 
     Attributes:
         shape: (width,) along a row, (window, 1) down a column, or () for one synapse.
-        source: Their source, or down a column one for each.
-        target: The first of their targets.
-        synapse: Their corner among per-synapse variables.
-        weight: Their corner among the weights.
+        source: Their source, or one for each.
+        target: The first of their targets, or one for each.
+        synapse: Their corner among per-synapse variables, or their rows and their lane.
+        weight: The same among the weights.
         exists: Which of them are real, or None if all are.
     """
 
@@ -47,11 +47,6 @@ class Place(NamedTuple):
         first = get(wiring.block, row) * wiring.width
         return cls.of(wiring, shape, source, first, row, jnp.int32(0))
 
-    @classmethod
-    def leaving(cls, wiring: Wiring, source: Index, k: Index) -> "Place":
-        """The row at `k` in the span that `outgoing` gives."""
-        return cls.of_row(wiring, _row(wiring.by_source, k), source)
-
     def at_synapse(self, array: Array) -> Array:
         return get(array, *self.synapse, shape=self.shape)
 
@@ -59,7 +54,7 @@ class Place(NamedTuple):
         return get(array, *self.weight, shape=self.shape)
 
     def at_source(self, array: Array) -> Array:
-        return apart(_take, array, self.source) if self.source.ndim else get(array, self.source)
+        return get(array, self.source)
 
     def at_target(self, array: Array) -> Array:
         return get(array, self.target, shape=self.shape if len(self.shape) == 1 else ())
@@ -71,33 +66,61 @@ class Place(NamedTuple):
         )
 
 
-def outgoing(wiring: Wiring, source: Index) -> tuple[Index, Index]:
-    """The span of a source's rows."""
-    return _span(wiring.by_source, source)
+Places = tuple[Index, Index, Callable[[Index], Place]]
+"""The start and the stop of a loop, and the place for each of its indices."""
 
 
-def incoming(
-    wiring: Wiring, target: Index, one_by_one: bool = False
-) -> tuple[Index, Callable[[Index], Place]]:
-    """The number of windows that cover a target's synapses, and a function that gives each."""
-    window = 1 if one_by_one else wiring.window
-    block, lane = lax.div(target, jnp.int32(wiring.width)), lax.rem(target, jnp.int32(wiring.width))
-    start, stop = _span(wiring.by_block, block)
+def outgoing(wiring: Wiring, source: Index, one_by_one: bool = False) -> Places:
+    """The places that cover a source's synapses: rows, or windows of rows if those are narrow."""
+    grouping = wiring.by_source
+    if one_by_one or wiring.width > 1 or wiring.kernel_row is not None:
+        return *_span(grouping, source), lambda k: Place.of_row(wiring, _row(grouping, k), source)
 
-    def place(k: Index) -> Place:
-        if window == 1:
-            row = _row(wiring.by_block, start + k)
-            return Place.of(wiring, (), get(wiring.source, row), target, row, lane)
-        first = start + k * window
-        row = jnp.minimum(first, len(wiring.source) - window)
-        sources = get(wiring.source, row, shape=(window,))[:, None]
-        column = Place.of(wiring, (window, 1), sources, target, row, lane)
-        if not wiring.ragged:
+    def place(row: Array, shape: tuple[int, ...]) -> Place:
+        targets = _down(wiring.block, row, shape)
+        return Place.of(wiring, shape, source, targets, row, jnp.int32(0))
+
+    return _windows(grouping, source, min(RAGGED_WINDOW, len(wiring.source)), True, place)
+
+
+def incoming(wiring: Wiring, target: Index, one_by_one: bool = False) -> Places:
+    """The places that cover a target's synapses: windows down a column."""
+    grouping, width = wiring.by_block, jnp.int32(wiring.width)
+    block, lane = lax.div(target, width), lax.rem(target, width)
+
+    def place(row: Array, shape: tuple[int, ...]) -> Place:
+        return Place.of(wiring, shape, _down(wiring.source, row, shape), target, row, lane)
+
+    if one_by_one or wiring.window == 1:
+        return *_span(grouping, block), lambda k: place(_row(grouping, k), ())
+    return _windows(grouping, block, wiring.window, wiring.ragged, place)
+
+
+def _windows(
+    grouping: Grouping, group: Index, window: int, ragged: bool, place: Callable[..., Place]
+) -> Places:
+    """Cover a group's rows with windows. If `ragged`, the last may overhang, and is masked."""
+    start, stop = _span(grouping, group)
+    last = get(grouping.starts, len(grouping.starts) - 1) - window
+
+    def nth(k: Index) -> Place:
+        wanted = start + k * window
+        first = jnp.minimum(wanted, last)
+        shape = (window, 1)
+        column = place(
+            first if grouping.rows is None else _down(grouping.rows, first, shape), shape
+        )
+        if not ragged:
             return column
-        rows = row + jnp.arange(window, dtype="int32")[:, None]
-        return column._replace(exists=column.only((rows >= first) & (rows < stop), False))
+        covered = first + jnp.arange(window, dtype="int32")[:, None]
+        return column._replace(exists=column.only((covered >= wanted) & (covered < stop), False))
 
-    return lax.div(stop - start + window - 1, jnp.int32(window)), place
+    return jnp.int32(0), lax.div(stop - start + window - 1, jnp.int32(window)), nth
+
+
+def _down(table: Int[Array, " rows"], row: Array, shape: tuple[int, ...]) -> Int[Array, "..."]:
+    """A table's entries for a window of rows, given as its first row or as a column of them."""
+    return get(table, row, shape=shape[:1]).reshape(shape)
 
 
 def _span(grouping: Grouping, group: Index) -> tuple[Index, Index]:
@@ -106,7 +129,3 @@ def _span(grouping: Grouping, group: Index) -> tuple[Index, Index]:
 
 def _row(grouping: Grouping, k: Index) -> Index:
     return k if grouping.rows is None else get(grouping.rows, k)
-
-
-def _take(array: Array, indices: Int[Array, "..."]) -> Array:
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

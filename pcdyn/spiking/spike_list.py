@@ -35,20 +35,13 @@ class History(NamedTuple):
 
     def with_step(self, step: Index, counts: Array, event: ArrayLike = 0) -> "History":
         """List a step's spikes. The row is overwritten only after `event`."""
-        row, words = self._row(step), _pack(counts > 0)
+        row = self._row(step)
 
-        def from_word(k: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
-            def peel(carry: tuple[Array, Array, Index]) -> tuple[Array, Array, Index]:
-                word, fired, length = carry
-                neuron = lax.population_count(~word & (word - 1)).astype("int32") * len(words) + k
-                return word & (word - 1), put(fired, neuron, row, length), length + 1
+        def note(neuron: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
+            return put(found[0], neuron, row, found[1]), found[1] + 1
 
-            return lax.while_loop(lambda carry: carry[0] != 0, peel, (get(words, k), *found))[1:]
-
-        def from_words(found: tuple[Array, Index]) -> tuple[Array, Index]:
-            return lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), from_word, found)
-
-        fired, length = apart(from_words, (self.fired, after(event, jnp.int32(0))))
+        start = (self.fired, after(event, jnp.int32(0)))
+        fired, length = apart(lambda start: _for_each_true(counts > 0, note, start), start)
         dense = None if self.counts is None else put(self.counts, counts, row)
         return History(fired, put(self.lengths, length, row), dense)
 
@@ -109,6 +102,23 @@ class Spikes(NamedTuple):
         if self.history.counts is None:
             return self.length.astype(float)
         return self.for_each(lambda _, count, so_far: so_far + count, jnp.zeros(()))
+
+
+def _for_each_true(flags: Bool[Array, " n"], body: Callable[[Index, T], T], start: T) -> T:
+    """Fold ``body(index, carry)`` over the true flags, peeling them off packed words."""
+    words = _pack(flags)
+
+    def from_word(k: Index, carry: T) -> T:
+        def peel(both: tuple[Array, T]) -> tuple[Array, T]:
+            word, carry = both
+            lowest = lax.population_count(~word & (word - 1)).astype("int32")
+            return word & (word - 1), body(lowest * len(words) + k, carry)
+
+        return lax.while_loop(lambda both: both[0] != 0, peel, (get(words, k), carry))[1]
+
+    if len(words) > 32:
+        return _for_each_true(words != 0, from_word, start)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), from_word, start)
 
 
 def _pack(fired: Bool[Array, " neurons"]) -> UInt32[Array, " words"]:

@@ -72,14 +72,14 @@ class CircuitStepper(CircuitVariables):
             history[name] = self._thinned(name, spiked, drive, clock)
 
         # 4. Spikes reach current synapses, and then rules see the postsynaptic spikes.
+        involved = []
         for name, link in self.links.items():
             post = history[link.synapses.target].at(clock)
+            involved += [history[link.synapses.source].at(clock - link.lag), post]
             if link.is_current:
-                values = link.decayed(carry[name], post.length)
-                carry[name] = self._deliver(link, values, carry, clock)
-            if link.rule is not None:
-                values = engine.on_post(link, carry[name], post, self._moment(link, carry, clock))
-                carry[name] = engine.raise_traces(values, _nearest(link.post_traces), post)
+                carry[name] = link.decayed(carry[name], post.length)
+        links = {name: carry[name] for name in self.links}
+        carry |= engine.if_any(involved, partial(self._transmit, carry, clock), links)
 
         # 5. Modulators follow the rates.
         for name, modulator in self.modulators.items():
@@ -92,6 +92,18 @@ class CircuitStepper(CircuitVariables):
             if f"{name}.spikes" in log:
                 log = engine.raise_traces(log, {f"{name}.spikes": False}, history[name].at(clock))
         return carry, log
+
+    def _transmit(self, carry: Carry, clock: Array, links: Carry) -> Carry:
+        links = dict(links)
+        for name, link in self.links.items():
+            if link.is_current:
+                links[name] = self._deliver(link, links[name], carry, clock)
+            if link.rule is not None:
+                post = carry[HISTORY][link.synapses.target].at(clock)
+                moment = self._moment(link, carry, clock)
+                values = self.engine.on_post(link, links[name], post, moment)
+                links[name] = self.engine.raise_traces(values, _nearest(link.post_traces), post)
+        return links
 
     def _integrate(self, name: str, carry: Carry, drive: Drive, inbox: Any, clock: Array) -> Arrays:
         current = self._current(name, carry, drive)

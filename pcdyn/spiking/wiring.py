@@ -21,7 +21,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.native import LARGEST_REDUCTION
 
 MAX_SYNAPSES = 300_000_000
-_RAGGED_WINDOW = 32
+RAGGED_WINDOW = 32
 
 
 def check_synapses(count: float) -> None:
@@ -101,7 +101,7 @@ class Wiring(eqx.Module):
         synapses: The layout of per-synapse variables.
         kernels: The layout of the weights, if kernels are shared.
         kernel_shape: A receptive field's (height, width, channels).
-        window: How many consecutive rows of a block a postsynaptic spike handles at once.
+        window: How many rows of a block a postsynaptic spike handles at once.
         ragged: Whether a block's last window may overhang it.
     """
 
@@ -218,15 +218,14 @@ def _indices(values: np.ndarray) -> Int[Array, " n"]:
 
 
 def _window(block: np.ndarray, kernel_row: np.ndarray | None) -> tuple[int, bool]:
-    if (np.diff(block) < 0).any():
-        return 1, False
     lengths = np.bincount(block)
     longest = int(lengths.max())
     even = bool(np.isin(lengths, (0, longest)).all())
     divisor = max(n for n in range(1, min(longest, LARGEST_REDUCTION) + 1) if longest % n == 0)
     if kernel_row is not None:
-        aligned = even and (kernel_row.reshape(-1, longest) == np.arange(longest)).all()
+        aligned = even and (np.diff(block) >= 0).all()
+        aligned = aligned and (kernel_row.reshape(-1, longest) == np.arange(longest)).all()
         return divisor if aligned else 1, False
-    if even and divisor >= min(longest, _RAGGED_WINDOW):
+    if even and divisor >= min(longest, RAGGED_WINDOW):
         return divisor, False
-    return min(longest, _RAGGED_WINDOW), True
+    return min(longest, RAGGED_WINDOW), True
