@@ -76,7 +76,8 @@ def with_pcdyn(model, problem, weight_rate):
         )
         return model, state, time.perf_counter() - start
 
-    *_, compile_seconds = train(model, None, problem["rounds"][0])
+    _, state, compile_seconds = train(model, None, problem["rounds"][0])
+    compile_seconds += train(model, state, problem["rounds"][0])[-1]
     state, seconds, accuracy = None, [], []
     for rows in problem["rounds"]:
         model, state, spent = train(model, state, rows)

@@ -29,6 +29,7 @@ def main(quick=False):
         forces.set(title=f"At depth {depth}", xlabel="force evaluations", ylabel="share of force")
         forces.legend()
         costs.set(title="To cut the force to 0.001", xlabel="depth", ylabel="force evaluations")
+        costs.set_xticks(depths)
         figure.savefig("relaxation_depth.png", dpi=150)
 
 
