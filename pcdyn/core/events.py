@@ -1,6 +1,8 @@
 """Inputs made of events: lists of them, Poisson trains and pulses."""
 
+import dataclasses
 import operator
+import zlib
 from fractions import Fraction
 from typing import Any
 
@@ -116,8 +118,8 @@ class Events(AbstractEventInput):
 class Poisson(AbstractEventInput):
     """Independent Poisson trains, drawn during the run.
 
-    The draws depend only on the seed and the step, so a run split in two equals the whole run.
-    Give each `Poisson` in a circuit its own seed, unless you want the same trains.
+    The draws depend only on the seed, the step and the name of the population that gets them. So
+    a run split in two equals the whole run, and different populations get independent trains.
 
     Args:
         rate_hz: Events per second: one rate, or one per unit.
@@ -134,6 +136,10 @@ class Poisson(AbstractEventInput):
             raise InputError(
                 f"Poisson has size {self.size} but {self.rate_hz.size} rates. Set size to match."
             )
+
+    def for_population(self, name: str) -> "Poisson":
+        """A copy with a stream of its own."""
+        return dataclasses.replace(self, seed=self.seed ^ np.uint32(zlib.crc32(name.encode())))
 
     def sampler(self, dt: float) -> Sampler:
         mean = lax.stop_gradient(self.rate_hz.ravel()) * (dt / 1000)

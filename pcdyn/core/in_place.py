@@ -115,14 +115,14 @@ class Put(NamedTuple):
     """An edit that overwrites a window of an array."""
 
     value: ArrayLike
-    index: tuple[ArrayLike, ...] = ()
+    at: tuple[ArrayLike, ...] = ()
 
 
 class Add(NamedTuple):
     """An edit that adds to a window of an array."""
 
     value: ArrayLike
-    index: tuple[ArrayLike, ...] = ()
+    at: tuple[ArrayLike, ...] = ()
 
 
 Edits = dict[str, Put | Add]
@@ -151,6 +151,6 @@ def sweep(
 def edited(arrays: Arrays, edits: Edits) -> Arrays:
     """The arrays after the edits."""
     return arrays | {
-        name: (add if isinstance(edit, Add) else put)(arrays[name], edit.value, *edit.index)
+        name: (add if isinstance(edit, Add) else put)(arrays[name], edit.value, *edit.at)
         for name, edit in edits.items()
     }

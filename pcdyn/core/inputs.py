@@ -200,4 +200,6 @@ def as_input(value: Any) -> AbstractInput:
         return value
     if isinstance(value, Mapping):
         raise InputError("Expected one input, not a dictionary of them. Pass the input itself.")
-    return Function(value) if callable(value) else Constant(0.0 if value is None else value)
+    if callable(value):
+        return Function(value)
+    return Constant(as_floats(0.0 if value is None else value))

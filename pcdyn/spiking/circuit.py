@@ -47,7 +47,7 @@ class Circuit(AbstractSteppedModel):
                     "projections and modulators."
                 )
             try:
-                self.parts[name] = _joined(part, parts)
+                self.parts[name] = _joined(name, parts)
             except InputError as error:
                 raise InputError(f'In "{name}": {error}') from None
         if not any(isinstance(part, AbstractNeuron) for part in parts.values()):
@@ -179,8 +179,9 @@ def _find(parts: Mapping[str, Any], name: str, kind: type, label: str) -> Any:
     return parts[name]
 
 
-def _joined(part: Part | Projection, parts: Mapping[str, Any]) -> Part:
+def _joined(name: str, parts: Mapping[str, Any]) -> Part:
     """A part, with the names that it mentions checked, and wired if it is a projection."""
+    part = parts[name]
     if isinstance(part, AbstractModulator | Thinning):
         _find(parts, part.population, AbstractPopulation, "population")
     if not isinstance(part, Projection | Synapses):
@@ -190,7 +191,7 @@ def _joined(part: Part | Projection, parts: Mapping[str, Any]) -> Part:
     if part.modulator is not None:
         _find(parts, part.modulator, AbstractModulator, "modulator")
     if isinstance(part, Projection):
-        return part.connect(source, target)
+        return part.connect(name, source, target)
     if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
         raise InputError("It was wired between populations of other sizes. Make a new Projection.")
     return part

@@ -18,8 +18,8 @@ class AbstractConnectivity(abc.ABC):
     """A recipe for wiring two populations."""
 
     @abc.abstractmethod
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
-        """The wiring between those shapes. `recurrent` says that they are one population."""
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
+        """The wiring of the projection `name`. If `recurrent`, its populations are one."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class AllToAll(AbstractConnectivity):
 
     self_connections: bool = False
 
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = n_sources, n_targets = math.prod(source), math.prod(target)
         check_synapses(n_sources * n_targets)
         position = None
@@ -54,7 +54,7 @@ class Edges(AbstractConnectivity):
     sources: Any
     targets: Any
 
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = math.prod(source), math.prod(target)
         sources, targets = np.asarray(self.sources), np.asarray(self.targets)
         if sources.ndim != 1 or sources.shape != targets.shape:
@@ -90,14 +90,14 @@ class Mask(AbstractConnectivity):
 
     mask: Any
 
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         mask, shape = np.asarray(self.mask), (math.prod(target), math.prod(source))
         if mask.shape != shape or mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
             raise InputError(
                 "Its connectivity must be AllToAll, Edges, Random, ReceptiveField or a Boolean "
                 f"[target, source] mask of shape {shape}, not {mask.dtype} of shape {mask.shape}."
             )
-        return Edges(*np.nonzero(mask.T)).wire(source, target, recurrent)
+        return Edges(*np.nonzero(mask.T)).wire(source, target, recurrent, name)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Random(AbstractConnectivity):
 
     Args:
         probability: The chance that a pair is connected.
-        seed: Give each projection its own, unless you want the same graph.
+        seed: Picks the graph, together with the projection's name, so projections differ.
         self_connections: Whether, within one population, a neuron may connect to itself.
     """
 
@@ -124,19 +124,21 @@ class Random(AbstractConnectivity):
             )
         as_seed(self.seed)
 
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = n_sources, n_targets = math.prod(source), math.prod(target)
         pairs = n_sources * n_targets
         check_synapses(expected := pairs * self.probability)
         # The gaps between chosen pairs are geometric, so no work goes to the pairs left out.
         enough = int(expected + 12 * math.sqrt(expected) + 50)
-        gaps = np.random.default_rng(self.seed).geometric(self.probability, enough)
+        gaps = np.random.default_rng([self.seed, *name.encode()]).geometric(
+            self.probability, enough
+        )
         chosen = np.cumsum(np.minimum(gaps, pairs + 1)) - 1
         sources, targets = np.divmod(chosen[chosen < pairs], n_targets)
         if recurrent and not self.self_connections:
             sources, targets = sources[sources != targets], targets[sources != targets]
         if self.probability >= 0.25:
-            return Edges(sources, targets).wire(source, target, recurrent)
+            return Edges(sources, targets).wire(source, target, recurrent, name)
         return Wiring.build(sources, targets, sizes, 1)
 
 
@@ -170,7 +172,7 @@ class ReceptiveField(AbstractConnectivity):
         if not self.centre and (np.asarray(self.size) % 2 == 0).any():
             raise InputError("A window of even size has no centre. Use an odd size.")
 
-    def wire(self, source: Shape, target: Shape, recurrent: bool) -> Wiring:
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         if len(source) != 3 or len(target) != 3:
             raise InputError(
                 "A receptive field joins populations of shape (height, width, channels), but "

@@ -106,10 +106,8 @@ def _windows(
     def nth(k: Index) -> Place:
         wanted = start + k * window
         first = jnp.minimum(wanted, last)
-        shape = (window, 1)
-        column = place(
-            first if grouping.rows is None else _down(grouping.rows, first, shape), shape
-        )
+        row = first if grouping.rows is None else _down(grouping.rows, first, (window, 1))
+        column = place(row, (window, 1))
         if not ragged:
             return column
         covered = first + jnp.arange(window, dtype="int32")[:, None]

@@ -78,13 +78,13 @@ class Projection:
             raise InputError("Give only one of incoming_total, incoming_mean and outgoing_total.")
         check_time(self.delay, "delay")
 
-    def connect(self, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
+    def connect(self, name: str, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
         """Wire it between its two populations."""
         recipe = self.connectivity
         if not isinstance(recipe, AbstractConnectivity):
             recipe = Mask(recipe)
         with jax.ensure_compile_time_eval():
-            wiring = recipe.wire(source.shape, target.shape, self.source == self.target)
+            wiring = recipe.wire(source.shape, target.shape, self.source == self.target, name)
         incoming_total = self.incoming_total
         if self.incoming_mean is not None:
             with jax.ensure_compile_time_eval():

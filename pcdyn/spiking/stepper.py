@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.events import uniform_per_step
+from pcdyn.core.events import Poisson, uniform_per_step
 from pcdyn.core.faults import Fault
 from pcdyn.core.in_place import Arrays, get
 from pcdyn.core.inputs import AbstractInput
@@ -35,7 +35,10 @@ class CircuitStepper(CircuitVariables):
     ) -> None:
         super().__init__(parts, dt, solver, masked)
         self.inputs, self.surrogate = inputs, surrogate
-        self.samplers = {name: given.sampler(dt) for name, given in inputs.items()}
+        self.samplers = {
+            name: (given.for_population(name) if isinstance(given, Poisson) else given).sampler(dt)
+            for name, given in inputs.items()
+        }
         self.thinnings = {x.population: x for x in parts.values() if isinstance(x, Thinning)}
 
     def step(self, carry: Carry, log: Arrays, drive: Drive, clock: Array) -> tuple[Carry, Arrays]:
@@ -134,10 +137,12 @@ class CircuitStepper(CircuitVariables):
 
     def sample(self, first: Int[Array, ""], count: int) -> Drive:
         given = {name: self._flat(name, f(first, count)) for name, f in self.samplers.items()}
-        kept = {
-            name: uniform_per_step(x.seed, first, count, self.populations[name].size) < x.keep
-            for name, x in self.thinnings.items()
-        }
+        kept = {}
+        for k, (name, thinning) in enumerate(self.thinnings.items()):
+            # Populations that are thinned with one seed must not lose the same spikes.
+            seed = thinning.seed + jnp.uint32(k * 0x9E3779B9 % 2**32)
+            draws = uniform_per_step(seed, first, count, self.populations[name].size)
+            kept[name] = draws < thinning.keep
         return {"input": given, "kept": kept}
 
     def _flat(self, name: str, values: Array) -> Float[Array, "steps #neurons"]:

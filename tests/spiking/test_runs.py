@@ -192,3 +192,18 @@ def test_a_state_of_another_circuit_or_step_is_refused(every_step):
         pc.simulate(pc.Circuit(cells=pc.LIF(5)), duration=1.0, state=every_step.state)
     with pytest.raises(pc.InputError, match=r"steps of 0\.1"):
         pc.simulate(learner(), duration=1.0, dt=0.5, state=every_step.state)
+
+
+def test_random_parts_are_independent_under_their_default_seeds():
+    random = pc.Projection("a", "cells", weight=0.0, connectivity=pc.Random(0.1))
+    sources = {name: pc.SpikeSource(100) for name in "ab"}
+    circuit = pc.Circuit(**sources, cells=pc.LIF(100), p=random, q=random)
+    assert (
+        len(set(circuit.synapses("p")[1][:9].tolist() + circuit.synapses("q")[1][:9].tolist())) > 9
+    )
+    thinned = circuit.without("p", "q").thinned("a", 0.5).thinned("b", 0.5)
+    noise = dict.fromkeys("ab", pc.Poisson(200.0, size=100))
+    run = pc.simulate(thinned, noise, until=200.0, dt=1.0, record="?.spikes")
+    a, b = np.ravel(run["a.spikes"]), np.ravel(run["b.spikes"])
+    assert a.mean() == pytest.approx(0.1, rel=0.08)
+    assert abs(np.corrcoef(a, b)[0, 1]) < 0.03
