@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint reference
 
 run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
@@ -14,6 +14,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+
+reference: .venv/installed-dev
+	$(BIN)/python docs/build_reference.py
 
 # The stem names the extra to install.
 .venv/installed-%: pyproject.toml
