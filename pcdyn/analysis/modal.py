@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float, PyTree
 
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium, input_level
-from pcdyn.core.continuous.run import starting_flow
+from pcdyn.core.continuous.flat import flatten, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import AbstractModel, State
@@ -143,8 +143,8 @@ def _linearise(model: Any, level: Array, state: State | None) -> tuple[Any, Arra
     if state is None:
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)
-    y, unravel = ravel_pytree(flow)
-    jacobian = jax.jacfwd(lambda y: ravel_pytree(model.vector_field(unravel(y), level))[0])(y)
+    y, _, slope = flatten(model, flow)
+    jacobian = jax.jacfwd(slope)(y, level)
     kink = Fault(
         ~jnp.isfinite(jacobian),
         "The model has no finite derivative at this point",
@@ -185,17 +185,14 @@ def _response(
         raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")
     level, direction = jnp.broadcast_arrays(level, direction)
     flow, jacobian, faults = _linearise(model, level, state)
-    y, unravel = ravel_pytree(flow)
+    y, unravel, slope = flatten(model, flow)
 
     def observe(y: Array, level: Array) -> dict[str, Array]:
         flow = unravel(y)
         seen = model.observables(flow, level) if isinstance(model, AbstractModel) else flow
         return {path: seen[path] for path in select(record, seen, "observable")}
 
-    def field(level: Array) -> Array:
-        return ravel_pytree(model.vector_field(flow, level))[0]
-
-    _, push = jax.jvp(field, (level,), (direction,))
+    _, push = jax.jvp(lambda level: slope(y, level), (level,), (direction,))
     _, read = jax.linearize(observe, y, level)
 
     def at(frequency: Array) -> dict[str, Array]:

@@ -65,7 +65,7 @@ def build(document: Document) -> None:
         settings = Settings(**{name: SCALES[name].value(s.value) for name, s in sliders.items()})
         if settings != shown:
             found, shown = curves(settings), settings
-            response.data, gain.data = found.response, found.gain
+            response.data, gain.data = dict(found.response), dict(found.gain)
             damping.text, code.text = _describe(found), settings.code()
 
     def preset(label: str) -> Button:
@@ -77,9 +77,11 @@ def build(document: Document) -> None:
         button.on_click(choose)
         return button
 
+    def moved(attr: str, old: float, new: float) -> None:
+        document.add_next_tick_callback(refresh)  # So that a burst of changes is drawn once.
+
     for slider in sliders.values():
-        # On the next tick, so that a burst of changes is drawn once.
-        slider.on_change("value", lambda attr, old, new: document.add_next_tick_callback(refresh))
+        slider.on_change("value", moved)
     refresh()
 
     heading = Div(

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.continuous.equilibrium import equilibrium, input_level
-from pcdyn.core.continuous.run import starting_flow
+from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.continuous.stiffness import AbstractDampedModel
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced

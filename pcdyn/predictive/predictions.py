@@ -8,9 +8,9 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.parameters import Component, parameter
+from pcdyn.core.parameters import Component, as_floats, parameter
 
-Prediction = Callable[[Float[Array, "*units"]], Float[Array, "*below"]]
+Prediction = Callable[[Float[Array, "*units"]], Any]
 
 
 class Gain(Component):
@@ -27,7 +27,7 @@ def as_prediction(predict: Any) -> Prediction | None:
     if predict is None or callable(predict):
         return predict
     if isinstance(predict, numbers.Real | list | tuple) or eqx.is_array(predict):
-        return Gain(predict)
+        return Gain(as_floats(predict))
     raise InputError(
         f"predict must be a gain, an equinox module or a function of the state, not {predict!r}."
     )

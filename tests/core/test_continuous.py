@@ -329,10 +329,10 @@ class TestOwnModels:
             x, v = flow["x"], flow["v"]
             return {"x": v, "v": self.mu * (1 - x**2) * v - x}
 
-    @pytest.mark.parametrize(("mu", "solver"), [(1, None), (1000, None), (1, diffrax.Kvaerno5())])
-    def test_van_der_pol_against_scipy(self, mu, solver):
+    @pytest.mark.parametrize("mu", [1, 1000])
+    def test_van_der_pol_against_scipy(self, mu):
         ts = np.linspace(0, 2 * mu, 11)
-        run = pc.simulate(self.VanDerPol(mu), ts=ts, solver=solver)
+        run = pc.simulate(self.VanDerPol(mu), ts=ts)
         field = lambda t, y: [y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]]  # noqa: E731
         expected = solve_ivp(field, ts[[0, -1]], [2, 0], "LSODA", ts, rtol=1e-11, atol=1e-11)
         assert run.stats["stiff"] == (mu == 1000)
@@ -348,6 +348,14 @@ class TestFailures:
     def test_not_a_number(self):
         with pytest.raises(pc.SimulationError, match=r"NaN or infinity \(at t = 0,"):
             pc.simulate(Growth(power=0.5, start=-1.0), until=2.0)
+
+    def test_a_vector_field_that_does_not_match_its_variables(self):
+        class Misnamed(Growth):
+            def vector_field(self, flow, drive):
+                return {"x": -flow["y"]}
+
+        with pytest.raises(pc.InputError, match="one derivative for each"):
+            pc.simulate(Misnamed(), until=1.0)
 
     def test_too_many_steps(self):
         with pytest.raises(pc.SimulationError, match=r"ran out of steps.*max_steps"):
@@ -385,6 +393,7 @@ class TestFailures:
             ({"until": 1, "record": "u1.stat"}, "Did you mean 'u1.state'"),
             ({"until": 1e6, "every": 1e-6}, "GiB.*Record less"),
             ({"until": 1, "inputs": [1.0, 2.0]}, r"input has shape \(2,\)"),
+            ({"until": 1, "inputs": lambda t: 1 if t > 0 else 0}, "jnp.where"),
             ({"until": 1, "state": reference().massless().initial_state()}, "same model"),
         ],
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int
 
-from pcdyn.core.continuous.stiffness import Scalar, Vector
+from pcdyn.core.continuous.flat import Scalar, Vector
 from pcdyn.core.faults import Fault
 
 # Steps as short as the clock allows are kept whatever their error, so that a run can cross a

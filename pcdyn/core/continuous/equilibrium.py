@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.stiffness import Field, Scalar, Vector
+from pcdyn.core.continuous.flat import Field, Scalar, Vector, flatten
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import Constant, as_input
@@ -41,13 +40,11 @@ def check_linearisable(variables: int, remedy: str) -> None:
 
 def equilibrium(model: Any, flow: PyTree[Array], level: Array) -> tuple[PyTree[Array], Fault]:
     """Where the model comes to rest from `flow`. The derivative is the implicit one."""
-    start, unravel = ravel_pytree(flow)
+    start, unravel, slope = flatten(model, flow)
     check_linearisable(start.size, "Give the state=... of a run that has settled.")
-
-    def field(y: Vector) -> Vector:
-        return ravel_pytree(model.vector_field(unravel(y), level))[0]
-
-    rest, residual = jax.lax.custom_root(field, start, _settle, _least_norm_solve, has_aux=True)
+    rest, residual = jax.lax.custom_root(
+        lambda y: slope(y, level), start, _settle, _least_norm_solve, has_aux=True
+    )
     unsettled = Fault(
         ~(residual <= 1),
         "The model has no equilibrium that could be found under this input",

@@ -18,8 +18,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
 from pcdyn.core.continuous.control import AbstractController, Outcome, Progress
-from pcdyn.core.continuous.solvers import Span, WithinStep
-from pcdyn.core.continuous.stiffness import Scalar, Vector
+from pcdyn.core.continuous.flat import Scalar, Span, Vector
+from pcdyn.core.continuous.solvers import WithinStep
 from pcdyn.core.in_place import get, put
 from pcdyn.core.native import is_native, native
 
@@ -32,7 +32,7 @@ _MOST_FORWARD_PASSES = 32
 class Problem(NamedTuple):
     """An initial value problem, and how to step through it."""
 
-    field: Callable[[Scalar, Vector, Span], Vector]
+    field: Callable[[Any, Vector, Span], Vector]
     y0: Vector
     start: Scalar
     ts: Float[Array, " samples"]
@@ -61,7 +61,7 @@ def with_diffeqsolve(
         solver,
         t0=start,
         # The controller ends the run. diffrax would stretch a last step over any edge near t1.
-        t1=jnp.finfo(y0.dtype).max,
+        t1=float(jnp.finfo(y0.dtype).max),
         dt0=None,
         y0=y0,
         args=(start, start),

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
+from pcdyn.core.continuous.flat import Scalar, starting_flow
 from pcdyn.core.continuous.solve import MAX_STEPS, Method, solve
-from pcdyn.core.continuous.stiffness import Scalar
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
-from pcdyn.core.paths import leaves_by_path, select
+from pcdyn.core.paths import select
 from pcdyn.core.result import Result, check_size
 
 DEFAULT_SAMPLES = 501
@@ -61,7 +61,12 @@ def integrate(
     arrays = [x if isinstance(x, _ARRAYS) else None for x in leaves]
     constants = tuple(x if y is None else None for x, y in zip(leaves, arrays, strict=True))
     plan = _Plan(structure, constants, tuple(numbers), samples, record, mode)
-    result, diagnosis = _compiled(plan, arrays, list(numbers.values()))
+    try:
+        result, diagnosis = _compiled(plan, arrays, list(numbers.values()))
+    except TypeError as error:
+        if "forward-mode autodiff" in str(error):
+            error.add_note('Pass mode="forward" to simulate.')
+        raise
     return diagnosis.enforce(result)
 
 
@@ -99,7 +104,7 @@ def _count_samples(state: State | None, numbers: dict[str, Any]) -> int:
     if "every" not in numbers:
         return DEFAULT_SAMPLES
     start = 0 if state is None or "duration" in numbers else state.time
-    end, every = numbers.get("duration", numbers.get("until")), numbers["every"]
+    end, every = numbers["duration" if "duration" in numbers else "until"], numbers["every"]
     if is_traced(start, end, every):
         raise InputError(
             "With every=..., the number of samples must be known before the run is traced. "
@@ -118,7 +123,7 @@ def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result
     y0, unravel = ravel_pytree(flow)
     start = jnp.asarray(0 if state is None else state.time, float)
 
-    seen = jax.eval_shape(lambda: model.observables(flow, drive(start)))
+    seen = jax.eval_shape(lambda: model.observables(flow, _first_level(drive, start)))
     paths = select(model.default_record if plan.record is None else plan.record, seen, "observable")
     check_size(plan.samples, {"time": start} | {path: seen[path] for path in paths})
 
@@ -147,21 +152,14 @@ def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result
     return Result(ts, recordings, final, solution.stats), diagnose(faults)
 
 
-def starting_flow(model: Any, state: State | None) -> PyTree[Array]:
-    """The variables of `state` if they suit the model, or else the model's initial ones."""
-    flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
-    if state is None:
-        return flow
-    wanted, given = ({p: x.shape for p, x in leaves_by_path(f).items()} for f in (flow, state.flow))
-    if given != wanted or state.dt is not None:
+def _first_level(drive: AbstractInput, start: Scalar) -> Any:
+    try:
+        return drive(start)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise InputError(
-            f"This state holds {given}, but the model needs {wanted}. "
-            "Pass the state of a run of the same model."
-        )
-    variables = leaves_by_path(state.flow)
-    return jax.tree.unflatten(
-        jax.tree.structure(flow), [variables[p].astype(float) for p in wanted]
-    )
+            "The input cannot be compiled. Write it with jax.numpy, using jnp.where in place of "
+            "`if`, or pass its values as Sampled(ts, values)."
+        ) from error
 
 
 def _timing(

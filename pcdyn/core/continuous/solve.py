@@ -1,7 +1,7 @@
 """The choice of solver, tolerances and step limits for a continuous run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
@@ -10,10 +10,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.continuous.control import Adaptive, Fixed, outcome_faults
+from pcdyn.core.continuous.flat import Scalar, Span, Vector, flatten
 from pcdyn.core.continuous.loops import Mode, Problem, with_diffeqsolve, with_shortcut
-from pcdyn.core.continuous.solvers import Automatic, Span, WithinStep, inside
+from pcdyn.core.continuous.solvers import Automatic, WithinStep, inside
 from pcdyn.core.continuous.stability import instability
-from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES, Scalar, Vector, stiffness
+from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES, stiffness
 from pcdyn.core.continuous.tangents import edges_of, resting_step
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Constant, Function
@@ -53,24 +54,29 @@ def solve(
 ) -> Solution:
     """Integrate over `span`, and apply `save` to the flattened variables at each of `ts`."""
     start, end = span
-    y0, unravel = ravel_pytree(flow)
+    y0, unravel, slope = flat = flatten(model, flow)
 
     @jax.jit
     def field(t: Scalar, y: Vector, step: Span) -> Vector:
-        slope = model.vector_field(unravel(y), drive(inside(t, step)))
-        return ravel_pytree(slope)[0].astype(y.dtype)
+        return slope(y, drive(inside(t, step)))
 
     edges = edges_of(drive).astype(y0.dtype)
     rtol, atol = jax.lax.stop_gradient(_tolerances(method, drive, y0, span, edges))
     max_steps = _step_limit(method, y0.size, edges.size + ts.size)
-    shared = {"edges": edges, "end": end, "max_steps": max_steps, "rtol": rtol, "atol": atol}
+    shared: dict[str, Any] = {
+        "edges": edges,
+        "end": end,
+        "max_steps": max_steps,
+        "rtol": rtol,
+        "atol": atol,
+    }
     solver, stiff = method.solver or Automatic(), jnp.array(False)
     is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
 
     if method.dt is None:
         duration = end - start
         longest = _longest_step(drive, duration, ts.size)
-        fast = None if method.solver else stiffness(model, flow, lambda y: field(start, y, span))
+        fast = None if method.solver else stiffness(model, flat, drive(start))
         if fast is not None:
             # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
             stable = 3 / abs(fast.rate)

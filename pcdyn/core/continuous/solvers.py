@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from pcdyn.core.continuous.stiffness import Field, Scalar, Vector
-
-Span = tuple[Scalar, Scalar]
+from pcdyn.core.continuous.flat import Field, Scalar, Span, Vector
 
 # Each stage's weight in the fourth-degree term of Tsit5's interpolant (Tsitouras 2011).
 _TSIT5_QUARTIC = np.array(
@@ -171,7 +169,7 @@ def _tsit5(
     def weigh(weights: Any, slopes: list[Vector]) -> Vector:
         return dt * sum(w * k for w, k in zip(weights, slopes, strict=True))
 
-    def stage(slopes: list[Vector], row: tuple[Array, Scalar]) -> tuple[list[Vector], None]:
+    def stage(slopes: list[Vector], row: Any) -> tuple[list[Vector], None]:
         weights, share = row
         return [*slopes[1:], field(t + share * dt, y + weigh(weights, slopes))], None
 

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
-from pcdyn.core.continuous.solvers import Span
-from pcdyn.core.continuous.stiffness import Field, Scalar, Vector
+from pcdyn.core.continuous.flat import Field, Scalar, Span, Vector
 from pcdyn.core.faults import Fault
 
 _KRYLOV_SIZE = 32

@@ -9,11 +9,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector
 from pcdyn.core.model import AbstractModel
-
-Vector = Float[Array, " variables"]
-Scalar = Float[Array, ""]
-Field = Callable[[Vector], Vector]
 
 MAX_DENSE_VARIABLES = 32
 
@@ -42,11 +39,13 @@ class Stiffness(NamedTuple):
     resolvent: Callable[[Field, Vector], Callable[[Scalar], Field]]
 
 
-def stiffness(model: AbstractModel, flow: PyTree[Array], field: Field) -> Stiffness | None:
+def stiffness(model: AbstractModel, flat: Flat, level: Any) -> Stiffness | None:
     """The full Jacobian of a small model, the friction of a wide one, or None."""
-    start, unravel = ravel_pytree(flow)
+    start, unravel, slope = flat
     if start.size <= MAX_DENSE_VARIABLES:
-        return Stiffness(jnp.max(-jnp.diag(jax.jacfwd(field)(start)), initial=0), _dense_resolvent)
+        return Stiffness(
+            jnp.max(-jnp.diag(jax.jacfwd(slope)(start, level)), initial=0), _dense_resolvent
+        )
     if isinstance(model, AbstractDampedModel):
 
         def coasting(dt: Scalar) -> Field:

@@ -11,10 +11,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.stiffness import Scalar, Vector
+from pcdyn.core.continuous.flat import Scalar, Vector, flatten
 from pcdyn.core.inputs import AbstractInput, Sampled
 from pcdyn.core.model import AbstractModel
 
@@ -46,8 +45,8 @@ def _resting_step_jvp(primals: tuple[Any, ...], tangents: Any) -> tuple[Scalar, 
     """Half of the model's shortest time scale, which power iteration estimates."""
     arrays, rest = eqx.partition(primals[:3], eqx.is_array)
     model, flow, level = eqx.combine(jax.lax.stop_gradient(arrays), rest)
-    y, unravel = ravel_pytree(flow)
-    _, multiply = jax.linearize(lambda y: ravel_pytree(model.vector_field(unravel(y), level))[0], y)
+    y, _, slope = flatten(model, flow)
+    _, multiply = jax.linearize(lambda y: slope(y, level), y)
 
     def iterate(direction: Vector, _: None) -> tuple[Vector, Scalar]:
         image = multiply(direction)

@@ -1,0 +1,63 @@
+"""A model's variables as one vector, which is how solvers and linear algebra see them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PyTree
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.model import State
+from pcdyn.core.paths import leaves_by_path
+
+Scalar = Float[Array, ""]
+Vector = Float[Array, " variables"]
+Field = Callable[[Vector], Vector]
+Span = tuple[Scalar, Scalar]
+
+
+class Flat(NamedTuple):
+    """The variables, the way back to their tree, and their slope at a given level of input."""
+
+    y: Vector
+    unravel: Callable[[Vector], PyTree[Array]]
+    slope: Callable[[Vector, Any], Vector]
+
+
+def flatten(model: Any, flow: PyTree[Array]) -> Flat:
+    """Flatten `flow`, and the vector field of `model` with it."""
+    y0, unravel = ravel_pytree(flow)
+
+    def slope(y: Vector, level: Any) -> Vector:
+        slopes = model.vector_field(unravel(y), level)
+        try:
+            slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
+        except ValueError:
+            raise InputError(
+                f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
+                f"are {_shapes(flow)}. Give one derivative for each, in the same container."
+            ) from None
+        return ravel_pytree(slopes)[0].astype(y.dtype)
+
+    return Flat(y0, unravel, slope)
+
+
+def starting_flow(model: Any, state: State | None) -> PyTree[Array]:
+    """The variables of `state` if they suit the model, or else the model's initial ones."""
+    flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
+    if state is None:
+        return flow
+    if _shapes(state.flow) != _shapes(flow) or state.dt is not None:
+        raise InputError(
+            f"This state holds {_shapes(state.flow)}, but the model needs {_shapes(flow)}. "
+            "Pass the state of a run of the same model."
+        )
+    given = leaves_by_path(state.flow)
+    variables = [jnp.asarray(given[path], float) for path in leaves_by_path(flow)]
+    return jax.tree.unflatten(jax.tree.structure(flow), variables)
+
+
+def _shapes(tree: PyTree[Array]) -> dict[str, tuple[int, ...]]:
+    return {path: jnp.shape(x) for path, x in leaves_by_path(tree).items()}
