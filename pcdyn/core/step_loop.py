@@ -77,7 +77,9 @@ def advance(
         values = stepper.observables(carry) | log
         return {path: values[path] for path in paths}
 
-    def run_stretch(carry: T, log: Rows, drives: Any, at: Array, clock: Array, count: Array) -> Any:
+    def run_stretch(
+        carry: Any, log: Rows, drives: Any, at: Array, clock: Array, count: Array
+    ) -> Any:
         def one_step(k: Array, both: tuple[Any, Rows]) -> tuple[Any, Rows]:
             carry, log = both
             if plan.period is not None:
@@ -95,7 +97,7 @@ def advance(
 
         return lax.scan(if_due, (carry, log), jnp.arange(stretch, dtype="int32"))[0]
 
-    def run_block(carry: T, log: Rows, start: Array, stop: Array, drives: Any) -> Any:
+    def run_block(carry: Any, log: Rows, start: Array, stop: Array, drives: Any) -> Any:
         def row(both: Any, at: Array) -> Any:
             count = jnp.clip(stop - start - at, 0, stretch)
             fresh = both[1] if blocks_per_row > 1 else blank
@@ -110,12 +112,8 @@ def advance(
 
         def block(both: Any, number: Array) -> Any:
             begin = start + number * stretch
-            arguments = (
-                *both,
-                begin,
-                stop,
-                stepper.sample(first + begin, rows_per_block * stretch),
-            )
+            drives = stepper.sample(first + begin, rows_per_block * stretch)
+            arguments = both[0], both[1], begin, stop, drives
             return run_block(*arguments) if plan.masked else native(run_block, *arguments)
 
         if blocks_per_row == 1:

@@ -98,7 +98,7 @@ def _run(
     inputs: Any,
     state: State | None,
     surrogate: Float[Array, ""] | None,
-    rows: Array | None,
+    rows: ArrayLike | None,
     solver: diffrax.AbstractSolver,
     dt: float,
     plan: Plan,
@@ -106,7 +106,7 @@ def _run(
     run = (model, inputs, state, surrogate)
     recordings, end, diagnosis = _solve(run, solver=solver, dt=dt, plan=plan)
     if rows is not None:
-        recordings = {path: _pick(path, x, rows) for path, x in recordings.items()}
+        recordings = {path: _pick(path, x, jnp.asarray(rows)) for path, x in recordings.items()}
     return recordings, end, jax.lax.stop_gradient(diagnosis)
 
 

@@ -79,7 +79,8 @@ class CircuitVariables(AbstractStepper):
 
     def _continued(self, name: str, fresh: Arrays, state: State) -> Arrays:
         """A part's variables from a state. A projection or a rule that it lacks starts afresh."""
-        given, values = state.flow.get(name, {}) | state.held.get(name, {}), dict(fresh)
+        given: Arrays = state.flow.get(name, {}) | state.held.get(name, {})
+        values = dict(fresh)
         for key, blank in fresh.items():
             shape = jax.eval_shape(partial(self.publish, f"{name}.{key}"), blank).shape
             if key in given and given[key].shape == shape:

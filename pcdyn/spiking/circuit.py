@@ -13,6 +13,7 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import AbstractEventInput
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State
+from pcdyn.core.parameters import as_floats
 from pcdyn.core.paths import select
 from pcdyn.spiking.carry import named
 from pcdyn.spiking.masked import normalised
@@ -81,7 +82,7 @@ class Circuit(AbstractSteppedModel):
         The neuron still resets, but no synapse, rule or recording hears a deleted spike. The
         events that a `SpikeSource` unit emits in one step are kept or deleted together.
         """
-        thinning = Thinning(population, keep, seed)
+        thinning = Thinning(population, as_floats(keep), seed)
         return Circuit(**self.parts | {f"{population}_thinning": thinning})
 
     def synapses(self, name: str) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:

@@ -198,7 +198,7 @@ class ReceptiveField(AbstractConnectivity):
         if not self.centre:
             keep &= (offset != size // 2).any(1)
         window, offset, seen = (
-            np.ravel_multi_index(tuple(index[keep].T), shape)
+            np.ravel(np.ravel_multi_index(tuple(index[keep].T), shape))
             for index, shape in ((window, fitted), (offset, tuple(size)), (seen, fine[:2]))
         )
         place, block = (window, seen) if self.transposed else (seen, window)

@@ -81,7 +81,7 @@ class Thinning(Component):
 
     population: str = eqx.field(static=True)
     keep: Scalar = parameter(at_least=0, at_most=1)
-    seed: Int[Array, ""] = eqx.field(converter=as_seed)
+    seed: Int[Array, ""] = eqx.field(default=0, converter=as_seed)
 
     def check(self) -> None:
         require_scalars(self)

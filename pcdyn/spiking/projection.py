@@ -76,6 +76,8 @@ class Projection:
         totals = self.incoming_total, self.incoming_mean, self.outgoing_total
         if sum(total is not None for total in totals) > 1:
             raise InputError("Give only one of incoming_total, incoming_mean and outgoing_total.")
+        if self.tau is None or self.plasticity is None:
+            raise InputError("A projection's tau and plasticity must be numbers, not None.")
         check_time(self.delay, "delay")
 
     def connect(self, name: str, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
@@ -103,9 +105,9 @@ class Projection:
             wiring=wiring,
             rule=self.rule,
             weight=_per_synapse(self.weight, wiring),
-            tau=self.tau if is_current else None,
-            plasticity=self.plasticity if self.rule else None,
-            incoming_total=incoming_total,
+            tau=as_floats(self.tau if is_current else None),
+            plasticity=as_floats(self.plasticity if self.rule else None),
+            incoming_total=as_floats(incoming_total),
             outgoing_total=self.outgoing_total,
         )
 
@@ -160,7 +162,7 @@ def _per_synapse(weight: Any, wiring: Wiring) -> Float[Array, " weights"]:
     if weight is None or weight.shape not in ((), (count,), dense):
         raise InputError(
             f"Its weight must be one number, {count} values, or an array of shape {dense}, "
-            f"but has shape {np.shape(weight)}."
+            f"but has shape {getattr(weight, 'shape', None)}."
         )
     if weight.shape == dense:
         return _from_dense(weight, wiring)

@@ -53,7 +53,7 @@ class CircuitStepper(CircuitVariables):
 
         # 2. Voltage jumps arrive. `heard` shows XLA that a history was read before it changes.
         inbox: dict[str, Any] = {name: {"jump": 0.0, "events": 0.0} for name in self.cells}
-        heard = dict.fromkeys(self.populations, 0)
+        heard: dict[str, Any] = dict.fromkeys(self.populations, 0)
         for name, link in self.links.items():
             if not link.is_current:
                 source, target = link.synapses.source, link.synapses.target
@@ -128,7 +128,7 @@ class CircuitStepper(CircuitVariables):
 
     def _moment(self, link: Link, carry: Carry, clock: Array) -> Moment:
         factor, name = link.synapses.plasticity, link.synapses.modulator
-        if name is not None:
+        if name is not None and factor is not None:
             factor = factor * self.modulators[name].multiplier(carry[name])
         return Moment(clock * self.dt, factor)
 

@@ -195,12 +195,10 @@ def test_a_state_of_another_circuit_or_step_is_refused(every_step):
 
 
 def test_random_parts_are_independent_under_their_default_seeds():
-    random = pc.Projection("a", "cells", weight=0.0, connectivity=pc.Random(0.1))
+    random = pc.Projection("a", "cells", weight=1.0, connectivity=pc.Random(0.1))
     sources = {name: pc.SpikeSource(100) for name in "ab"}
     circuit = pc.Circuit(**sources, cells=pc.LIF(100), p=random, q=random)
-    assert (
-        len(set(circuit.synapses("p")[1][:9].tolist() + circuit.synapses("q")[1][:9].tolist())) > 9
-    )
+    assert not np.array_equal(circuit.weights("p"), circuit.weights("q"))
     thinned = circuit.without("p", "q").thinned("a", 0.5).thinned("b", 0.5)
     noise = dict.fromkeys("ab", pc.Poisson(200.0, size=100))
     run = pc.simulate(thinned, noise, until=200.0, dt=1.0, record="?.spikes")
