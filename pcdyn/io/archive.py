@@ -17,6 +17,7 @@ from pcdyn.io.reading import FilePath, existing_file, reading
 
 FORMAT = 1
 MANIFEST = "pcdyn.json"
+_ZIP_HEADER = 30  # Bytes before the name of the first member, which is the manifest.
 _LARGEST_MANIFEST = 100_000_000
 
 
@@ -34,9 +35,7 @@ def write_archive(path: FilePath, manifest: dict[str, Any], arrays: Sequence[Any
 def open_archive(path: FilePath) -> Iterator[tuple[dict[str, Any], Callable[[int], np.ndarray]]]:
     """The manifest, and a function that reads an array. Nothing is larger than the file itself."""
     path = existing_file(path)
-    with reading(path, "a saved model"), zipfile.ZipFile(path) as archive:
-        if MANIFEST not in archive.namelist():
-            raise InputError("This is not a saved model. Give a file from pcdyn.save or train.")
+    with reading(path, "a saved model"), _open_zip(path) as archive:
         if sum(member.file_size for member in archive.filelist) > path.stat().st_size:
             raise InputError("It was compressed after it was saved. Use the original file.")
         if archive.getinfo(MANIFEST).file_size > _LARGEST_MANIFEST:
@@ -57,6 +56,19 @@ def open_archive(path: FilePath) -> Iterator[tuple[dict[str, Any], Callable[[int
                 return np.frombuffer(member.read(), dtype).reshape(shape)
 
         yield manifest, read_array
+
+
+def is_saved_model(path: Path) -> bool:
+    """Whether a file starts as a saved model does, even if its end is cut off."""
+    with path.open("rb") as file:
+        start = file.read(_ZIP_HEADER + len(MANIFEST))
+    return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
+
+
+def _open_zip(path: Path) -> zipfile.ZipFile:
+    if not is_saved_model(path):
+        raise InputError("This is not a saved model. Give a file from pcdyn.save or train.")
+    return zipfile.ZipFile(path)
 
 
 def describe_saved(path: Path) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """`describe`: what a file holds, for `pcdyn info`."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pcdyn.core.errors import InputError
-from pcdyn.io.archive import MANIFEST, describe_saved
+from pcdyn.io.archive import describe_saved, is_saved_model
 from pcdyn.io.events.recording import TEXT_SUFFIXES, event_files, read_events
 from pcdyn.io.reading import FilePath, existing_file, reading
 
@@ -38,12 +37,8 @@ def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
 
 def _kind(path: Path) -> str:
     suffix = path.suffix.lower()
-    if suffix == ".pcdyn":
+    if suffix == ".pcdyn" or is_saved_model(path):
         return "model"
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if MANIFEST in archive.namelist():
-                return "model"
     if suffix in TEXT_SUFFIXES:
         from pcdyn.io.events.text import holds_events
 

@@ -59,7 +59,7 @@ class Table:
         for line, cell in suspect[~suspect.str.lower().isin(_MISSING)].head(1).items():
             raise InputError(
                 f"Line {line}, column {name!r}: {shorten(cell)!r} is not a plain finite number. "
-                f"Write it like -1234{self.decimal}5, or empty the cell."
+                f"Write it like -1234{self.decimal}5."
             )
         return values
 

@@ -88,7 +88,7 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
     chunks = recording.chunks()
     if (first := next(chunks, None)) is None:
         return
-    origin, elapsed = int(first["t"][0]), 0.0
+    origin, elapsed, capacity = int(first["t"][0]), 0.0, 0
     grid = origin + _FIRST_BLOCK_US - _BLOCK_US
 
     def pieces() -> Iterator[tuple[int, np.ndarray]]:
@@ -98,7 +98,7 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
             yield from zip(index[starts].tolist(), np.split(events, starts[1:]), strict=True)
 
     def block(index: int, parts: Iterable[np.ndarray]) -> Block:
-        nonlocal elapsed
+        nonlocal elapsed, capacity
         start_us = max(origin, grid + index * _BLOCK_US)
         duration = (_BLOCK_US if index else _FIRST_BLOCK_US) / 1000
         times, channels, count = [], [], 0
@@ -112,7 +112,8 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
                 )
         elapsed += duration
         # Each length of list compiles anew, so fill up to one of few, with events after the block.
-        spare = next(capacity for capacity in _CAPACITIES if capacity >= count) - count
+        capacity = next(n for n in _CAPACITIES[bool(index) :] if n >= max(count, capacity))
+        spare = capacity - count
         times = np.concatenate([*times, np.full(spare, elapsed)])
         channels = np.concatenate([*channels, np.zeros(spare, np.int32)])
         events = pc.Events(times, channels, 2 * height * width)

@@ -37,7 +37,7 @@ class Encoding:
     """
 
     names: list[str]
-    labels: list[Any] | None
+    labels: Sequence[Any] | None
     counts: dict[str, np.ndarray] = dataclasses.field(repr=False)
     decoding: float | None
     decoding_input: float | None

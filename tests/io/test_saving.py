@@ -168,6 +168,8 @@ def test_pickles_bombs_and_damage_are_refused(path, tmp_path):
     rewrite(path, members={"0.npy": bytes(10**6)}, compression=zipfile.ZIP_DEFLATED)
     with pytest.raises(pc.InputError, match="compressed"):
         pc.load(path)
+    with pytest.raises(pc.InputError, match="not a saved model"):
+        pc.load(tmp_path / "pickled.npy")
     for damaged in (whole[:-30], whole.replace(np.float32(0.7).tobytes(), bytes(4))):
         path.write_bytes(damaged)
         with pytest.raises(pc.InputError, match="truncated or corrupt"):

@@ -89,7 +89,7 @@ def open_es(path: Path) -> Source:
     def chunks() -> Iterator[Columns]:
         address = struct.pack("<HH", *sensor[::-1])  # The header's last bytes.
         with _faery().es.Decoder(path, 0) as decoder:
-            for events in filter(len, decoder):
+            for events in (packet for packet in decoder if packet.size):
                 address = struct.pack("<HH", events["x"][-1], events["y"][-1])
                 events["y"] = sensor[0] - 1 - events["y"]
                 if kind == "atis":

@@ -1,6 +1,5 @@
 """`read_events`, and the recording that it returns."""
 
-import numbers
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -171,7 +170,7 @@ def read_events(
     """
     size = None if sensor is None else _geometry(sensor, "--sensor", "WIDTHxHEIGHT")
     window = None if crop is None else _geometry(crop, "--crop", "WIDTHxHEIGHT+LEFT+TOP")
-    if not (isinstance(downsample, numbers.Integral) and 1 <= downsample <= stream.LARGEST_SIDE):
+    if not (isinstance(downsample, int | np.integer) and 1 <= downsample <= stream.LARGEST_SIDE):
         raise InputError(f"--downsample must be a whole number from 1, but got {downsample!r}.")
     if not isinstance(source, np.ndarray):
         source = existing_file(source)
@@ -221,7 +220,7 @@ def _geometry(value: Any, option: str, form: str) -> Any:
     if not (
         isinstance(parts, tuple | list)
         and len(parts) == count
-        and all(isinstance(n, numbers.Integral) and 0 <= n <= stream.LARGEST_SIDE for n in parts)
+        and all(isinstance(n, int | np.integer) and 0 <= n <= stream.LARGEST_SIDE for n in parts)
         and min(parts[-2:]) > 0
     ):
         raise InputError(
