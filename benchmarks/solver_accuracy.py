@@ -126,6 +126,7 @@ def draw(work, gradients, spikes, path):
         for solver, rows in table.dropna(subset="error").groupby("solver", sort=False):
             ax.loglog(rows[x], rows.error, marker="o", markersize=3, label=solver, **styles[solver])
         ax.set(title=title, xlabel=x_label, ylabel=y_label)
+        ax.minorticks_off()
 
     with pc.plot.styled():
         figure = Figure(figsize=(13, 12))
@@ -143,6 +144,7 @@ def draw(work, gradients, spikes, path):
                 ax, table, "setting", f"gradient, {case}", "rtol, or Euler's dt", "Relative error"
             )
         curves(axes[-1, -1], spikes, "dt", "Izhikevich spike times", "dt (ms)", "Mean shift (ms)")
+        axes[-1, -1].set_xticks(spikes.dt.unique(), spikes.dt.unique())
         lines = {line.get_label(): line for ax in axes.flat for line in ax.lines}
         figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
         figure.savefig(path, dpi=90)

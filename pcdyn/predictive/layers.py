@@ -107,7 +107,9 @@ class AbstractLayer(Component):
         if self.is_elementwise:
             return self.size
         try:
-            return jax.eval_shape(self.prediction, jax.ShapeDtypeStruct(self.size, float)).shape
+            return jax.eval_shape(
+                self.prediction, jax.ShapeDtypeStruct(self.size, jnp.result_type(float))
+            ).shape
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"predict does not turn a state of shape {self.size} into an array ({error}). "

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.continuous.flat import Scalar, starting_flow
 from pcdyn.core.continuous.solve import MAX_STEPS, Method, solve
+from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.inputs import AbstractInput
@@ -62,7 +63,7 @@ def integrate(
     constants = tuple(x if y is None else None for x, y in zip(leaves, arrays, strict=True))
     plan = _Plan(structure, constants, tuple(numbers), samples, record, mode)
     try:
-        result, diagnosis = _compiled(plan, arrays, list(numbers.values()))
+        result, diagnosis, _ = _compiled(plan, arrays, list(numbers.values()))
     except TypeError as error:
         if "forward-mode autodiff" in str(error):
             error.add_note('Pass mode="forward" to simulate.')
@@ -115,7 +116,7 @@ def _count_samples(state: State | None, numbers: dict[str, Any]) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result, Diagnosis]:
+def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result, Diagnosis, Any]:
     leaves = [x if y is None else y for x, y in zip(plan.constants, arrays, strict=True)]
     model, drive, state, ts, solver = jax.tree.unflatten(plan.structure, leaves)
     numbers = {name: jnp.asarray(x, float) for name, x in zip(plan.names, values, strict=True)}
@@ -149,7 +150,18 @@ def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result
     faults = domain_faults(model) + domain_faults(drive, "The input's ") + domain_faults(flow)
     faults += [*timing_faults, *solution.faults, overflow]
     final = State(solution.flow, clock=end)
-    return Result(ts, recordings, final, solution.stats), diagnose(faults)
+    inline = _in_calling_thread() if y0.size <= MAX_DENSE_VARIABLES else None
+    return Result(ts, recordings, final, solution.stats), diagnose(faults), inline
+
+
+def _in_calling_thread() -> Array:
+    """An output that keeps JAX from handing the run to another thread.
+
+    Waking one takes longer than a small run does. JAX does without it for code that holds a
+    callback, even one that is never called. Under the caller's `jit` this is dropped as unused.
+    """
+    flag = jnp.array(False)
+    return jax.lax.cond(flag, lambda: jax.pure_callback(np.bool_, flag), lambda: flag)
 
 
 def _first_level(drive: AbstractInput, start: Scalar) -> Any:

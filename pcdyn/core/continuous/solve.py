@@ -86,8 +86,8 @@ def solve(
             solver = Automatic(stiff, fast.resolvent)
         resting = resting_step(model, flow, drive(start), drive)
         resting = jnp.where(stiff | is_implicit, jnp.maximum(resting, duration / 500), resting)
-        limits = jax.lax.stop_gradient({"longest": longest, "resting": resting})
-        controller = Adaptive(**shared, **limits, samples=ts, land=stiff)
+        longest, resting = jax.lax.stop_gradient((longest, resting))
+        controller = Adaptive(**shared, longest=longest, resting=resting, samples=ts, land=stiff)
     else:
         controller = Fixed(**shared, start=start, dt=abs(method.dt))
 
