@@ -64,7 +64,7 @@ def _update(
             place, value = (_read(x, _corner(x, (k,)), ()) for x in (places, values))
             return update(array, _corner(array, (place, *index[1:])), value)
 
-        return lax.fori_loop(jnp.int32(0), jnp.int32(len(places)), one, array)
+        return lax.fori_loop(0, len(places), one, array, unroll=16)
 
     return isolated(scatter, array, jnp.asarray(index[0]), value)
 

@@ -17,10 +17,14 @@ from pcdyn.core.in_place import Add, Arrays, Edits, Put, add, edited, get, put, 
 from pcdyn.core.native import isolated
 from pcdyn.spiking.cells import Cells
 from pcdyn.spiking.link import Link, Moment, Reaction, scale_to
-from pcdyn.spiking.place import Place, incoming, outgoing
+from pcdyn.spiking.place import Place, Places, incoming, outgoing
 from pcdyn.spiking.spike_list import History, Index, Spikes
 
 __all__ = ["History", "fire", "if_any", "on_post", "on_pre", "raise_traces", "when"]
+
+# Along a row, a synapse costs this many times less than down a column.
+_ROW_SPEEDUP = 32
+_LEAST_CROWD = 24
 
 
 def if_any(spikes: list[Spikes], function: Callable[[Any], Any], operand: Any) -> Any:
@@ -69,7 +73,7 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
     wiring, rule = link.wiring, link.rule
 
     def from_source(source: Index, count: Array, arrays: Arrays) -> Arrays:
-        start, stop, nth = outgoing(wiring, source, one_by_one=rule is None)
+        start, stop, nth = outgoing(wiring, source)
 
         def visit(k: Index, arrays: Arrays) -> Edits:
             place = nth(k)
@@ -95,38 +99,70 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
 
 def on_post(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays:
     """Let the rule react to postsynaptic spikes, then normalise."""
-    wiring, rule, synapses = link.wiring, link.rule, link.synapses
-    assert rule is not None
+    wiring, totals = link.wiring, link.synapses.incoming_total
 
-    def onto_target(target: Index, count: Array, arrays: Arrays) -> Arrays:
-        start, stop, column = incoming(wiring, target)
+    def down_column(target: Index, count: Array, arrays: Arrays) -> Arrays:
+        own = None if totals is None else _own(totals, target)
+        return _learn(link, incoming(wiring, target), target, (), own, moment, arrays)
 
-        def learn(k: Index, arrays: Arrays) -> Edits:
-            place = column(k)
-            edits, moved = _react(link, rule.on_post, place, arrays, count, moment)
-            weight = (
-                edits["weight"].value if "weight" in edits else place.at_weight(arrays["weight"])
-            )
-            return edits | {"sum": Add(place.only(weight).sum()), "moved": Add(moved.sum())}
+    def along_rows(arrays: Arrays) -> Arrays:
+        """Visit every synapse under a mask, which is faster if many targets of a block fired."""
+        fired = spikes.for_each(lambda j, _, x: put(x, True, j), jnp.zeros(wiring.width, bool))
 
-        def rescale(scale: Array, k: Index, arrays: Arrays) -> Edits:
-            edit, moved = _rewrite(link, column(k), arrays, lambda weight: weight * scale)
-            return {"weight": edit, "moved": Add(moved.sum())}
+        def masked(row: Index) -> Place:
+            place = Place.of_row(wiring, row, get(wiring.source, row))
+            return place._replace(exists=place.only(fired, False))
 
-        arrays = sweep(start, stop, learn, arrays | {"sum": jnp.zeros(()), "moved": jnp.zeros(())})
-        if synapses.incoming_total is not None and wiring.kernels is None:
-            scale = scale_to(_own(synapses.incoming_total, target), arrays["sum"])
-            arrays = sweep(start, stop, partial(rescale, scale), arrays)
-        if link.is_current:
-            arrays["current"] = add(arrays["current"], arrays["moved"], target)
-        return {name: arrays[name] for name in values}
+        rows = jnp.int32(0), jnp.int32(len(wiring.source)), masked
+        return _learn(link, rows, jnp.int32(0), fired.shape, totals, moment, arrays)
 
-    values = spikes.for_each(onto_target, values)
+    one_by_one = spikes
+    if wiring.n_blocks == 1 and wiring.kernels is None and wiring.width >= _LEAST_CROWD:
+        crowded = spikes.length * _ROW_SPEEDUP > wiring.width
+        values = when(crowded, along_rows, values)
+        one_by_one = spikes._replace(length=jnp.where(crowded, 0, spikes.length))
+    values = one_by_one.for_each(down_column, values)
     if wiring.kernels is not None:
         return when(spikes.length > 0, partial(_commit_kernels, link, spikes), values)
-    if synapses.outgoing_total is not None:
+    if link.synapses.outgoing_total is not None:
         return spikes.for_each(lambda target, _, xs: _normalise_sources(link, target, xs), values)
     return values
+
+
+def _learn(
+    link: Link,
+    places: Places,
+    target: Index,
+    shape: tuple[int, ...],
+    incoming_total: Array | None,
+    moment: Moment,
+    values: Arrays,
+) -> Arrays:
+    """Apply a postsynaptic spike to the synapses onto `shape` targets, and restore their total."""
+    start, stop, nth = places
+    rule = link.rule
+    assert rule is not None
+
+    def per_target(each: Array) -> Add:
+        return Add(each if shape else each.sum())
+
+    def react(k: Index, arrays: Arrays) -> Edits:
+        place = nth(k)
+        edits, moved = _react(link, rule.on_post, place, arrays, jnp.ones(()), moment)
+        weight = edits["weight"].value if "weight" in edits else place.at_weight(arrays["weight"])
+        return edits | {"sum": per_target(place.only(weight)), "moved": per_target(moved)}
+
+    def rescale(scale: Array, k: Index, arrays: Arrays) -> Edits:
+        edit, moved = _rewrite(link, nth(k), arrays, lambda weight: weight * scale)
+        return {"weight": edit, "moved": per_target(moved)}
+
+    arrays = sweep(start, stop, react, values | dict.fromkeys(("sum", "moved"), jnp.zeros(shape)))
+    if incoming_total is not None and link.wiring.kernels is None:
+        scale = scale_to(incoming_total, arrays["sum"])
+        arrays = sweep(start, stop, partial(rescale, scale), arrays)
+    if link.is_current:
+        arrays["current"] = add(arrays["current"], arrays["moved"], target)
+    return {name: arrays[name] for name in values}
 
 
 def _react(

@@ -76,7 +76,8 @@ def outgoing(wiring: Wiring, source: Index, one_by_one: bool = False) -> Places:
     if one_by_one or wiring.width > 1 or wiring.kernel_row is not None:
         return *_span(grouping, source), lambda k: Place.of_row(wiring, _row(grouping, k), source)
 
-    def place(row: Array, shape: tuple[int, ...]) -> Place:
+    def place(k: Index, shape: tuple[int, ...]) -> Place:
+        row = _row(grouping, k, shape)
         targets = _down(wiring.block, row, shape)
         return Place.of(wiring, shape, source, targets, row, jnp.int32(0))
 
@@ -88,11 +89,12 @@ def incoming(wiring: Wiring, target: Index, one_by_one: bool = False) -> Places:
     grouping, width = wiring.by_block, jnp.int32(wiring.width)
     block, lane = lax.div(target, width), lax.rem(target, width)
 
-    def place(row: Array, shape: tuple[int, ...]) -> Place:
-        return Place.of(wiring, shape, _down(wiring.source, row, shape), target, row, lane)
+    def place(k: Index, shape: tuple[int, ...]) -> Place:
+        sources = _down(wiring.source_by_block, k, shape)
+        return Place.of(wiring, shape, sources, target, _row(grouping, k, shape), lane)
 
     if one_by_one or wiring.window == 1:
-        return *_span(grouping, block), lambda k: place(_row(grouping, k), ())
+        return *_span(grouping, block), lambda k: place(k, ())
     return _windows(grouping, block, wiring.window, wiring.ragged, place)
 
 
@@ -106,8 +108,7 @@ def _windows(
     def nth(k: Index) -> Place:
         wanted = start + k * window
         first = jnp.minimum(wanted, last)
-        row = first if grouping.rows is None else _down(grouping.rows, first, (window, 1))
-        column = place(row, (window, 1))
+        column = place(first, (window, 1))
         if not ragged:
             return column
         covered = first + jnp.arange(window, dtype="int32")[:, None]
@@ -125,5 +126,6 @@ def _span(grouping: Grouping, group: Index) -> tuple[Index, Index]:
     return get(grouping.starts, group), get(grouping.starts, group + 1)
 
 
-def _row(grouping: Grouping, k: Index) -> Index:
-    return k if grouping.rows is None else get(grouping.rows, k)
+def _row(grouping: Grouping, k: Index, shape: tuple[int, ...] = ()) -> Int[Array, "..."]:
+    """The rows from `k` on: the first if they are stored in this order, and otherwise all."""
+    return k if grouping.rows is None else _down(grouping.rows, k, shape)

@@ -97,6 +97,7 @@ class Wiring(eqx.Module):
         block: The block of each row.
         by_source: The rows of each source.
         by_block: The rows of each block.
+        source_by_block: `source` in that order, which spares a scattered read for each synapse.
         kernel_row: With shared kernels, the row of weights that each row uses.
         synapses: The layout of per-synapse variables.
         kernels: The layout of the weights, if kernels are shared.
@@ -109,6 +110,7 @@ class Wiring(eqx.Module):
     block: Int[Array, " rows"]
     by_source: Grouping
     by_block: Grouping
+    source_by_block: Int[Array, " rows"]
     kernel_row: Int[Array, " rows"] | None
     synapses: Layout
     kernels: Layout | None
@@ -141,6 +143,7 @@ class Wiring(eqx.Module):
             block=_indices(block),
             by_source=Grouping.of(source, sizes[0]),
             by_block=Grouping.of(block, sizes[1] // width),
+            source_by_block=_indices(source[block.argsort(kind="stable")]),
             kernel_row=None if kernel_row is None else _indices(kernel_row),
             synapses=synapses,
             kernels=kernels,
