@@ -167,12 +167,14 @@ def bare_update(activation, optimizer, data, carry, rows):
 def against_bare(depth, rounds):
     """Time `learn` and the hand-written update, called per batch and scanned, in turns."""
     model, problem = pose(depth, 1, rounds)
-    x, y, rows = problem["x"], problem["y"], problem["rounds"].reshape(-1, BATCH)
+    x, y = (problem[name][: 62 * BATCH] for name in "xy")
+    epochs, random = max(1, rounds // 3), np.random.default_rng(0)
+    rows = np.reshape([random.permutation(len(x)) for _ in range(epochs)], (-1, BATCH))
     optimizer = adam(WEIGHT_RATE)
     update = functools.partial(bare_update, getattr(jax.nn, NETWORKS[depth][1]), optimizer)
     single = jax.jit(update, donate_argnums=1)
     scan = jax.jit(lambda data, *args: jax.lax.scan(functools.partial(update, data), *args))
-    bottom, top, data = y[rows.ravel()], x[rows.ravel()], jax.device_put((x, y))
+    data = jax.device_put((x, y))
 
     def start():
         dense = [layer.predict for layer in reversed(model.parts.values())]
@@ -180,7 +182,7 @@ def against_bare(depth, rounds):
         return layers, optimizer.init(layers)
 
     contestants = {
-        "pcdyn": lambda: pc.learn(model, bottom, top, optimizer=optimizer, seed=None).model,
+        "pcdyn": lambda: pc.learn(model, y, x, optimizer=optimizer, epochs=epochs).model,
         "bare_calls": lambda: functools.reduce(lambda c, r: single(data, c, r)[0], rows, start()),
         "bare_scan": lambda: scan(data, start(), rows)[0],
     }

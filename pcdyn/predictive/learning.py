@@ -1,5 +1,6 @@
 """Learning: relax each batch, then move the weights down the same free energy."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -125,10 +126,11 @@ def learn(
 
     carry, energies, checks = _starting(optimizer, weights, optimizer_state), [], []
     epochs, batch_size = require_count("epochs", epochs), require_count("batch_size", batch_size)
+    arrays, rest = eqx.partition((model, schedule, optimizer), eqx.is_array)
+    static = (jax.tree.structure(rest), tuple(jax.tree.leaves(rest)))
     for rows in _shuffled(data, epochs, batch_size, seed):
         batches = jax.tree.map(lambda x, rows=rows: x[rows], data)
-        fixed = (model, schedule, optimizer, batches, rows >= 0)
-        carry, energy, diagnosis = _updates(fixed, carry)
+        carry, energy, diagnosis = _updates(static, arrays, batches, rows >= 0, carry)
         energies.append((energy, (rows >= 0).any(axis=1)))
         checks.append(diagnosis)
         if len(checks) > 1:  # Checking one call late lets the next data be gathered meanwhile.
@@ -214,12 +216,16 @@ def _update(
     return eqx.apply_updates(weights, changes), state, report
 
 
-@eqx.filter_jit(donate="all-except-first")
+# Not eqx.filter_jit, which waits for the result, so that no data could be gathered meanwhile.
+@functools.partial(jax.jit, static_argnames="static", donate_argnames="carry")
 def _updates(
-    fixed: tuple[Hierarchy, Schedule, optax.GradientTransformation, Clamps, Any],
+    static: tuple[Any, tuple[Any, ...]],
+    arrays: Any,
+    batches: Clamps,
+    used: Array,
     carry: tuple[Weights, optax.OptState],
 ) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
-    model, schedule, optimizer, batches, used = fixed
+    model, schedule, optimizer = eqx.combine(arrays, jax.tree.unflatten(*static))
     batches = as_floating(batches)
 
     def update(index: Array, carry: Any) -> Any:
