@@ -12,7 +12,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.files import claim_folder
 from pcdyn.core.plain import to_json
 
-_MOST_DEFAULT_JOBS = 4  # A worker takes about 1 GB.
+_MOST_DEFAULT_JOBS = 4  # A worker takes about 1.5 GB.
 
 
 def command(
