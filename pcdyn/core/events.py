@@ -100,7 +100,8 @@ class Events(AbstractEventInput):
             raise InputError(f"Events need a dt that is a multiple of 0.0001 ms, not {dt}.")
         ticks = jnp.floor(self.fraction * q + _ROUNDING * p).astype("int32")
         steps = self.whole // p * q + (self.whole % p * q + ticks) // p
-        return jnp.where(self.whole // p >= _NEVER // q - 2, _NEVER, steps)
+        never = (self.whole == _NEVER) | (self.whole // p >= _NEVER // q - 2)
+        return jnp.where(never, _NEVER, steps)
 
     def sampler(self, dt: float) -> Sampler:
         steps = self.steps(dt)
@@ -150,12 +151,15 @@ class Poisson(AbstractEventInput):
             def climb(carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 k, mass, tail, counts = carry
                 mass = mass * mean / (k + 1)
-                return k + 1, mass, jnp.maximum(tail - mass, 0), counts + (draws < tail)
+                # A geometric series bounds the rest, which rounding could otherwise keep above 0.
+                most = jnp.where(k + 2 > mean, mass * mean / (k + 2 - mean), 1)
+                return k + 1, mass, jnp.clip(tail - mass, 0, most), counts + (draws < tail)
 
             def unfinished(carry: tuple[Array, ...]) -> Array:
                 return (draws < carry[2]).any() & (carry[0] < 3 * _MOST_PER_STEP)
 
             draws = uniform_per_step(self.seed, first, count, self.size)
+            draws = jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2)  # Nothing passes a 0.
             start = (jnp.zeros(()), jnp.exp(-mean), -jnp.expm1(-mean), jnp.zeros_like(draws))
             return lax.while_loop(unfinished, climb, start)[3]
 

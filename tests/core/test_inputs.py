@@ -32,6 +32,22 @@ def test_poisson_counts_have_the_poisson_distribution(mean):
     assert (abs(np.bincount(counts, minlength=6)[:6] - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
+@pytest.mark.parametrize("draw", [0.0, 2.0**-23])
+def test_the_rarest_draws_give_no_burst(monkeypatch, draw):
+    """Each of these comes once in eight million float32 draws, so in any long run."""
+    means = np.geomspace(1e-4, 50, 200)
+    monkeypatch.setattr(
+        "pcdyn.core.events.uniform_per_step", lambda *_: np.full((1, 200), draw, "float32")
+    )
+    (counts,) = pc.Poisson(means * 1000, size=200).sampler(1.0)(0, 1)
+    assert (counts <= scipy.stats.poisson.isf(1e-8, means)).all()
+    assert (counts >= scipy.stats.poisson.isf(1e-4, means)).all()
+
+
+def test_the_padding_of_an_event_list_never_comes_due():
+    assert pc.Events([1.0, 2.0, 4.0]).steps(2.0).tolist() == [0, 1, 2, 2**31 - 1]
+
+
 def test_poisson_events_have_their_rates():
     events = pc.Events.poisson([10.0, 40.0], size=2, until=100_000.0)
     channels = np.asarray(events.channels)[np.isfinite(events.times())]
