@@ -17,6 +17,8 @@ from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
 from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.wiring import Wiring
 
+_USUAL_TAU = 2.0
+
 
 @dataclass(frozen=True, eq=False)
 class Projection:
@@ -33,7 +35,7 @@ class Projection:
         synapse: "current" adds weight × a decaying trace of the spikes to the target's current.
             "jump" moves its potential at once. By default, currents onto `Izhikevich` cells and
             jumps onto `LIF` cells.
-        tau: The time constant of a current synapse, in ms.
+        tau: The time constant of a current synapse, in ms. By default 2.
         delay: Extra time that spikes travel, in ms and in whole steps. Without it, a neuron's
             spike acts in the next step. The rule sees a spike when it arrives.
         rule: The plasticity rule, if any.
@@ -53,7 +55,7 @@ class Projection:
     sign: int = 1
     connectivity: Any = field(default_factory=AllToAll)
     synapse: Literal["current", "jump"] | None = None
-    tau: ArrayLike = 2.0
+    tau: ArrayLike | None = None
     delay: float = 0.0
     rule: AbstractRule | None = None
     modulator: str | None = None
@@ -76,8 +78,8 @@ class Projection:
         totals = self.incoming_total, self.incoming_mean, self.outgoing_total
         if sum(total is not None for total in totals) > 1:
             raise InputError("Give only one of incoming_total, incoming_mean and outgoing_total.")
-        if self.tau is None or self.plasticity is None:
-            raise InputError("A projection's tau and plasticity must be numbers, not None.")
+        if self.plasticity is None:
+            raise InputError("A projection's plasticity must be a number, not None.")
         check_time(self.delay, "delay")
 
     def connect(self, name: str, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
@@ -94,7 +96,11 @@ class Projection:
             if mean.ndim:
                 raise InputError("incoming_mean must be one number. Use incoming_total for more.")
             incoming_total = (mean if is_traced(mean) else float(mean)) * wiring.fan_in()
-        is_current = (self.synapse or target.synapse) == "current"
+        tau = self.tau
+        if (self.synapse or target.synapse) == "current":
+            tau = _USUAL_TAU if tau is None else tau
+        elif tau is not None:
+            raise InputError('Voltage jumps have no tau. Add synapse="current", or leave tau out.')
         return Synapses(
             source=self.source,
             target=self.target,
@@ -105,7 +111,7 @@ class Projection:
             wiring=wiring,
             rule=self.rule,
             weight=_per_synapse(self.weight, wiring),
-            tau=as_floats(self.tau if is_current else None),
+            tau=as_floats(tau),
             plasticity=as_floats(self.plasticity if self.rule else None),
             incoming_total=as_floats(incoming_total),
             outgoing_total=self.outgoing_total,
