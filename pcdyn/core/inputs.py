@@ -36,6 +36,13 @@ class AbstractInput(Component):
         """The longest solver step that cannot miss a feature between edges, if there is one."""
         return None
 
+    def step_faults(self, dt: ArrayLike) -> list[Fault]:
+        """Whether fixed steps of `dt` are longer than `max_step`."""
+        if self.max_step is None:
+            return []
+        cause = "dt is longer than the input's max_step, so part of the input could be lost"
+        return [Fault(jnp.greater(dt, self.max_step), cause, "Use a smaller dt.")]
+
     def sampler(self, dt: float) -> Sampler:
         """A function that gives the values held during `count` steps of `dt`, from step `first`.
 
@@ -47,18 +54,19 @@ class AbstractInput(Component):
         """What `sampler` would lose in a run from `start` to `end`."""
         edges = jnp.sort(self.edges())
         if edges.size < 2:
-            return []
+            return self.step_faults(dt)
         step = jnp.ceil(edges / dt - 0.5)
         lost = (step[1:] == step[:-1]) & (edges[1:] > edges[:-1])
         lost &= (edges[:-1] >= start) & (edges[1:] <= end)
         return [
+            *self.step_faults(dt),
             Fault(
                 lost,
                 f"An input changes twice in one step of dt = {dt:g}, so part of it would be lost",
                 "Use a smaller dt, or resample the input.",
                 "at t = {:g}",
                 (edges[jnp.argmax(lost)],),
-            )
+            ),
         ]
 
 

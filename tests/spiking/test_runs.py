@@ -161,6 +161,8 @@ def test_a_stimulus_is_never_skipped_in_silence():
         pc.simulate(cell, pc.Step(1.0, 1.1), until=5.0, dt=0.5)
     with pytest.raises(pc.InputError, match="not a whole number of steps"):
         pc.simulate(cell, pc.Pulses([1.0], width=0.1), until=5.0, dt=0.5)
+    with pytest.raises(pc.SimulationError, match="max_step"):
+        pc.simulate(cell, pc.Function(jnp.sin, max_step=0.1), until=5.0, dt=0.5)
 
 
 @pytest.mark.parametrize(
