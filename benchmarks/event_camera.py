@@ -20,7 +20,7 @@ SIDE, RATE = 66, 400_000
 
 def photographs(seconds):
     """Events of drifting photographs, thinned at random to the rate."""
-    camera = pc.studies.Camera((SIDE, SIDE), threshold=0.1)
+    camera = pc.studies.Camera((SIDE, SIDE), threshold=0.06)
     film = pc.studies.drifting_photographs(round(seconds * 1000 / camera.duration), camera)
     times = np.asarray(film.times(), float)
     chosen = np.random.default_rng(0).choice(np.isfinite(times).sum(), round(RATE * seconds), False)
@@ -65,7 +65,7 @@ def case(name, *arguments):
 
 
 def run(quick=False, recording=None, sensor=None):
-    cases = {"photographs": [0.4 if quick else 5.0]}
+    cases = {"photographs": [1.0 if quick else 5.0]}
     if recording is not None:
         cases["recording"] = [recording, sensor]
     results = {}
