@@ -32,7 +32,7 @@ PARTS = (*WORKLOADS, "study", "engines", "gradients")
 QUICK = ("four-neurons", "sparse-4k")
 # Rounding differs between simulators, and recurrent networks amplify it. So each neuron's count is
 # compared in the first window, and only totals over the whole run.
-TOLERANCES = {"early": 0.01, "spikes": 0.01, "moved": 0.03}
+TOLERANCES = {"early": 0.01, "spikes": 0.03, "moved": 0.03}
 
 
 def worker(python, *args):

@@ -16,7 +16,7 @@ from benchmarks import harness
 from benchmarks.spiking_workloads import WORKLOADS, PairRule, column, describe, four_neurons
 
 REPEATS = 3
-SHARES = (0.01, 0.1, 0.25, 0.5, 1.0)
+SHARES = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 def workload(name, description=None):
@@ -52,7 +52,7 @@ def workload(name, description=None):
 
 def engines():
     """µs a step for both engines, as a growing share of 512 cells fires in each step."""
-    size, steps, rows = 512, 200, []
+    size, steps, rows = 512, 400, []
     rng = np.random.default_rng(0)
     for wiring, connectivity in {"dense": pc.AllToAll(), "sparse": pc.Random(80 / size)}.items():
         for rule in (None, PairRule()):
