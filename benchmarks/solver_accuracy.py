@@ -135,6 +135,7 @@ def draw(work, gradients, spikes, path):
         for row, (precision, x) in zip(axes, views, strict=False):
             for ax, case in zip(row, names, strict=True):
                 table = work[(work.case == case) & (work.precision == precision)]
+                ax.sharex(row[0])
                 curves(ax, table, x, f"{case}, {precision}", x.capitalize())
         gradients = gradients[gradients.precision == "float64"]
         gradients = gradients.assign(setting=gradients.filter(["rtol", "dt"]).max(axis=1))
