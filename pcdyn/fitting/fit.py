@@ -119,7 +119,7 @@ def fit(
             stacked = jax.device_get(_solve_each(problem, np.int32(steps)))
             outcomes = [take(stacked, index) for index in range(len(problems))]
         else:
-            outcomes = [_solve(problem, np.int32(steps))]
+            outcomes = [jax.tree.map(np.asarray, _solve(problem, np.int32(steps)))]
         for one, outcome in zip(problems, outcomes, strict=True):
             _check_start(one, outcome)
     fits = [Fit(p, o, x64, least_squares) for p, o in zip(problems, outcomes, strict=True)]

@@ -46,8 +46,21 @@ class _Trial(NamedTuple):
     predicted: list[Signals]
 
 
+class _Search(NamedTuple):
+    best: _Trial
+    step: Vector
+    promised: Float[Array, ""]
+    damping: Float[Array, ""]
+    rough: Any
+    steps: Any
+    status: Any
+
+
 def levenberg_marquardt(problem: Problem, max_steps: ArrayLike) -> Outcome:
-    """Least squares in one compiled loop. A step on which a run fails is just a bad step."""
+    """Least squares in one compiled loop. A step on which a run fails is just a bad step.
+
+    Far from the minimum, a rough solve finds the way as well as a precise one, and sooner.
+    """
     eps = float(jnp.finfo(jnp.zeros(()).dtype).eps)
     data = jax.tree.leaves(problem.observed)
     count = sum(jnp.sum(~jnp.isnan(x)) for x in data)
@@ -57,8 +70,9 @@ def levenberg_marquardt(problem: Problem, max_steps: ArrayLike) -> Outcome:
         for path, x in observed.items()
     )
 
-    def attempt(z: Vector) -> _Trial:
-        jacobian, residuals, predicted, failed = problem.linearised(z)
+    @jax.jit
+    def attempt(z: Vector, rough: Array) -> _Trial:
+        jacobian, residuals, predicted, failed = problem.roughly(rough).linearised(z)
         cost = residuals @ residuals
         usable = ~failed & jnp.isfinite(cost + jnp.sum(jacobian))
         return _Trial(z, jnp.where(usable, cost, jnp.inf), jacobian, residuals, predicted)
@@ -72,34 +86,56 @@ def levenberg_marquardt(problem: Problem, max_steps: ArrayLike) -> Outcome:
         step /= jnp.maximum(1, abs(step).max() / 2)
         return step, -step @ (2 * slope + curvature @ step)
 
-    def advance(state: Any) -> Any:
-        best, step, promised, damping, steps, _ = state
-        trial = attempt(best.z + step)
-        gain = best.cost - trial.cost
-        factor = jnp.where(gain > 0, jnp.where(gain > promised / 4, 0.1, 2), 10)
-        damping = jnp.where(gain > 0, damping, jnp.maximum(damping, 1e-4)) * factor
-        damping = jnp.maximum(damping, 100 * eps)
-        best = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), trial, best)
+    def advance(now: _Search) -> _Search:
+        trial = attempt(now.best.z + now.step, now.rough)
+        gain = now.best.cost - trial.cost
+        best = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), trial, now.best)
+        damping = jnp.where(
+            gain > 0,
+            jnp.maximum(now.damping * jnp.where(gain > now.promised / 4, 0.1, 2), 100 * eps),
+            jnp.maximum(now.damping * 10, 1e-3),
+        )
         dampings = jnp.array([damping, 100 * eps])
         (step, boldest), (promised, left) = jax.vmap(propose, (None, 0))(best, dampings)
+
         # A sample's share of the cost is about the gain from moving by one standard error.
-        share = best.cost / count
-        converged = (left <= 1e-5 * share) | (abs(boldest).max() < eps**0.5)
-        stuck = damping > 1e4
+        share, distance, stuck = best.cost / count, abs(boldest).max(), damping > 1e4
+        converged = (left <= 1e-4 * share) | (distance < eps**0.5)
         converged |= stuck & (left <= 1e-2 * share + eps**0.75 * size)
         status = jnp.select(
-            [best.cost == jnp.inf, (steps == 0) & ~best.jacobian.any(), converged, stuck],
+            [best.cost == jnp.inf, (now.steps == 0) & ~best.jacobian.any(), converged, stuck],
             [Status.FAILED_AT_START, Status.NO_GRADIENT, Status.CONVERGED, Status.STALLED],
-            jnp.where(steps >= max_steps, Status.OUT_OF_STEPS, Status.RUNNING),
-        )
-        return best, step, promised, damping, steps + 1, status.astype(int)
+            jnp.where(now.steps >= max_steps, Status.OUT_OF_STEPS, Status.RUNNING),
+        ).astype(int)
 
-    z = jnp.zeros(problem.size)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt := jax.jit(attempt), z))
-    start = blank._replace(cost=jnp.full((), jnp.inf)), z, z[0], z[0] + 1e-3, 0, 0
-    best, *_, steps, status = jax.lax.while_loop(lambda s: s[-1] == Status.RUNNING, advance, start)
-    values, linearised = problem.values(best.z), (best.jacobian, best.residuals)
-    return Outcome(best.z, values, best.cost / count, steps - 1, status, best.predicted, linearised)
+        # Rough solves end near the minimum, or at any trouble. Their cost is then forgotten.
+        near = (left <= share) | (distance < 1e-3)
+        refine = now.rough & (near | (damping > 1) | (status != Status.RUNNING))
+        goes_on = near & (distance < 0.1) & (status == Status.RUNNING)
+        return _Search(
+            best=best._replace(cost=jnp.where(refine, jnp.inf, best.cost)),
+            step=jnp.where(refine & ~goes_on, 0, step),
+            promised=promised,
+            damping=damping,
+            rough=now.rough & ~refine,
+            steps=now.steps + (~refine | goes_on),
+            status=jnp.where(refine, Status.RUNNING, status),
+        )
+
+    z, rough = jnp.zeros(problem.size), jnp.array(problem.is_adaptive)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, z, rough))
+    start = _Search(blank._replace(cost=z[0] + jnp.inf), z, z[0], z[0] + 1e-3, rough, 0, 0)
+    end = jax.lax.while_loop(lambda now: now.status == Status.RUNNING, advance, start)
+    best = end.best
+    return Outcome(
+        z=best.z,
+        values=problem.values(best.z),
+        loss=best.cost / count,
+        steps=end.steps - 1,
+        status=end.status,
+        predicted=best.predicted,
+        linearised=(best.jacobian, best.residuals),
+    )
 
 
 @eqx.filter_jit

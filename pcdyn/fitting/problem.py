@@ -62,6 +62,21 @@ class Problem:
         """The number of coordinates."""
         return sum(math.prod(free.shape) for free in self.free)
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the model is solved to a tolerance, and not in fixed steps."""
+        return not isinstance(self.model, AbstractSteppedModel) and self.options.get("dt") is None
+
+    def roughly(self, rough: Bool[Array, ""]) -> "Problem":
+        """This problem, with tolerances loosened to 10⁻⁴ where `rough` is true."""
+        if not self.is_adaptive:
+            return self
+        given = {k: x for k in ("rtol", "atol") if (x := self.options.get(k)) is not None}
+        tolerances = {"rtol": 1e-9} | given
+        factor = jnp.where(rough, jnp.clip(1e-4 / jnp.array([*tolerances.values()]).max(), 1), 1)
+        loosened = {name: tolerance * factor for name, tolerance in tolerances.items()}
+        return dataclasses.replace(self, options=self.options | loosened)
+
     def split(self, vector: Any) -> dict[str, Any]:
         """Cut a vector of coordinates, or of values, into an array for each free parameter."""
         parts, start = {}, 0

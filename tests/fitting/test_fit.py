@@ -69,9 +69,11 @@ def test_estimates_and_intervals_match_scipy_in_white_noise():
     for data in map(noisy, range(10)):
         result = fit_layer(data)
         estimates, covariance = optimize.curve_fit(ringing, TS, data, p0=(0.25, 0.4))
-        np.testing.assert_allclose(list(result.estimates.values()), estimates, rtol=1e-4)
+        errors = np.sqrt(np.diag(covariance))
+        # The search stops once a step would be under a hundredth of a standard error.
+        assert (abs(list(result.estimates.values()) - estimates) < 0.02 * errors).all()
         widths = [np.ptp(result.intervals[path]) for path in result.estimates]
-        ratios.append(widths / (2 * 1.96 * np.sqrt(np.diag(covariance))))
+        ratios.append(widths / (2 * 1.96 * errors))
     np.testing.assert_allclose(np.median(ratios, axis=0), 1, atol=0.1)
     assert result.r2["u1.state"] == pytest.approx(1 - result.loss / data.var())
     assert "u1.damping_ratio" in str(result)
