@@ -202,7 +202,9 @@ class TestGradients:
     def expected(point):
         return central_difference(lambda p: np.sum(exact(TS, *p)[:, 0] ** 2), point, 1e-4)
 
-    @pytest.mark.parametrize(("size", "mode"), [((), "reverse"), (50, "reverse"), (50, "forward")])
+    @pytest.mark.parametrize(
+        ("size", "mode"), [((), "reverse"), ((), "forward"), (50, "reverse"), (50, "forward")]
+    )
     def test_against_finite_differences(self, size, mode):
         def loss(point):
             state = respond(*point, size=size, mode=mode, record="u1.state")["u1.state"]

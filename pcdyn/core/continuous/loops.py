@@ -89,7 +89,9 @@ def with_shortcut(problem: Problem, mode: Mode) -> Path:
     fast = jax.jit(lambda arrays: _march(eqx.combine(arrays, rest)))
     if not is_native(fast, arrays):
         return with_diffeqsolve(problem, mode)
-    return _natively(arrays, fast, lambda arrays: with_diffeqsolve(eqx.combine(arrays, rest), mode))
+    return _natively(
+        arrays, fast, lambda arrays: with_diffeqsolve(eqx.combine(arrays, rest), mode), mode
+    )
 
 
 def _march(problem: Problem) -> Path:
@@ -123,7 +125,9 @@ def _march(problem: Problem) -> Path:
 
 
 @eqx.filter_custom_jvp
-def _natively(arrays: Any, fast: Callable[[Any], Any], general: Callable[[Any], Any]) -> Any:
+def _natively(
+    arrays: Any, fast: Callable[[Any], Any], general: Callable[[Any], Any], mode: Mode
+) -> Any:
     """`fast(arrays)` as native code. `general` is the same function for wide derivatives."""
     return native(fast, arrays)
 
@@ -131,11 +135,14 @@ def _natively(arrays: Any, fast: Callable[[Any], Any], general: Callable[[Any], 
 @_natively.def_jvp
 def _natively_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """Build the Jacobian by columns. Multiplying by it is linear, so both modes can use it."""
-    (arrays, fast, general), tangent = primals, tangents[0]
+    (arrays, fast, general, mode), tangent = primals, tangents[0]
+    pushed = (functools.partial(_jvp, fast), functools.partial(_jvp, general), mode)
+    if mode == "forward":
+        # One pass per direction asked for. The value has its own, which `jacfwd` leaves unbatched.
+        return _natively(*primals), _natively((arrays, tangent), *pushed)[1]
     direction, unravel = ravel_pytree(tangent)
     if not 0 < direction.size <= _MOST_FORWARD_PASSES:
         return _jvp(general, (arrays, tangent))
-    pushed = [functools.partial(_jvp, function) for function in (fast, general)]
     push = jax.vmap(lambda basis: _natively((arrays, unravel(basis)), *pushed))
     outputs, columns = push(jnp.eye(direction.size))
     product = jax.tree.map(lambda column: jnp.tensordot(direction, column, 1), columns)

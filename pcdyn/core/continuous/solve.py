@@ -97,10 +97,7 @@ def solve(
     else:
         saved, y1, progress, solver_failed = with_diffeqsolve(problem, mode, save)
 
-    faults = []
-    if method.dt is not None and drive.max_step is not None:
-        cause = "dt is longer than the input's max_step, so part of the input could be lost"
-        faults.append(Fault(method.dt > drive.max_step, cause, "Use a smaller dt, or none."))
+    faults = [] if method.dt is None else drive.step_faults(method.dt)
     if method.dt is not None and not is_implicit:
         faults.append(instability(solver, method.dt, span, field, (y0, y1)))
     faults += outcome_faults(progress, solver_failed)
