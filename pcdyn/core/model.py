@@ -8,10 +8,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from pcdyn.core.errors import unknown
+from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.parameters import Component
 from pcdyn.core.paths import leaves_by_path
+from pcdyn.core.printing import brief
 
 
 class State(eqx.Module):
@@ -46,6 +47,19 @@ class State(eqx.Module):
         if path not in variables:
             raise unknown("state variable", path, variables)
         return variables[path]
+
+    def __repr__(self) -> str:
+        # Inside JAX's transformations, the clock can be a placeholder that cannot be multiplied.
+        time = brief(self.time if eqx.is_array(self.clock) else self.clock)
+        lines = [f"  {path}: {brief(value)}" for path, value in self.variables().items()]
+        return "\n".join([f"State at time {time}", *lines])
+
+
+def as_state(state: Any) -> State:
+    """Refuse anything but a `State`, such as the whole run."""
+    if not isinstance(state, State):
+        raise InputError(f"state must be a run's .state, not a {type(state).__name__}.")
+    return state
 
 
 class AbstractModel(Component):

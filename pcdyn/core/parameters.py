@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import reprlib
 from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any, TypeVar, get_args
@@ -15,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.paths import leaves_by_path, path_of, select
+from pcdyn.core.printing import brief
 
 T = TypeVar("T")
 
@@ -56,7 +58,8 @@ def as_floats(value: Any) -> Any:
             raise TypeError
         return jax.device_put(numbers.astype(jax.dtypes.canonicalize_dtype(float)))
     except (TypeError, ValueError):
-        raise InputError(f"Expected a real number or an array of them, not {value!r}.") from None
+        given = reprlib.repr(value)
+        raise InputError(f"Expected a real number or an array of them, not {given}.") from None
 
 
 def parameter(
@@ -92,6 +95,14 @@ class Component(eqx.Module):
 
     def check(self) -> None:
         """Raise `InputError` if the shapes or the structure are inconsistent."""
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={repr(value) if isinstance(value, Component) else brief(value)}"
+            for field in dataclasses.fields(self)
+            if field.repr and (value := getattr(self, field.name, None)) is not None
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def _require(name: str, value: Any, domain: Domain) -> None:
@@ -151,6 +162,8 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
 
     `*` in a path is a wildcard: ``replace(model, {"*.mass": 0.5})``.
     """
+    if not isinstance(values, Mapping):
+        raise InputError('replace takes a dictionary of values by path, such as {"u1.mass": 0.5}.')
     known = domains(model)
     new = {}
     for pattern, value in values.items():

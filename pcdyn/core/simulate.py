@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike
 from pcdyn.core import continuous, stepping
 from pcdyn.core.errors import InputError
 from pcdyn.core.inputs import as_input
-from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
 from pcdyn.core.result import Result
 
 
@@ -73,14 +73,12 @@ def simulate(
         raise InputError("Give until=... or duration=..., not both.")
     if ts is not None and (every is not None or duration is not None):
         raise InputError("ts=... fixes the samples and the end. Leave out every and duration.")
-    if state is not None and not isinstance(state, State):
-        raise InputError(f"state must be a run's .state, not a {type(state).__name__}.")
     if record is not None:
         if not isinstance(record, Iterable):
             raise InputError(f'record must list paths, such as ["*.spikes"], not {record!r}.')
         record = (record,) if isinstance(record, str) else tuple(record)
     shared: dict[str, Any] = {
-        "state": state,
+        "state": None if state is None else as_state(state),
         "until": until,
         "duration": duration,
         "ts": ts,
