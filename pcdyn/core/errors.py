@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -24,6 +25,17 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     else:
         hint = "There are none."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def returned_dict(method: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    """Call a method that users write, which must return values by name."""
+    values = method(*args)
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f"{method.__name__} must return a dictionary of values by name, "
+            f"but gave {'None' if values is None else 'a bare value'}."
+        )
+    return dict(values)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

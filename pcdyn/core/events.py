@@ -1,7 +1,6 @@
 """Inputs made of events: lists of them, Poisson trains and pulses."""
 
 import dataclasses
-import operator
 import zlib
 from fractions import Fraction
 from typing import Any
@@ -18,13 +17,15 @@ from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
 from pcdyn.core.inputs import AbstractInput, Sampler
 from pcdyn.core.native import native
-from pcdyn.core.parameters import parameter
+from pcdyn.core.parameters import as_floats, parameter
 
 # Event lists are padded with this time, so that lists of similar length share compiled code.
 _NEVER = np.iinfo(np.int32).max
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
 _MOST_PER_STEP = 50
+MAX_NEURONS = 50_000_000
+_LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
 
 
 class AbstractEventInput(AbstractInput):
@@ -64,11 +65,13 @@ class Events(AbstractEventInput):
             channels = xp.broadcast_to(xp.ravel(xp.asarray(channels)), times.shape)
         except (TypeError, ValueError):
             raise InputError("Events needs a list of times, and a channel for each.") from None
+        if channels.size and channels.dtype.kind not in "iu":
+            raise InputError(f"Event channels must be integers, but they are {channels.dtype}.")
         if size is None:
             if is_traced(channels) and xp is jnp and channels.size:
                 raise InputError("Events built under jit or grad need size=....")
             size = int(channels.max(initial=0)) + 1
-        self.size = as_count(size, "size")
+        self.size = _as_size(size)
         if xp is np:
             _check_events(times, channels, self.size)
         order = xp.argsort(times, stable=True)
@@ -82,12 +85,20 @@ class Events(AbstractEventInput):
     @classmethod
     def poisson(cls, rate_hz: Any, size: int, until: float, seed: int = 0) -> "Events":
         """Independent Poisson trains, drawn in advance. `rate_hz` may differ between units."""
+        trains = Poisson(rate_hz, size, seed)  # pyright: ignore[reportArgumentType]
+        if np.shape(end := as_floats(until)) or end is None or not 0 <= until < _NEVER:
+            raise InputError(f"until must be one time from 0 to {_NEVER:.1e} ms.")
+        mean = np.broadcast_to(np.ravel(rate_hz), trains.size) * until / 1000
+        if mean.sum() > 1e9:
+            raise InputError("That gives over 1e9 events. Use Poisson, which draws during the run.")
         rng = np.random.default_rng(seed)
-        mean = np.broadcast_to(rate_hz, as_count(size, "size")) * until / 1000
-        if not (mean >= 0).all() or mean.sum() > 1e9:
-            raise InputError("Rates and until must not be negative, nor give over 1e9 events.")
         channels = np.repeat(np.arange(size), rng.poisson(mean))
         return cls(rng.uniform(0, until, channels.size), channels, size)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.whole, jax.Array) or is_traced(self.whole):
+            return super().__repr__()
+        return f"Events({np.sum(np.asarray(self.whole) != _NEVER):,} times, size={self.size})"
 
     def times(self) -> Float[Array, " events"]:
         """The times in JAX's precision, padded with infinity."""
@@ -129,7 +140,7 @@ class Poisson(AbstractEventInput):
     """
 
     rate_hz: Float[Array, "#size"] = parameter(at_least=0)
-    size: int = eqx.field(static=True, default=1, converter=lambda n: as_count(n, "size"))
+    size: int = eqx.field(static=True, default=1, converter=lambda n: _as_size(n))
     seed: Int[Array, ""] = eqx.field(default=0, converter=lambda seed: as_seed(seed))
 
     def check(self) -> None:
@@ -209,7 +220,7 @@ class Pulses(AbstractInput):
 
     def sampler(self, dt: float) -> Sampler:
         steps, channels = self.onsets.steps(dt), self.onsets.channels
-        length = jnp.round(self.width / dt).astype("int32")
+        length = jnp.minimum(jnp.round(self.width / dt), _LONGEST_PULSE).astype("int32")
 
         def mark_pulses(first: Array, on: Array) -> Array:
             def mark(k: Array, on: Array) -> Array:
@@ -251,16 +262,28 @@ def uniform_per_step(
 
 def as_count(value: Any, name: str) -> int:
     """A positive whole number."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+    if not _is_whole(value) or value < 1:
         raise InputError(f"{name} must be a positive whole number, but got {value!r}.")
-    return operator.index(value)
+    return int(value)
+
+
+def _is_whole(value: Any) -> bool:
+    if not hasattr(value, "__index__") or np.ndim(value):
+        return False
+    return type(value) is int or np.asarray(value).dtype.kind in "iu"
+
+
+def _as_size(size: Any) -> int:
+    if as_count(size, "size") > MAX_NEURONS:
+        raise InputError(f"An input may have {MAX_NEURONS:,} channels, not {int(size):,}.")
+    return int(size)
 
 
 def as_seed(seed: Any) -> Int[Array, ""]:
     """A seed as an array, so that changing it does not recompile."""
     if is_traced(seed):
         return jnp.asarray(seed, "uint32")
-    if not hasattr(seed, "__index__") or np.ndim(seed) or not 0 <= int(seed) < 2**32:
+    if not _is_whole(seed) or not 0 <= int(seed) < 2**32:
         raise InputError(f"A seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
     return jax.device_put(np.uint32(seed))
 
@@ -271,8 +294,6 @@ def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
             f"Event times must lie between 0 and {_NEVER:.1e} ms, but one is {times[bad][0]:g}. "
             "Count them from the start of the run."
         )
-    if channels.size and channels.dtype.kind not in "iu":
-        raise InputError(f"Event channels must be integers, but they are {channels.dtype}.")
     if (bad := (channels < 0) | (channels >= size)).any():
         raise InputError(f"Event channel {channels[bad][0]} is outside 0 to {size - 1}. Set size.")
 

@@ -16,7 +16,7 @@ _MARKER = ".pcdyn"
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a binary file that replaces `path` only once it is complete and on disk."""
     target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    draft = target.parent.joinpath(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:
             yield file

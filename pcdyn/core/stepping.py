@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import reprlib
 from functools import partial
 from typing import Any
 
@@ -65,7 +66,7 @@ def integrate(
                     "Give a later time, or duration=...."
                 )
     if steps < 1 or steps + (first or 0) > MAX_STEPS:
-        raise InputError(f"A run must end after 1 to {MAX_STEPS:,} steps, not {steps:,}.")
+        raise InputError(f"A run must end after 1 to {MAX_STEPS:,} steps, not {steps:,.10g}.")
 
     if samples is not None:
         stride = int(np.gcd.reduce(samples)) or steps
@@ -81,9 +82,15 @@ def integrate(
     )
     rows = None if samples is None else samples // plan.stride
     solver = solver or diffrax.Euler()
-    recordings, end, diagnosis = _run(
-        model, model.as_inputs(inputs), state, as_floats(surrogate), rows, solver, dt, plan
-    )
+    try:
+        recordings, end, diagnosis = _run(
+            model, model.as_inputs(inputs), state, as_floats(surrogate), rows, solver, dt, plan
+        )
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise InputError(
+            "An input, neuron, rule or modulator of your own cannot be compiled. Write it with "
+            "jax.numpy, using jnp.where in place of `if`."
+        ) from error
     recordings, end = diagnosis.enforce((recordings, end))
     if samples is None:
         samples = np.minimum(np.arange(1, plan.rows + 1) * plan.stride, steps)
@@ -119,6 +126,10 @@ def _steps(run: Run, *, solver: diffrax.AbstractSolver, dt: float, plan: Plan) -
     end = stepper.finish(carry, first + plan.steps, state)
 
     faults = domain_faults(model) + domain_faults(inputs, "The input's ")
+    for path, value in ({} if state is None else state.variables()).items():
+        if path.endswith(".weight"):
+            cause, remedy = f"The state's {path} is negative", "Give magnitudes, without a sign."
+            faults.append(Fault(value < 0, cause, remedy, error=InputError))
     faults += stepper.faults(carry, first * dt, end.clock * dt)
     for path, value in [*end.variables().items(), *recordings.items()]:
         remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
@@ -150,8 +161,9 @@ def whole_steps(time: Any, dt: float, name: str) -> Any:
         raise InputError(f"{name} sets the number of steps, so it cannot be traced. Pass a number.")
     given = np.asarray(time)
     if given.dtype.kind not in "iuf" or not np.isfinite(given).all():
-        raise InputError(f"{name} must be a finite number, but got {time!r}.")
-    exact = given.astype(float) / dt
+        raise InputError(f"{name} must be a finite number, but got {reprlib.repr(time)}.")
+    with np.errstate(over="ignore"):
+        exact = np.clip(given.astype(float) / dt, -(2**62), 2**62)
     steps = np.round(exact)
     precision = np.finfo(given.dtype if given.dtype.kind == "f" else float).eps
     if (off := abs(exact - steps) > 1e-3 + 2 * precision * abs(exact)).any():
@@ -161,7 +173,7 @@ def whole_steps(time: Any, dt: float, name: str) -> Any:
         )
     if given.ndim and name != "ts":
         raise InputError(f"{name} must be one number, but has shape {given.shape}.")
-    return np.clip(steps, -(2**62), 2**62).astype(int) if given.ndim else int(steps)
+    return steps.astype(int) if given.ndim else int(steps)
 
 
 def _interval(time: Any, dt: float, name: str) -> int:

@@ -29,6 +29,7 @@ Carry = dict[str, dict[str, Any]]
 HISTORY = "recent spikes"
 _HELD = {"weight", "refractory_until", "in_flight"}
 _WORKING = {"change", "unstable_v", "unstable_step"}
+_MOST_IN_FLIGHT = 250_000_000
 
 
 def named(parts: Any, kind: type) -> dict[str, Any]:
@@ -53,6 +54,11 @@ class CircuitVariables(AbstractStepper):
             # Jumps land before neurons fire, so a neuron's spike can only make one a step later.
             waits = synapses.tau is None and synapses.source in self.cells
             lag = waits + whole_steps(synapses.delay, dt, f"{name}.delay")
+            if lag * self.populations[synapses.source].size > _MOST_IN_FLIGHT:
+                raise InputError(
+                    f"{name}.delay is too long: its steps times the source's neurons may be at "
+                    f"most {_MOST_IN_FLIGHT:,}. Shorten it, or use a larger dt."
+                )
             self.links[name] = Link(synapses, lag, dt)
             self.longest_lag[synapses.source] = max(lag, self.longest_lag[synapses.source])
 

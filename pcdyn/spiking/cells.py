@@ -1,5 +1,6 @@
 """A population of neurons, prepared for a run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -8,11 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.in_place import Arrays
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.neurons import AbstractNeuron, Flow, PerNeuron
+
+_RESERVED = {"current", "spikes", "weight", "change", "in_flight", "refractory_until"}
+# Added to the last step of the longest run, this still fits in 32 bits.
+_LONGEST_REFRACTORY = 100_000_000
 
 
 def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Arrays, dt: float) -> Arrays:
@@ -37,7 +42,11 @@ class Cells:
         self.names = tuple(neuron.initial_flow())
         if "v" not in self.names:
             raise InputError(f'{type(neuron).__name__} needs a membrane potential named "v".')
+        for name in _RESERVED.intersection(self.names):
+            raise InputError(f'The name "{name}" is taken. Rename it in {type(neuron).__name__}.')
         self.refractory_steps = whole_steps(neuron.refractory, dt, "refractory")
+        if self.refractory_steps > _LONGEST_REFRACTORY:
+            raise InputError(f"refractory may be at most {_LONGEST_REFRACTORY:,} steps.")
         self.limit = neuron.stable_above(dt)
         # These factors on the rates make an Euler step land on exp(−dt/τ), not on 1 − dt/τ.
         leaks = neuron.time_constants() if isinstance(solver, diffrax.Euler) else {}
@@ -59,11 +68,11 @@ class Cells:
         """The neuron's own variables after one step and its voltage jumps, before any spike."""
 
         def field(flow: Arrays) -> Arrays:
-            rates = self._full(self.neuron.vector_field(flow, current))
+            rates = self._all(self.neuron.vector_field, flow, current)
             return rates | {name: rates[name] * x for name, x in self.exactness.items()}
 
         flow = solver_step(self.solver, field, self.flow(values), self.dt)
-        flow = self._full(self.neuron.receive(flow, inbox["jump"], inbox["events"]))
+        flow = self._all(self.neuron.receive, flow, inbox["jump"], inbox["events"])
         if self.refractory_steps:
             flow["v"] = jnp.where(clock < values["refractory_until"], values["v"], flow["v"])
         return flow
@@ -74,7 +83,7 @@ class Cells:
 
     def on_spike(self, neuron: AbstractNeuron, flow: Arrays, clock: Array) -> Flow:
         """The variables that a spike changes. `neuron` and `flow` hold all the cells, or one."""
-        changed = dict(neuron.reset(flow))
+        changed = returned_dict(neuron.reset, flow)
         for name in changed.keys() - flow.keys():
             raise unknown("variable in the neuron's reset", name, flow)
         if self.refractory_steps:
@@ -105,6 +114,16 @@ class Cells:
                 (values["unstable_v"], (values["unstable_step"] + 1) * self.dt),
             )
         ]
+
+    def _all(self, method: Callable[..., Flow], *args: Any) -> Arrays:
+        """Call a method of the neuron that must give a value for each variable."""
+        flow = returned_dict(method, *args)
+        if flow.keys() != set(self.names):
+            raise InputError(
+                f"{type(self.neuron).__name__}.{method.__name__} must return the variables "
+                f"{list(self.names)}, but gave {list(flow)}."
+            )
+        return self._full(flow)
 
     def _full(self, flow: Flow) -> Arrays:
         size = (self.neuron.size,)

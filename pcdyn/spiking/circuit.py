@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import AbstractEventInput
 from pcdyn.core.inputs import AbstractInput, as_input
-from pcdyn.core.model import AbstractSteppedModel, State
+from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.parameters import as_floats
 from pcdyn.core.paths import select
 from pcdyn.spiking.carry import named
@@ -42,6 +42,8 @@ class Circuit(AbstractSteppedModel):
         for name, part in parts.items():
             if not name.isidentifier():
                 raise InputError(f"A part's name must be like a Python name, not {name!r}.")
+            if isinstance(part, type):
+                raise InputError(f'"{name}" is a class. Call it: {name}={part.__name__}(...).')
             if not isinstance(part, Part | Projection):
                 raise InputError(
                     f'"{name}" is a {type(part).__name__}. A circuit takes populations, '
@@ -65,7 +67,7 @@ class Circuit(AbstractSteppedModel):
 
     def learned(self, state: State) -> "Circuit":
         """A copy that starts from the weights in `state`, for the projections that it has."""
-        variables = state.variables()
+        variables = as_state(state).variables()
         names = [name for name in self._projections() if f"{name}.weight" in variables]
         if not names:
             raise InputError("The state has no weights for this circuit. Pass one of its runs'.")
@@ -145,7 +147,7 @@ class Circuit(AbstractSteppedModel):
 
     def _weight(self, name: str, state: State | None) -> Float[Array, " weights"]:
         first = self._projection(name).weight
-        weight = first if state is None else state[f"{name}.weight"]
+        weight = first if state is None else as_state(state)[f"{name}.weight"]
         if weight.shape != first.shape:
             raise InputError(
                 f'The state has {weight.size} weights for "{name}", but the circuit has '
@@ -175,6 +177,8 @@ def _dense(weight: Float[Array, " weights"], wiring: Wiring) -> Float[Array, "ta
 
 
 def _find(parts: Mapping[str, Any], name: str, kind: type, label: str) -> Any:
+    if not isinstance(name, str):
+        raise InputError(f"Give the {label}'s name, as a string, not a {type(name).__name__}.")
     if not isinstance(parts.get(name), kind):
         raise unknown(label, name, named(parts, kind))
     return parts[name]

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError, returned_dict, unknown
+from pcdyn.core.faults import is_traced
 from pcdyn.core.in_place import Arrays, after, apart
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.rules import AbstractRule, Changes, Scalar, Synapse, Trace
@@ -57,12 +59,7 @@ class Link:
         if synapses.tau is not None:
             taus["current"] = synapses.tau
         if (rule := synapses.active_rule) is not None:
-            names = [*rule.pre_traces(), *rule.post_traces(), *rule.variables]
-            if len(set(names) - _RESERVED) < len(names):
-                raise InputError(
-                    f"The traces and variables of {type(rule).__name__} need distinct names, "
-                    f"none of them among {', '.join(sorted(_RESERVED))}."
-                )
+            _check_declarations(rule)
             taus |= {name: x.tau for name, x in (rule.pre_traces() | rule.post_traces()).items()}
             if synapses.tau is not None:
                 taus["activation"] = synapses.tau
@@ -116,7 +113,7 @@ class Link:
 
         Outside `where` (None for everywhere), nothing changes.
         """
-        changes = dict(method(Synapse(**seen, time=moment.time)))
+        changes = returned_dict(method, Synapse(**seen, time=moment.time))
         change = changes.pop("change", None)
         for name in changes:
             if name not in self.variables:
@@ -141,6 +138,22 @@ class Link:
         assert self.rule is not None
         new, top = weight + change, self.rule.largest_weight()
         return jnp.where(new < 0, 0, jnp.where((new > top) & (change != 0), top, new))
+
+
+def _check_declarations(rule: AbstractRule) -> None:
+    kind = type(rule).__name__
+    if isinstance(rule.variables, str):
+        raise InputError(f'{kind}.variables must be a tuple: ("{rule.variables}",), with a comma.')
+    traces = [*returned_dict(rule.pre_traces).items(), *returned_dict(rule.post_traces).items()]
+    names = [*(name for name, _ in traces), *rule.variables]
+    if len(set(filter(str.isidentifier, names)) - _RESERVED) < len(names):
+        raise InputError(
+            f"The traces and variables of {kind} need distinct Python names, "
+            f"none of them among {', '.join(sorted(_RESERVED))}."
+        )
+    for name, trace in traces:
+        if not (isinstance(trace, Trace) and (is_traced(trace) or np.all(np.less(0, trace.tau)))):
+            raise InputError(f'In {kind}, "{name}" must be a Trace(tau=...), with tau above 0.')
 
 
 def scale_to(total: ArrayLike, present_sum: Float[Array, "..."]) -> Float[Array, "..."]:

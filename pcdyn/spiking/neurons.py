@@ -10,14 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.events import as_count
+from pcdyn.core.events import MAX_NEURONS, as_count
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter, parameters
 
 Flow = dict[str, Any]
 PerNeuron = Float[Array, "#neurons"]
-
-MAX_NEURONS = 50_000_000
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:

@@ -41,8 +41,8 @@ class Projection:
         rule: The plasticity rule, if any.
         modulator: The name of a modulator that scales the rule's changes.
         plasticity: A constant factor on the rule's changes.
-        incoming_total: When a target spikes, its weights are rescaled to this sum. One number, or
-            one per target. `Circuit.normalised` rescales the first weights too.
+        incoming_total: With a rule, a target's weights are rescaled to this sum when it spikes.
+            One number, or one per target. `Circuit.normalised` rescales the first weights too.
         incoming_mean: The same, given as the mean weight.
         outgoing_total: When a target spikes, the weights of each of its sources are rescaled to
             this sum. One number, or one per source.
