@@ -1,11 +1,12 @@
 """The command line. Each command parses, calls the library and prints."""
 
 import sys
+from typing import NoReturn
 
 import typer
 
 from pcdyn.cli import encode, explore, fit, info, reproduce, train
-from pcdyn.cli.common import use_compilation_cache
+from pcdyn.cli.common import keep_interrupts, printable, use_compilation_cache
 from pcdyn.core.errors import InputError, SimulationError
 
 app = typer.Typer(
@@ -22,8 +23,15 @@ for module in (reproduce, fit, info, train, encode, explore):
 def main() -> None:
     """Run a command. Bad input exits with status 2, and a failed run with status 1."""
     use_compilation_cache()
+    keep_interrupts()
     try:
         app()
     except (InputError, SimulationError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        _fail(f"{error}. Check the path, its permissions and the free space.", 2)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("Error:", *map(printable, message.splitlines()), file=sys.stderr)
+    sys.exit(status)

@@ -1,6 +1,8 @@
 """What the commands share: options, progress and the compilation cache."""
 
+import _thread
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,25 @@ def use_compilation_cache() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
+def keep_interrupts() -> None:
+    """Repeat a Ctrl-C that lands in JAX's garbage-collection callback, where Python drops it."""
+    usual = sys.unraisablehook
+
+    def hook(dropped: "sys.UnraisableHookArgs") -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            # From this thread it would be raised in this hook, and dropped again.
+            _thread.start_new_thread(_thread.interrupt_main, ())
+        else:
+            usual(dropped)
+
+    sys.unraisablehook = hook
+
+
+def printable(text: str) -> str:
+    """Text without control codes, which a file's name or content could send to the terminal."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[float, float | None], None]]:
     """Show a progress bar on stderr, if that is a terminal. Yields ``update(done, total)``."""
@@ -39,5 +60,5 @@ def progress(label: str) -> Iterator[Callable[[float, float | None], None]]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task(escape(label), total=None)
+        task = bar.add_task(escape(printable(label)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
