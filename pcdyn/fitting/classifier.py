@@ -1,10 +1,8 @@
 """A predictive-coding network as a scikit-learn classifier."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,28 +12,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import as_floats
 from pcdyn.predictive.clamping import require_count
 from pcdyn.predictive.learning import learn, weights_of
 from pcdyn.predictive.networks import dense_hierarchy
 from pcdyn.predictive.relaxation import relax
 
-_ACTIVATIONS = ("relu", "tanh", "gelu", "silu", "identity")
 _INPUT_LENGTH = 4.0  # The root-mean-square length of a scaled sample.
 _USUAL_EPOCHS = 20
 _FEWEST_UPDATES = 400
 _BLOCK = 256  # Predicting in blocks of one size compiles once for any number of samples.
-
-
-@dataclass(frozen=True)
-class _Activation:
-    """A function of jax.nn by name, since some of them cannot be pickled."""
-
-    name: str
-
-    def __call__(self, state: Array) -> Array:
-        return getattr(jax.nn, self.name)(state)
 
 
 @optax.inject_hyperparams
@@ -104,8 +91,6 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise InputError("y holds only one class. Give samples of at least two.")
-        if self.activation not in _ACTIVATIONS:
-            raise unknown("activation", self.activation, _ACTIVATIONS)
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
         if self.steps is not None:
             # With fewer, no error would reach the first weights.
@@ -113,7 +98,7 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
 
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         sizes = [X.shape[1], *hidden, len(classes)]
-        model = dense_hierarchy(sizes, _Activation(self.activation), seed=seed)
+        model = dense_hierarchy(sizes, self.activation, seed=seed)
         epochs, settings = self._plan(len(X))
         state: Any = _OPTIMIZER.init(weights_of(model))
         mean = X.mean(axis=0, dtype=float)

@@ -4,16 +4,19 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.parameters import Component, as_floats, parameter
 from pcdyn.predictive.clamping import require_count
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive
 
-Activation = Callable[[Array], Array]
+Activation = Callable[[Array], Array] | str
+
+_NAMED = {name: getattr(jax.nn, name) for name in ("relu", "tanh", "gelu", "silu", "identity")}
 
 
 class Dense(Component):
@@ -22,7 +25,8 @@ class Dense(Component):
     Args:
         weight: A matrix, [units, below].
         bias: One number for each predicted value.
-        activation: An elementwise function of the state. By default, none.
+        activation: An elementwise function of the state, or one of "relu", "tanh", "gelu", "silu"
+            and "identity". A name can always be pickled. By default, none.
     """
 
     weight: Float[Array, "units below"] = parameter()
@@ -30,7 +34,8 @@ class Dense(Component):
     activation: Activation | None = eqx.field(static=True, default=None)
 
     def __call__(self, state: Float[Array, " units"]) -> Float[Array, " below"]:
-        rate = state if self.activation is None else self.activation(state)
+        function = _NAMED[self.activation] if isinstance(self.activation, str) else self.activation
+        rate = state if function is None else function(state)
         return rate @ self.weight + self.bias
 
     def check(self) -> None:
@@ -39,7 +44,10 @@ class Dense(Component):
                 "Dense takes a weight [units, below] and a bias [below], but got shapes "
                 f"{self.weight.shape} and {self.bias.shape}."
             )
-        if not (self.activation is None or callable(self.activation)):
+        if isinstance(self.activation, str):
+            if self.activation not in _NAMED:
+                raise unknown("activation", self.activation, _NAMED)
+        elif not (self.activation is None or callable(self.activation)):
             raise InputError(
                 f"activation must be a function such as jax.nn.tanh, not {self.activation!r}."
             )

@@ -1,3 +1,4 @@
+import equinox as eqx
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, make_circles
@@ -14,10 +15,12 @@ def test_it_passes_scikit_learns_checks():
     check_estimator(pc.PCClassifier(hidden_layer_sizes=8, learning_rate=0.02))
 
 
-def test_defaults_classify_digits_in_any_units():
+def test_defaults_classify_digits_in_any_units_and_the_model_can_be_saved(tmp_path):
     x, x_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
     classifier = pc.PCClassifier(random_state=0).fit(1e6 + 255 * x, y)
     assert classifier.score(1e6 + 255 * x_test, y_test) > 0.98
+    pc.save(tmp_path / "digits.pcdyn", classifier.model_)
+    assert eqx.tree_equal(pc.load(tmp_path / "digits.pcdyn").model, classifier.model_)
 
 
 def test_a_grid_search_over_a_pipeline_compiles_once(compilations):
