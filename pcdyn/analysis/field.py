@@ -28,7 +28,7 @@ def field_sources(
             f"Got currents of shape {current.shape} and spikes of shape {spikes.shape}. "
             "Record both from one population."
         )
-    return gain * (current + spike_gain * spikes)
+    return jnp.multiply(gain, current + spike_gain * spikes)
 
 
 def laminar_field(

@@ -34,7 +34,7 @@ def field(
         raise InputError(f"Give the field as [time, contacts], not in shape {values.shape}.")
     ax = axes_or_new(ax)
     depths = np.linspace(0, 1, values.shape[1]) if contacts is None else np.asarray(contacts)
-    limit = limit or np.abs(values).max() or 1.0
+    limit = float(limit or np.abs(values).max() or 1.0)
     times = (np.arange(len(values)) + 0.5) * dt
     mesh = ax.pcolormesh(
         times, depths, values.T, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True
