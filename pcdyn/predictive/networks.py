@@ -16,6 +16,7 @@ from pcdyn.predictive.layers import Massive
 
 Activation = Callable[[Array], Array] | str
 
+MAX_WEIGHTS = 500_000_000
 _NAMED = {name: getattr(jax.nn, name) for name in ("relu", "tanh", "gelu", "silu", "identity")}
 
 
@@ -71,6 +72,11 @@ def dense_hierarchy(
     if np.ndim(sizes) != 1 or len(sizes) < 2:
         raise InputError(f"sizes must list at least the top and the bottom width, not {sizes!r}.")
     widths = [require_count("Each size", size) for size in sizes]
+    if (count := sum(a * b for a, b in itertools.pairwise(widths))) > MAX_WEIGHTS:
+        raise InputError(
+            f"These sizes need {count:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Use narrower layers."
+        )
     random = np.random.default_rng(seed)
     layers = []
     for units, below in itertools.pairwise(widths):

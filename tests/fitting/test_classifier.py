@@ -40,6 +40,7 @@ def test_a_grid_search_over_a_pipeline_compiles_once(compilations):
     [
         ({"activation": "rellu"}, "Did you mean 'relu'"),
         ({"hidden_layer_sizes": (8, 0)}, "whole number"),
+        ({"hidden_layer_sizes": (10**6, 10**6)}, "narrower layers"),
         ({"learning_rate": 0}, "above 0"),
         ({"weight_decay": -1}, "at least 0"),
         ({"epochs": 0}, "epochs"),
