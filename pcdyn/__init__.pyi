@@ -31,7 +31,6 @@ from .io import save as save
 from .predictive.hierarchy import Hierarchy as Hierarchy
 from .predictive.layers import Massive as Massive
 from .predictive.layers import Massless as Massless
-from .predictive.predictions import Gain as Gain
 from .predictive.learning import learn as learn
 from .predictive.networks import Dense as Dense
 from .predictive.networks import dense_hierarchy as dense_hierarchy
