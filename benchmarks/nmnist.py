@@ -21,6 +21,8 @@ from benchmarks import harness
 from pcdyn.spiking.column import PREDICTIVE
 
 FOLDS = 5
+# The weakest of seven scales that kept at most 55 % of the spikes on seed 0. Decoding had no say.
+WEAKER = 0.1
 
 
 def score(column, files, labels, learn, test, seed):
@@ -36,14 +38,17 @@ def score(column, files, labels, learn, test, seed):
         return decoder.fit(features[learn], labels[learn]).predict(features[test]) == labels[test]
 
     bare = column.without(*PREDICTIVE)
-    found = {"inhibited": counts(column), "without": counts(bare)}
+    weights = {path: pc.parameters(column)[path] for path in (f"{x}.weight" for x in PREDICTIVE)}
+    weaker = pc.replace(column, {path: WEAKER * x for path, x in weights.items()})
+    found = {"without": counts(bare), "inhibited": counts(column), "weaker": counts(weaker)}
 
     @functools.cache
     def spikes_at(keep):
         return counts(bare.thinned("simple", keep, seed), files[test])["simple"].sum()
 
-    keep = pc.analysis.matching_keep(spikes_at, found["inhibited"]["simple"][test].sum())
-    found["random"] = counts(bare.thinned("simple", keep, seed))
+    for name in ("inhibited", "weaker"):
+        keep = pc.analysis.matching_keep(spikes_at, found[name]["simple"][test].sum())
+        found[f"random as {name}"] = counts(bare.thinned("simple", keep, seed))
     results = {
         name: (x["simple"][test].sum(), correct(x["simple"], x["complex"]))
         for name, x in found.items()
@@ -67,7 +72,7 @@ def run(quick=False, folder=None, seed=10):
     right = {name: np.concatenate([fold[name][1] for fold in folds]) for name in folds[0]}
     spikes = {name: int(sum(fold[name][0] for fold in folds)) for name in right}
     results = {"seed": seed, "recordings": len(right["events"])}
-    print(f"{'':<12}{'spikes':>12}{'kept':>8}{'decoding':>10}  points behind 'without', 95 %")
+    print(f"{'':<20}{'spikes':>12}{'kept':>8}{'decoding':>10}  points behind 'without', 95 %")
     for name, hits in right.items():
         lost = 100.0 * right["without"] - 100.0 * hits
         results[name] = row = {
@@ -79,7 +84,7 @@ def run(quick=False, folder=None, seed=10):
             "decoding_by_fold": [fold[name][1].mean() for fold in folds],
         }
         print(
-            f"{name:<12}{row['spikes']:>12,}{row['kept']:>8.3f}{row['decoding']:>10.3f}  "
+            f"{name:<20}{row['spikes']:>12,}{row['kept']:>8.3f}{row['decoding']:>10.3f}  "
             f"{row['cost_points']:.1f} ± {row['cost_margin']:.1f}"
         )
     return results

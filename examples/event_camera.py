@@ -33,7 +33,7 @@ def main(quick=False, recording=None, sensor=None):
     else:
         learn, test, column = recording, recording, "paper"
 
-    done = pc.train(learn, "column.pcdyn", column=column, sensor=sensor, overwrite=True)
+    done = pc.train(learn, column=column, sensor=sensor)
     reading = {"sensor": sensor, "downsample": done.downsample}
     columns = {"With it": done.column, "Without": done.column.without("simple_distant", "top_down")}
     spikes = {

@@ -82,7 +82,7 @@ def read_response(
         if (time, time_unit, sheet) != (None, None, None):
             raise InputError(f"--time, --time-unit and --sheet are for tables, and this is {kind}.")
         trials = (abf_trials if kind == "ABF" else nwb_trials)(path, stimulus, response, sweep)
-        if sweep is None and on is None:
+        if sweep is None:
             stimuli = {None if t.stimulus is None else t.stimulus.tobytes() for t in trials}
             if len(stimuli) > 1:
                 raise InputError(

@@ -92,7 +92,7 @@ def encode(
 
     Args:
         column: A circuit, or a saved one. A file from `train` brings its crop and downsampling,
-            and its sensor size for recordings that state none.
+            and its sensor size and time unit for recordings that state none.
         recordings: Event files, folders of them, or structured arrays.
         out: A folder for counts.npz, and for each population's spikes in NAME_spikes.npy. Those
             have the fields recording, t (µs, on the recording's clock) and cell (a flat index).
@@ -155,9 +155,9 @@ def _open(source: Any, training: dict[str, Any], reading: dict[str, Any]) -> Eve
     """Read a recording as those for training were read, except where `reading` says otherwise."""
     options = {key: training[key] for key in ("crop", "downsample") if key in training} | reading
     recording = pc.read_events(source, **options)
-    if recording.full_sensor is None and training.get("sensor"):
-        return pc.read_events(source, **options | {"sensor": training["sensor"]})
-    return recording
+    stated = {"sensor": recording.full_sensor, "time_unit": recording.time_unit}
+    lacking = {key: training[key] for key in stated if not stated[key] and training.get(key)}
+    return pc.read_events(source, **options | lacking) if lacking else recording
 
 
 def _run(

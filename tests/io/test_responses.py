@@ -193,6 +193,8 @@ def test_abf1_with_its_stored_stimulus(tmp_path):
     write_abf1(path, sweeps, increment=10)
     with pytest.raises(InputError, match="--sweep"):
         read_response(path)
+    with pytest.raises(InputError, match="--sweep"):
+        read_response(path, on=0.002)
     np.testing.assert_array_equal(read_response(path, sweep=1).stimulus, -40 * step)
     assert read_response(path, sweep="all").stimulus.shape == (2, 128)
     path.write_bytes(path.read_bytes()[:-10])

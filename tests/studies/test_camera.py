@@ -144,6 +144,15 @@ def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
     np.testing.assert_array_equal(spikes["cell"], cell)
 
 
+def test_encoding_reads_times_as_training_did(tmp_path):
+    events = RECORDINGS[1].copy()
+    events.t = (events.t - events.t[0]) // 1000
+    column = train(tmp_path / "column.pcdyn", events, time_unit="ms").column
+    found = pc.encode(tmp_path / "column.pcdyn", events).counts["simple"]
+    events.t *= 1000
+    np.testing.assert_array_equal(found, pc.encode(column, events, sensor=SENSOR).counts["simple"])
+
+
 def test_a_long_silence_is_skipped_and_keeps_the_clock():
     events = np.rec.fromarrays([[7, 10**12], [0, 0], [0, 0], [1, 1]], names="t,x,y,p")
     first, silent, last = camera.blocks(pc.read_events(events, sensor=SENSOR))

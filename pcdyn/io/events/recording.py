@@ -54,6 +54,11 @@ class EventRecording:
         return self._source.format
 
     @property
+    def time_unit(self) -> str | None:
+        """The unit of the file's own times, if the file or the caller states it."""
+        return self._source.time_unit
+
+    @property
     def sensor(self) -> tuple[int, int] | None:
         """The (height, width) of the events as they are delivered. None if it is unknown."""
         size = self.crop[2:] if self.crop else self.full_sensor
