@@ -45,15 +45,18 @@ def median_osi(
 
     Args:
         counts: Spike counts, as [trials, *cells].
-        labels: The orientation of each trial, as an index or an angle. The distinct orientations
-            must divide half a turn evenly. For others, call `osi` with their angles.
+        labels: The orientation of each trial, as an index, or in radians or degrees. The
+            orientations must divide half a turn evenly. For others, call `osi` with their angles.
         least: The mean count per trial that makes a cell responsive.
     """
     counts, labels = as_trials(counts, labels)
     orientations = np.unique(labels)
-    if labels.dtype.kind not in "iuf" or not np.allclose(np.diff(orientations, 2), 0, atol=1e-5):
+    spacings = 1, np.pi / len(orientations), 180 / len(orientations)
+    if labels.dtype.kind not in "iuf" or not any(
+        np.allclose(np.diff(orientations), spacing, rtol=0.02) for spacing in spacings
+    ):
         raise InputError(
-            f"The orientations {orientations} are not evenly spaced numbers. "
+            f"The orientations {orientations} are not evenly spaced over half a turn. "
             "Use osi(tuning_curves(counts, labels), angles)."
         )
     indices = osi(tuning_curves(counts, labels))[counts.mean(axis=0) >= least]

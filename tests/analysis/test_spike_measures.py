@@ -47,6 +47,8 @@ def test_the_median_osi_counts_only_responsive_cells():
     sharp, flat, weak = 4 * (labels == 3), np.ones(16), 3 * (labels == 5)
     assert analysis.median_osi(np.c_[sharp, flat, weak], labels) == (pytest.approx(0.5), 2)
     assert analysis.median_osi(np.c_[weak], labels) == (None, 0)
+    for angles in (labels * np.pi / 8, labels * 22.5):
+        assert analysis.median_osi(np.c_[sharp], angles) == (pytest.approx(1), 1)
 
 
 @given(arrays(int, (5, 4), elements=st.integers(0, 9)), st.floats(0, 1))
@@ -83,6 +85,7 @@ def test_a_count_that_jumps_over_the_target_is_an_error():
         (lambda: analysis.osi([1, -1]), "at least 0"),
         (lambda: analysis.osi([1, 2, 3], angles=[0, 1]), "angle for each"),
         (lambda: analysis.median_osi(np.ones((3, 2)), [0, 1, 3]), "evenly spaced"),
+        (lambda: analysis.median_osi(np.ones((4, 2)), [0, 90, 180, 270]), "half a turn"),
         (lambda: analysis.thin([1, 2], 4), "Cannot keep 4 of 3"),
         (lambda: analysis.thin([1.5, 2], 1), "whole spikes"),
         (lambda: analysis.matching_keep(lambda p: p, 2), "fewer spikes"),
