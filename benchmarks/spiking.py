@@ -2,8 +2,9 @@
 
     python -m benchmarks.spiking [PART ...] [--python PATH ...] [--quick]
 
-A part is a workload, or study, engines or gradients. A peer is timed only if it gives pcdyn's
-answer. Brian needs a C++ compiler, and its programs are kept until their content changes.
+A part is a workload, or study, engines or gradients, and replaces its entry in the saved results.
+A peer's time counts only if it gives pcdyn's answer. Brian needs a C++ compiler, and its programs
+are kept until their content changes.
 """
 
 import argparse
@@ -166,6 +167,14 @@ def run(quick: bool = False, pythons=(), parts=()) -> dict:
     return results
 
 
+def merged(results):
+    """The saved results, with the parts that were measured again replaced."""
+    file = harness.HERE / "results" / "spiking.json"
+    saved = json.loads(file.read_text()) if file.exists() else {}
+    saved.pop("system", None)
+    return saved | results | {"workloads": saved.get("workloads", {}) | results["workloads"]}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -177,5 +186,5 @@ if __name__ == "__main__":
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     results = run(**vars(options))
-    if not (options.quick or options.parts):
-        harness.save("spiking", results)
+    if not options.quick:
+        harness.save("spiking", merged(results) if options.parts else results)
