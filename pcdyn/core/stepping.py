@@ -4,13 +4,14 @@ import dataclasses
 import math
 import reprlib
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
@@ -20,6 +21,7 @@ from pcdyn.core.parameters import as_floats, domain_faults
 from pcdyn.core.result import Result
 from pcdyn.core.step_loop import Plan, advance
 
+T = TypeVar("T")
 MAX_STEPS = 2_000_000_000
 Run = tuple[AbstractSteppedModel, Any, State | None, Array | None]
 Outcome = tuple[dict[str, Array], State, Diagnosis]
@@ -133,8 +135,22 @@ def _steps(run: Run, *, solver: diffrax.AbstractSolver, dt: float, plan: Plan) -
     faults += stepper.faults(carry, first * dt, end.clock * dt)
     for path, value in [*end.variables().items(), *recordings.items()]:
         remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
-        faults.append(Fault(~jnp.isfinite(value), f"{path} became NaN or infinite", remedy))
-    return recordings, end, diagnose(faults)
+        faults.append(Fault(~jnp.isfinite(value.sum()), f"{path} became NaN or infinite", remedy))
+    recordings, flow, held, diagnosis = _batched_with(
+        run, (recordings, end.flow, end.held, diagnose(faults))
+    )
+    return recordings, State(flow, held, end.clock, end.dt), diagnosis
+
+
+def _batched_with(inputs: Any, outputs: T) -> T:
+    """`outputs`, which `vmap` then batches along their first axis if it batches any input.
+
+    JAX assumes that a function and its custom derivative batch their outputs alike. The two
+    engines do not, so `grad` of `vmap` would mix up axes. XLA removes these selects.
+    """
+    arrays = jax.lax.stop_gradient(eqx.filter(inputs, eqx.is_array))
+    either = sequential_vmap(lambda _: jnp.array(True))(jax.tree.leaves(arrays))
+    return jax.tree.map(lambda x: jax.lax.select(either, x, x), outputs)
 
 
 _solve = eqx.filter_custom_jvp(_steps)
