@@ -23,11 +23,17 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
     return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def listed(patterns: Any) -> list[Any]:
+    """One pattern or several, as a list."""
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    return list(patterns) if several else [patterns]
+
+
 def select(patterns: str | Iterable[str], known: Iterable[str], kind: str) -> list[str]:
     """The paths that match any of `patterns`, where `*` is a wildcard. Each must match one."""
     known = list(known)
     chosen: dict[str, None] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in listed(patterns):
         if not isinstance(pattern, str):
             raise InputError(f'A {kind} is named by a string like "u1.state", not {pattern!r}.')
         matches = [path for path in known if fnmatchcase(path, pattern)]

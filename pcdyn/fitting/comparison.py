@@ -17,6 +17,8 @@ from pcdyn.fitting.search import search
 from pcdyn.fitting.table import aligned, paragraph, with_interval
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from pcdyn.predictive.hierarchy import Hierarchy
 
 MOST_LAYERS = 10
@@ -62,7 +64,7 @@ class Estimate:
         return Hierarchy(**{f"u{n + 1}": layer for n in range(self.layers)})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` found. Print it for a summary.
 
@@ -84,9 +86,9 @@ class Comparison:
     massless: Estimate
     evidence: verdicts.Evidence
     readout: str
-    time: Float[np.ndarray, " n"] = field(repr=False)
-    stimulus: Float[np.ndarray, "conditions n"] = field(repr=False)
-    response: Float[np.ndarray, "conditions n"] = field(repr=False)
+    time: Float[np.ndarray, " n"]
+    stimulus: Float[np.ndarray, "conditions n"]
+    response: Float[np.ndarray, "conditions n"]
 
     @property
     def reason(self) -> str:
@@ -113,6 +115,18 @@ class Comparison:
             "notes": self.notes,
         }
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each model: its estimates, the ends of their intervals, its delay and R²."""
+        import pandas as pd
+
+        rows = {}
+        for model, fit in {"massive": self.massive, "massless": self.massless}.items():
+            rows[model] = row = {}
+            for name, (low, high) in fit.intervals.items():
+                row |= {name: getattr(fit, name), f"{name}_low": low, f"{name}_high": high}
+            row |= {"delay": fit.delay, "r2": fit.r2}
+        return pd.DataFrame.from_dict(rows, orient="index")
+
     def table(self, time_unit: str = "") -> list[list[str]]:
         """Both fits as rows of text, under a header row."""
         fits = self.massive, self.massless
@@ -134,7 +148,7 @@ class Comparison:
         table = aligned(self.table(time_unit))
         return "\n\n".join([paragraph(verdict), table, *map(paragraph, self.notes)])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.summary()
 
 

@@ -12,7 +12,7 @@ from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import as_input
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import parameters
-from pcdyn.core.paths import select
+from pcdyn.core.paths import listed, select
 from pcdyn.fitting.problem import INPUTS, Condition, Free, Problem
 
 Paths = str | Iterable[str]
@@ -41,6 +41,8 @@ def pose(
     else:
         inputs, ts, observed = [inputs], [ts], [observed]
     signals = tuple(map(_signals, observed))
+    if not isinstance(weights, Mapping):
+        raise InputError('weights must be a dictionary by path, as in {"u1.state": 400.0}.')
     for path, weight in weights.items():
         if path not in (known := [p for own in signals for p in own]):
             raise unknown("observed path", path, known)
@@ -96,14 +98,14 @@ def _free(
 ) -> tuple[Free, ...]:
     known, chosen = parameters(model), {}
     for patterns, is_separate in (free, False), (separate, True):
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in listed(patterns):
             if isinstance(pattern, str) and pattern.startswith(INPUTS):
                 chosen |= _of_inputs(inputs, pattern)
                 continue
             for path in select([pattern], known, "parameter"):
                 shape = (len(inputs),) * is_separate + known[path].shape
                 chosen[path] = Free(path, (path,), shape, is_separate)
-    for pattern in [tied] if isinstance(tied, str) else tied:
+    for pattern in listed(tied):
         targets = tuple(select([pattern], known, "parameter"))
         if twice := [
             path for other in chosen.values() for path in other.targets if path in targets

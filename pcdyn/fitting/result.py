@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -15,6 +15,9 @@ from pcdyn.fitting.problem import INPUTS, Problem, Vector
 from pcdyn.fitting.table import aligned, paragraph, with_interval
 from pcdyn.fitting.uncertainty import Uncertainty
 from pcdyn.predictive.hierarchy import Hierarchy
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_COORDINATES = 500
 """The most numbers for which a whole Jacobian is computed."""
@@ -130,6 +133,17 @@ class Fit:
     def unused(self) -> tuple[str, ...]:
         """Parameters on which, in whole or in part, the observed signals do not depend."""
         return self._paths(np.flatnonzero(self._uncertainty.unused)) if self._uncertainty else ()
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each number, with its estimate and any interval's low and high ends."""
+        import pandas as pd
+
+        rows = {}
+        for path, value in (self.estimates | self._ratios[0]).items():
+            ends = self.intervals.get(path, np.full((2, *value.shape), np.nan))
+            for index in np.ndindex(value.shape):
+                rows[f"{path}{list(index) or ''}"] = [float(x[index]) for x in (value, *ends)]
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "low", "high"])
 
     def __repr__(self) -> str:
         rows = [["", "estimate [95 % interval]" if self.intervals else "estimate"]]

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from pcdyn.core.files import atomic_write, claim_folder
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.studies import camera
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SPIKE = np.dtype([("recording", np.int32), ("t", np.int64), ("cell", np.int32)])
 _MOST_COUNTS = 500_000_000
@@ -38,7 +41,7 @@ class Encoding:
 
     names: list[str]
     labels: Sequence[Any] | None
-    counts: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    counts: dict[str, np.ndarray]
     decoding: float | None
     decoding_input: float | None
     trained_on: int | None
@@ -77,6 +80,17 @@ class Encoding:
         if self.unfinished:
             lines.append("The column's training is unfinished. Continue it with --resume.")
         return lines
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each recording, with any label, and each population's total count."""
+        import pandas as pd
+
+        totals = {name: x.reshape(len(x), -1).sum(1) for name, x in self.counts.items()}
+        labels = {} if self.labels is None else {"label": list(self.labels)}
+        return pd.DataFrame(labels | totals, index=pd.Index(self.names, name="recording"))
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences())
 
 
 def encode(

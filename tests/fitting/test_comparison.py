@@ -58,6 +58,10 @@ def test_a_first_order_response_is_massless(velocity_gain, size):
     assert result.verdict == "massless"
     assert result.massless.friction == pytest.approx(0.03, rel=0.02)
     assert result.massive.intervals["mass"][0] == 0
+    table = result.to_pandas()
+    assert table.loc["massless", "friction"] == result.massless.friction
+    assert table.loc["massive", "mass_low"] == 0
+    assert repr(result).startswith("Verdict: massless")
 
 
 @pytest.mark.parametrize("time, stimulus, response", [(1e3, 1e-12, 1e-3), (1e-4, -7, 1e9)])

@@ -79,6 +79,19 @@ def test_estimates_and_intervals_match_scipy_in_white_noise():
     assert "u1.damping_ratio" in str(result)
 
 
+def test_a_fit_converts_to_a_table():
+    result = fit_layer(noisy(1))
+    expected = result["u1.damping_ratio"], *result.intervals["u1.damping_ratio"]
+    np.testing.assert_array_equal(result.to_pandas().loc["u1.damping_ratio"], expected)
+    assert fit_layer(noisy(1), mass=0.5, steps=1).to_pandas()["low"].isna().all()
+
+
+@pytest.mark.parametrize("options", [{"free": 3}, {"weights": 3}])
+def test_an_option_of_the_wrong_type_is_named(options):
+    with pytest.raises(pc.InputError, match=r"u1\.state"):
+        fit_layer(noisy(1), **options)
+
+
 def test_a_batch_equals_single_fits_and_its_intervals_allow_for_correlation():
     data = np.stack([noisy(seed, correlation=0.8) for seed in range(60)])
     results = fit_layer(data, batch=True)
