@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pcdyn.cli.common import JsonOption, progress
+from pcdyn.cli.common import JsonOption, printable, progress
 from pcdyn.cli.event_options import Camera, Crop, Downsample, Sensor, TimeUnit, given
 
 
@@ -47,5 +47,4 @@ def _show(key: str, value: Any) -> str:
     if isinstance(value, list):
         listed = key != "recordings" and len(value) <= 20
         return f"[{', '.join(_show(key, item) for item in value)}]" if listed else f"{len(value):,}"
-    # A file's own text must not reach the terminal as control codes.
-    return "".join(c if c.isprintable() else "?" for c in str(value))
+    return printable(str(value))

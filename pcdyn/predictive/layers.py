@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter
+from pcdyn.core.printing import brief
 from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
 
 Units = Float[Array, "*units"]
@@ -40,15 +40,6 @@ def _as_shape(size: Any) -> tuple[int, ...]:
     if math.prod(shape) > MAX_UNITS:
         raise InputError(f"A layer may have at most {MAX_UNITS:,} units, not {math.prod(shape):,}.")
     return shape
-
-
-def _brief(value: Any) -> str:
-    """Small arrays in full, large ones by shape, and a prediction by name."""
-    if callable(value):
-        return getattr(value, "__name__", type(value).__name__)
-    if eqx.is_array(value) and value.size <= 6 and not is_traced(value):
-        return np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:g}".format})
-    return eqx.tree_pformat(value)
 
 
 def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -120,7 +111,7 @@ class AbstractLayer(Component):
         shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if isinstance(self.predict, Gain):
             shown["predict"] = self.predict.theta
-        given = [f"{name}={_brief(x)}" for name, x in shown.items() if jax.tree.leaves(x)]
+        given = [f"{name}={brief(x)}" for name, x in shown.items() if jax.tree.leaves(x)]
         return f"{type(self).__name__}({', '.join(given)})"
 
     def check(self) -> None:
