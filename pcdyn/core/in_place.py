@@ -1,5 +1,6 @@
 """Reading and updating arrays in place, inside loops that `native` compiles."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,9 @@ from pcdyn.core.native import LARGEST_REDUCTION, isolated
 
 T = TypeVar("T")
 Arrays = dict[str, Array]
-_LARGE_BYTES = 2**15
+# JAX 0.10 is not troubled by large kernels, and its calls cost more.
+_LARGE_BYTES = 2**15 if jax.__version_info__ >= (0, 11) else math.inf
+_CLEARED_AT_ONCE = 2**12
 
 
 def get(array: Array, *index: ArrayLike, shape: tuple[int, ...] | None = None) -> Array:
@@ -42,6 +45,30 @@ def apart(function: Callable[..., T], *args: Any) -> T:
     """Call `function(*args)`, isolated if the arguments are large enough to need it."""
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args))
     return isolated(function, *args) if size >= _LARGE_BYTES else function(*args)
+
+
+def cleared(array: Array) -> Array:
+    """Zeros in place of an array. XLA would fill a large one with threads, and not natively."""
+    rows = max(1, len(array) * _CLEARED_AT_ONCE // array.size)
+    if rows >= len(array):
+        return apart(jnp.zeros_like, array)
+    blank = jnp.zeros((rows, *array.shape[1:]), array.dtype)
+    clear = lambda k, array: put(array, blank, k * rows)  # noqa: E731
+    return isolated(partial(lax.fori_loop, 0, math.ceil(len(array) / rows), clear), array)
+
+
+def unrolled(start: Array, stop: Array, body: Callable[[Array, T], T], carry: T) -> T:
+    """`lax.fori_loop` in strides, for a body that costs less than an iteration does."""
+    by = 8
+
+    def stride(both: tuple[Array, T]) -> tuple[Array, T]:
+        k, carry = both
+        for offset in range(by):
+            carry = body(k + offset, carry)
+        return k + by, carry
+
+    k, carry = lax.while_loop(lambda both: both[0] + by <= stop, stride, (start, carry))
+    return lax.fori_loop(k, stop, body, carry)
 
 
 def after(event: ArrayLike, value: Array) -> Array:
@@ -135,7 +162,7 @@ def sweep(
 
     XLA copies a whole array at every iteration unless all reads of it provably come before the
     write. So each iteration first makes the edits that the last one prepared, and then reads the
-    updated arrays to prepare the next. The final `visit`, at `stop`, is discarded.
+    updated arrays to prepare the next.
     """
 
     def body(carry: tuple[Array, Edits, Arrays]) -> tuple[Array, Edits, Arrays]:
@@ -143,9 +170,13 @@ def sweep(
         arrays = edited(arrays, edits)
         return k + 1, visit(k + 1, arrays), arrays
 
-    start = jnp.asarray(start, "int32")
-    first = (start, visit(start, arrays), arrays)
-    return lax.while_loop(lambda carry: carry[0] < stop, body, first)[2]
+    def run(arrays: Arrays) -> Arrays:
+        first = jnp.asarray(start, "int32")
+        carry = first, visit(first, arrays), arrays
+        _, edits, arrays = lax.while_loop(lambda carry: carry[0] + 1 < stop, body, carry)
+        return edited(arrays, edits)
+
+    return when(start < stop, run, arrays)
 
 
 def edited(arrays: Arrays, edits: Edits) -> Arrays:

@@ -192,12 +192,20 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
     return changed
 
 
+def _extremes(values: Array) -> Array:
+    """A few numbers that lie in a domain only if all do. Reducing floats is faster than flags."""
+    if values.size <= 1024:
+        return values
+    low, high = values.min(), values.max()
+    return jnp.stack([low, high, jnp.where(jnp.isnan(values.sum()), jnp.nan, low)])
+
+
 def domain_faults(tree: Any, label: str = "") -> list[Fault]:
     """Domain checks for compiled code, where constructors could not see the values."""
     values = parameters(tree)
     return [
         Fault(
-            ~domain.contains(values[path]),
+            ~domain.contains(_extremes(values[path])),
             f"{label}{path} must be {domain}",
             "Change it, or constrain the computation that produced it.",
             error=InputError,

@@ -13,14 +13,28 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from pcdyn.core.in_place import Add, Arrays, Edits, Put, add, edited, get, put, sweep, total, when
+from pcdyn.core.in_place import (
+    Add,
+    Arrays,
+    Edits,
+    Put,
+    add,
+    cleared,
+    edited,
+    get,
+    put,
+    sweep,
+    total,
+    unrolled,
+    when,
+)
 from pcdyn.core.native import isolated
 from pcdyn.spiking.cells import Cells
 from pcdyn.spiking.link import Link, Moment, Reaction, scale_to
 from pcdyn.spiking.place import Place, Places, incoming, outgoing
 from pcdyn.spiking.spike_list import History, Index, Spikes
 
-__all__ = ["History", "fire", "if_any", "on_post", "on_pre", "raise_traces", "when"]
+__all__ = ["History", "cleared", "fire", "if_any", "on_post", "on_pre", "raise_traces", "when"]
 
 # Along a row, a synapse costs this many times less than down a column.
 _ROW_SPEEDUP = 32
@@ -36,12 +50,15 @@ def fire(
     cells: Cells, values: Arrays, history: History, clock: Array, surrogate: Any, event: Any
 ) -> tuple[Arrays, History]:
     """Find the neurons that are above threshold, list them after `event`, and reset them."""
-    flow = cells.flow(values)
-    fired = cells.neuron.above_threshold(flow) >= 0
-    # Listing unstable neurons too spares a pass over all of them. Such a run fails anyway.
-    if cells.limit is not None:
-        fired |= flow["v"] < cells.limit
-    history = history.with_step(clock, fired, event)
+
+    def fired(part: slice) -> Array:
+        everyone = cells.neuron, cells.flow(values)
+        neuron, flow = jax.tree.map(lambda x: x[part] if jnp.ndim(x) else x, everyone)
+        above = neuron.above_threshold(flow) >= 0
+        # Listing unstable neurons too spares a pass over all of them. Such a run fails anyway.
+        return above if cells.limit is None else above | (flow["v"] < cells.limit)
+
+    history = history.listed(clock, fired, event)
     spikes = history.at(clock)
 
     def reset(k: Index, values: Arrays) -> Edits:
@@ -51,7 +68,7 @@ def fire(
         edits: Edits = {name: Put(jnp.asarray(x), (i,)) for name, x in changed.items()}
         return edits | {name: Put(x) for name, x in cells.watched(values, flow["v"], clock).items()}
 
-    return when(spikes.length > 0, partial(sweep, 0, spikes.length, reset), values), history
+    return sweep(0, spikes.length, reset, values), history
 
 
 def raise_traces(values: Arrays, nearest: dict[str, bool], spikes: Spikes) -> Arrays:
@@ -73,7 +90,7 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
     wiring, rule = link.wiring, link.rule
 
     def from_source(source: Index, count: Array, arrays: Arrays) -> Arrays:
-        start, stop, nth = outgoing(wiring, source)
+        start, stop, nth = outgoing(wiring, source, one_by_one=rule is None)
 
         def visit(k: Index, arrays: Arrays) -> Edits:
             place = nth(k)
@@ -87,9 +104,10 @@ def on_pre(link: Link, values: Arrays, spikes: Spikes, moment: Moment) -> Arrays
             edits["events"] = Add(place.only(jnp.full(place.shape, count)), (place.target,))
             return edits
 
-        if rule is None:
-            return lax.fori_loop(start, stop, lambda k, xs: edited(xs, visit(k, xs)), arrays)
-        return sweep(start, stop, visit, arrays)
+        if rule is not None:
+            return sweep(start, stop, visit, arrays)
+        loop = unrolled if wiring.width == 1 else lax.fori_loop
+        return loop(start, stop, lambda k, arrays: edited(arrays, visit(k, arrays)), arrays)
 
     values = spikes.for_each(from_source, values)
     if rule is not None and wiring.kernels is not None and link.changes_weights(rule.on_pre):

@@ -37,7 +37,7 @@ class History(NamedTuple):
     def empty(cls, steps: int, neurons: int, counted: bool) -> "History":
         return cls(jnp.zeros((steps, neurons)))
 
-    def with_step(self, step: Array, counts: Float[Array, " neurons"], event: Any = 0) -> "History":
+    def with_step(self, step: Array, counts: Float[Array, " neurons"]) -> "History":
         return History(put(self.counts, counts, step % len(self.counts)))
 
     def at(self, step: Array) -> Spikes:
@@ -48,6 +48,11 @@ class History(NamedTuple):
 
     def cleared(self) -> "History":
         return History(jnp.zeros_like(self.counts))
+
+
+def cleared(array: Array) -> Array:
+    """Zeros in place of an array."""
+    return jnp.zeros_like(array)
 
 
 def when(condition: Bool[Array, ""], function: Callable[[Any], Any], operand: Any) -> Any:

@@ -13,6 +13,8 @@ from pcdyn.core.native import isolated
 
 T = TypeVar("T")
 Index = Int[Array, ""]
+Flags = Callable[[slice], Bool[Array, " part"]]
+"""Gives the flags of any slice of the neurons, so that they need not be stored."""
 
 
 class History(NamedTuple):
@@ -33,17 +35,21 @@ class History(NamedTuple):
         counts = jnp.zeros((steps, neurons)) if counted else None
         return cls(jnp.zeros((steps, neurons), "int32"), jnp.zeros(steps, "int32"), counts)
 
-    def with_step(self, step: Index, counts: Array, event: ArrayLike = 0) -> "History":
-        """List a step's spikes. The row is overwritten only after `event`."""
-        row = self._row(step)
+    def with_step(self, step: Index, counts: Array) -> "History":
+        """List a step's spikes from their counts."""
+        dense = None if self.counts is None else put(self.counts, counts, self._row(step))
+        return self.listed(step, lambda part: counts[part] > 0)._replace(counts=dense)
+
+    def listed(self, step: Index, flags: Flags, event: ArrayLike = 0) -> "History":
+        """List the flagged neurons. The step's row is overwritten only after `event`."""
+        row, size = self._row(step), self.fired.shape[1]
 
         def note(neuron: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
             return put(found[0], neuron, row, found[1]), found[1] + 1
 
         start = (self.fired, after(event, jnp.int32(0)))
-        fired, length = apart(lambda start: _for_each_true(counts > 0, note, start), start)
-        dense = None if self.counts is None else put(self.counts, counts, row)
-        return History(fired, put(self.lengths, length, row), dense)
+        fired, length = apart(lambda start: _for_each_true(flags, size, note, start), start)
+        return History(fired, put(self.lengths, length, row), self.counts)
 
     def thinned(self, step: Index, kept: Bool[Array, " neurons"]) -> "History":
         """Drop from a step's list the neurons that are not `kept`."""
@@ -104,9 +110,9 @@ class Spikes(NamedTuple):
         return self.for_each(lambda _, count, so_far: so_far + count, jnp.zeros(()))
 
 
-def _for_each_true(flags: Bool[Array, " n"], body: Callable[[Index, T], T], start: T) -> T:
+def _for_each_true(flags: Flags, size: int, body: Callable[[Index, T], T], start: T) -> T:
     """Fold ``body(index, carry)`` over the true flags, peeling them off packed words."""
-    words = _pack(flags)
+    words = _pack(flags, size)
 
     def from_word(k: Index, carry: T) -> T:
         def peel(both: tuple[Array, T]) -> tuple[Array, T]:
@@ -117,15 +123,15 @@ def _for_each_true(flags: Bool[Array, " n"], body: Callable[[Index, T], T], star
         return lax.while_loop(lambda both: both[0] != 0, peel, (get(words, k), carry))[1]
 
     if len(words) > 32:
-        return _for_each_true(words != 0, from_word, start)
+        return _for_each_true(lambda part: words[part] != 0, len(words), from_word, start)
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), from_word, start)
 
 
-def _pack(fired: Bool[Array, " neurons"]) -> UInt32[Array, " words"]:
+def _pack(flags: Flags, size: int) -> UInt32[Array, " words"]:
     """One bit per neuron. Bit b of word k is neuron b × words + k, so packing is vectorised."""
-    n_words = math.ceil(len(fired) / 32)
+    n_words = math.ceil(size / 32)
     words = jnp.zeros(n_words, "uint32")
-    for bit, start in enumerate(range(0, len(fired), n_words)):
-        part = jnp.where(fired[start : start + n_words], jnp.uint32(1 << bit), jnp.uint32(0))
+    for bit, start in enumerate(range(0, size, n_words)):
+        part = jnp.where(flags(slice(start, start + n_words)), jnp.uint32(1 << bit), jnp.uint32(0))
         words |= lax.pad(part, jnp.uint32(0), [(0, n_words - len(part), 0)])
     return words

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import diffrax
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -157,7 +158,8 @@ class CircuitStepper(CircuitVariables):
     def reset(self, carry: Carry, due: Bool[Array, ""]) -> Carry:
         def at_rest(old: Carry) -> Carry:
             history = {name: spikes.cleared() for name, spikes in old[HISTORY].items()}
-            return self.at_rest() | {HISTORY: history}
+            links = {name: jax.tree.map(self.engine.cleared, old[name]) for name in self.links}
+            return self.at_rest() | links | {HISTORY: history}
 
         changing = {
             name: {key: carry[name][key] for key in rest} for name, rest in self.at_rest().items()

@@ -155,6 +155,17 @@ def test_values_that_only_jit_sees_are_checked():
         jax.block_until_ready(run(1.0, -1.0))
 
 
+@pytest.mark.parametrize("bad", [-1.0, np.nan])
+def test_one_bad_weight_among_many_is_found_when_the_run_starts(bad):
+    projection = pc.Projection("cells", "cells", weight=1.0)
+    circuit = pc.Circuit(cells=pc.LIF(100), p=projection)
+    weight = np.ones(9900, np.float32)
+    weight[77] = bad
+    broken = eqx.tree_at(lambda x: x.parts["p"].weight, circuit, jnp.asarray(weight))
+    with pytest.raises(pc.InputError, match=r"p\.weight must be finite and at least 0"):
+        pc.simulate(broken, until=1.0, dt=0.5)
+
+
 def test_a_stimulus_is_never_skipped_in_silence():
     cell = pc.Circuit(cell=pc.LIF(1))
     with pytest.raises(pc.SimulationError, match="shorter than one step"):
