@@ -85,7 +85,7 @@ class CircuitVariables(AbstractStepper):
 
     def _continued(self, name: str, fresh: Arrays, state: State) -> Arrays:
         """A part's variables from a state. A projection or a rule that it lacks starts afresh."""
-        given: Arrays = state.flow.get(name, {}) | state.held.get(name, {})
+        given: Arrays = {**state.flow.get(name, {}), **state.held.get(name, {})}
         values = dict(fresh)
         for key, blank in fresh.items():
             shape = jax.eval_shape(partial(self.publish, f"{name}.{key}"), blank).shape
