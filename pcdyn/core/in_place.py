@@ -111,7 +111,9 @@ def _write(array: Array, corner: list[Array], value: Array) -> Array:
 
 
 def _increase(array: Array, corner: list[Array], value: Array) -> Array:
-    return _write(array, corner, _read(array, corner, value.shape) + value)
+    # With a reshape between the read and the write, XLA does not see that they can be in place.
+    window = value.reshape((1,) * (array.ndim - value.ndim) + value.shape)
+    return _write(array, corner, _read(array, corner, window.shape) + window)
 
 
 def _corner(array: Array, index: tuple[ArrayLike, ...]) -> list[Array]:
