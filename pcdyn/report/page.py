@@ -36,7 +36,12 @@ def figure_uri(figure: Figure) -> str:
 def write_report(folder: str | os.PathLike[str], html: str, results: Any) -> Path:
     """Write results.json and report.html, and return the path of the page."""
     folder = claim_folder(folder)
-    for name, text in {"results.json": to_json(results), "report.html": html}.items():
-        with atomic_write(folder / name) as file:
-            file.write(text.encode())
+    # Both are written out before either replaces its old version, so that they stay a pair.
+    with (
+        atomic_write(folder / "results.json") as data,
+        atomic_write(folder / "report.html") as page,
+    ):
+        data.write(to_json(results).encode())
+        data.flush()
+        page.write(html.encode())
     return folder / "report.html"
