@@ -53,7 +53,7 @@ class Table:
         name = shorten(self.names[column])
         if column not in self.cells:
             raise InputError(f"Column {name!r} has no values. Choose another.")
-        cells = self.cells[column]
+        cells = pd.Series(self.cells[column])
         values = _to_numbers(cells, self.decimal)
         suspect = cells[~np.isfinite(values)].dropna().astype(str).str.strip()  # pyright: ignore
         for line, cell in suspect[~suspect.str.lower().isin(_MISSING)].head(1).items():
