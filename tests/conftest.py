@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -7,6 +8,8 @@ import jax
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+# A shell's background jobs ignore Ctrl-C, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from pcdyn.core.counts import as_seed, as_size
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
@@ -24,7 +25,6 @@ _NEVER = np.iinfo(np.int32).max
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
 _MOST_PER_STEP = 50
-MAX_NEURONS = 50_000_000
 _LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
 
 
@@ -71,7 +71,7 @@ class Events(AbstractEventInput):
             if is_traced(channels) and xp is jnp and channels.size:
                 raise InputError("Events built under jit or grad need size=....")
             size = int(channels.max(initial=0)) + 1
-        self.size = _as_size(size)
+        self.size = as_size(size)
         if xp is np:
             _check_events(times, channels, self.size)
         order = xp.argsort(times, stable=True)
@@ -140,8 +140,8 @@ class Poisson(AbstractEventInput):
     """
 
     rate_hz: Float[Array, "#size"] = parameter(at_least=0)
-    size: int = eqx.field(static=True, default=1, converter=lambda n: _as_size(n))
-    seed: Int[Array, ""] = eqx.field(default=0, converter=lambda seed: as_seed(seed))
+    size: int = eqx.field(static=True, default=1, converter=as_size)
+    seed: Int[Array, ""] = eqx.field(default=0, converter=as_seed)
 
     def check(self) -> None:
         if self.rate_hz.size not in (1, self.size):
@@ -258,34 +258,6 @@ def uniform_per_step(
     key = jax.random.key(seed)
     draw = lambda step: jax.random.uniform(jax.random.fold_in(key, step), (size,))  # noqa: E731
     return jax.vmap(draw)(first + jnp.arange(count, dtype="int32"))
-
-
-def as_count(value: Any, name: str) -> int:
-    """A positive whole number."""
-    if not _is_whole(value) or value < 1:
-        raise InputError(f"{name} must be a positive whole number, but got {value!r}.")
-    return int(value)
-
-
-def _is_whole(value: Any) -> bool:
-    if not hasattr(value, "__index__") or np.ndim(value):
-        return False
-    return type(value) is int or np.asarray(value).dtype.kind in "iu"
-
-
-def _as_size(size: Any) -> int:
-    if as_count(size, "size") > MAX_NEURONS:
-        raise InputError(f"An input may have {MAX_NEURONS:,} channels, not {int(size):,}.")
-    return int(size)
-
-
-def as_seed(seed: Any) -> Int[Array, ""]:
-    """A seed as an array, so that changing it does not recompile."""
-    if is_traced(seed):
-        return jnp.asarray(seed, "uint32")
-    if not _is_whole(seed) or not 0 <= int(seed) < 2**32:
-        raise InputError(f"A seed must be a whole number from 0 to 2**32 - 1, not {seed!r}.")
-    return jax.device_put(np.uint32(seed))
 
 
 def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:

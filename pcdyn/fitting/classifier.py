@@ -12,9 +12,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import as_floats
-from pcdyn.predictive.clamping import require_count
 from pcdyn.predictive.learning import learn, weights_of
 from pcdyn.predictive.networks import dense_hierarchy
 from pcdyn.predictive.relaxation import relax
@@ -94,7 +94,7 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
         if self.steps is not None:
             # With fewer, no error would reach the first weights.
-            require_count("At this depth, steps", self.steps, least=len(hidden) + 1)
+            as_count(self.steps, "At this depth, steps", least=len(hidden) + 1)
 
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         sizes = [X.shape[1], *hidden, len(classes)]
@@ -119,9 +119,9 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _plan(self, samples: int) -> tuple[int, dict[str, Array]]:
-        per_epoch = math.ceil(samples / require_count("batch_size", self.batch_size))
+        per_epoch = math.ceil(samples / as_count(self.batch_size, "batch_size"))
         usual = max(_USUAL_EPOCHS, math.ceil(_FEWEST_UPDATES / per_epoch))
-        epochs = usual if self.epochs is None else require_count("epochs", self.epochs)
+        epochs = usual if self.epochs is None else as_count(self.epochs, "epochs")
         rate, decay = as_floats(self.learning_rate), as_floats(self.weight_decay)
         if np.shape(rate) or rate is None or not 0 < rate < math.inf:
             raise InputError(f"learning_rate must be above 0, not {self.learning_rate!r}.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pcdyn.spiking.neurons import MAX_NEURONS
+from pcdyn.core.counts import MAX_UNITS
 from pcdyn.spiking.wiring import Wiring, check_synapses
 
 
@@ -43,7 +43,7 @@ def build_wiring(
             raise ValueError("a synapse lies outside its populations")
         return values
 
-    if max(sizes) > MAX_NEURONS or sizes[1] % width:
+    if max(sizes) > MAX_UNITS or sizes[1] % width:
         raise ValueError("a projection's rows do not fit its populations")
     return Wiring.build(
         indices(source, sizes[0]),

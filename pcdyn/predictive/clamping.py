@@ -1,6 +1,5 @@
 """A hierarchy whose ends are held at data: the problem that relaxation solves for each sample."""
 
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -136,13 +135,6 @@ def length(tree: Any) -> Scalar:
     """The Euclidean length of a pytree, as a measurement that takes no part in derivatives."""
     tree = jax.lax.stop_gradient(tree)
     return jnp.sqrt(dot(tree, tree))
-
-
-def require_count(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int, if it is a whole number of at least `least`."""
-    if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**31:
-        raise InputError(f"{name} must be a whole number from {least} to 2³¹, not {value!r}.")
-    return int(value)
 
 
 def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple[Clamps, bool]:

@@ -2,16 +2,14 @@
 
 import abc
 import dataclasses
-import math
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
+from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import Component, parameter
 from pcdyn.core.printing import brief
@@ -20,26 +18,12 @@ from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
 Units = Float[Array, "*units"]
 Below = Float[Array, "*below"]
 
-MAX_UNITS = 50_000_000
-
 
 class Motion(NamedTuple):
     """A layer's variables. A massless layer has no velocity of its own."""
 
     state: Units
     velocity: Units | None = None
-
-
-def _as_shape(size: Any) -> tuple[int, ...]:
-    try:
-        shape = tuple(map(operator.index, size if np.iterable(size) else (size,)))
-    except TypeError:
-        shape = (0,)
-    if any(length < 1 for length in shape):
-        raise InputError(f"size must be a positive whole number or a tuple of them, not {size!r}.")
-    if math.prod(shape) > MAX_UNITS:
-        raise InputError(f"A layer may have at most {MAX_UNITS:,} units, not {math.prod(shape):,}.")
-    return shape
 
 
 def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -145,7 +129,7 @@ class Massless(AbstractLayer):
 
     friction: Float[Array, "*#units"] = parameter(1.0, above=0)
     sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
-    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=_as_shape)
+    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 
     def at_rest(self, state: Units) -> Motion:
@@ -180,7 +164,7 @@ class Massive(AbstractLayer):
     mass: Float[Array, "*#units"] = parameter(above=0)
     friction: Float[Array, "*#units"] = parameter(1.0, at_least=0)
     sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
-    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=_as_shape)
+    size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 
     def at_rest(self, state: Units) -> Motion:

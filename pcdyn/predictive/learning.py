@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.predictive.clamping import (
@@ -23,7 +24,6 @@ from pcdyn.predictive.clamping import (
     as_floating,
     is_finite,
     length,
-    require_count,
 )
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.relaxation import data_fault
@@ -125,7 +125,7 @@ def learn(
     schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
 
     carry, energies, checks = _starting(optimizer, weights, optimizer_state), [], []
-    epochs, batch_size = require_count("epochs", epochs), require_count("batch_size", batch_size)
+    epochs, batch_size = as_count(epochs, "epochs"), as_count(batch_size, "batch_size")
     arrays, rest = eqx.partition((model, schedule, optimizer), eqx.is_array)
     static = (jax.tree.structure(rest), tuple(jax.tree.leaves(rest)))
     for rows in _shuffled(data, epochs, batch_size, seed):

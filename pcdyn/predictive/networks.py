@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.parameters import Component, as_floats, parameter
-from pcdyn.predictive.clamping import require_count
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive
 
@@ -71,7 +71,7 @@ def dense_hierarchy(
     """
     if np.ndim(sizes) != 1 or len(sizes) < 2:
         raise InputError(f"sizes must list at least the top and the bottom width, not {sizes!r}.")
-    widths = [require_count("Each size", size) for size in sizes]
+    widths = [as_count(size, "Each size") for size in sizes]
     if (count := sum(a * b for a, b in itertools.pairwise(widths))) > MAX_WEIGHTS:
         raise InputError(
             f"These sizes need {count:,} weights, and the limit is {MAX_WEIGHTS:,}. "

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, parameter
-from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision, require_count
+from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision
 from pcdyn.predictive.descent import Automatic, FixedStep, sweep
 from pcdyn.predictive.implicit import as_equilibrium
 from pcdyn.predictive.layers import Motion
@@ -50,14 +51,14 @@ class Schedule(Component):
     max_steps: int = eqx.field(static=True, default=MAX_STEPS)
 
     def check(self) -> None:
-        require_count("max_steps", self.max_steps)
+        as_count(self.max_steps, "max_steps")
         if self.steps is not None:
             if isinstance(self.steps, int) and self.steps > self.max_steps:
                 raise InputError(
                     f"This takes {self.steps} steps, and max_steps is {self.max_steps}. "
                     "Take fewer or longer steps, or raise max_steps."
                 )
-            require_count("steps", self.steps, least=0)
+            as_count(self.steps, "steps", least=0)
         if self.tolerance is None or any(
             x is not None and x.ndim for x in (self.duration, self.dt, self.tolerance)
         ):
@@ -65,7 +66,7 @@ class Schedule(Component):
         if sum(end is not None for end in (self.steps, self.sweeps, self.duration)) > 1:
             raise InputError("Give only one of steps=..., sweeps=... and duration=....")
         if self.sweeps is not None:
-            require_count("sweeps", self.sweeps)
+            as_count(self.sweeps, "sweeps")
             if self.dt is not None or self.solver is not None:
                 raise InputError("Sweeps choose their own steps. Leave out dt and solver.")
         if self.solver is not None:

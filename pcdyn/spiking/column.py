@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import numpy as np
 
+from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.events import as_seed
 from pcdyn.spiking.calibration import V_FLOOR, calibrate
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.connectivity import ReceptiveField

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError
-from pcdyn.core.events import as_seed
 from pcdyn.spiking.wiring import Wiring, check_synapses
 
 Shape = tuple[int, ...]

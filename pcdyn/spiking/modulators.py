@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pcdyn.core.events import as_seed
+from pcdyn.core.counts import as_seed
 from pcdyn.core.parameters import Component, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rules import Scalar

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
-from pcdyn.core.events import MAX_NEURONS, as_count
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter, parameters
 
@@ -18,20 +18,10 @@ Flow = dict[str, Any]
 PerNeuron = Float[Array, "#neurons"]
 
 
-def _as_shape(shape: Any) -> tuple[int, ...]:
-    axes = shape if isinstance(shape, tuple | list) else (shape,)
-    shape = tuple(as_count(n, "A population's size") for n in axes)
-    if math.prod(shape) > MAX_NEURONS:
-        raise InputError(
-            f"A population may have {MAX_NEURONS:,} neurons, not {math.prod(shape):,}."
-        )
-    return shape
-
-
 class AbstractPopulation(Component):
     """Something that emits spikes. Units are numbered in row-major order over `shape`."""
 
-    shape: tuple[int, ...] = eqx.field(static=True, converter=_as_shape)
+    shape: tuple[int, ...] = eqx.field(static=True, converter=as_shape)
 
     @property
     def size(self) -> int:

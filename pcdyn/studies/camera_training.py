@@ -16,7 +16,7 @@ import equinox as eqx
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.core.events import as_count, as_seed
+from pcdyn.core.counts import as_count, as_seed
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.spiking.column import PREDICTIVE

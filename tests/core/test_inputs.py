@@ -85,7 +85,7 @@ def test_pulses_in_continuous_time():
         (lambda: pc.Poisson(1.0, seed=np.array(1.5)), "seed"),
         (lambda: pc.Poisson(1.0, size=np.array(2.5)), "whole number"),
         (lambda: pc.Events([1.0], [np.nan]), "integers"),
-        (lambda: pc.Events([1.0], [2**40]), "50,000,000 channels"),
+        (lambda: pc.Events([1.0], [2**40]), "size must be .* to 50,000,000"),
         (lambda: pc.Events.poisson([1, 2, 3], size=2, until=10.0), "3 rates"),
         (lambda: pc.Events.poisson(1.0, size=2, until=None), "until must be"),
         (lambda: pc.Events.poisson(1e9, size=2, until=1e6), "over 1e9 events"),

@@ -65,7 +65,7 @@ def test_normalised_restores_each_kind_of_total():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: pc.Izhikevich(0), "positive whole number"),
+        (lambda: pc.Izhikevich(0), "whole number from 1"),
         (lambda: pc.Izhikevich(10**9), "50,000,000"),
         (lambda: pc.Izhikevich(3, a=[1.0, 2.0]), r"a has shape \(2,\)"),
         (lambda: pc.LIF(1, tau=np.nan), "tau must be finite and above 0"),
