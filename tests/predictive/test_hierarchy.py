@@ -165,7 +165,7 @@ def test_it_prints_as_it_is_written():
         (lambda: pc.Massless(size=3, sigma=[1, 2]), "cannot take a sigma"),
         (lambda: pc.Massless(size=0), "whole number from 1"),
         (lambda: pc.Massless(size=2.5), "whole number from 1"),
-        (lambda: pc.Massless(size=10**12), "at most"),
+        (lambda: pc.Massless(size=10**12), "to 50,000,000"),
         (lambda: pc.Massless(predict="tanh"), "predict must be"),
         (lambda: pc.Massless(size=2, predict=np.eye(2)), "cannot take a gain"),
         (lambda: pc.Massless(size=2, predict=Squashed(jnp.eye(3))), "size=..."),
