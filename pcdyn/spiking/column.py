@@ -6,7 +6,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from pcdyn.core.counts import as_seed
@@ -138,7 +137,7 @@ def column(
             incoming_total=unit * way.total if size == "paper" else None,
             incoming_mean=unit * way.total / way.share if size == "small" else None,
         )
-    return eqx.filter_jit(Circuit.normalised)(Circuit(**parts))
+    return Circuit(**parts).normalised()
 
 
 def _shapes(plan: _Size, sensor: tuple[int, int]) -> dict[str, tuple[int, ...]]:

@@ -138,12 +138,14 @@ class Wiring(eqx.Module):
             used[kernel_row] = True if synapses.present is None else synapses.present
             kernels = Layout.of(used.shape, np.flatnonzero(used))
         window, ragged = _window(block, kernel_row)
+        sources, by_block = _indices(source), Grouping.of(block, sizes[1] // width)
+        order = by_block.rows
         return cls(
-            source=_indices(source),
+            source=sources,
             block=_indices(block),
             by_source=Grouping.of(source, sizes[0]),
-            by_block=Grouping.of(block, sizes[1] // width),
-            source_by_block=_indices(source[block.argsort(kind="stable")]),
+            by_block=by_block,
+            source_by_block=sources if order is None else _indices(source[np.asarray(order)]),
             kernel_row=None if kernel_row is None else _indices(kernel_row),
             synapses=synapses,
             kernels=kernels,
