@@ -3,6 +3,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import diffrax
 import hypothesis
 import jax
 import pytest
@@ -53,3 +54,20 @@ def browser_page():
         browser = playwright.chromium.launch(executable_path=chromium)
         yield browser.new_page(viewport={"width": 1400, "height": 1000})
         browser.close()
+
+
+def _diffrax_solvers():
+    arguments = {"HalfSolver": (diffrax.Heun(),)}
+    return [
+        kind(*arguments.get(name, ()))
+        for name, kind in vars(diffrax).items()
+        if isinstance(kind, type)
+        and issubclass(kind, diffrax.AbstractSolver)
+        and not name.startswith("Abstract")
+    ]
+
+
+@pytest.fixture(params=_diffrax_solvers(), ids=lambda solver: type(solver).__name__)
+def diffrax_solver(request):
+    """Each solver that diffrax exports."""
+    return request.param

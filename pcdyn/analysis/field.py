@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose
+from pcdyn.core.parameters import as_floats
 
 
 def field_sources(
@@ -22,13 +23,13 @@ def field_sources(
         gain: Scales the whole source.
         spike_gain: The current that a spike stands for.
     """
-    current, spikes = jnp.asarray(current, float), jnp.asarray(spikes, float)
+    current, spikes = as_floats(current, "current"), as_floats(spikes, "spikes")
     if current.shape != spikes.shape:
         raise InputError(
             f"Got currents of shape {current.shape} and spikes of shape {spikes.shape}. "
             "Record both from one population."
         )
-    return jnp.multiply(gain, current + spike_gain * spikes)
+    return as_floats(gain, "gain") * (current + as_floats(spike_gain, "spike_gain") * spikes)
 
 
 def laminar_field(
@@ -42,16 +43,17 @@ def laminar_field(
         contacts: The contacts' depths, or how many to space evenly from 0 to 1.
         width: How far a source reaches, in the units of depth.
     """
-    sources, depths = jnp.asarray(sources, float), jnp.asarray(depths, float)
+    sources, depths = as_floats(sources, "sources"), as_floats(depths, "depths")
+    spread = as_floats(width, "width")
     if sources.ndim == 0 or depths.shape not in ((), sources.shape[-1:]):
         raise InputError(
             f"Got sources of shape {sources.shape} and depths of shape {depths.shape}. "
             "Give sources as [time, neurons], and one depth for each neuron."
         )
     distance = _depths(contacts) - jnp.broadcast_to(depths, sources.shape[-1:])[:, None]
-    field = jnp.matmul(sources, jnp.exp(-0.5 * (distance / width) ** 2), precision="highest")
+    field = jnp.matmul(sources, jnp.exp(-0.5 * (distance / spread) ** 2), precision="highest")
     return _checked(
-        field, Fault(jnp.asarray(width) <= 0, "width must be above 0", "Try 0.1.", error=InputError)
+        field, Fault(spread <= 0, "width must be above 0", "Try 0.1.", error=InputError)
     )
 
 
@@ -64,7 +66,7 @@ def current_source_density(
         field: The field, as [*time, contacts].
         contacts: The contacts' depths, in order and at any spacing. By default, even from 0 to 1.
     """
-    field = jnp.atleast_1d(jnp.asarray(field, float))
+    field = jnp.atleast_1d(as_floats(field, "field"))
     depths = _depths(field.shape[-1] if contacts is None else contacts)
     if len(depths) < 3 or field.shape[-1] != len(depths):
         raise InputError(
@@ -84,7 +86,7 @@ def current_source_density(
 def _depths(contacts: ArrayLike | int) -> Float[Array, " contacts"]:
     if isinstance(contacts, int | np.integer) and contacts > 0:
         return jnp.linspace(0, 1, int(contacts))
-    depths = jnp.asarray(contacts, float)
+    depths = as_floats(contacts, "contacts")
     if depths.ndim != 1:
         raise InputError(f"contacts must be a count or a list of depths, but got {contacts!r}.")
     return depths

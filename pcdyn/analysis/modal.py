@@ -17,7 +17,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import as_floats, parameters
-from pcdyn.core.paths import leaves_by_path, select
+from pcdyn.core.paths import leaves_by_path, listed, select
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import fits
 from pcdyn.spiking.neurons import AbstractNeuron
@@ -118,7 +118,7 @@ def frequency_response(
     frequencies = jnp.atleast_1d(as_floats(frequencies))
     if frequencies.ndim != 1:
         raise InputError(f"frequencies must be a list, but has shape {frequencies.shape}.")
-    patterns = record if isinstance(record, str) else tuple(record)
+    patterns = tuple(listed(record))
     level = input_level(inputs, state)
     response, diagnosis = _response(
         _checked(model), frequencies, level, state, as_floats(direction), patterns

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike
 
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.continuous.solvers import evaluations_per_step
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
@@ -87,13 +88,8 @@ def compare_solvers(
 
 
 def _positive(name: str, values: Any) -> list[float]:
-    numbers = np.atleast_1d(list(values) if np.iterable(values) else values)
-    if (
-        numbers.dtype.kind not in "iuf"
-        or numbers.ndim != 1
-        or not numbers.size
-        or not (numbers > 0).all()
-    ):
+    numbers = np.atleast_1d(as_doubles(list(values) if np.iterable(values) else values, name))
+    if numbers.ndim != 1 or not numbers.size or not (numbers > 0).all():
         raise InputError(f"{name} must list numbers above 0, but got {values!r}.")
     return numbers.astype(float).tolist()
 

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy.signal import welch
 
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
 
@@ -20,7 +21,8 @@ def power_spectrum(
         dt: The time between samples, in ms.
         segment: The number of samples in a segment.
     """
-    signal = np.atleast_1d(np.asarray(signal, dtype=float))
+    signal = np.atleast_1d(as_doubles(signal, "The signal", "any"))
+    dt = float(as_doubles(dt, "dt", "ms"))
     if not 0 < dt < np.inf:
         raise InputError(f"dt must be finite and above 0 ms, but got {dt}.")
     if not 2 <= segment <= len(signal):
@@ -38,7 +40,7 @@ def band_power(
 ) -> Float[np.ndarray, " *channels"]:
     """The power between two frequencies in Hz, inclusive. See `power_spectrum` for the rest."""
     frequencies, density = power_spectrum(signal, dt, segment=segment)
-    low, high = band
+    low, high = as_doubles(band, "band")
     inside = (frequencies >= low) & (frequencies <= high)
     if not inside.any():
         raise InputError(

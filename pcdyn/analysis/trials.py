@@ -4,12 +4,13 @@ import numpy as np
 from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
 
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
 
 def as_counts(counts: ArrayLike) -> Float[np.ndarray, "..."]:
     """Spike counts or rates as floats."""
-    counts = np.asarray(counts, dtype=float)
+    counts = as_doubles(counts, "counts", "any")
     if not (valid := np.isfinite(counts) & (counts >= 0)).all():
         raise InputError(f"Counts must be finite and at least 0, but got {counts[~valid][0]:g}.")
     return counts
@@ -19,6 +20,8 @@ def as_trials(
     counts: ArrayLike, labels: ArrayLike
 ) -> tuple[Float[np.ndarray, "trials *cells"], Shaped[np.ndarray, " trials"]]:
     """Counts with one row, and one label, for each trial."""
+    if np.ma.is_masked(labels):
+        raise InputError("A label is masked. Leave out the trials that have no label.")
     counts, labels = as_counts(counts), np.asarray(labels)
     if labels.ndim != 1 or counts.shape[:1] != labels.shape or not counts.size:
         raise InputError(

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from pcdyn.analysis.trials import as_counts, as_trials
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
 
@@ -28,7 +29,7 @@ def osi(curves: ArrayLike, angles: ArrayLike | None = None) -> Float[np.ndarray,
     """
     curves = np.atleast_1d(as_counts(curves))
     count = len(curves)
-    angles = np.arange(count) * np.pi / count if angles is None else np.asarray(angles, float)
+    angles = np.arange(count) * np.pi / count if angles is None else as_doubles(angles, "angles")
     if count < 2 or angles.shape != (count,) or not np.isfinite(angles).all():
         raise InputError(
             f"Got curves of shape {curves.shape} and angles of shape {angles.shape}. Give curves "

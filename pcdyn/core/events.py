@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -12,16 +13,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.counts import as_seed, as_size
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
-from pcdyn.core.inputs import AbstractInput, Sampler
+from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, require_resolved
 from pcdyn.core.native import native
-from pcdyn.core.parameters import as_floats, parameter
+from pcdyn.core.parameters import parameter
 
-# Event lists are padded with this time, so that lists of similar length share compiled code.
-_NEVER = np.iinfo(np.int32).max
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
 _MOST_PER_STEP = 50
@@ -39,7 +39,10 @@ class AbstractEventInput(AbstractInput):
             "or make currents with Pulses(Events(...), width=...)."
         )
 
-    def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
+    def probe(self) -> None:
+        return None
+
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         return []
 
 
@@ -60,9 +63,10 @@ class Events(AbstractEventInput):
 
     def __init__(self, times: Any, channels: Any = 0, size: int | None = None) -> None:
         xp: Any = jnp if is_traced(times, channels) else np
+        times = xp.asarray(as_numbers(times, "times", "ms"), dtype=float).ravel()
+        channels = xp.ravel(xp.asarray(as_numbers(channels, "channels")))
         try:
-            times = xp.asarray(times, dtype=float).ravel()
-            channels = xp.broadcast_to(xp.ravel(xp.asarray(channels)), times.shape)
+            channels = xp.broadcast_to(channels, times.shape)
         except (TypeError, ValueError):
             raise InputError("Events needs a list of times, and a channel for each.") from None
         if channels.size and channels.dtype.kind not in "iu":
@@ -77,8 +81,9 @@ class Events(AbstractEventInput):
         order = xp.argsort(times, stable=True)
         times, channels = times[order], channels[order]
         whole = xp.floor(times)
+        # With padding, lists of similar length share compiled code.
         spare = (0, _padded_length(times.size) - times.size)
-        self.whole = jax.device_put(xp.pad(whole.astype("int32"), spare, constant_values=_NEVER))
+        self.whole = jax.device_put(xp.pad(whole.astype("int32"), spare, constant_values=NEVER))
         self.fraction = jax.device_put(xp.pad(times - whole, spare))
         self.channels = jax.device_put(xp.pad(channels.astype("int32"), spare))
 
@@ -86,33 +91,34 @@ class Events(AbstractEventInput):
     def poisson(cls, rate_hz: Any, size: int, until: float, seed: int = 0) -> "Events":
         """Independent Poisson trains, drawn in advance. `rate_hz` may differ between units."""
         trains = Poisson(rate_hz, size, seed)  # pyright: ignore[reportArgumentType]
-        if np.shape(end := as_floats(until)) or end is None or not 0 <= until < _NEVER:
-            raise InputError(f"until must be one time from 0 to {_NEVER:.1e} ms.")
-        mean = np.broadcast_to(np.ravel(rate_hz), trains.size) * until / 1000
+        if (end := as_doubles(until, "until", "ms")).ndim or not 0 <= end < NEVER:
+            raise InputError(f"until must be one time from 0 to {NEVER:.1e} ms.")
+        mean = np.broadcast_to(np.ravel(rate_hz), trains.size) * end / 1000
         if mean.sum() > 1e9:
             raise InputError("That gives over 1e9 events. Use Poisson, which draws during the run.")
         rng = np.random.default_rng(seed)
         channels = np.repeat(np.arange(size), rng.poisson(mean))
-        return cls(rng.uniform(0, until, channels.size), channels, size)
+        return cls(rng.uniform(0, end, channels.size), channels, size)
 
     def __repr__(self) -> str:
         if not isinstance(self.whole, jax.Array) or is_traced(self.whole):
             return super().__repr__()
-        return f"Events({np.sum(np.asarray(self.whole) != _NEVER):,} times, size={self.size})"
+        return f"Events({np.sum(np.asarray(self.whole) != NEVER):,} times, size={self.size})"
 
-    def times(self) -> Float[Array, " events"]:
+    def times(self, index: Any = ...) -> Float[Array, " events"]:
         """The times in JAX's precision, padded with infinity."""
-        return jnp.where(self.whole == _NEVER, jnp.inf, self.whole + self.fraction)
+        whole = self.whole[index]
+        return jnp.where(whole == NEVER, jnp.inf, whole + self.fraction[index])
 
     def steps(self, dt: float) -> Int[Array, " events"]:
         """The step of each event. With dt = p/q this is integer arithmetic, exact at any time."""
         p, q = Fraction(dt).limit_denominator(10_000).as_integer_ratio()
-        if abs(p / q - dt) > 1e-7 * dt or p * q > _NEVER // 2:
+        if abs(p / q - dt) > 1e-7 * dt or p * q > NEVER // 2:
             raise InputError(f"Events need a dt that is a multiple of 0.0001 ms, not {dt}.")
         ticks = jnp.floor(self.fraction * q + _ROUNDING * p).astype("int32")
         steps = self.whole // p * q + (self.whole % p * q + ticks) // p
-        never = (self.whole == _NEVER) | (self.whole // p >= _NEVER // q - 2)
-        return jnp.where(never, _NEVER, steps)
+        never = (self.whole == NEVER) | (self.whole // p >= NEVER // q - 2)
+        return jnp.where(never, NEVER, steps)
 
     def sampler(self, dt: float) -> Sampler:
         steps = self.steps(dt)
@@ -176,7 +182,7 @@ class Poisson(AbstractEventInput):
 
         return sample
 
-    def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         cause = f"A Poisson rate gives over {_MOST_PER_STEP} events in a step"
         too_fast = self.rate_hz * (dt / 1000) > _MOST_PER_STEP
         return [Fault(too_fast, cause, "Use a smaller dt, or a current.", error=InputError)]
@@ -207,16 +213,23 @@ class Pulses(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        times = self.onsets.times()
-        active = (t >= times) & (t < times + self.width)
-        if self.onsets.size == 1:
-            return self.amplitude * active.any()
-        return self.amplitude * jnp.zeros(self.onsets.size, bool).at[self.onsets.channels].max(
-            active
-        )
+        onsets, width, t = lax.stop_gradient((self.onsets, self.width, t))
+        # All pulses have one width, so those that are on lie together in the list.
+        ended = _count(len(onsets.whole), lambda k: onsets.times(k) + width <= t)
+        begun = _count(len(onsets.whole), lambda k: onsets.times(k) <= t)
+        if onsets.size == 1:
+            return self.amplitude * (begun > ended)
+        mark = lambda k, on: on.at[onsets.channels[k]].set(True)  # noqa: E731
+        return self.amplitude * lax.fori_loop(ended, begun, mark, jnp.zeros(onsets.size, bool))
 
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([self.onsets.times(), self.onsets.times() + self.width])
+
+    def check_clock(self) -> None:
+        if not is_traced(self.onsets, self.width):
+            whole, fraction = np.asarray(self.onsets.whole), np.asarray(self.onsets.fraction)
+            starts = (whole + fraction)[whole != NEVER].astype(fraction.dtype).astype(float)
+            require_resolved(starts, starts + float(self.width))
 
     def sampler(self, dt: float) -> Sampler:
         steps, channels = self.onsets.steps(dt), self.onsets.channels
@@ -237,7 +250,7 @@ class Pulses(AbstractInput):
 
         return sample
 
-    def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         steps = self.width / dt
         return [
             Fault(
@@ -261,9 +274,9 @@ def uniform_per_step(
 
 
 def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
-    if (bad := ~((times >= 0) & (times < _NEVER))).any():
+    if (bad := ~((times >= 0) & (times < NEVER))).any():
         raise InputError(
-            f"Event times must lie between 0 and {_NEVER:.1e} ms, but one is {times[bad][0]:g}. "
+            f"Event times must lie between 0 and {NEVER:.1e} ms, but one is {times[bad][0]:g}. "
             "Count them from the start of the run."
         )
     if (bad := (channels < 0) | (channels >= size)).any():
@@ -275,11 +288,18 @@ def _padded_length(length: int) -> int:
 
 
 def _search(ordered: Int[Array, " n"], value: ArrayLike) -> Int[Array, ""]:
-    """`jnp.searchsorted` for a power-of-two length, in a form that `native` supports."""
+    return _count(len(ordered), lambda k: get(ordered, k) < value)
+
+
+def _count(length: int, holds: Callable[[Array], Array]) -> Int[Array, ""]:
+    """For how many indices something holds that holds for the first few, by bisection.
+
+    Unlike `jnp.searchsorted`, it needs no array of the values. `length` is a power of two.
+    """
 
     def halve(level: Array, low: Array) -> Array:
-        middle = low + (jnp.int32(len(ordered)) >> level.astype("int32"))
-        return jnp.where(get(ordered, middle - 1) < value, middle, low)
+        middle = low + (jnp.int32(length) >> level.astype("int32"))
+        return jnp.where(holds(middle - 1), middle, low)
 
-    low = lax.fori_loop(1, len(ordered).bit_length(), halve, jnp.int32(0))
-    return low + (get(ordered, low) < value)
+    low = lax.fori_loop(1, length.bit_length(), halve, jnp.int32(0))
+    return low + holds(low)

@@ -2,19 +2,25 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.parameters import Component, as_floats, parameter
+from pcdyn.core.parameters import Component, as_floats, as_times, parameter, times
 
 Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
+
+NEVER = np.iinfo(np.int32).max
+"""A step, or a time in ms, that no run reaches."""
+
+# The share by which rounding may change the time between two edges.
+_MOST_BLUR = 0.005
 
 
 class AbstractInput(Component):
@@ -36,6 +42,17 @@ class AbstractInput(Component):
         """The longest solver step that cannot miss a feature between edges, if there is one."""
         return None
 
+    def probe(self) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        return self(jnp.zeros(())), self.edges(), self.max_step
+
+    def check_clock(self) -> None:
+        """Refuse times that a continuous run's clock cannot hold. Called outside compiled code."""
+
+    def counted(self, dt: float) -> "AbstractInput":
+        """This input for a circuit, with its edges as whole steps of `dt` if they are known."""
+        return self
+
     def step_faults(self, dt: ArrayLike) -> list[Fault]:
         """Whether fixed steps of `dt` are longer than `max_step`."""
         if self.max_step is None:
@@ -50,22 +67,31 @@ class AbstractInput(Component):
         """
         return lambda first, count: jax.vmap(self)((first + jnp.arange(count) + 0.5) * dt)
 
-    def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
-        """What `sampler` would lose in a run from `start` to `end`."""
+    def stretches(self) -> tuple[Array, Array]:
+        """The start and the end of each stretch between two edges."""
         edges = jnp.sort(self.edges())
-        if edges.size < 2:
-            return self.step_faults(dt)
-        step = jnp.ceil(edges / dt - 0.5)
-        lost = (step[1:] == step[:-1]) & (edges[1:] > edges[:-1])
-        lost &= (edges[:-1] >= start) & (edges[1:] <= end)
+        return edges[:-1], edges[1:]
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether the value changes only at edges."""
+        return False
+
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
+        """What `sampler` would lose in a run from step `first` to step `last`."""
+        starts, ends = self.stretches()
+        lost = (_step_of(starts, dt) == _step_of(ends, dt)) & (ends > starts)
+        edges = self.edges() / dt
+        latest = jnp.max(edges, where=edges <= last, initial=0) if self.is_stepwise else last
         return [
             *self.step_faults(dt),
+            _lost(lost & (starts >= first * dt) & (ends <= last * dt), dt),
             Fault(
-                lost,
-                f"An input changes twice in one step of dt = {dt:g}, so part of it would be lost",
-                "Use a smaller dt, or resample the input.",
-                "at t = {:g}",
-                (edges[jnp.argmax(lost)],),
+                latest * jnp.finfo(edges.dtype).eps > 0.5,
+                f"Late in this run, a {edges.dtype} time cannot tell steps of dt = {dt:g} apart, "
+                "so the input would be read in the wrong step",
+                "Use float64, with jax.enable_x64(), or give the input as Pulses, or as a Step or "
+                "a held Sampled whose times are plain numbers. Those are exact at any time.",
             ),
         ]
 
@@ -76,10 +102,12 @@ class Step(AbstractInput):
     Each argument is one number, or an array with an entry per unit. All are differentiable.
     """
 
-    on: Float[Array, "..."] = parameter(0.0)
-    off: Float[Array, "..."] | None = parameter(None)
+    on: Float[Array, "..."] = times(0.0)
+    off: Float[Array, "..."] | None = times(None)
     amplitude: Float[Array, "..."] = parameter(1.0)
     baseline: Float[Array, "..."] = parameter(0.0)
+
+    is_stepwise: ClassVar = True
 
     def check(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self)]
@@ -99,17 +127,19 @@ class Step(AbstractInput):
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([x.ravel() for x in (self.on, self.off) if x is not None])
 
-    def sampling_faults(self, start: Array, end: Array, dt: float) -> list[Fault]:
-        if self.off is None:
-            return []
-        unseen = jnp.ceil(self.on / dt - 0.5) == jnp.ceil(self.off / dt - 0.5)
-        return [
-            Fault(
-                unseen & (self.off > self.on) & (self.on >= start) & (self.off <= end),
-                f"A Step is shorter than one step of dt = {dt:g}, so it would be lost",
-                "Use a smaller dt, or a longer Step.",
-            )
-        ]
+    def stretches(self) -> tuple[Array, Array]:
+        return (self.on, self.off) if self.off is not None else (jnp.zeros(0), jnp.zeros(0))
+
+    def check_clock(self) -> None:
+        if self.off is not None and not is_traced(self.on, self.off):
+            require_resolved(self.on, self.off)
+
+    def counted(self, dt: float) -> AbstractInput:
+        if is_traced(self.on, self.off):
+            return self
+        off = np.inf if self.off is None else self.off
+        on, off = (_whole_step_of(np.where(self.on < off, x, np.inf), dt) for x in (self.on, off))
+        return _Counted(eqx.tree_at(lambda x: (x.on, x.off), self, (on, off), is_leaf=_is_none))
 
 
 class Sampled(AbstractInput):
@@ -121,7 +151,7 @@ class Sampled(AbstractInput):
         interpolation: "hold" keeps each value until the next sample; "linear" joins them.
     """
 
-    ts: Float[Array, " samples"] = parameter()
+    ts: Float[Array, " samples"] = times()
     values: Float[Array, "samples ..."] = parameter()
     interpolation: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
 
@@ -135,25 +165,51 @@ class Sampled(AbstractInput):
             )
         if not is_traced(self.ts) and (stalled := np.diff(self.ts) <= 0).any():
             raise InputError(
-                f"Sampled times must increase, but sample {stalled.argmax() + 1} does not in "
-                f"{self.ts.dtype}. Sort them, or use float64 if they are very close."
+                f"Sampled times must increase, but sample {stalled.argmax() + 1} does not. "
+                "Sort them."
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        last = self.ts.size - 1
-        before = jnp.clip(jnp.searchsorted(self.ts, t, side="right") - 1, 0, last)
+        ts, last = jnp.asarray(self.ts), self.ts.size - 1
+        before = jnp.clip(jnp.searchsorted(ts, t, side="right") - 1, 0, last)
         if self.interpolation == "hold" or last == 0:
             return self.values[before]
         before = jnp.minimum(before, last - 1)
-        share = jnp.clip((t - self.ts[before]) / (self.ts[before + 1] - self.ts[before]), 0, 1)
+        share = jnp.clip((t - ts[before]) / (ts[before + 1] - ts[before]), 0, 1)
         return (1 - share) * self.values[before] + share * self.values[before + 1]
 
     def edges(self) -> Float[Array, " samples"]:
+        return jnp.where(self._is_edge(), self.ts, jnp.inf)
+
+    def stretches(self) -> tuple[Array, Array]:
+        is_edge = self._is_edge()
+        latest = jax.lax.cummax(jnp.where(is_edge, self.ts, -NEVER))
+        return jnp.where(is_edge[1:], latest[:-1], -NEVER), self.ts[1:]
+
+    @property
+    def is_stepwise(self) -> bool:
+        return self.interpolation == "hold"
+
+    def check_clock(self) -> None:
+        if is_traced(self.ts) or self.ts.size < 2:
+            return
+        importance = 1.0
+        if not is_traced(self.values):
+            # A sample that hardly differs from a neighbour may as well be longer or shorter.
+            values = np.asarray(self.values).reshape(self.ts.size, -1)
+            jumps = abs(np.diff(values, axis=0, prepend=values[:1])).max(axis=1)
+            importance = np.minimum(jumps[:-1], jumps[1:]) / (np.ptp(values, axis=0).max() or 1)
+        require_resolved(self.ts[:-1], self.ts[1:], importance)
+
+    def counted(self, dt: float) -> AbstractInput:
+        if is_traced(self.ts) or not self.is_stepwise:
+            return self
+        return _Counted(eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt)))
+
+    def _is_edge(self) -> Bool[Array, " samples"]:
         changes = (jnp.diff(self.values, axis=0) != 0).any(tuple(range(1, self.values.ndim)))
         is_edge = jnp.append(False, changes)
-        if self.interpolation == "linear":
-            is_edge |= jnp.append(changes, False)
-        return jnp.where(is_edge, self.ts, jnp.inf)
+        return is_edge if self.is_stepwise else is_edge | jnp.append(changes, False)
 
 
 class Function(AbstractInput):
@@ -166,7 +222,7 @@ class Function(AbstractInput):
     """
 
     function: Callable[[Float[Array, ""]], Any]
-    jumps: Float[Array, " edges"] = parameter()
+    jumps: Float[Array, " edges"] = times()
     longest_step: Float[Array, ""] | None = parameter(above=0)
 
     def __init__(
@@ -179,8 +235,8 @@ class Function(AbstractInput):
             raise InputError(f"Function needs something that can be called, not {function!r}.")
         is_pytree = not jax.tree_util.all_leaves([function])
         self.function = function if is_pytree else jax.tree_util.Partial(function)
-        self.jumps = as_floats(edges)
-        self.longest_step = as_floats(max_step)
+        self.jumps = as_times(edges, "edges")
+        self.longest_step = as_floats(max_step, "max_step")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
         return jnp.asarray(self.function(t), dtype=float)
@@ -192,11 +248,18 @@ class Function(AbstractInput):
     def max_step(self) -> ArrayLike | None:
         return self.longest_step
 
+    def check_clock(self) -> None:
+        if not is_traced(self.jumps):
+            edges = np.sort(self.jumps, axis=None)
+            require_resolved(edges[:-1], edges[1:])
+
 
 class Constant(AbstractInput):
     """The same value at all times. A bare number or array becomes one."""
 
     value: Float[Array, "..."] = parameter()
+
+    is_stepwise: ClassVar = True
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
         return self.value
@@ -210,4 +273,56 @@ def as_input(value: Any) -> AbstractInput:
         raise InputError("Expected one input, not a dictionary of them. Pass the input itself.")
     if callable(value):
         return Function(value)
-    return Constant(as_floats(0.0 if value is None else value))
+    return Constant(as_floats(0.0 if value is None else value, "The input"))
+
+
+def require_resolved(starts: Any, ends: Any, importance: Any = 1.0) -> None:
+    """Refuse stretches of time whose lengths JAX's precision would change visibly."""
+    precision = np.dtype(jax.dtypes.canonicalize_dtype(float))
+    starts, ends = np.broadcast_arrays(np.asarray(starts, float), np.asarray(ends, float))
+    length, rounded = ends - starts, ends.astype(precision).astype(float) - starts.astype(precision)
+    moved = importance * abs(rounded - length) > _MOST_BLUR * length
+    if (moved := moved | ((rounded == 0) & (length > 0))).any():
+        raise InputError(
+            f"The input has edges {length[moved][0]:g} apart at t = {starts[moved][0]:g}, which a "
+            f"{precision} clock would put {rounded[moved][0]:g} apart. Use float64, with "
+            "jax.enable_x64(), or start the clock nearer to them."
+        )
+
+
+class _Counted(AbstractInput):
+    """A stepwise input whose times are step numbers, which stay exact however long a run is."""
+
+    source: AbstractInput
+
+    def __call__(self, t: Int[Array, ""]) -> Any:
+        return self.source(t)
+
+    def probe(self) -> Any:
+        return self.source.probe()
+
+    def sampler(self, dt: float) -> Sampler:
+        return lambda first, count: jax.vmap(self)(first + jnp.arange(count, dtype="int32"))
+
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
+        starts, ends = self.source.stretches()
+        return [_lost((starts == ends) & (starts >= first) & (starts < last), dt)]
+
+
+def _lost(occurred: ArrayLike, dt: float) -> Fault:
+    cause = f"An input changes twice in one step of dt = {dt:g}, so part of it would be lost"
+    return Fault(occurred, cause, "Use a smaller dt, or lengthen its briefest part.")
+
+
+def _step_of(times: Any, dt: float) -> Any:
+    """The first step whose middle is not before each time."""
+    return -((0.5 - times / dt) // 1)
+
+
+def _whole_step_of(times: Any, dt: float) -> Int[np.ndarray, "..."]:
+    steps = _step_of(np.clip(np.asarray(times, float), -NEVER * dt, NEVER * dt), dt)
+    return np.asarray(np.clip(steps, -NEVER, NEVER), "int32")
+
+
+def _is_none(value: Any) -> bool:
+    return value is None

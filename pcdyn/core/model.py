@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -80,6 +81,11 @@ class AbstractModel(Component):
         """Everything that can be recorded, by path. By default, the variables themselves."""
         return leaves_by_path(flow)
 
+    def probe(self, drive: Any) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        flow = jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow())
+        return flow, self.vector_field(flow, drive), self.observables(flow, drive)
+
 
 class AbstractStepper(abc.ABC):
     """A stepped model, prepared for one run. Its `carry` is the state in its working layout."""
@@ -119,8 +125,8 @@ class AbstractStepper(abc.ABC):
         """The state that the run ends in."""
 
     @abc.abstractmethod
-    def faults(self, carry: PyTree[Array], start: Array, end: Array) -> list[Fault]:
-        """What may have gone wrong between those two times."""
+    def faults(self, carry: PyTree[Array], first: Array, last: Array) -> list[Fault]:
+        """What may have gone wrong between those two steps."""
 
 
 class AbstractSteppedModel(Component):
@@ -129,6 +135,18 @@ class AbstractSteppedModel(Component):
     @abc.abstractmethod
     def as_inputs(self, inputs: Any) -> PyTree:
         """Check what the user gave as inputs, and wrap bare functions and constants."""
+
+    @abc.abstractmethod
+    def probe(self) -> Any:
+        """Call every method that users can define, so that a change in any shows in a trace."""
+
+    @abc.abstractmethod
+    def needs_masks(self) -> str | None:
+        """Why the model cannot run event by event, if it cannot."""
+
+    @abc.abstractmethod
+    def thresholded(self) -> list[str]:
+        """The recordings that come from a threshold, and so have no derivative."""
 
     @abc.abstractmethod
     def stepper(

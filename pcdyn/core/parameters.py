@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import reprlib
 from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any, TypeVar, get_args
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.paths import leaves_by_path, path_of, select
@@ -43,23 +43,24 @@ class Domain:
         return " and ".join(limits)
 
 
-def as_floats(value: Any) -> Any:
+def as_floats(value: Any, name: str = "A parameter") -> Any:
     """Numbers as an array of JAX's default float type. None stays None.
 
     A Python float would get no gradient, and each new value of it would recompile.
     """
     if value is None:
         return None
-    try:
-        if is_traced(value):
-            return jnp.asarray(value, dtype=float)
-        numbers = np.asarray(value)
-        if numbers.dtype.kind not in "biuf":
-            raise TypeError
-        return jax.device_put(numbers.astype(jax.dtypes.canonicalize_dtype(float)))
-    except (TypeError, ValueError):
-        given = reprlib.repr(value)
-        raise InputError(f"Expected a real number or an array of them, not {given}.") from None
+    numbers, precision = as_numbers(value, name), jax.dtypes.canonicalize_dtype(float)
+    if is_traced(numbers):
+        return jnp.asarray(numbers, dtype=float)
+    return jax.device_put(np.asarray(numbers).astype(precision))
+
+
+def as_times(value: Any, name: str = "A time") -> Any:
+    """Times in NumPy's float64 unless they are traced, since float32 would move a late one."""
+    if value is None or is_traced(value):
+        return as_floats(value, name)
+    return np.array(as_numbers(value, name), float)
 
 
 def parameter(
@@ -78,6 +79,11 @@ def parameter(
     domain = Domain(at_least if above is None else above, at_most, strict=above is not None)
     options = {"kw_only": True} if kw_only else {}
     return eqx.field(converter=as_floats, default=default, metadata={"domain": domain}, **options)
+
+
+def times(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a parameter that holds the times of an input's edges."""
+    return eqx.field(converter=as_times, default=default, metadata={"domain": Domain()})
 
 
 class Component(eqx.Module):
@@ -164,11 +170,11 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
     """
     if not isinstance(values, Mapping):
         raise InputError('replace takes a dictionary of values by path, such as {"u1.mass": 0.5}.')
-    known = domains(model)
-    new = {}
+    known, present, new = domains(model), parameters(model), {}
     for pattern, value in values.items():
         for path in select(pattern, known, "parameter"):
-            new[path] = as_floats(value)
+            convert = as_times if isinstance(present[path], np.ndarray) else as_floats
+            new[path] = convert(value, path)
             if new[path] is None:
                 raise InputError(f"{path} needs a number. To unset it, build the model again.")
             _require(path, new[path], known[path])
@@ -178,7 +184,7 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
         if path not in new:
             return old
         if new[path].ndim == 0:
-            return jnp.broadcast_to(new[path], old.shape) if old.ndim else new[path]
+            return new[path].__array_namespace__().broadcast_to(new[path], old.shape)
         if old.ndim and new[path].shape != old.shape:
             raise InputError(
                 f"{path} has shape {old.shape}, but got {new[path].shape}. "

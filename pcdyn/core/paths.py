@@ -1,6 +1,6 @@
 """Dotted paths, such as "u1.mass", which name parameters, state variables and recordings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -25,6 +25,11 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
 
 def listed(patterns: Any) -> list[Any]:
     """One pattern or several, as a list."""
+    if isinstance(patterns, Mapping):
+        raise InputError(
+            f"Expected a list of paths, but got a dictionary, whose values would be ignored. "
+            f"Give the paths alone: {list(patterns)[:4]}."
+        )
     several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     return list(patterns) if several else [patterns]
 

@@ -7,9 +7,10 @@ import diffrax
 from jaxtyping import ArrayLike
 
 from pcdyn.core import continuous, stepping
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import as_input
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
+from pcdyn.core.paths import listed
 from pcdyn.core.result import Result
 
 
@@ -76,7 +77,9 @@ def simulate(
     if record is not None:
         if not isinstance(record, Iterable):
             raise InputError(f'record must list paths, such as ["*.spikes"], not {record!r}.')
-        record = (record,) if isinstance(record, str) else tuple(record)
+        record = tuple(listed(record))
+    if mode not in ("reverse", "forward"):
+        raise unknown("mode", mode, ("reverse", "forward"))
     shared: dict[str, Any] = {
         "state": None if state is None else as_state(state),
         "until": until,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import reprlib
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,12 +15,15 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, ArrayLike, Float
 
+from pcdyn.core.arrays import as_numbers
+from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
 from pcdyn.core.result import Result
 from pcdyn.core.step_loop import Plan, advance
+from pcdyn.core.undefined import undefined
 
 T = TypeVar("T")
 MAX_STEPS = 2_000_000_000
@@ -47,8 +51,12 @@ def integrate(
     dt = _step_size(dt, state)
     if engine not in ("auto", "events", "masked"):
         raise unknown("engine", engine, ("auto", "events", "masked"))
-    if not isinstance(solver, diffrax.Euler | diffrax.AbstractERK | None):
-        raise InputError("A circuit needs an explicit solver, such as diffrax.Euler() or Heun().")
+    solver = diffrax.Euler() if solver is None else solver
+    if not issubclass(type(solver), diffrax.Euler | diffrax.AbstractERK):
+        raise InputError(
+            f"A circuit cannot use {type(solver).__name__}. It needs an explicit solver: "
+            "diffrax.Euler(), or a Runge-Kutta one such as diffrax.Heun()."
+        )
     if surrogate is not None and not is_traced(surrogate):
         _positive(surrogate, "surrogate")
 
@@ -74,31 +82,34 @@ def integrate(
         stride = int(np.gcd.reduce(samples)) or steps
     else:
         stride = (1 if record else steps) if every is None else _interval(every, dt, "every")
+    inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
+    code = stamp(_use, model, inputs)
+    obstacle = None if code is None else model.needs_masks()
+    if obstacle and engine == "events":
+        raise InputError(f'{obstacle}, so it cannot run with engine="events". Leave engine out.')
     plan = Plan(
         steps=steps,
         stride=min(stride, steps),
         period=None if reset_every is None else _interval(reset_every, dt, "reset_every"),
         record=record or (),
-        masked=engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu"),
+        masked=bool(obstacle)
+        or engine == "masked"
+        or (engine == "auto" and jax.default_backend() != "cpu"),
         initial_sample=samples is not None,
     )
     rows = None if samples is None else samples // plan.stride
-    solver = solver or diffrax.Euler()
-    try:
-        recordings, end, diagnosis = _run(
-            model, model.as_inputs(inputs), state, as_floats(surrogate), rows, solver, dt, plan
-        )
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        raise InputError(
-            "An input, neuron, rule or modulator of your own cannot be compiled. Write it with "
-            "jax.numpy, using jnp.where in place of `if`."
-        ) from error
+    surrogate = as_floats(surrogate)
+    recordings, end, diagnosis = _run(model, inputs, state, surrogate, rows, solver, dt, plan, code)
     recordings, end = diagnosis.enforce((recordings, end))
     if samples is None:
         samples = np.minimum(np.arange(1, plan.rows + 1) * plan.stride, steps)
     start = state.clock if first is None and state is not None else first
     stats = {"steps": steps}
     return Result((start + samples) * dt, recordings, end, stats)
+
+
+def _use(model: AbstractSteppedModel, inputs: Any) -> Any:
+    return model.probe(), [given.probe() for given in inputs.values()]
 
 
 @eqx.filter_jit
@@ -111,6 +122,7 @@ def _run(
     solver: diffrax.AbstractSolver,
     dt: float,
     plan: Plan,
+    code: Hashable,
 ) -> Outcome:
     run = (model, inputs, state, surrogate)
     recordings, end, diagnosis = _solve(run, solver=solver, dt=dt, plan=plan)
@@ -132,7 +144,7 @@ def _steps(run: Run, *, solver: diffrax.AbstractSolver, dt: float, plan: Plan) -
         if path.endswith(".weight"):
             cause, remedy = f"The state's {path} is negative", "Give magnitudes, without a sign."
             faults.append(Fault(value < 0, cause, remedy, error=InputError))
-    faults += stepper.faults(carry, first * dt, end.clock * dt)
+    faults += stepper.faults(carry, first, end.clock)
     for path, value in [*end.variables().items(), *recordings.items()]:
         remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
         faults.append(Fault(~jnp.isfinite(value.sum()), f"{path} became NaN or infinite", remedy))
@@ -160,7 +172,12 @@ _solve = eqx.filter_custom_jvp(_steps)
 def _differentiate(primals: tuple[Run], tangents: tuple[Run], *, plan: Plan, **options: Any) -> Any:
     # Loops whose length depends on the spikes cannot be reversed.
     masked = dataclasses.replace(plan, masked=True)
-    return eqx.filter_jvp(partial(_steps, plan=masked, **options), primals, tangents)
+    outcome, slopes = eqx.filter_jvp(partial(_steps, plan=masked, **options), primals, tangents)
+    model, *_, surrogate = primals[0]
+    if surrogate is None:
+        for path in slopes[0].keys() & model.thresholded():
+            slopes[0][path] = undefined(path, outcome[0][path], tangents)
+    return outcome, slopes
 
 
 def _pick(path: str, recording: Array, rows: Array) -> Array:
@@ -175,8 +192,8 @@ def whole_steps(time: Any, dt: float, name: str) -> Any:
     """A time in steps of `dt`. Rounding it would silently change the model, so it is refused."""
     if is_traced(time):
         raise InputError(f"{name} sets the number of steps, so it cannot be traced. Pass a number.")
-    given = np.asarray(time)
-    if given.dtype.kind not in "iuf" or not np.isfinite(given).all():
+    given = np.asarray(as_numbers(time, name, "ms"))
+    if given.dtype.kind == "b" or not np.isfinite(given).all():
         raise InputError(f"{name} must be a finite number, but got {reprlib.repr(time)}.")
     with np.errstate(over="ignore"):
         exact = np.clip(given.astype(float) / dt, -(2**62), 2**62)
@@ -206,7 +223,8 @@ def _sample_steps(ts: Any, dt: float, first: int) -> np.ndarray:
 
 
 def _positive(value: Any, name: str) -> float:
-    if is_traced(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+    value = as_numbers(value, name, "ms" if name == "dt" else None)
+    if is_traced(value) or value.ndim or value.dtype.kind == "b":
         raise InputError(f"{name} must be a plain number, but got {value!r}.")
     if not 0 < value < math.inf:
         raise InputError(f"{name} must be finite and above 0, but got {value}.")

@@ -86,7 +86,7 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn new weights from features `X`, [sample, feature], and labels `y`."""
-        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])  # pyright: ignore
+        X, y = validate_data(self, _unmasked(X), _unmasked(y), dtype=[np.float64, np.float32])  # pyright: ignore
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -131,7 +131,7 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
 
     def _outputs(self, X: Any) -> Float[np.ndarray, "sample class"]:
         check_is_fitted(self, "model_")
-        X = validate_data(self, X, reset=False, dtype=[np.float64, np.float32])  # pyright: ignore
+        X = validate_data(self, _unmasked(X), reset=False, dtype=[np.float64, np.float32])  # pyright: ignore
         padded = np.pad(_scaled(X, self.mean_, self.scale_), [(0, -len(X) % _BLOCK), (0, 0)])
         blocks = padded.reshape(-1, _BLOCK, X.shape[1])
         outputs = [relax(self.model_, top=block, steps=0).bottom for block in blocks]
@@ -146,6 +146,13 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
         """The class whose one-hot value is predicted highest."""
         best = self._outputs(X).argmax(axis=1)
         return self.classes_[best]
+
+
+def _unmasked(data: Any) -> Any:
+    """scikit-learn would read the numbers under a mask."""
+    if np.ma.is_masked(data):
+        raise InputError("The data have masked entries. Drop those samples, or impute them.")
+    return data
 
 
 def _scaled(X: np.ndarray, mean: np.ndarray, scale: float) -> np.ndarray:

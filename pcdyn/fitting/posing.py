@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pcdyn.core.arrays import Unit, as_numbers
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import as_input
@@ -51,12 +52,15 @@ def pose(
 
     if isinstance(model, AbstractSteppedModel):
         # A circuit counts its steps while it is traced, so its times must be constants.
-        times = [(row.tobytes(), row.dtype.str) for row in (_numbers(x, "ts", None) for x in ts)]
+        times = [(row.tobytes(), row.dtype.str) for row in (_series(x, "ts", "ms") for x in ts)]
         inputs = [model.as_inputs(x) for x in inputs]
         if isinstance(state := options.get("state"), State) and state.dt is not None:
             options = options | {"state": dataclasses.replace(state, clock=int(state.clock))}
     else:
-        times, inputs = [_numbers(row, "ts") for row in ts], [as_input(x) for x in inputs]
+        times, inputs = (
+            [_series(row, "ts").astype(float) for row in ts],
+            [as_input(x) for x in inputs],
+        )
     return Problem(
         model=model,
         conditions=tuple(map(Condition, inputs, times)),
@@ -76,21 +80,20 @@ def _each(value: Any, several: bool, count: int, name: str) -> Sequence[Any]:
     return value if several else [value] * count
 
 
-def _numbers(value: Any, name: str, dtype: Any = float) -> np.ndarray:
-    try:
-        numbers = np.asarray(value, dtype)
-        if numbers.ndim and numbers.dtype.kind in "iuf":
-            return numbers
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"{name} must be an array of numbers, with time along an axis.")
+def _series(value: Any, name: str, unit: Unit = None, gaps: bool = False) -> np.ndarray:
+    if not (numbers := np.asarray(as_numbers(value, name, unit, gaps))).ndim:
+        raise InputError(f"{name} must be an array of numbers, with time along an axis.")
+    return numbers
 
 
 def _signals(observed: Any) -> dict[str, Any]:
     if not isinstance(observed, Mapping) or not observed:
         raise InputError('observed must name what was measured, as in {"u1.state": values}.')
     # JAX sorts a dictionary's keys, and residuals keep that order outside compiled code too.
-    return {path: _numbers(observed[path], f"The observed {path}") for path in sorted(observed)}
+    return {
+        path: _series(observed[path], f"The observed {path}", gaps=True).astype(float)
+        for path in sorted(observed)
+    }
 
 
 def _free(

@@ -128,6 +128,8 @@ class Problem:
                     "Give that shape, with an extra first axis if there are several trials."
                 )
             predicted[path] = run[path].astype(float)
+            if path.endswith(".spikes") and options.get("surrogate") is None:
+                predicted[path] = jax.lax.stop_gradient(predicted[path])
         return predicted
 
     def predict(self, z: Vector, mode: str) -> tuple[list[Signals], Bool[Array, ""]]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
 FEWEST_SAMPLES = 20
@@ -171,13 +172,11 @@ class Conditions:
 
 
 def _checked(time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> tuple[np.ndarray, ...]:
-    try:
-        time, stimulus, response = (np.asarray(x, float) for x in (time, stimulus, response))
-    except (TypeError, ValueError):
-        raise InputError(
-            "Time, stimulus and response must be arrays of numbers. "
-            "Sample an input first: jax.vmap(step)(time)."
-        ) from None
+    if callable(stimulus):
+        raise InputError("The stimulus must be an array. Sample an input: jax.vmap(step)(time).")
+    time = as_doubles(time, "Time", "s", gaps=True)
+    stimulus = as_doubles(stimulus, "The stimulus", "any", gaps=True)
+    response = as_doubles(response, "The response", "any", gaps=True)
     trials = np.atleast_2d(response)
     if (
         time.ndim != 1

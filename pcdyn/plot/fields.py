@@ -6,13 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
-from pcdyn.plot.style import axes_or_new
+from pcdyn.plot.style import axes_or_new, sample_edges
 
 
 def field(
     values: ArrayLike,
-    dt: float,
+    dt: ArrayLike,
     ax: Axes | None = None,
     *,
     contacts: ArrayLike | None = None,
@@ -23,19 +24,23 @@ def field(
 
     Args:
         values: Samples, as [time, contacts].
-        dt: The time between samples, in ms.
+        dt: Their times in ms (`run.ts`), or the time between samples from time 0.
         ax: Where to draw.
         contacts: The contacts' depths. By default, even from 0 to 1.
         limit: The magnitude at the ends of the colour scale. By default, the largest.
         label: The colour bar's label. None leaves the bar out.
     """
-    values = np.asarray(values, dtype=float)
+    values = as_doubles(values, "The field", "any", gaps=True)
     if values.ndim != 2:
         raise InputError(f"Give the field as [time, contacts], not in shape {values.shape}.")
     ax = axes_or_new(ax)
-    depths = np.linspace(0, 1, values.shape[1]) if contacts is None else np.asarray(contacts)
-    limit = float(limit or np.abs(values).max() or 1.0)
-    times = (np.arange(len(values)) + 0.5) * dt
+    depths = (
+        np.linspace(0, 1, values.shape[1])
+        if contacts is None
+        else as_doubles(contacts, "contacts", "any")
+    )
+    limit = float(limit or np.nanmax(np.abs(values)) or 1.0)
+    times = np.convolve(sample_edges(dt, len(values)), [0.5, 0.5], "valid")
     mesh = ax.pcolormesh(
         times, depths, values.T, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True
     )
@@ -49,7 +54,10 @@ def field(
 def spectrum(frequencies: ArrayLike, power: ArrayLike, ax: Axes | None = None, **line: Any) -> Axes:
     """What `analysis.power_spectrum` returns, on logarithmic axes. `line` goes to `Axes.plot`."""
     ax = axes_or_new(ax)
-    frequencies, power = np.asarray(frequencies), np.asarray(power)
+    frequencies, power = (
+        as_doubles(frequencies, "frequencies"),
+        as_doubles(power, "power", "any", gaps=True),
+    )
     ax.loglog(frequencies[frequencies > 0], power[frequencies > 0], **line)
     ax.set(xlabel="Frequency (Hz)", ylabel="Power per Hz")
     return ax

@@ -8,28 +8,49 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.errors import InputError
-from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new
+from pcdyn.core.result import Result
+from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new, sample_edges
 
 _MOST_LINES = 200
 
 
-def raster(spikes: ArrayLike, dt: float, ax: Axes | None = None, **marks: Any) -> Axes:
+def raster(
+    spikes: Result | ArrayLike,
+    dt: ArrayLike | None = None,
+    ax: Axes | None = None,
+    *,
+    population: str | None = None,
+    **marks: Any,
+) -> Axes:
     """A mark for each spike.
 
     Args:
-        spikes: Spike counts, as [time, *neurons]. Neurons are numbered in row-major order.
-        dt: The time between samples, in ms.
+        spikes: A run that recorded spikes, or counts as [time, *neurons]. Neurons are numbered in
+            row-major order.
+        dt: For counts, their times in ms (`run.ts`), or the time between samples from time 0.
         ax: Where to draw.
+        population: For a run that recorded several, the one to draw.
         **marks: Passed to `Axes.scatter`.
     """
+    if isinstance(spikes, Result):
+        if dt is not None:
+            raise InputError("A run knows its times. Leave out dt.")
+        recorded = [
+            path.removesuffix(".spikes") for path in spikes.recordings if path.endswith(".spikes")
+        ]
+        if population is None and len(recorded) != 1:
+            raise InputError(f"The run has the spikes of {recorded}. Name one as population=....")
+        spikes, dt = spikes[f"{population or recorded[0]}.spikes"], spikes.ts
     spikes = _by_unit(spikes, "spikes")
+    edges = sample_edges(dt, len(spikes))
     ax = axes_or_new(ax)
     samples, neurons = np.nonzero(spikes)
     size = np.clip(100 / spikes.shape[1], 2, 12) ** 2
     style: Any = {"s": size, "marker": "|", "linewidths": 0.9, "color": INK} | marks
-    ax.scatter((samples + 1) * dt, neurons, **style)
-    ax.set(xlim=(0, len(spikes) * dt), ylim=(-0.5, spikes.shape[1] - 0.5))
+    ax.scatter(edges[samples + 1], neurons, **style)
+    ax.set(xlim=edges[[0, -1]], ylim=(-0.5, spikes.shape[1] - 0.5))
     ax.set(xlabel="Time (ms)", ylabel="Neuron")
     ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     return ax
@@ -46,7 +67,7 @@ def weights(
         ax: Where to draw.
         labels: A legend entry for each synapse.
     """
-    seconds, values = np.asarray(ts) / 1000, _by_unit(values, "weights")
+    seconds, values = as_doubles(ts, "ts", "ms") / 1000, _by_unit(values, "weights")
     ax = axes_or_new(ax)
     if values.shape[1] > _MOST_LINES:
         low, median, high = np.percentile(values, [5, 50, 95], axis=1)
@@ -69,7 +90,7 @@ def kernels(values: ArrayLike, ax: Axes | None = None, *, columns: int | None = 
         ax: Where to draw.
         columns: Kernels in a row. By default the mosaic is about square.
     """
-    values = np.asarray(values, dtype=float)
+    values = as_doubles(values, "kernels", "any")
     if values.ndim == 4 and values.shape[-1] == 2:
         values = values[..., 0] - values[..., 1]
     if values.ndim != 3 or not values.size:
@@ -120,7 +141,7 @@ def tuning(curves: ArrayLike, ax: Axes | None = None, *, align: bool = True) -> 
 
 
 def _by_unit(values: ArrayLike, name: str) -> np.ndarray:
-    values = np.asarray(values)
-    if values.ndim == 0 or not values.size or values.dtype.kind not in "biuf":
+    values = np.asarray(as_numbers(values, name, "any"))
+    if values.ndim == 0 or not values.size:
         raise InputError(f'Give the {name} as an array of numbers, such as run["simple.spikes"].')
     return values.reshape(len(values), -1)

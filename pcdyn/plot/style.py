@@ -4,7 +4,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
+
+from pcdyn.core.arrays import as_doubles
+from pcdyn.core.errors import InputError
 
 # Okabe and Ito's palette, which readers with any colour vision can tell apart.
 BLUE, ORANGE, GREEN, PINK, SKY, AMBER = COLOURS = (
@@ -47,3 +52,13 @@ def axes_or_new(ax: Axes | None) -> Axes:
     import matplotlib.pyplot as plt  # Not at the top: reports draw without a window system.
 
     return plt.subplots(layout="constrained")[1]
+
+
+def sample_edges(dt: Any, count: int) -> Float[np.ndarray, " count+1"]:
+    """Where each of `count` samples begins and ends, from their times or their spacing."""
+    times = as_doubles(dt, "dt", "ms")
+    if times.shape not in ((), (count,)):
+        raise InputError(f"Give one dt, or a time for each of the {count} samples.")
+    if not times.ndim:
+        return np.arange(count + 1) * times
+    return np.append(max(2 * times[0] - times[1], 0) if count > 1 else 0, times)

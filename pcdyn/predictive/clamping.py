@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
@@ -180,14 +180,9 @@ def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple
 
 
 def _as_array(label: str, value: Any, shape: tuple[int, ...]) -> Any:
-    try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"{label} must be a rectangular array ({error})") from None
+    array = as_numbers(value, label, gaps=label == "bottom")
     if label == "known" and array.dtype != bool:
         raise InputError(f"known must hold True and False, not {array.dtype}.")
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{label} must hold real numbers, not {array.dtype}.")
     if shape not in (array.shape, array.shape[1:]):
         raise InputError(
             f"{label} has shape {array.shape}, but the model needs {shape} for one sample, "

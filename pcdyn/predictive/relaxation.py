@@ -98,7 +98,7 @@ def relax(
 def data_fault(finite: Array) -> Fault:
     """The fault of data that `is_finite` has rejected."""
     remedy = "Remove those samples, or mark missing values of the bottom with known=...."
-    return Fault(~finite, "The data hold NaN or infinity", remedy, error=InputError)
+    return Fault(~finite, "The data hold NaN, infinity or masked entries", remedy, error=InputError)
 
 
 @eqx.filter_jit

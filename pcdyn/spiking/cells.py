@@ -1,6 +1,7 @@
 """A population of neurons, prepared for a run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import diffrax
@@ -15,12 +16,11 @@ from pcdyn.core.in_place import Arrays
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.neurons import AbstractNeuron, Flow, PerNeuron
 
-_RESERVED = {"current", "spikes", "weight", "change", "in_flight", "refractory_until"}
 # Added to the last step of the longest run, this still fits in 32 bits.
 _LONGEST_REFRACTORY = 100_000_000
 
 
-def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Arrays, dt: float) -> Arrays:
+def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Any, dt: float) -> Any:
     """One step of ``field(flow)``. Inputs are held through it, so every stage sees one level."""
     term = diffrax.ODETerm(lambda t, flow, args: field(flow))
     span = jnp.zeros(()), jnp.full((), dt, float)
@@ -37,13 +37,8 @@ class Cells:
     """
 
     def __init__(self, neuron: AbstractNeuron, dt: float, solver: diffrax.AbstractSolver) -> None:
-        self.neuron = neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, neuron)
-        self.dt, self.solver = dt, solver
-        self.names = tuple(neuron.initial_flow())
-        if "v" not in self.names:
-            raise InputError(f'{type(neuron).__name__} needs a membrane potential named "v".')
-        for name in _RESERVED.intersection(self.names):
-            raise InputError(f'The name "{name}" is taken. Rename it in {type(neuron).__name__}.')
+        neuron, self.first = neuron.flattened()
+        self.neuron, self.dt, self.solver, self.names = neuron, dt, solver, tuple(self.first)
         self.refractory_steps = whole_steps(neuron.refractory, dt, "refractory")
         if self.refractory_steps > _LONGEST_REFRACTORY:
             raise InputError(f"refractory may be at most {_LONGEST_REFRACTORY:,} steps.")
@@ -54,7 +49,7 @@ class Cells:
 
     def at_rest(self) -> Arrays:
         """The variables that a reset of the circuit restores."""
-        values = self._full(self.neuron.initial_flow())
+        values = dict(self.first)
         if self.refractory_steps:
             values["refractory_until"] = jnp.zeros(self.neuron.size, "int32")
         return values
@@ -71,11 +66,31 @@ class Cells:
             rates = self._all(self.neuron.vector_field, flow, current)
             return rates | {name: rates[name] * x for name, x in self.exactness.items()}
 
-        flow = solver_step(self.solver, field, self.flow(values), self.dt)
+        flow = solver_step(diffrax.Euler(), field, start := self.flow(values), self.dt)
+        if not isinstance(self.solver, diffrax.Euler):
+            flow = self._refined(field, start, flow)
         flow = self._all(self.neuron.receive, flow, inbox["jump"], inbox["events"])
         if self.refractory_steps:
             flow["v"] = jnp.where(clock < values["refractory_until"], values["v"], flow["v"])
         return flow
+
+    def _refined(self, field: Callable[[Arrays], Arrays], start: Arrays, euler: Arrays) -> Arrays:
+        """A Runge-Kutta step, or Euler's for a neuron that leaps as far as its threshold is.
+
+        Its equations do not hold beyond that, and a stage in an exponential upswing would throw
+        every variable far off, in either direction.
+        """
+        excess = self.neuron.above_threshold
+        distance = -jnp.broadcast_to(excess(start), self.neuron.size)
+
+        def guarded(both: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            leapt = ~(abs(excess(both[0]) + distance) < distance)
+            safe = jax.tree.map(partial(jnp.where, leapt), start, both[0])
+            return field(safe), jnp.where(leapt, jnp.nan, 0.0)  # No weighted sum cancels NaN.
+
+        flow, mark = solver_step(self.solver, guarded, (start, jnp.zeros_like(distance)), self.dt)
+        wrecked = jnp.isnan(mark) | (excess(flow) < -2 * distance)
+        return jax.tree.map(partial(jnp.where, wrecked), euler, flow)
 
     def flow(self, values: Arrays) -> Arrays:
         """The neuron's own variables."""
@@ -102,9 +117,14 @@ class Cells:
 
     def faults(self, name: str, values: Arrays) -> list[Fault]:
         """Whether any neuron went where its steps are unstable."""
+        leaks = {} if self.exactness else self.neuron.time_constants()
+        cause = f'Steps of dt = {self.dt:g} ms are unstable for a time constant of "{name}"'
+        remedy = "Use a smaller dt, or leave out solver, since Euler steps make a leak exact."
+        faults = [Fault(self.dt >= 2 * tau, cause, remedy) for tau in leaks.values()]
         if self.limit is None:
-            return []
+            return faults
         return [
+            *faults,
             Fault(
                 values["unstable_step"] >= 0,
                 f'Population "{name}" fell below {self.limit:g} mV, where steps of '
@@ -112,7 +132,7 @@ class Cells:
                 "Set v_floor=-85, or use a smaller dt.",
                 "it reached {:.0f} mV at {:g} ms",
                 (values["unstable_v"], (values["unstable_step"] + 1) * self.dt),
-            )
+            ),
         ]
 
     def _all(self, method: Callable[..., Flow], *args: Any) -> Arrays:

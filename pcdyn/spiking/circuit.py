@@ -2,24 +2,27 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from pcdyn.core.compiling import has_own_code
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import AbstractEventInput
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.parameters import as_floats
-from pcdyn.core.paths import select
+from pcdyn.core.paths import listed, select
 from pcdyn.spiking.carry import named
 from pcdyn.spiking.masked import normalised
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Projection, Synapses
+from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.stepper import CircuitStepper
 from pcdyn.spiking.wiring import Wiring
 
@@ -56,13 +59,18 @@ class Circuit(AbstractSteppedModel):
         if not any(isinstance(part, AbstractNeuron) for part in parts.values()):
             raise InputError("A circuit needs neurons, as in Circuit(cells=Izhikevich(10)).")
 
-    def freeze(self, *names: str) -> "Circuit":
-        """A copy in which these projections, or all, do not learn. `*` is a wildcard."""
-        return self._changed({name: {"frozen": True} for name in self._projections(names)})
+    def freeze(self, *names: str | Iterable[str]) -> "Circuit":
+        """A copy in which these projections, or with no argument all, do not learn.
 
-    def without(self, *names: str) -> "Circuit":
-        """A copy that leaves out these parts. `*` is a wildcard."""
-        dropped = select(names, self.parts, "part")
+        Give names or lists of them. `*` is a wildcard.
+        """
+        known = self._projections()
+        chosen = select(chain(*map(listed, names)), known, "projection") if names else known
+        return self._changed({name: {"frozen": True} for name in chosen})
+
+    def without(self, *names: str | Iterable[str]) -> "Circuit":
+        """A copy that leaves out these parts. Give names or lists of them. `*` is a wildcard."""
+        dropped = select(chain(*map(listed, names)), self.parts, "part")
         return Circuit(**{name: part for name, part in self.parts.items() if name not in dropped})
 
     def learned(self, state: State) -> "Circuit":
@@ -130,6 +138,22 @@ class Circuit(AbstractSteppedModel):
                 )
         return checked
 
+    def probe(self) -> list[Any]:
+        return [
+            part.probe() for part in self._own(AbstractNeuron | AbstractModulator | AbstractRule)
+        ]
+
+    def needs_masks(self) -> str | None:
+        for rule in self._own(AbstractRule):
+            rule.require_elementwise()
+        for neuron in self._own(AbstractNeuron):
+            if not neuron.fires_elementwise():
+                return f"The threshold or the reset of {type(neuron).__name__} is not elementwise"
+        return None
+
+    def thresholded(self) -> list[str]:
+        return [f"{name}.spikes" for name in named(self.parts, AbstractNeuron)]
+
     def stepper(
         self, inputs: Any, dt: float, solver: Any, surrogate: Array | None, masked: bool
     ) -> CircuitStepper:
@@ -138,9 +162,13 @@ class Circuit(AbstractSteppedModel):
     def __repr__(self) -> str:
         return "\n".join(["Circuit", *(f"  {n}: {_describe(x)}" for n, x in self.parts.items())])
 
-    def _projections(self, patterns: tuple[str, ...] = ()) -> dict[str, Synapses]:
-        known = named(self.parts, Synapses)
-        return {name: known[name] for name in select(patterns or known, known, "projection")}
+    def _projections(self) -> dict[str, Synapses]:
+        return named(self.parts, Synapses)
+
+    def _own(self, kind: Any) -> list[Any]:
+        """The parts and the active rules of one kind that users wrote."""
+        parts = [x.active_rule if isinstance(x, Synapses) else x for x in self.parts.values()]
+        return [part for part in parts if isinstance(part, kind) and has_own_code(part)]
 
     def _projection(self, name: str) -> Synapses:
         return _find(self.parts, name, Synapses, "projection")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pcdyn.core.arrays import as_numbers
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError
 from pcdyn.spiking.wiring import Wiring, check_synapses
@@ -56,7 +57,9 @@ class Edges(AbstractConnectivity):
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = math.prod(source), math.prod(target)
-        sources, targets = np.asarray(self.sources), np.asarray(self.targets)
+        sources, targets = (
+            np.asarray(as_numbers(x, "Edges")) for x in (self.sources, self.targets)
+        )
         if sources.ndim != 1 or sources.shape != targets.shape:
             raise InputError(
                 f"Edges needs two lists of one length, but got shapes {sources.shape} and "
@@ -92,6 +95,8 @@ class Mask(AbstractConnectivity):
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         mask, shape = np.asarray(self.mask), (math.prod(target), math.prod(source))
+        if mask.ndim:
+            mask = np.asarray(as_numbers(self.mask, "connectivity"))
         if mask.shape != shape or mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
             raise InputError(
                 "Its connectivity must be AllToAll, Edges, Random, ReceptiveField or a Boolean "

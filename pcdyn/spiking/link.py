@@ -4,29 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.errors import InputError, returned_dict, unknown
-from pcdyn.core.faults import is_traced
+from pcdyn.core.errors import returned_dict, unknown
 from pcdyn.core.in_place import Arrays, after, apart
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.rules import AbstractRule, Changes, Scalar, Synapse, Trace
 from pcdyn.spiking.wiring import Wiring
 
 Reaction = Callable[[Synapse], Changes]
-_RESERVED = {
-    "weight",
-    "change",
-    "count",
-    "time",
-    "current",
-    "activation",
-    "jump",
-    "events",
-    "sum",
-    "moved",
-}
 
 
 class Moment(NamedTuple):
@@ -59,7 +45,6 @@ class Link:
         if synapses.tau is not None:
             taus["current"] = synapses.tau
         if (rule := synapses.active_rule) is not None:
-            _check_declarations(rule)
             taus |= {name: x.tau for name, x in (rule.pre_traces() | rule.post_traces()).items()}
             if synapses.tau is not None:
                 taus["activation"] = synapses.tau
@@ -138,22 +123,6 @@ class Link:
         assert self.rule is not None
         new, top = weight + change, self.rule.largest_weight()
         return jnp.where(new < 0, 0, jnp.where((new > top) & (change != 0), top, new))
-
-
-def _check_declarations(rule: AbstractRule) -> None:
-    kind = type(rule).__name__
-    if isinstance(rule.variables, str):
-        raise InputError(f'{kind}.variables must be a tuple: ("{rule.variables}",), with a comma.')
-    traces = [*returned_dict(rule.pre_traces).items(), *returned_dict(rule.post_traces).items()]
-    names = [*(name for name, _ in traces), *rule.variables]
-    if len(set(filter(str.isidentifier, names)) - _RESERVED) < len(names):
-        raise InputError(
-            f"The traces and variables of {kind} need distinct Python names, "
-            f"none of them among {', '.join(sorted(_RESERVED))}."
-        )
-    for name, trace in traces:
-        if not (isinstance(trace, Trace) and (is_traced(trace) or np.all(np.less(0, trace.tau)))):
-            raise InputError(f'In {kind}, "{name}" must be a Trace(tau=...), with tau above 0.')
 
 
 def scale_to(total: ArrayLike, present_sum: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -1,12 +1,14 @@
 """Modulators, which scale learning by a population's activity, and the deletion of spikes."""
 
 import abc
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pcdyn.core.counts import as_seed
+from pcdyn.core.errors import returned_dict
 from pcdyn.core.parameters import Component, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rules import Scalar
@@ -37,6 +39,11 @@ class AbstractModulator(Component):
     @abc.abstractmethod
     def multiplier(self, flow: Flow) -> Scalar:
         """The factor on weight changes."""
+
+    def probe(self) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        flow = {name: jnp.asarray(x, float) for name, x in returned_dict(self.initial_flow).items()}
+        return flow, self.vector_field(flow, jnp.zeros(())), self.multiplier(flow)
 
 
 class Surprise(AbstractModulator):

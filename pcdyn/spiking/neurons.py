@@ -2,20 +2,24 @@
 
 import abc
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.counts import as_shape
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter, parameters
+from pcdyn.spiking.elementwise import is_elementwise
 
 Flow = dict[str, Any]
 PerNeuron = Float[Array, "#neurons"]
+
+_RESERVED = {"current", "spikes", "weight", "change", "in_flight", "refractory_until"}
 
 
 class AbstractPopulation(Component):
@@ -89,6 +93,36 @@ class AbstractNeuron(AbstractPopulation):
     def stable_above(self, dt: float) -> float | None:
         """The potential below which steps of `dt` are unstable. A run that gets there fails."""
         return None
+
+    def flattened(self) -> tuple[Self, Flow]:
+        """The population and its first variables as a run holds them, along one axis."""
+        neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, self)
+        flow = returned_dict(neuron.initial_flow)
+        return neuron, {
+            n: jnp.broadcast_to(jnp.asarray(x, float), self.size) for n, x in flow.items()
+        }
+
+    def probe(self) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        neuron, flow = self.flattened()
+        if "v" not in flow:
+            raise InputError(f'{type(self).__name__} needs a membrane potential named "v".')
+        for name in _RESERVED.intersection(flow):
+            raise InputError(f'The name "{name}" is taken. Rename it in {type(self).__name__}.')
+        zeros = jnp.zeros(self.size)
+        between = neuron.vector_field(flow, zeros), neuron.receive(flow, zeros, zeros)
+        fixed = neuron.time_constants(), neuron.stable_above(1.0)
+        return flow, between, fixed, neuron.above_threshold(flow), neuron.reset(flow)
+
+    def fires_elementwise(self) -> bool:
+        """Whether the threshold and the reset can be applied to one neuron at a time."""
+
+        def fire(arrays: Any, flow: Flow) -> Any:
+            neuron = eqx.combine(arrays, self)
+            return neuron.above_threshold(flow), neuron.reset(flow)
+
+        flow = eqx.filter_eval_shape(lambda: self.flattened()[1])
+        return is_elementwise(fire, eqx.filter(self, eqx.is_array), flow)
 
 
 class Izhikevich(AbstractNeuron):
@@ -203,5 +237,9 @@ def _floored(v: PerNeuron, floor: PerNeuron | None) -> PerNeuron:
 
 def check_time(value: Any, name: str) -> None:
     """Refuse a delay or a refractory period that is not a plain, finite, non-negative number."""
-    if not isinstance(value, int | float | np.number) or not 0 <= value < math.inf:
+    if (
+        not isinstance(value, int | float | np.number)
+        or isinstance(value, np.timedelta64)
+        or not 0 <= value < math.inf
+    ):
         raise InputError(f"{name} must be a plain number of ms, at least 0, but got {value!r}.")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import is_traced
+from pcdyn.core.faults import Fault, diagnose, is_traced
 from pcdyn.core.parameters import Component, as_floats, parameter
 from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Mask
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
@@ -73,8 +73,9 @@ class Projection:
             raise unknown("synapse", self.synapse, ("current", "jump"))
         if not isinstance(self.rule, AbstractRule | None):
             raise InputError(f"rule must be a rule, such as PCL(...), not {self.rule!r}.")
-        if self.modulator is not None and self.rule is None:
-            raise InputError("A modulator scales a rule, but this projection has none. Add one.")
+        is_scaled = is_traced(self.plasticity) or self.plasticity != 1
+        if self.rule is None and (self.modulator is not None or np.any(is_scaled)):
+            raise InputError("modulator and plasticity scale a rule, but this projection has none.")
         totals = self.incoming_total, self.incoming_mean, self.outgoing_total
         if sum(total is not None for total in totals) > 1:
             raise InputError("Give only one of incoming_total, incoming_mean and outgoing_total.")
@@ -89,6 +90,10 @@ class Projection:
             recipe = Mask(recipe)
         with jax.ensure_compile_time_eval():
             wiring = recipe.wire(source.shape, target.shape, self.source == self.target, name)
+        weight = self.weight(wiring.weights.size) if callable(self.weight) else self.weight
+        weight = as_floats(weight, "weight")
+        if recipe == AllToAll() and self.source == self.target and np.ndim(weight) == 2:
+            weight = _without_diagonal(weight)
         incoming_total = self.incoming_total
         if self.incoming_mean is not None:
             with jax.ensure_compile_time_eval():
@@ -110,7 +115,7 @@ class Projection:
             frozen=False,
             wiring=wiring,
             rule=self.rule,
-            weight=_per_synapse(self.weight, wiring),
+            weight=_per_synapse(weight, wiring),
             tau=as_floats(tau),
             plasticity=as_floats(self.plasticity if self.rule else None),
             incoming_total=as_floats(incoming_total),
@@ -160,11 +165,20 @@ class Synapses(Component):
         return None if self.frozen else self.rule
 
 
+def _without_diagonal(weight: Float[Array, "cells cells"]) -> Float[Array, "cells cells"]:
+    dropped = Fault(
+        (jnp if is_traced(weight) else np).diagonal(weight) != 0,
+        "The weight matrix has a diagonal, but no neuron connects to itself",
+        "Keep it with connectivity=AllToAll(self_connections=True), or set it to 0.",
+        error=InputError,
+    )
+    return diagnose([dropped]).enforce(weight)
+
+
 def _per_synapse(weight: Any, wiring: Wiring) -> Float[Array, " weights"]:
     count, dense = wiring.weights.size, (wiring.n_targets, wiring.n_sources)
     if wiring.kernels is not None:
         dense = (wiring.width, *(wiring.kernel_shape or ()))
-    weight = as_floats(weight(count) if callable(weight) else weight)
     if weight is None or weight.shape not in ((), (count,), dense):
         raise InputError(
             f"Its weight must be one number, {count} values, or an array of shape {dense}, "

@@ -1,15 +1,32 @@
 """Plasticity rules: what one synapse does at a presynaptic and at a postsynaptic spike."""
 
 from types import SimpleNamespace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, parameter, require_scalars
+from pcdyn.spiking.elementwise import is_elementwise
 
 Scalar = Float[Array, ""]
 Changes = dict[str, ArrayLike]
+
+_RESERVED = {
+    "weight",
+    "change",
+    "count",
+    "time",
+    "current",
+    "activation",
+    "jump",
+    "events",
+    "sum",
+    "moved",
+}
 
 
 class Trace(NamedTuple):
@@ -67,6 +84,28 @@ class AbstractRule(Component):
     def largest_weight(self) -> ArrayLike:
         """Weights are clipped to lie between 0 and this."""
         return jnp.inf
+
+    def probe(self) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        _check_declarations(self)
+        reactions = self._react(self._seen(jnp.zeros(1)))
+        return reactions, self.pre_traces(), self.post_traces()
+
+    def require_elementwise(self) -> None:
+        """Refuse a rule whose result would depend on how synapses are stored."""
+        if not is_elementwise(self._react, self._seen(np.zeros(1, "float32"))):
+            raise InputError(
+                f"{type(self).__name__} is not elementwise: a rule sees one synapse at a time, so "
+                "it cannot sum, index or draw over synapses, nor read an array with an entry for "
+                "each. Keep such values in its variables, and normalise with incoming_total."
+            )
+
+    def _seen(self, value: Any) -> dict[str, Any]:
+        names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
+        return dict.fromkeys(names, value) | {"time": value[0]}
+
+    def _react(self, seen: dict[str, Any]) -> Any:
+        return self.on_pre(Synapse(**seen)), self.on_post(Synapse(**seen)), self.largest_weight()
 
 
 class PCL(AbstractRule):
@@ -137,3 +176,19 @@ class STDP(AbstractRule):
 
     def largest_weight(self) -> ArrayLike:
         return self.w_max
+
+
+def _check_declarations(rule: AbstractRule) -> None:
+    kind = type(rule).__name__
+    if isinstance(rule.variables, str):
+        raise InputError(f'{kind}.variables must be a tuple: ("{rule.variables}",), with a comma.')
+    traces = [*returned_dict(rule.pre_traces).items(), *returned_dict(rule.post_traces).items()]
+    names = [*(name for name, _ in traces), *rule.variables]
+    if len(set(filter(str.isidentifier, names)) - _RESERVED) < len(names):
+        raise InputError(
+            f"The traces and variables of {kind} need distinct Python names, "
+            f"none of them among {', '.join(sorted(_RESERVED))}."
+        )
+    for name, trace in traces:
+        if not (isinstance(trace, Trace) and (is_traced(trace) or np.all(np.less(0, trace.tau)))):
+            raise InputError(f'In {kind}, "{name}" must be a Trace(tau=...), with tau above 0.')

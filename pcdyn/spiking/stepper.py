@@ -167,10 +167,10 @@ class CircuitStepper(CircuitVariables):
         changed = self.engine.when(due, at_rest, changing | {HISTORY: carry[HISTORY]})
         return {name: carry[name] | changed[name] for name in carry}
 
-    def faults(self, carry: Carry, start: Array, end: Array) -> list[Fault]:
+    def faults(self, carry: Carry, first: Array, last: Array) -> list[Fault]:
         faults = []
         for given in self.inputs.values():
-            faults += given.sampling_faults(start, end, self.dt)
+            faults += given.sampling_faults(first, last, self.dt)
         for name, cells in self.cells.items():
             faults += cells.faults(name, carry[name])
         return faults

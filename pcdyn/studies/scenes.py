@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import gaussian_filter
 
 import pcdyn as pc
+from pcdyn.core.arrays import as_doubles
 from pcdyn.studies.stimuli import Seed
 
 Frames = Float[np.ndarray, "sequences height width"]
@@ -155,7 +156,7 @@ def drifting_gratings(
         amplitude: Of the sinusoid in log intensity.
         seed: Draws the directions, the phases and the noise.
     """
-    angles = np.ravel(np.asarray(angles, dtype=float))[:, None, None]
+    angles = np.ravel(as_doubles(angles, "angles"))[:, None, None]
     camera.check(len(angles))
     if not (np.isfinite(angles).all() and 0 < period < math.inf and 0 <= amplitude < math.inf):
         raise pc.InputError("Gratings need finite angles, a period above 0 and an amplitude.")

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 import pcdyn as pc
+from pcdyn.core.arrays import as_doubles
 
 Seed = int | Sequence[int]
 _MOST_EVENTS = 500_000_000
@@ -46,7 +47,7 @@ def drifting_bars(
         dt: Events fall at the start of steps of this many ms.
         quiet_end: Leave out the events in this many ms at the end of each sequence.
     """
-    angles = np.ravel(np.asarray(angles, dtype=float))[:, None]
+    angles = np.ravel(as_doubles(angles, "angles"))[:, None]
     sizes = np.array([*sensor, width, speed, duration, dt, 1 if length is None else length])
     if not (np.isfinite(angles).all() and (sizes > 0).all() and min(burst, noise_hz) >= 0):
         raise pc.InputError("Bars need finite angles, sizes and times above 0, and rates from 0.")

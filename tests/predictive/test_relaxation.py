@@ -275,7 +275,7 @@ def test_new_values_do_not_recompile(compilations):
         ({"top": np.zeros((3, 6))}, "bottom has 4, top has 3"),
         ({"bottom": np.zeros((0, 6)), "top": None}, "at least one"),
         ({"bottom": np.full((4, 6), np.nan)}, "NaN"),
-        ({"bottom": ["a"] * 6}, "real numbers"),
+        ({"bottom": ["a"] * 6}, "real number"),
         ({"known": np.ones(6)}, "True and False"),
         ({"start": {"u11": np.zeros(6)}}, "Did you mean 'u1'"),
         ({"steps": 3, "duration": 1.0}, "only one"),

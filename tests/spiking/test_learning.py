@@ -76,7 +76,8 @@ def test_spike_counts_have_no_gradient_without_a_surrogate():
         run = pc.simulate(cell, current, until=50.0, dt=0.5, record="*.spikes", surrogate=surrogate)
         return run["cell.spikes"].sum(), run
 
-    assert jax.grad(count, has_aux=True)(2.0, None)[0] == 0
+    with pytest.raises(pc.InputError, match="surrogate="):
+        jax.grad(count, has_aux=True)(2.0, None)
     # Below threshold, the surrogate's gradient has a closed form.
     v = 18 * (1 - np.exp(-np.arange(1, 101) * 0.5 / 18))
     expected = (v / 3 / (2 * (1 + (10 - 0.5 * v) / 3) ** 2)).sum()

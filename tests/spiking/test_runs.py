@@ -168,7 +168,7 @@ def test_one_bad_weight_among_many_is_found_when_the_run_starts(bad):
 
 def test_a_stimulus_is_never_skipped_in_silence():
     cell = pc.Circuit(cell=pc.LIF(1))
-    with pytest.raises(pc.SimulationError, match="shorter than one step"):
+    with pytest.raises(pc.SimulationError, match="twice in one step"):
         pc.simulate(cell, pc.Step(1.0, 1.1), until=5.0, dt=0.5)
     with pytest.raises(pc.InputError, match="not a whole number of steps"):
         pc.simulate(cell, pc.Pulses([1.0], width=0.1), until=5.0, dt=0.5)
