@@ -1,6 +1,6 @@
 """Small motions about an equilibrium: poles, damping ratios and the frequency response."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float, PyTree
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium, input_level
 from pcdyn.core.continuous.flat import flatten, starting_flow
 from pcdyn.core.errors import InputError
@@ -73,7 +74,8 @@ def modes(
             "modes cannot be traced, since what it returns depends on the values. "
             "Under jit or grad, use damping_ratios or frequency_response."
         )
-    jacobian, flow, diagnosis = _jacobian(_checked(model), input_level(inputs, state), state)
+    level = input_level(inputs, state)
+    jacobian, flow, diagnosis = _jacobian(model, level, state, _stamp(model, level))
     jacobian = np.asarray(diagnosis.enforce(jacobian))
     poles = np.sort_complex(np.linalg.eigvals(jacobian.astype(float)))[::-1]
     point = state or State(flow)
@@ -121,17 +123,19 @@ def frequency_response(
     patterns = tuple(listed(record))
     level = input_level(inputs, state)
     response, diagnosis = _response(
-        _checked(model), frequencies, level, state, as_floats(direction), patterns
+        model, frequencies, level, state, as_floats(direction), patterns, _stamp(model, level)
     )
     return diagnosis.enforce(response)
 
 
-def _checked(model: Any) -> Any:
+def _stamp(model: Any, level: Array) -> Hashable:
     if not isinstance(model, AbstractModel | AbstractNeuron):
         raise InputError(
             f"Cannot linearise a {type(model).__name__}. Give a Hierarchy, or one population."
         )
-    return model
+    if isinstance(model, AbstractNeuron):
+        return stamp(type(model).probe, model)
+    return stamp(type(model).probe, model, level)
 
 
 def _linearise(model: Any, level: Array, state: State | None) -> tuple[Any, Array, list[Fault]]:
@@ -154,7 +158,9 @@ def _linearise(model: Any, level: Array, state: State | None) -> tuple[Any, Arra
 
 
 @eqx.filter_jit
-def _jacobian(model: Any, level: Array, state: State | None) -> tuple[Array, Any, Diagnosis]:
+def _jacobian(
+    model: Any, level: Array, state: State | None, code: Hashable
+) -> tuple[Array, Any, Diagnosis]:
     flow, jacobian, faults = _linearise(model, level, state)
     return jacobian, flow, diagnose(faults)
 
@@ -179,7 +185,13 @@ def _oscillators(
 
 @eqx.filter_jit
 def _response(
-    model: Any, frequencies: Array, level: Array, state: State | None, direction: Array, record: Any
+    model: Any,
+    frequencies: Array,
+    level: Array,
+    state: State | None,
+    direction: Array,
+    record: Any,
+    code: Hashable,
 ) -> tuple[dict[str, Array], Diagnosis]:
     if not (fits(direction.shape, level.shape) or level.ndim == 0):
         raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")

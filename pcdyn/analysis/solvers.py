@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import ArrayLike
 
 from pcdyn.core.arrays import as_doubles
-from pcdyn.core.continuous.solvers import evaluations_per_step
+from pcdyn.core.continuous.stiff import LinearlyImplicit
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.core.paths import leaves_by_path
@@ -63,7 +63,8 @@ def compare_solvers(
     Returns:
         A row for each run, with its `solver`, `rtol` or `dt`, `error`, warm `seconds` and `steps`.
         A hierarchy's error is the largest in any variable at any sample, and its rows count
-        `evaluations` of the vector field. A circuit's is the mean shift of a spike in ms, matching
+        `evaluations` of the vector field (NaN for an implicit solver, whose iterations vary). A
+        circuit's is the mean shift of a spike in ms, matching
         each neuron's spikes in order, and its rows count `unmatched_spikes`. A run that failed
         has no error, and the message under `failure`.
     """
@@ -120,12 +121,11 @@ def _continuous_rows(
     ts = jax.device_put(np.linspace(0, until, 501))
     truth = _fine_run(model, inputs, ts) if exact is None else exact(np.asarray(ts, float))
 
-    def score(run: Callable[..., Result], solver: Any, result: Result) -> dict[str, Any]:
+    def score(solver: Any, result: Result) -> dict[str, Any]:
         errors = [np.abs(np.asarray(result[path], float) - x).max() for path, x in truth.items()]
         steps = int(result.stats["steps"])
-        each = evaluations_per_step(solver, bool(result.stats["stiff"]), ts.dtype)
-        evaluations = _count_evaluations(model, run) if each is None else each * steps
-        return {"error": max(errors), "steps": steps, "evaluations": evaluations}
+        each = _evaluations_per_step(solver, bool(result.stats["stiff"]))
+        return {"error": max(errors), "steps": steps, "evaluations": each * steps}
 
     for name, solver in solvers.items():
         adapts = solver is None or isinstance(solver, diffrax.AbstractAdaptiveSolver)
@@ -133,7 +133,7 @@ def _continuous_rows(
         for value in settings[knob]:
             options: dict[str, Any] = {knob: value, "solver": solver, "max_steps": max_steps}
             run = functools.partial(simulate, inputs=inputs, ts=ts, record=list(truth), **options)
-            row = _measure(functools.partial(run, model), functools.partial(score, run, solver))
+            row = _measure(functools.partial(run, model), functools.partial(score, solver))
             yield {"solver": name, knob: value, **row}
 
 
@@ -147,31 +147,15 @@ def _fine_run(model: AbstractModel, inputs: Any, ts: ArrayLike) -> dict[str, np.
         return {path: np.asarray(run[path]) for path in variables or run.recordings}
 
 
-class _Counted(AbstractModel):
-    """A model that reports each evaluation of its vector field."""
-
-    model: AbstractModel
-
-    def initial_flow(self) -> Any:
-        return self.model.initial_flow()
-
-    def vector_field(self, flow: Any, drive: Any) -> Any:
-        jax.debug.callback(_evaluations.append, 1)
-        return self.model.vector_field(flow, drive)
-
-    def observables(self, flow: Any, drive: Any) -> Any:
-        return self.model.observables(flow, drive)
-
-
-_evaluations: list[int] = []
-
-
-def _count_evaluations(model: AbstractModel, run: Callable[..., Result]) -> int:
-    """For implicit solvers, whose iterations vary. A Jacobian counts as one evaluation."""
-    _evaluations.clear()
-    run(_Counted(model))
-    jax.effects_barrier()
-    return len(_evaluations)
+def _evaluations_per_step(solver: Any, stiff: bool) -> float:
+    """A Jacobian counts as one."""
+    if stiff:
+        return 1 + LinearlyImplicit().order(None) ** 2
+    if isinstance(solver := solver or diffrax.Tsit5(), diffrax.AbstractWrappedSolver):
+        return math.nan
+    if isinstance(solver, diffrax.AbstractERK):
+        return solver.tableau.num_stages - solver.tableau.fsal  # pyright: ignore[reportAttributeAccessIssue]
+    return 1 if isinstance(solver, diffrax.Euler) else math.nan
 
 
 def _spiking_rows(

@@ -18,7 +18,7 @@ from pcdyn.core.counts import as_seed, as_size
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
-from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, require_resolved
+from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, has_passed, require_resolved
 from pcdyn.core.native import native
 from pcdyn.core.parameters import parameter
 
@@ -213,10 +213,14 @@ class Pulses(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
+        return self.between_edges(t, NEVER)
+
+    def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
         onsets, width, t = lax.stop_gradient((self.onsets, self.width, t))
+        count = len(onsets.whole)
         # All pulses have one width, so those that are on lie together in the list.
-        ended = _count(len(onsets.whole), lambda k: onsets.times(k) + width <= t)
-        begun = _count(len(onsets.whole), lambda k: onsets.times(k) <= t)
+        ended = _count(count, lambda k: has_passed(onsets.times(k) + width, count + k, t, edge))
+        begun = _count(count, lambda k: has_passed(onsets.times(k), k, t, edge))
         if onsets.size == 1:
             return self.amplitude * (begun > ended)
         mark = lambda k, on: on.at[onsets.channels[k]].set(True)  # noqa: E731

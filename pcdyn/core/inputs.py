@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, as_floats, as_times, parameter, times
@@ -20,7 +21,7 @@ NEVER = np.iinfo(np.int32).max
 """A step, or a time in ms, that no run reaches."""
 
 # The share by which rounding may change the time between two edges.
-_MOST_BLUR = 0.005
+MOST_BLUR = 0.005
 
 
 class AbstractInput(Component):
@@ -41,6 +42,20 @@ class AbstractInput(Component):
     def max_step(self) -> ArrayLike | None:
         """The longest solver step that cannot miss a feature between edges, if there is one."""
         return None
+
+    def longest_step(self, duration: Float[Array, ""], samples: int) -> Float[Array, ""]:
+        """A bound on an adaptive step. An input that declares nothing may hide any feature."""
+        if self.max_step is not None:
+            return jnp.asarray(self.max_step, duration.dtype)
+        is_known = self.is_stepwise or (self.edges().size and not isinstance(self, Function))
+        return jnp.full_like(duration, jnp.inf) if is_known else duration / max(1000, samples)
+
+    def between_edges(self, t: Float[Array, ""], edge: Int[Array, ""]) -> Any:
+        """The value at `t` if, of the edges at that very time, only those up to `edge` have passed.
+
+        This gives tied edges a derivative each.
+        """
+        return self(t)
 
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
@@ -121,7 +136,15 @@ class Step(AbstractInput):
             raise InputError(f"A Step ends (off={self.off}) before it starts (on={self.on}).")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        active = t >= self.on if self.off is None else (t >= self.on) & (t < self.off)
+        return self.between_edges(t, NEVER)
+
+    def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
+        def passed(times: Array, first: int) -> Array:
+            return has_passed(times, first + np.arange(times.size).reshape(times.shape), t, edge)
+
+        active = passed(self.on, 0)
+        if self.off is not None:
+            active &= ~passed(self.off, self.on.size)
         return self.baseline + jnp.where(active, self.amplitude, 0)
 
     def edges(self) -> Float[Array, " edges"]:
@@ -179,7 +202,8 @@ class Sampled(AbstractInput):
         return (1 - share) * self.values[before] + share * self.values[before + 1]
 
     def edges(self) -> Float[Array, " samples"]:
-        return jnp.where(self._is_edge(), self.ts, jnp.inf)
+        # Equal samples have different derivatives.
+        return jnp.where(self._is_edge() | is_differentiated(self.values), self.ts, jnp.inf)
 
     def stretches(self) -> tuple[Array, Array]:
         is_edge = self._is_edge()
@@ -223,7 +247,7 @@ class Function(AbstractInput):
 
     function: Callable[[Float[Array, ""]], Any]
     jumps: Float[Array, " edges"] = times()
-    longest_step: Float[Array, ""] | None = parameter(above=0)
+    briefest: Float[Array, ""] | None = parameter(above=0)
 
     def __init__(
         self,
@@ -236,7 +260,7 @@ class Function(AbstractInput):
         is_pytree = not jax.tree_util.all_leaves([function])
         self.function = function if is_pytree else jax.tree_util.Partial(function)
         self.jumps = as_times(edges, "edges")
-        self.longest_step = as_floats(max_step, "max_step")
+        self.briefest = as_floats(max_step, "max_step")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
         return jnp.asarray(self.function(t), dtype=float)
@@ -246,7 +270,7 @@ class Function(AbstractInput):
 
     @property
     def max_step(self) -> ArrayLike | None:
-        return self.longest_step
+        return self.briefest
 
     def check_clock(self) -> None:
         if not is_traced(self.jumps):
@@ -276,12 +300,17 @@ def as_input(value: Any) -> AbstractInput:
     return Constant(as_floats(0.0 if value is None else value, "The input"))
 
 
+def has_passed(times: Any, numbers: Any, t: Any, edge: Any) -> Bool[Array, "..."]:
+    """Whether the edges with these times and numbers have passed, as `between_edges` means it."""
+    return jnp.less(times, t) | (jnp.equal(times, t) & (numbers <= edge))
+
+
 def require_resolved(starts: Any, ends: Any, importance: Any = 1.0) -> None:
     """Refuse stretches of time whose lengths JAX's precision would change visibly."""
     precision = np.dtype(jax.dtypes.canonicalize_dtype(float))
     starts, ends = np.broadcast_arrays(np.asarray(starts, float), np.asarray(ends, float))
     length, rounded = ends - starts, ends.astype(precision).astype(float) - starts.astype(precision)
-    moved = importance * abs(rounded - length) > _MOST_BLUR * length
+    moved = importance * abs(rounded - length) > MOST_BLUR * length
     if (moved := moved | ((rounded == 0) & (length > 0))).any():
         raise InputError(
             f"The input has edges {length[moved][0]:g} apart at t = {starts[moved][0]:g}, which a "

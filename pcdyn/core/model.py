@@ -87,6 +87,26 @@ class AbstractModel(Component):
         return flow, self.vector_field(flow, drive), self.observables(flow, drive)
 
 
+class AbstractDampedModel(AbstractModel):
+    """A model of positions and velocities, whose friction can be stepped implicitly at any width."""
+
+    @abc.abstractmethod
+    def positions(self) -> PyTree[Array]:
+        """The flow with 1 for each variable that a velocity moves, and 0 for the others."""
+
+    @abc.abstractmethod
+    def coasting(self, flow: PyTree[Array]) -> PyTree[Array]:
+        """The time derivative under friction and no force. It is linear in `flow`."""
+
+    @abc.abstractmethod
+    def coast(self, flow: PyTree[Array], dt: Float[Array, ""]) -> PyTree[Array]:
+        """One implicit Euler step of `coasting`."""
+
+    @abc.abstractmethod
+    def fastest_decay(self) -> Float[Array, ""]:
+        """The highest rate at which friction slows a variable."""
+
+
 class AbstractStepper(abc.ABC):
     """A stepped model, prepared for one run. Its `carry` is the state in its working layout."""
 

@@ -1,12 +1,14 @@
 """The one entry point that runs every model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import diffrax
 from jaxtyping import ArrayLike
 
-from pcdyn.core import continuous, stepping
+from pcdyn.core import stepping
+from pcdyn.core.continuous import run as continuous
+from pcdyn.core.continuous.method import Method
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import as_input
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
@@ -26,6 +28,8 @@ def simulate(
     state: State | None = None,
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
+    stepsize_controller: diffrax.AbstractStepSizeController | None = None,
+    adjoint: diffrax.AbstractAdjoint | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     max_steps: int | None = None,
@@ -48,7 +52,12 @@ def simulate(
             records its main observables and a circuit records nothing.
         state: The state of an earlier run, to continue from.
         dt: A fixed step. Circuits need one (in ms); hierarchies adapt theirs by default.
-        solver: Any diffrax solver. Circuits take explicit ones, and default to Euler.
+        solver: A diffrax solver. Hierarchies default to Tsit5, with implicit steps for tiny
+            masses. Circuits take explicit ones, and default to Euler.
+        stepsize_controller: Hierarchies: a diffrax controller, in place of `rtol` and `atol`. Its
+            steps still end on the input's edges. If it is adaptive, `dt` is its first step.
+        adjoint: Hierarchies: diffrax's `RecursiveCheckpointAdjoint`, `ForwardMode` or
+            `DirectAdjoint`, in place of `mode`.
         rtol: Hierarchies: the relative tolerance. The default suits JAX's precision.
         atol: Hierarchies: the absolute tolerance.
         max_steps: Hierarchies: the most solver steps to allow.
@@ -80,35 +89,26 @@ def simulate(
         record = tuple(listed(record))
     if mode not in ("reverse", "forward"):
         raise unknown("mode", mode, ("reverse", "forward"))
-    shared: dict[str, Any] = {
-        "state": None if state is None else as_state(state),
-        "until": until,
-        "duration": duration,
-        "ts": ts,
-        "every": every,
-        "record": record,
-        "dt": dt,
-        "solver": solver,
-    }
+    state = None if state is None else as_state(state)
+    times: dict[str, Any] = {"ts": ts, "until": until, "duration": duration, "every": every}
+    limits = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
+    spiking: dict[str, Any] = {"reset_every": reset_every, "surrogate": surrogate}
 
     if isinstance(model, AbstractSteppedModel):
-        _refuse("hierarchies", {"rtol": rtol, "atol": atol, "max_steps": max_steps})
-        return stepping.integrate(
-            model, inputs, **shared, reset_every=reset_every, surrogate=surrogate, engine=engine
-        )
+        _refuse("hierarchies", stepsize_controller=stepsize_controller, adjoint=adjoint, **limits)
+        spiking |= {"dt": dt, "solver": solver, "engine": engine}
+        return stepping.integrate(model, inputs, state=state, record=record, **times, **spiking)
     if isinstance(model, AbstractModel):
-        chosen = None if engine == "auto" else engine
-        _refuse("circuits", {"reset_every": reset_every, "surrogate": surrogate, "engine": chosen})
-        return continuous.integrate(
-            model, as_input(inputs), **shared, rtol=rtol, atol=atol, max_steps=max_steps, mode=mode
-        )
+        _refuse("circuits", engine=None if engine == "auto" else engine, **spiking)
+        method = Method.of(model, solver, stepsize_controller, adjoint, mode, dt=dt, **limits)
+        return continuous.integrate(model, as_input(inputs), method, state, record, **times)
     raise InputError(
         f"Cannot simulate a {type(model).__name__}. Put layers in a Hierarchy, and neurons in a "
         "Circuit."
     )
 
 
-def _refuse(family: str, options: Mapping[str, Any]) -> None:
+def _refuse(family: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None:
             raise InputError(f"{name} applies only to {family}. Leave it out.")

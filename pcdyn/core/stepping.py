@@ -17,13 +17,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.compiling import stamp
+from pcdyn.core.derivatives import undefined
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
 from pcdyn.core.result import Result
 from pcdyn.core.step_loop import Plan, advance
-from pcdyn.core.undefined import undefined
 
 T = TypeVar("T")
 MAX_STEPS = 2_000_000_000

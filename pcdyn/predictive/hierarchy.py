@@ -2,8 +2,8 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.equilibrium import equilibrium, input_level
 from pcdyn.core.continuous.flat import starting_flow
-from pcdyn.core.continuous.stiffness import AbstractDampedModel
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
-from pcdyn.core.model import State
+from pcdyn.core.model import AbstractDampedModel, State
 from pcdyn.core.parameters import Domain, as_floats
-from pcdyn.predictive.curvature import States, curvature
 from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Units, fits
 
 Flow = Mapping[str, Motion]
+States = Mapping[str, Units]
 
 
 class Hierarchy(AbstractDampedModel):
@@ -95,22 +95,34 @@ class Hierarchy(AbstractDampedModel):
         seen["total_energy"] = seen["free_energy"] + kinetic
         return seen
 
-    def fastest_decay(self) -> Float[Array, ""]:
-        return jnp.array([layer.decay_rate().max() for layer in self.parts.values()]).max()
+    def positions(self) -> Flow:
+        return self._each(lambda _, x: x._replace(state=x.state + (x.velocity is not None)))
+
+    def coasting(self, flow: Flow) -> Flow:
+        return self._without_force(flow, lambda layer, *point: layer.vector_field(*point))
 
     def coast(self, flow: Flow, dt: Float[Array, ""]) -> Flow:
-        return OrderedDict(
-            (name, layer.coast(flow[name], dt)) for name, layer in self.parts.items()
-        )
+        return self._without_force(flow, lambda layer, *point: layer.step(*point, dt))
 
-    def massless(self) -> "Hierarchy":
-        """The twin of this model that keeps its friction and has no mass."""
-        return Hierarchy(
-            **{
-                name: Massless(layer.friction, layer.sigma, layer.size, layer.predict)
-                for name, layer in self.parts.items()
-            }
+    def fastest_decay(self) -> Float[Array, ""]:
+        slopes = self.coasting(
+            self._each(lambda _, x: jax.tree.map(jnp.ones_like, x)._replace(state=x.state))
         )
+        return jnp.array(
+            [0.0, *(-x.velocity.min() for x in slopes.values() if x.velocity is not None)]
+        ).max()
+
+    def massless(self) -> Self:
+        """The twin of this model that keeps its friction and has no mass."""
+        layers = self.parts.copy()
+        for name, layer in self.parts.items():
+            if type(layer) is Massive:
+                layers[name] = Massless(layer.friction, layer.sigma, layer.size, layer.predict)
+            elif layer.at_rest(jnp.zeros(layer.size)).velocity is not None:
+                raise InputError(
+                    f"{name} is a {type(layer).__name__}, whose twin is not known. Build it."
+                )
+        return eqx.tree_at(lambda model: model.parts, self, layers)
 
     def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Units]:
         """The local ζ = γ / (2 √(m k)) of each massive layer's units, where k = ∂²F/∂u².
@@ -121,7 +133,9 @@ class Hierarchy(AbstractDampedModel):
             inputs: The constant input at whose equilibrium k is taken.
             state: Take k at this state instead. `inputs` may then vary in time.
         """
-        critical, diagnosis = _critical_friction(self, input_level(inputs, state), state)
+        critical, diagnosis = _critical_friction(
+            self, level := input_level(inputs, state), state, stamp(type(self).probe, self, level)
+        )
         return {
             name: self.parts[name].friction / jnp.where(self.parts[name].friction > 0, friction, 1)
             for name, friction in diagnosis.enforce(critical).items()
@@ -133,7 +147,7 @@ class Hierarchy(AbstractDampedModel):
         inputs: Any = 0.0,
         *,
         state: State | None = None,
-    ) -> "Hierarchy":
+    ) -> Self:
         """A copy with the same masses, and the frictions that give the local damping ratio `zeta`.
 
         Args:
@@ -141,7 +155,9 @@ class Hierarchy(AbstractDampedModel):
             inputs: As for `damping_ratios`.
             state: As for `damping_ratios`.
         """
-        critical, diagnosis = _critical_friction(self, input_level(inputs, state), state)
+        critical, diagnosis = _critical_friction(
+            self, level := input_level(inputs, state), state, stamp(type(self).probe, self, level)
+        )
         if not critical:
             raise InputError("Only a Massive layer has a damping ratio, and this model has none.")
         critical = diagnosis.enforce(critical)
@@ -153,11 +169,25 @@ class Hierarchy(AbstractDampedModel):
                 raise unknown("massive layer", name, critical)
             friction = _as_ratio(ratio, layers[name].size) * critical[name]
             layers[name] = eqx.tree_at(lambda layer: layer.friction, layers[name], friction)
-        return Hierarchy(**layers)
+        return eqx.tree_at(lambda model: model.parts, self, layers)
 
     def __repr__(self) -> str:
         layers = "".join(f"    {name}={layer!r},\n" for name, layer in self.parts.items())
         return f"Hierarchy(\n{layers})"
+
+    def _each(self, change: Callable[[AbstractLayer, Motion], Motion]) -> Flow:
+        return OrderedDict((n, change(self.parts[n], x)) for n, x in self.initial_flow().items())
+
+    def _without_force(self, flow: Flow, move: Callable[..., Motion]) -> Flow:
+        """``move(layer, motion, force)`` for no force, linearised about rest."""
+
+        def moved(flow: Flow) -> Flow:
+            parts = self.parts.items()
+            return OrderedDict(
+                (n, move(layer, flow[n], jnp.zeros(layer.size))) for n, layer in parts
+            )
+
+        return jax.jvp(moved, (self.initial_flow(),), (flow,))[1]
 
     def _compared(self, name: str, states: States, drive: ArrayLike) -> tuple[Array, Array]:
         """The level below a layer, and the layer's prediction of it."""
@@ -175,23 +205,42 @@ class Hierarchy(AbstractDampedModel):
 
 @eqx.filter_jit
 def _critical_friction(
-    model: Hierarchy, level: Array, state: State | None
+    model: Hierarchy, level: Array, state: State | None, code: Hashable
 ) -> tuple[OrderedDict[str, Units], Diagnosis]:
     """2 √(m k) for each massive layer."""
     flow, faults, critical = starting_flow(model, state), [], OrderedDict()
     # With elementwise predictions F is quadratic, so k is the same everywhere.
-    if state is None and not all(layer.is_elementwise for layer in model.parts.values()):
+    is_linear = code is None and all(layer.is_elementwise for layer in model.parts.values())
+    if state is None and not is_linear:
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)
     for name, layer in model.parts.items():
         if isinstance(layer, Massive):
-            k = curvature(
-                lambda u: model.forces(u, level), _states(flow), name, not layer.is_elementwise
-            )
+
+            def restoring(u: Units, name: str = name, layer: Massive = layer) -> Units:
+                slopes = model.vector_field(OrderedDict(flow, **{name: layer.at_rest(u)}), level)
+                return -layer.mass * slopes[name].velocity
+
+            k = curvature(restoring, flow[name].state, code is not None or not layer.is_elementwise)
             critical[name] = 2 * jnp.sqrt(layer.mass * k)
             cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
             faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))
     return critical, diagnose(faults)
+
+
+def curvature(restoring: Callable[[Units], Units], state: Units, coupled: bool) -> Units:
+    """k = ∂²F/∂u² for each unit of a layer, without forming the Hessian.
+
+    One product with it serves all units, unless they are `coupled` by what they predict.
+    """
+    _, multiply = jax.linearize(restoring, state)
+    if not coupled:
+        return multiply(jnp.ones_like(state))
+
+    def along(unit: Array) -> Array:
+        return multiply(jax.nn.one_hot(unit, state.size).reshape(state.shape)).ravel()[unit]
+
+    return jax.lax.map(along, jnp.arange(state.size), batch_size=64).reshape(state.shape)
 
 
 def _as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:

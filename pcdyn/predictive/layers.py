@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -33,7 +33,11 @@ def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 class AbstractLayer(Component):
-    """One level of a hierarchy, and its term of the free energy."""
+    """One level of a hierarchy: its term of the free energy, and how it moves under a force.
+
+    Subclass it, or `Massive` or `Massless`, to add your own. Every way of running a hierarchy
+    derives from `prediction`, `energy` and `vector_field`, which acts on each unit on its own.
+    """
 
     friction: eqx.AbstractVar[Float[Array, "*#units"]]
     sigma: eqx.AbstractVar[Float[Array, "*#below"]]
@@ -45,8 +49,8 @@ class AbstractLayer(Component):
         return state if self.predict is None else self.predict(state)
 
     def error(self, below: Below, prediction: Below) -> Below:
-        """ε: the prediction error, weighted by its precision."""
-        return (below - prediction) / self.sigma**2
+        """ε = −∂F/∂g: the prediction error, weighted by its precision."""
+        return -jax.grad(self.energy, argnums=1)(below, prediction)
 
     def energy(self, below: Below, prediction: Below) -> Float[Array, ""]:
         """This layer's term of the free energy."""
@@ -64,13 +68,34 @@ class AbstractLayer(Component):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         """Σ m u̇² / 2."""
 
-    @abc.abstractmethod
-    def decay_rate(self) -> Float[Array, "*#units"]:
-        """The rate at which friction alone slows each unit."""
+    def step(self, motion: Motion, force: Units, dt: Float[Array, ""]) -> Motion:
+        """One Euler step of `vector_field`, in which friction acts on the new velocity.
 
-    @abc.abstractmethod
-    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
-        """One implicit Euler step with no force."""
+        With mass, m (v′ − v) / dt = force − γ v′ and u′ = u + dt v′. No friction is too strong
+        for it, and no mass too small.
+        """
+        if motion.velocity is not None:
+            acceleration, rate = self.acceleration(motion, force)
+            motion = Motion(motion.state, motion.velocity + dt * acceleration / (1 + dt * rate))
+        return Motion(motion.state + dt * self.vector_field(motion, force).state, motion.velocity)
+
+    def acceleration(self, motion: Motion, force: Units) -> tuple[Units, Units]:
+        """A massive layer's acceleration, and the rate at which friction slows each unit."""
+
+        def at(velocity: Any) -> Any:
+            return self.vector_field(Motion(motion.state, velocity), force).velocity
+
+        return jax.jvp(at, (motion.velocity,), (-jnp.ones_like(motion.state),))
+
+    def pull(self, state: Units, force: Units) -> Units:
+        """The force that acts on the layer at rest, with all that `vector_field` adds to it."""
+
+        def response(state: Units, force: Units) -> Units:
+            return jax.tree.leaves(self.vector_field(self.at_rest(state), force))[-1]
+
+        zero = jnp.zeros_like(force)
+        mobility = jax.jvp(lambda x: response(zero, x), (zero,), (jnp.ones_like(force),))[1]
+        return response(state, force) / jnp.where(mobility > 0, mobility, 1)
 
     @property
     def is_elementwise(self) -> bool:
@@ -141,12 +166,6 @@ class Massless(AbstractLayer):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         return jnp.zeros((), motion.state.dtype)
 
-    def decay_rate(self) -> Float[Array, "*#units"]:
-        return jnp.zeros_like(self.friction)
-
-    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
-        return motion
-
 
 class Massive(AbstractLayer):
     """A layer with inertia: m ü + γ u̇ = force.
@@ -177,11 +196,3 @@ class Massive(AbstractLayer):
     def kinetic_energy(self, motion: Motion) -> Float[Array, ""]:
         assert motion.velocity is not None
         return jnp.sum(self.mass * motion.velocity**2) / 2
-
-    def decay_rate(self) -> Float[Array, "*#units"]:
-        return self.friction / self.mass
-
-    def coast(self, motion: Motion, dt: Float[Array, ""]) -> Motion:
-        assert motion.velocity is not None
-        velocity = motion.velocity / (1 + dt * self.decay_rate())
-        return Motion(motion.state + dt * velocity, velocity)

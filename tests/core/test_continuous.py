@@ -219,10 +219,11 @@ class TestGradients:
 
     @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
     def test_damping_ratio(self, transform):
+        mode = "forward" if transform is jax.jacfwd else "reverse"
+
         def loss(zeta):
-            return pc.simulate(reference().with_damping(zeta), pc.Step(1, 3.5), ts=TS)["u1.state"][
-                20
-            ]
+            model = reference().with_damping(zeta)
+            return pc.simulate(model, pc.Step(1, 3.5), ts=TS, mode=mode)["u1.state"][20]
 
         for zeta in (0.4, 1.0):
             expected = central_difference(lambda z: loss(z[0]), [zeta])[0]
@@ -274,7 +275,7 @@ class TestFixedSteps:
     )
     def test_order_of_convergence(self, solver, order, dt):
         """With a constant input, with edges on the grid, and with edges between its points."""
-        ts, options = np.arange(7.0), {"solver": solver, "rtol": 1e-13}
+        ts, options = np.arange(7.0), {"solver": solver, "rtol": 1e-13 if order == 3 else None}
         for on, off in ((-1, 9), (1, 3.5), (1.0017, 3.5021)):
             expected = exact(ts, 0.5, 0.4, max(on, 0), off)
             errors = [
@@ -291,11 +292,11 @@ class TestFixedSteps:
     )
     def test_an_unstable_step_raises_before_it_overflows(self, mass, friction, dt):
         with pytest.raises(pc.SimulationError, match=r"unstable.*smaller dt"):
-            respond(mass, friction, ts=np.arange(7.0), dt=dt, solver=diffrax.Euler(), rtol=1e-13)
+            respond(mass, friction, ts=np.arange(7.0), dt=dt, solver=diffrax.Euler())
 
     def test_a_step_just_inside_the_stable_range_runs(self):
         # The fastest pole is at −12.2, so Euler's limit is 0.164.
-        respond(ts=np.arange(7.0), dt=0.16, solver=diffrax.Euler(), rtol=1e-13)
+        respond(ts=np.arange(7.0), dt=0.16, solver=diffrax.Euler())
 
     def test_one_unstable_unit_in_a_wide_layer(self):
         def run(smallest):

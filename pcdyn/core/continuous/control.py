@@ -1,7 +1,12 @@
-"""Step-size controllers that land on every edge of the input and say why a run stopped."""
+"""Step-size controllers that land on every edge of the input, and say why a run stopped.
+
+diffrax's `jump_ts` serves adaptive steps only, reads every edge at every step, skips two rounding
+units of time at each, and gives tied edges one derivative between them.
+"""
 
 import abc
 import enum
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
@@ -11,6 +16,7 @@ import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.continuous.flat import Scalar, Vector
+from pcdyn.core.continuous.timetable import Cursor, Timetable
 from pcdyn.core.faults import Fault
 
 # Steps as short as the clock allows are kept whatever their error, so that a run can cross a
@@ -18,7 +24,7 @@ from pcdyn.core.faults import Fault
 _MOST_FORCED_STEPS = 32
 
 
-class Outcome(enum.IntEnum):
+class Ending(enum.IntEnum):
     """How a run ended."""
 
     RUNNING = 0
@@ -34,19 +40,35 @@ class Progress(NamedTuple):
     Attributes:
         time: The time reached.
         aim: Where the next step would end if no edge were in its way.
+        edge: The next edge.
         steps: The steps tried.
         streak: Consecutive forced steps if adaptive; grid points passed if fixed.
-        outcome: An `Outcome`.
+        ending: An `Ending`.
+        inner: The state of the controller that judges the error.
     """
 
     time: Scalar
     aim: Scalar
+    edge: Cursor
     steps: Int[Array, ""]
     streak: Int[Array, ""]
-    outcome: Int[Array, ""]
+    ending: Int[Array, ""]
+    inner: Any
 
 
-def outcome_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
+class Attempt(NamedTuple):
+    """A step to be judged, with the arguments of diffrax's `adapt_step_size`."""
+
+    t0: Scalar
+    t1: Scalar
+    y0: Vector
+    y1: Vector
+    args: Any
+    error: Any
+    error_order: Any
+
+
+def ending_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
     """Why a run did not reach its end."""
     precision = progress.time.dtype.name
     finer = "Use float64, with jax.enable_x64(), or start the clock nearer to 0."
@@ -54,20 +76,20 @@ def outcome_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
         (
             solver_failed,
             "The solver failed, as an implicit one does when its iteration does not converge",
-            "Use a smaller dt, or leave out dt or solver.",
+            "Use a smaller dt, or leave out dt, solver or stepsize_controller.",
         ),
         (
-            progress.outcome == Outcome.NOT_FINITE,
+            progress.ending == Ending.NOT_FINITE,
             "The run reached NaN or infinity",
             "Check that the input and the predictions stay finite, and that the model is stable.",
         ),
         (
-            progress.outcome == Outcome.STALLED,
+            progress.ending == Ending.STALLED,
             f"The model diverges, or moves faster than a {precision} clock can follow",
             finer if precision == "float32" else "Check its parameters, or loosen rtol and atol.",
         ),
         (
-            progress.outcome == Outcome.TOO_MANY_STEPS,
+            progress.ending != Ending.FINISHED,
             "The solver ran out of steps",
             "Raise max_steps or loosen rtol. If the model is stiff, use the default solver, "
             "or solver=diffrax.Kvaerno5().",
@@ -77,165 +99,135 @@ def outcome_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
     return [Fault(*reason, *where) for reason in reasons]
 
 
-def next_of(times: Float[Array, " times"], t: Scalar, side: str = "right") -> Scalar:
-    """The first of the sorted `times` after `t`, or infinity."""
-    if times.size == 0:
-        return jnp.full_like(t, jnp.inf)
-    index = jnp.searchsorted(times, t, side, method="scan_unrolled")
-    return jnp.where(index < times.size, times[jnp.minimum(index, times.size - 1)], jnp.inf)
+class AbstractLanding(diffrax.AbstractAdaptiveStepSizeController):
+    """Cuts steps short at edges, and stops the solve at `end`. Implicit solvers use the tolerances."""
 
-
-def _largest(y: Vector) -> Scalar:
-    """Unlike a mean, this norm does not let quiet units hide the error of an active one."""
-    return jnp.max(abs(y))
-
-
-class AbstractController(diffrax.AbstractAdaptiveStepSizeController):
-    """Cuts steps short at the sorted `edges`, and stops the solve at `end`.
-
-    diffrax's `jump_ts` does this for adaptive steps only, reads every edge at every step, and
-    skips two rounding units of time at each. Here the time of an edge keeps its derivative too.
-    """
-
-    edges: Float[Array, " edges"]
+    timetable: Timetable
     end: Scalar
     max_steps: Int[Array, ""]
-    rtol: Scalar
-    atol: Scalar
+    rtol: Any
+    atol: Any
     norm: ClassVar = staticmethod(optx.max_norm)
 
     @abc.abstractmethod
-    def first_aim(self, start: Scalar) -> Scalar:
-        """Where the first step would end."""
+    def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
+        """Where the first step would end, and the inner state."""
 
     @abc.abstractmethod
-    def judge(
-        self, t0: Scalar, t1: Scalar, y0: Vector, y1: Vector, error: Any, order: Any, now: Progress
-    ) -> tuple[Bool[Array, ""], Progress]:
+    def judge(self, step: Attempt, now: Progress) -> tuple[Bool[Array, ""], Progress]:
         """Whether to keep a step, and the progress after it."""
 
-    def wrap(self, direction: Any) -> "AbstractController":
+    def wrap(self, direction: Any) -> "AbstractLanding":
         return self
 
-    def init(
-        self,
-        terms: Any,
-        t0: Any,
-        t1: Any,
-        y0: Any,
-        dt0: Any,
-        args: Any,
-        func: Any,
-        error_order: Any,
-    ) -> tuple[Scalar, Progress]:
-        zero = jnp.zeros((), jnp.int32)
-        now = Progress(t0, self.first_aim(t0), zero, zero, zero)
-        # An edge at the very start gets a step of no length, which carries its derivative.
-        return self._stop(now, next_of(self.edges, t0, "left"), True), now
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, *_: Any) -> tuple[Scalar, Progress]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        (aim, inner), zero = self.begin(terms, t0, y0), jnp.zeros((), jnp.int32)
+        now = Progress(t0, aim, self.timetable.first, zero, zero, zero, inner)
+        return self.stop(now, True), now
 
-    def adapt_step_size(
-        self,
-        t0: Any,
-        t1: Any,
-        y0: Any,
-        y1_candidate: Any,
-        args: Any,
-        y_error: Any,
-        error_order: Any,
-        controller_state: Progress,
-    ) -> Any:
-        y0, y1, error = jax.lax.stop_gradient((y0, y1_candidate, y_error))
-        keep, now = self.judge(t0, t1, y0, y1, error, error_order, controller_state)
-        outcome = jnp.where(now.steps + 1 >= self.max_steps, Outcome.TOO_MANY_STEPS, 0)
-        outcome = jnp.where(now.time >= self.end, Outcome.FINISHED, outcome)
-        outcome = jnp.where(now.outcome > 0, now.outcome, outcome).astype(jnp.int32)
-        now = now._replace(steps=now.steps + 1, outcome=outcome)
-        edge = next_of(self.edges, now.time)
-        on_edge = keep & (next_of(self.edges, t1, "left") == t1)
-        resume = jnp.where(outcome > 0, jnp.inf, now.time)
-        return (
-            keep,
-            resume,
-            self._stop(now, edge, on_edge),
-            on_edge,
-            now,
-            diffrax.RESULTS.successful,
-        )
+    def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        step, before = Attempt(*args[:-1]), args[-1]
+        keep, now = self.judge(step, before)
+        ending = jnp.where(now.steps + 1 >= self.max_steps, Ending.TOO_MANY_STEPS, 0)
+        ending = jnp.where(now.time >= self.end, Ending.FINISHED, ending)
+        ending = jnp.where(now.ending > 0, now.ending, ending).astype(jnp.int32)
+        edge = jnp.where(keep, self.timetable.after(now.edge, step.t1), now.edge)
+        now = now._replace(edge=edge, steps=now.steps + 1, ending=ending)
+        resume, jumped = jnp.where(ending > 0, jnp.inf, now.time), edge != before.edge
+        return keep, resume, self.stop(now, jumped), jumped, now, diffrax.RESULTS.successful
 
-    def _stop(self, now: Progress, edge: Scalar, on_edge: Any) -> Scalar:
+    def stop(self, now: Progress, jumped: Any) -> Scalar:
+        """Where the next step ends. On a tie, an edge's derivative beats that of the aim."""
+        edge = self.timetable.times[now.edge]
         stop = jnp.where(edge <= now.aim, edge, now.aim)
         return jnp.where(self.end <= stop, self.end, stop)
 
 
-class Adaptive(AbstractController):
-    """Keeps the error of each step within the tolerances, with steps of at most `longest`.
+class Adaptive(AbstractLanding):
+    """Takes the steps that one of diffrax's controllers chooses, as far as the clock allows.
 
-    While nothing moves they are at most `resting`. Where `land` is set, they end on each sample.
+    Attributes:
+        controller: Judges each step's error.
+        first: The first step.
+        longest: The longest step.
+        resting: The longest step while nothing moves.
+        samples: The sample times.
+        land: Whether steps must end on each sample.
     """
 
+    controller: diffrax.AbstractAdaptiveStepSizeController
+    first: Scalar
     longest: Scalar
     resting: Scalar
     samples: Float[Array, " samples"]
-    land: Bool[Array, ""] | bool
+    land: bool = False
 
-    def first_aim(self, start: Scalar) -> Scalar:
-        return self._aim(start, jnp.minimum((self.end - start) / 1000, self.resting))
+    def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
+        t0_, end, first = jax.lax.stop_gradient(
+            (t0, self.end, jnp.minimum(self.first, self.resting))
+        )
+        aim, inner = self.controller.init(terms, t0_, end, y0, first, None, None, None)  # pyright: ignore[reportArgumentType]
+        return self._aim(t0, aim - t0_), jax.tree.map(jnp.asarray, inner)
 
-    def judge(
-        self, t0: Scalar, t1: Scalar, y0: Vector, y1: Vector, error: Any, order: Any, now: Progress
-    ) -> tuple[Bool[Array, ""], Progress]:
-        dt, intended = jax.lax.stop_gradient((t1 - t0, now.aim - t0))
+    def judge(self, step: Attempt, now: Progress) -> tuple[Bool[Array, ""], Progress]:
+        t0, t1, y0, y1, error, aim = jax.lax.stop_gradient((*step[:4], step.error, now.aim))
         size = jnp.maximum(abs(y0), abs(y1))
-        rounding = 4 * jnp.finfo(dt.dtype).eps * _largest(size)
-        tolerance = self.atol + self.rtol * size + rounding
-        excess = _largest(error / tolerance)
-        finite = jnp.isfinite(excess + _largest(y1))
-        excess = jnp.where(finite, excess, jnp.inf)
-        cornered = (excess > 1) & ~(dt > 2 * self._shortest(t0))
-        keep = finite & ((excess <= 1) | cornered)
+        finite = jnp.isfinite(size.max() + abs(error).max())
+        rounding = 4 * jnp.finfo(y0.dtype).eps * size.max()
+        error = jnp.where(finite, jnp.maximum(abs(error) - rounding, 0), jnp.inf)
+        good, since, until, _, inner, result = self.controller.adapt_step_size(
+            t0, t1, y0, y1, step.args, error, step.error_order, now.inner
+        )
+        cornered = ~good & ~(t1 - t0 > 2 * self._shortest(t0))
+        keep = finite & (good | cornered)
 
-        step = dt * jnp.clip(0.9 * excess ** (-1 / order), 0.2, 10)
         # A step that an edge cut short says little about how long the next may be.
-        step = jnp.where(keep & (t1 < now.aim), jnp.maximum(step, intended), step)
-        step = jnp.where(keep, step, step - self._shortest(t0))  # Rounding must not undo a cut.
-        step = jnp.where((abs(y1 - y0) <= tolerance).all(), jnp.minimum(step, self.resting), step)
-        time = jnp.where(keep, t1, t0)
-        streak = jnp.where(cornered, now.streak + 1, jnp.where(excess < 0.1, 0, now.streak))
-        spacing = (self.end - self.samples[0]) / self.samples.size
-        visible = cornered & (spacing > 0) & (spacing < _MOST_FORCED_STEPS * dt)
-        outcome = jnp.where(visible | (streak > _MOST_FORCED_STEPS), Outcome.STALLED, 0)
-        outcome = jnp.where(cornered & ~finite, Outcome.NOT_FINITE, outcome)
-        return keep, Progress(time, self._aim(time, step), now.steps, streak, outcome)
+        length = jnp.where(keep & (t1 < aim), jnp.maximum(until - since, aim - t0), until - since)
+        length = jnp.where(
+            keep, length, length - self._shortest(t0)
+        )  # Rounding must not undo a cut.
+        is_still = (abs(y1 - y0) <= self.atol + self.rtol * size + rounding).all()
+        length = jnp.where(is_still, jnp.minimum(length, self.resting), length)
 
-    def _aim(self, time: Scalar, step: Scalar) -> Scalar:
-        step = jnp.maximum(jnp.minimum(step, self.longest), self._shortest(time))
-        return time + jax.lax.stop_gradient(step)
+        streak = jnp.where(cornered, now.streak + 1, now.streak * (length < 1.5 * (t1 - t0)))
+        spacing = (self.end - self.samples[0]) / self.samples.size
+        visible = cornered & (spacing > 0) & (spacing < _MOST_FORCED_STEPS * (t1 - t0))
+        stalled = visible | (streak > _MOST_FORCED_STEPS) | ~diffrax.is_okay(result)
+        ending = jnp.where(cornered & ~finite, Ending.NOT_FINITE, stalled * Ending.STALLED.value)
+        time = jnp.where(keep, step.t1, step.t0)
+        aim = self._aim(time, length)
+        return keep, now._replace(time=time, aim=aim, streak=streak, ending=ending, inner=inner)
+
+    def stop(self, now: Progress, jumped: Any) -> Scalar:
+        stop = super().stop(now, jumped)
+        if not self.land:
+            return stop
+        later = jnp.searchsorted(self.samples, now.time, "right", method="scan_unrolled")
+        sample = self.samples.at[later].get(mode="fill", fill_value=jnp.inf)
+        # A second step damps what the first leaves of the transient that an edge sets off.
+        halfway = jnp.maximum((now.time + sample) / 2, now.time + self._shortest(now.time))
+        sample = jnp.where(jumped & (halfway < sample), halfway, sample)
+        return jnp.where(sample < stop, sample, stop)
+
+    def _aim(self, time: Scalar, length: Scalar) -> Scalar:
+        length = jnp.maximum(jnp.minimum(length, self.longest), self._shortest(time))
+        return time + jax.lax.stop_gradient(length)
 
     def _shortest(self, time: Scalar) -> Scalar:
         eps = jnp.finfo(time.dtype).eps
-        return eps * jnp.maximum(abs(time), eps * abs(self.end))
-
-    def _stop(self, now: Progress, edge: Scalar, on_edge: Any) -> Scalar:
-        sample = next_of(self.samples, now.time)
-        # A second step damps what the first leaves of the transient that an edge sets off.
-        halfway = jnp.maximum((now.time + sample) / 2, now.time + self._shortest(now.time))
-        sample = jnp.where(on_edge & (halfway < sample), halfway, sample)
-        return super()._stop(now, jnp.where(self.land & (sample < edge), sample, edge), on_edge)
+        return jax.lax.stop_gradient(eps * jnp.maximum(abs(time), eps * abs(self.end)))
 
 
-class Fixed(AbstractController):
-    """Steps along the grid `start` + k `dt`. An edge between two points splits that step."""
+class Fixed(AbstractLanding):
+    """Steps to the points `grid(1)`, `grid(2)`, … An edge between two of them splits that step."""
 
-    start: Scalar
-    dt: Scalar
+    grid: Callable[[Int[Array, ""]], Scalar]
 
-    def first_aim(self, start: Scalar) -> Scalar:
-        return start + self.dt
+    def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
+        return self.grid(jnp.int32(1)), None
 
-    def judge(
-        self, t0: Scalar, t1: Scalar, y0: Vector, y1: Vector, error: Any, order: Any, now: Progress
-    ) -> tuple[Bool[Array, ""], Progress]:
-        passed = now.streak + (t1 >= now.aim)
-        outcome = jnp.where(jnp.isfinite(y1).all(), Outcome.RUNNING, Outcome.NOT_FINITE)
-        aim = self.start + (passed + 1).astype(t1.dtype) * self.dt
-        return jnp.array(True), Progress(t1, aim, now.steps, passed, outcome)
+    def judge(self, step: Attempt, now: Progress) -> tuple[Bool[Array, ""], Progress]:
+        passed = now.streak + (step.t1 >= now.aim)
+        ending = jnp.where(jnp.isfinite(step.y1).all(), Ending.RUNNING, Ending.NOT_FINITE)
+        now = now._replace(time=step.t1, aim=self.grid(passed + 1), streak=passed, ending=ending)
+        return jnp.array(True), now

@@ -1,19 +1,24 @@
-"""The point at which a model is linearised: a given state, or its rest under a constant input."""
+"""Where a model comes to rest, and the derivative of such a point."""
 
+from collections.abc import Callable
 from typing import Any
 
+import diffrax
 import jax
 import jax.numpy as jnp
+import lineax as lx
+import optimistix as optx
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.flat import Field, Scalar, Vector, flatten
+from pcdyn.core.continuous.flat import Field, Vector, flatten
+from pcdyn.core.derivatives import constant
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import Constant, as_input
 from pcdyn.core.model import State
 
 MAX_LINEARISED_VARIABLES = 8192
-_MOST_ITERATIONS = 200
 
 
 def input_level(inputs: Any, state: State | None) -> Float[Array, "..."]:
@@ -38,54 +43,77 @@ def check_linearisable(variables: int, remedy: str) -> None:
         )
 
 
+def as_root(
+    field: Callable[[Any], Any], rest: Any, solve: Callable[[Field, Vector], Vector]
+) -> Any:
+    """`rest`, which in derivatives moves with all that `field` reads so as to keep that at 0.
+
+    The path that led there plays no part. `solve` inverts a linear map at a vector.
+    """
+    y, unravel = ravel_pytree(jax.lax.stop_gradient(rest))
+
+    def invert(linear: Field, target: Vector) -> Vector:
+        return jax.lax.custom_linear_solve(linear, target, solve, transpose_solve=solve)
+
+    flat_field = lambda y: ravel_pytree(field(unravel(y)))[0]  # noqa: E731
+    return unravel(jax.lax.custom_root(flat_field, y, lambda _, y: y, invert))
+
+
 def equilibrium(model: Any, flow: PyTree[Array], level: Array) -> tuple[PyTree[Array], Fault]:
-    """Where the model comes to rest from `flow`. The derivative is the implicit one."""
+    """Where the model comes to rest from `flow`."""
     start, unravel, slope = flatten(model, flow)
     check_linearisable(start.size, "Give the state=... of a run that has settled.")
-    rest, residual = jax.lax.custom_root(
-        lambda y: slope(y, level), start, _settle, _least_norm_solve, has_aux=True
-    )
+    field = jax.jit(lambda y: slope(y, level))
+    rest, found = constant(lambda: _settle(field, start))
     unsettled = Fault(
-        ~(residual <= 1),
+        ~found,
         "The model has no equilibrium that could be found under this input",
         "Use a weaker input, or give the state=... at which to linearise.",
     )
-    return unravel(rest), unsettled
+    return unravel(as_root(field, rest, _least_norm_solve)), unsettled
 
 
-def _settle(field: Field, start: Vector) -> tuple[Vector, Scalar]:
-    """Take implicit Euler steps that lengthen until they are Newton's.
+def _settle(field: Field, start: Vector) -> tuple[Vector, Array]:
+    """Follow the flow with long, rough implicit steps, and finish by Newton's method.
 
-    Unlike Newton's method alone, this follows the flow, and copes with a line of equilibria.
-    It returns the point, and its residual in units of the rounding error.
+    Newton's method alone would as soon find a saddle, and stalls where the slope is least but not 0.
     """
-    rounding = 16 * jnp.finfo(start.dtype).eps
+    eps = jnp.finfo(start.dtype).eps
 
-    def improve(carry: Any) -> Any:
-        y, dt, _, count = carry
-        slope, jacobian = field(y), jax.jacfwd(field)(y)
-        rates = abs(jacobian).sum(axis=1)
-        scale = rates * jnp.maximum(abs(y), abs(start)).max()
-        residual = jnp.max(jnp.where(slope == 0, 0, abs(slope) / (rounding * scale)))
-        dt = jnp.where(count == 0, 0.1 / jnp.maximum(rates.max(), 1e-12), dt)
-        change = jnp.linalg.solve(jnp.eye(y.size) / dt - jacobian, slope)
-        surprise = abs(field(y + change) - change / dt)
-        is_linear = (
-            surprise <= abs(slope).max() / 4 + rounding * (scale + rates * abs(change).max())
-        ).all()
-        y = jnp.where(is_linear & (residual > 1), y + change, y)
-        return y, dt * jnp.where(is_linear, 3, 1 / 4), residual, count + 1
+    def rates(y: Vector) -> Vector:
+        """Each variable's own scale, without which a small mass would hide all else."""
+        sums = abs(jax.jacfwd(field)(y)).sum(axis=1)
+        return jnp.where(sums > 0, sums, 1)
 
-    y, _, residual, _ = jax.lax.while_loop(
-        lambda carry: (carry[2] > 1) & (carry[3] < _MOST_ITERATIONS),
-        improve,
-        (start, jnp.zeros(()), jnp.full((), jnp.inf), 0),
+    def is_near(y: Vector, scale: Vector, share: Any) -> Array:
+        return (abs(field(y)) <= share * scale * jnp.maximum(abs(y), abs(start)).max()).all()
+
+    scale = rates(start)
+    size = jnp.maximum(abs(start), abs(field(start) / scale)).max()
+    flowed: Any = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, _: field(y)),
+        diffrax.ImplicitEuler(),
+        t0=0.0,
+        t1=jnp.inf,
+        dt0=0.1 / scale.max(),
+        y0=start,
+        stepsize_controller=diffrax.PIDController(0.2, 0.05 * size + eps**2, norm=optx.max_norm),
+        event=diffrax.Event(lambda t, y, args, **_: is_near(y, scale, 1e-4)),
+        max_steps=200,
+        throw=False,
     )
-    return y, residual
+    # A flow that runs away leaves an unstable equilibrium to be sought from the start.
+    near = jnp.where(abs(flowed.ys[0]).max() < size / eps**0.5, flowed.ys[0], start)
+    scale, tolerance = rates(near), eps**0.75 * (abs(near).max() + size)
+    newton = optx.Newton(0.0, tolerance, linear_solver=lx.SVD())
+    y = optx.root_find(lambda y, _: field(y) / scale, newton, near, max_steps=30, throw=False).value
+    return y, is_near(y, rates(y), 16 * eps)
 
 
 def _least_norm_solve(linear: Field, target: Vector) -> Vector:
     matrix = jax.jacfwd(linear)(jnp.zeros_like(target))
-    scale = abs(matrix).max(axis=1)  # A small mass would otherwise look like a loss of rank.
-    scale = jnp.where(scale > 0, scale, 1)
-    return jnp.linalg.pinv(matrix / scale[:, None]) @ (target / scale)
+    rows = abs(matrix).max(axis=1)  # A small mass would otherwise look like a loss of rank.
+    matrix /= (rows := jnp.where(rows > 0, rows, 1))[:, None]
+    columns = abs(matrix).max(axis=0)
+    columns = jnp.where(columns > 0, columns, 1)
+    return jnp.linalg.lstsq(matrix / columns, target / rows)[0] / columns

@@ -15,7 +15,6 @@ from pcdyn.core.paths import leaves_by_path
 Scalar = Float[Array, ""]
 Vector = Float[Array, " variables"]
 Field = Callable[[Vector], Vector]
-Span = tuple[Scalar, Scalar]
 
 
 class Flat(NamedTuple):

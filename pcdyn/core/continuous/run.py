@@ -1,69 +1,61 @@
 """From `simulate`'s arguments to a result."""
 
 import functools
-import math
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.flat import Scalar, starting_flow
-from pcdyn.core.continuous.solve import MAX_STEPS, Method, solve
-from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.continuous.method import MAX_STEPS, Method, as_number
+from pcdyn.core.continuous.solve import Run
+from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
-from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.inputs import MOST_BLUR, AbstractInput
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
 from pcdyn.core.paths import select
 from pcdyn.core.result import Result, check_size
 
 DEFAULT_SAMPLES = 501
-_ARRAYS = (jax.Array, np.ndarray)
 
 
-class _Plan(NamedTuple):
-    """All that is not an array, and so decides what is compiled."""
-
-    structure: Any
-    constants: tuple[Any, ...]
-    names: tuple[str, ...]
+class _Timing(NamedTuple):
+    until: Scalar | None
+    duration: Scalar | None
+    every: Scalar | None
+    ts: Float[Array, " samples"] | None
     samples: int
-    record: tuple[str, ...] | None
-    mode: Literal["reverse", "forward"]
 
 
 def integrate(
     model: AbstractModel,
     drive: AbstractInput,
-    *,
+    method: Method,
     state: State | None,
-    ts: Any,
     record: tuple[str, ...] | None,
-    solver: diffrax.AbstractSolver | None,
-    mode: Literal["reverse", "forward"],
-    **options: Any,
+    ts: Any,
+    **times: Any,
 ) -> Result:
-    """Run a continuous model. `options` are the arguments of `simulate` that are one number."""
-    numbers = {name: _number(name, x) for name, x in options.items() if x is not None}
-    _check_method(solver, mode, numbers)
+    """Run a continuous model. `simulate` documents the arguments."""
+    until, duration, every = (as_number(n, times[n]) for n in ("until", "duration", "every"))
+    samples = DEFAULT_SAMPLES
     if ts is not None:
-        ts = ts if isinstance(ts, jax.Array) and ts.dtype.kind == "f" else as_floats(ts)
-        if ts.ndim != 1 or ts.size == 0:
+        ts = ts if isinstance(ts, jax.Array) and ts.dtype.kind == "f" else as_floats(ts, "ts")
+        if ts.ndim != 1 or not (samples := ts.size):
             raise InputError(f"ts must be a list of times, but has shape {ts.shape}.")
-    samples = _count_samples(state, numbers) if ts is None else ts.size
-
-    # This is `equinox.filter_jit`, at a tenth of its cost per call.
-    leaves, structure = jax.tree.flatten((model, drive, state, ts, solver))
-    arrays = [x if isinstance(x, _ARRAYS) else None for x in leaves]
-    constants = tuple(x if y is None else None for x, y in zip(leaves, arrays, strict=True))
-    plan = _Plan(structure, constants, tuple(numbers), samples, record, mode)
+    elif every is not None:
+        start = 0 if state is None or until is None else state.time
+        samples = _count_samples(start, duration if until is None else until, every)
+    drive.check_clock()
+    timing, code = _Timing(until, duration, every, ts, samples), stamp(probe, model, drive)
     try:
-        result, diagnosis, _ = _compiled(plan, arrays, list(numbers.values()))
+        result, diagnosis = _run(model, drive, method, state, record, timing, code)
     except TypeError as error:
         if "forward-mode autodiff" in str(error):
             error.add_note('Pass mode="forward" to simulate.')
@@ -71,41 +63,12 @@ def integrate(
     return diagnosis.enforce(result)
 
 
-def _number(name: str, value: Any) -> Any:
-    if not isinstance(value, float | int):
-        value = as_floats(value)
-        if value.ndim:
-            raise InputError(f"{name} must be one number, but has shape {value.shape}.")
-        if is_traced(value):
-            return value
-    value = float(value)
-    if not math.isfinite(value):
-        raise InputError(f"{name} must be finite, but got {value}.")
-    if name in ("every", "dt", "atol", "max_steps") and value <= 0:
-        raise InputError(f"{name} must be above 0, but got {value:g}.")
-    if name in ("duration", "rtol") and value < 0:
-        raise InputError(f"{name} must be at least 0, but got {value:g}.")
-    if name == "max_steps" and value > MAX_STEPS:
-        raise InputError(f"max_steps can be at most {MAX_STEPS:,}. Run in pieces with state=....")
-    return value
+def probe(model: AbstractModel, drive: AbstractInput) -> Any:
+    """All that users may have defined of a model and its input."""
+    return drive.probe(), model.probe(drive(jnp.zeros(())))
 
 
-def _check_method(solver: Any, mode: str, numbers: dict[str, Any]) -> None:
-    if mode not in ("reverse", "forward"):
-        raise unknown("mode", mode, ("reverse", "forward"))
-    if solver is None:
-        return
-    if not isinstance(solver, diffrax.AbstractSolver):
-        raise InputError(f"solver must be a diffrax solver, like diffrax.Heun(), not {solver!r}.")
-    if "dt" not in numbers and not isinstance(solver, diffrax.AbstractAdaptiveSolver):
-        raise InputError(f"{type(solver).__name__} cannot adapt its step. Give one with dt=....")
-
-
-def _count_samples(state: State | None, numbers: dict[str, Any]) -> int:
-    if "every" not in numbers:
-        return DEFAULT_SAMPLES
-    start = 0 if state is None or "duration" in numbers else state.time
-    end, every = numbers["duration" if "duration" in numbers else "until"], numbers["every"]
+def _count_samples(start: Any, end: Any, every: Any) -> int:
     if is_traced(start, end, every):
         raise InputError(
             "With every=..., the number of samples must be known before the run is traced. "
@@ -115,33 +78,35 @@ def _count_samples(state: State | None, numbers: dict[str, Any]) -> int:
     return int(min(max(end - float(start), 0) / every + 1e-3, 2**62)) + 1
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result, Diagnosis, Any]:
-    leaves = [x if y is None else y for x, y in zip(plan.constants, arrays, strict=True)]
-    model, drive, state, ts, solver = jax.tree.unflatten(plan.structure, leaves)
-    numbers = {name: jnp.asarray(x, float) for name, x in zip(plan.names, values, strict=True)}
+@eqx.filter_jit
+def _run(
+    model: AbstractModel,
+    drive: AbstractInput,
+    method: Method,
+    state: State | None,
+    record: tuple[str, ...] | None,
+    timing: _Timing,
+    code: Hashable,
+) -> tuple[Result, Diagnosis]:
     flow = starting_flow(model, state)
     y0, unravel = ravel_pytree(flow)
     start = jnp.asarray(0 if state is None else state.time, float)
+    observe = jax.jit(lambda t, y: dict(model.observables(unravel(y), drive(t))))
+    seen = jax.eval_shape(observe, start, y0)
+    paths = select(model.default_record if record is None else record, seen, "observable")
+    check_size(timing.samples, {"time": start} | {path: seen[path] for path in paths})
 
-    seen = jax.eval_shape(lambda: model.observables(flow, _first_level(drive, start)))
-    paths = select(model.default_record if plan.record is None else plan.record, seen, "observable")
-    check_size(plan.samples, {"time": start} | {path: seen[path] for path in paths})
+    def chosen(t: Scalar, y: Array) -> dict[str, Array]:
+        return {path: x for path, x in observe(t, y).items() if path in paths}
 
-    def observe(t: Scalar, y: Array) -> dict[str, Array]:
-        seen = model.observables(unravel(y), drive(t))
-        return {path: seen[path] for path in paths}
-
-    end, ts, timing_faults = _timing(start, ts, numbers, plan.samples)
+    end, ts, timing_faults = _times(start, timing, method.dt)
     # Observing all samples at once is faster, but needs every variable at each.
     in_bulk = y0.size <= 2 * sum(seen[path].size for path in paths) or y0.size * ts.size < 2**22
-    method = Method(solver, *map(numbers.get, Method._fields[1:]))
-    solution = solve(
-        model, drive, flow, (start, end), ts, None if in_bulk else observe, method, plan.mode
-    )
-    recordings = jax.vmap(observe)(ts, solution.saved) if in_bulk else solution.saved
+    save = (lambda t, y: y) if in_bulk else chosen
+    solution = Run(model, drive, flow, start, end, ts, save, method).solve()
+    recordings = jax.vmap(chosen)(ts, solution.saved) if in_bulk else solution.saved
 
-    finite = [jnp.isfinite(x).reshape(ts.size, -1).all(1) for x in recordings.values()]
+    finite = [jnp.isfinite(x).all() for x in recordings.values()]
     overflow = Fault(
         ~functools.reduce(jnp.logical_and, finite, jnp.array(True)),
         "A recording holds NaN or infinity",
@@ -149,69 +114,47 @@ def _compiled(plan: _Plan, arrays: list[Any], values: list[Any]) -> tuple[Result
     )
     faults = domain_faults(model) + domain_faults(drive, "The input's ") + domain_faults(flow)
     faults += [*timing_faults, *solution.faults, overflow]
-    final = State(solution.flow, clock=end)
-    inline = _in_calling_thread() if y0.size <= MAX_DENSE_VARIABLES else None
-    return Result(ts, recordings, final, solution.stats), diagnose(faults), inline
+    final = State(unravel(solution.y), clock=end)
+    return Result(ts, recordings, final, solution.stats), diagnose(faults)
 
 
-def _in_calling_thread() -> Array:
-    """An output that keeps JAX from handing the run to another thread.
-
-    Waking one takes longer than a small run does. JAX does without it for code that holds a
-    callback, even one that is never called. Under the caller's `jit` this is dropped as unused.
-    """
-    flag = jnp.array(False)
-    return jax.lax.cond(flag, lambda: jax.pure_callback(np.bool_, flag), lambda: flag)
-
-
-def _first_level(drive: AbstractInput, start: Scalar) -> Any:
-    try:
-        return drive(start)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        raise InputError(
-            "The input cannot be compiled. Write it with jax.numpy, using jnp.where in place of "
-            "`if`, or pass its values as Sampled(ts, values)."
-        ) from error
-
-
-def _timing(
-    start: Scalar, ts: Float[Array, " samples"] | None, numbers: dict[str, Scalar], samples: int
+def _times(
+    start: Scalar, timing: _Timing, dt: Scalar | None
 ) -> tuple[Scalar, Float[Array, " samples"], list[Fault]]:
     """The end and the sample times. If they are at fault, the run is cut to no length."""
-    if "duration" in numbers:
-        end = start + numbers["duration"]
+    until, duration, every, ts, samples = timing
+    if duration is not None:
+        end = start + duration
     else:
-        end = numbers["until"] if "until" in numbers else jnp.asarray(ts, float)[-1]
+        end = jnp.asarray(ts, float)[-1] if until is None else until
     if ts is None:
-        every = numbers.get("every", (end - start) / max(samples - 1, 1))
-        ts = start + every * jnp.arange(samples, dtype=float)
-        is_last = (jnp.arange(samples) == samples - 1) & ("every" not in numbers)
+        spacing = (end - start) / max(samples - 1, 1) if every is None else every
+        ts = start + spacing * jnp.arange(samples, dtype=float)
+        is_last = (jnp.arange(samples) == samples - 1) & (every is None)
         ts = jnp.where(is_last | (ts > end), end, ts)
     ts = ts.astype(float)
-
-    def refuse(occurred: Array, cause: str, remedy: str) -> Fault:
-        return Fault(occurred, cause, remedy, "from {:g} to {:g}", (start, end), InputError)
-
-    faults = [
-        refuse(
-            ~((start <= end) & (end < jnp.inf)),
+    checks = [
+        (
+            (start <= end) & (end < jnp.inf),
             "The run must end at a finite time, and not before it starts",
             "until is a time on the state's clock. To run on for a while, use duration=....",
         ),
-        refuse(
-            ~(jnp.diff(ts, prepend=start, append=end) >= 0).all(),
+        (
+            (jnp.diff(ts, prepend=start, append=end) >= 0).all(),
             "ts must increase and lie within the run",
             "Sort them, and drop those outside it.",
         ),
     ]
-    if "dt" in numbers:
+    if duration is not None:
+        is_kept = abs(end - start - duration) <= MOST_BLUR * duration
+        cause = f"This duration is too short to add to a {ts.dtype} clock"
+        checks.append((is_kept, cause, "Use float64, or start the clock nearer to 0."))
+    if dt is not None:
         shortest = 2 * jnp.finfo(ts.dtype).eps * jnp.maximum(abs(start), abs(end))
-        faults.append(
-            refuse(
-                ~(numbers["dt"] >= jnp.maximum(shortest, (end - start) / MAX_STEPS)),
-                f"dt is too small for a {ts.dtype} clock, or for the limit of {MAX_STEPS:,} steps",
-                "Use a larger dt, a shorter run, or float64.",
-            )
-        )
-    valid = ~jnp.array([fault.occurred for fault in faults]).any()
+        is_long = dt >= jnp.maximum(shortest, (end - start) / MAX_STEPS)
+        cause = f"dt is too small for a {ts.dtype} clock, or for the limit of {MAX_STEPS:,} steps"
+        checks.append((is_long, cause, "Use a larger dt, a shorter run, or float64."))
+    where = "from {:g} to {:g}", (start, end), InputError
+    valid = jnp.array([holds for holds, *_ in checks]).all()
+    faults = [Fault(~holds, *words, *where) for holds, *words in checks]
     return jnp.where(valid, end, start), jnp.where(valid, ts, start), faults

@@ -1,133 +1,170 @@
-"""The choice of solver, tolerances and step limits for a continuous run."""
+"""A continuous run as a call of `diffrax.diffeqsolve`: its solver, controller and limits."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.control import Adaptive, Fixed, outcome_faults
-from pcdyn.core.continuous.flat import Scalar, Span, Vector, flatten
-from pcdyn.core.continuous.loops import Mode, Problem, with_diffeqsolve, with_shortcut
-from pcdyn.core.continuous.solvers import Automatic, WithinStep, inside
-from pcdyn.core.continuous.stability import instability
-from pcdyn.core.continuous.stiffness import MAX_DENSE_VARIABLES, stiffness
-from pcdyn.core.continuous.tangents import edges_of, resting_step
+from pcdyn.core.continuous.control import AbstractLanding, Adaptive, Fixed, Progress, ending_faults
+from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector, flatten
+from pcdyn.core.continuous.method import MAX_STEPS, Method
+from pcdyn.core.continuous.solvers import Slope, WithinStep, with_terms
+from pcdyn.core.continuous.stability import excess_growth, instability, resting_step
+from pcdyn.core.continuous.stiff import stiffness
+from pcdyn.core.continuous.timetable import Timetable, Window
+from pcdyn.core.derivatives import constant
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import AbstractInput, Constant, Function
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel
-
-MAX_STEPS = 10**9
-
-
-class Method(NamedTuple):
-    """How to step. None stands for the default."""
-
-    solver: diffrax.AbstractSolver | None
-    dt: Scalar | None
-    rtol: Scalar | None
-    atol: Scalar | None
-    max_steps: Scalar | None
 
 
 class Solution(NamedTuple):
-    """What `save` gave at each sample, the final variables, and how the solve went."""
+    """What was saved at each sample, the last variables, and how the solve went."""
 
     saved: PyTree[Array]
-    flow: PyTree[Array]
+    y: Vector
     stats: dict[str, Array]
     faults: list[Fault]
 
 
-def solve(
-    model: AbstractModel,
-    drive: AbstractInput,
-    flow: PyTree[Array],
-    span: Span,
-    ts: Float[Array, " samples"],
-    save: Callable[[Scalar, Vector], PyTree[Array]] | None,
-    method: Method,
-    mode: Mode,
-) -> Solution:
-    """Integrate over `span`, and apply `save` to the flattened variables at each of `ts`."""
-    start, end = span
-    y0, unravel, slope = flat = flatten(model, flow)
-
-    @jax.jit
-    def field(t: Scalar, y: Vector, step: Span) -> Vector:
-        return slope(y, drive(inside(t, step)))
-
-    edges = edges_of(drive).astype(y0.dtype)
-    rtol, atol = jax.lax.stop_gradient(_tolerances(method, drive, y0, span, edges))
-    max_steps = _step_limit(method, y0.size, edges.size + ts.size)
-    shared: dict[str, Any] = {
-        "edges": edges,
-        "end": end,
-        "max_steps": max_steps,
-        "rtol": rtol,
-        "atol": atol,
-    }
-    solver, stiff = method.solver or Automatic(), jnp.array(False)
-    is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
-
-    if method.dt is None:
-        duration = end - start
-        longest = _longest_step(drive, duration, ts.size)
-        fast = None if method.solver else stiffness(model, flat, drive(start))
-        if fast is not None:
-            # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
-            stable = 3 / abs(fast.rate)
-            implicit_steps = 200 + ts.size + 10 * jnp.sum(edges < end) + duration / longest
-            stiff = duration / stable > 10 * implicit_steps
-            longest = jnp.where(stiff, longest, jnp.minimum(longest, stable))
-            solver = Automatic(stiff, fast.resolvent)
-        resting = resting_step(model, flow, drive(start), drive)
-        resting = jnp.where(stiff | is_implicit, jnp.maximum(resting, duration / 500), resting)
-        longest, resting = jax.lax.stop_gradient((longest, resting))
-        controller = Adaptive(**shared, longest=longest, resting=resting, samples=ts, land=stiff)
-    else:
-        controller = Fixed(**shared, start=start, dt=abs(method.dt))
-
-    problem = Problem(field, y0, start, ts, WithinStep(solver), controller)
-    if method.solver is None and save is None and y0.size <= MAX_DENSE_VARIABLES:
-        saved, y1, progress, solver_failed = with_shortcut(problem, mode)
-    else:
-        saved, y1, progress, solver_failed = with_diffeqsolve(problem, mode, save)
-
-    faults = [] if method.dt is None else drive.step_faults(method.dt)
-    if method.dt is not None and not is_implicit:
-        faults.append(instability(solver, method.dt, span, field, (y0, y1)))
-    faults += outcome_faults(progress, solver_failed)
-    return Solution(saved, unravel(y1), {"steps": progress.steps, "stiff": stiff}, faults)
+class _Path(NamedTuple):
+    saved: PyTree[Array]
+    y: Vector
+    progress: Progress
+    solver_failed: Array
 
 
-def _tolerances(
-    method: Method, drive: AbstractInput, y0: Vector, span: Span, edges: Array
-) -> tuple[Scalar, Scalar]:
-    """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
-    rtol = (1e-9 if y0.dtype == jnp.float64 else 1e-6) if method.rtol is None else method.rtol
-    if method.atol is not None:
-        return jnp.asarray(rtol), method.atol
-    probes = jnp.concatenate([jnp.linspace(*span, 16), jnp.clip(edges[:16], *span)])
-    signal = abs(ravel_pytree((y0, jax.vmap(drive)(probes)))[0]).max()
-    return jnp.asarray(rtol), rtol * jnp.where(signal > 0, jnp.clip(signal, 1e-20, 1), 1)
+@dataclasses.dataclass
+class Run:
+    """An initial value problem from `start` to `end`, with `save` applied at each of `ts`."""
+
+    model: AbstractModel
+    drive: AbstractInput
+    flow: PyTree[Array]
+    start: Scalar
+    end: Scalar
+    ts: Float[Array, " samples"]
+    save: Callable[[Scalar, Vector], PyTree[Array]]
+    method: Method
+
+    def __post_init__(self) -> None:
+        self.flat: Flat = flatten(self.model, self.flow)
+        self.flat = self.flat._replace(slope=jax.jit(self.flat.slope))  # Traced once.
+        self.slope: Slope = jax.jit(lambda t, y, w: self.flat.slope(y, w.read(self.drive, t)))
+        self.timetable = Timetable.of(self.method.edges(self.drive), self.start)
+
+    def solve(self) -> Solution:
+        solver = self.method.solver or diffrax.Tsit5()
+        if self.method.is_adaptive:
+            path, stiff = self._adaptive(solver)
+            faults = []
+        else:
+            dt, grid = self.method.grid(self.start, self.end)
+            path, stiff = self._path(solver, Fixed(*self._limits(), grid)), jnp.array(False)
+            faults = self.drive.step_faults(dt) + self._instability(solver, dt, path.y)
+        faults += ending_faults(path.progress, path.solver_failed)
+        return Solution(path.saved, path.y, {"steps": path.progress.steps, "stiff": stiff}, faults)
+
+    def _adaptive(self, solver: diffrax.AbstractSolver) -> tuple[_Path, Array]:
+        limits, level = self._limits(), self.drive(self.start)
+        duration = jax.lax.stop_gradient(self.end - self.start)
+        longest = self.drive.longest_step(duration, self.ts.size)
+        judge = self.method.controller or diffrax.PIDController(*limits[-2:], norm=optx.max_norm)
+        first = duration / 1000 if self.method.dt is None else self.method.dt
+        resting = jax.lax.stop_gradient(resting_step(self.model, self.flow, level, self.drive))
+        implicit_resting = jnp.maximum(resting, duration / 500)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            resting = implicit_resting
+        controller = Adaptive(*limits, judge, first, longest, resting, self.ts)
+        if self.method.solver or not (fast := stiffness(self.model, self.flat, level)):
+            return self._path(solver, controller), jnp.array(False)
+
+        # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
+        stable, stops = 3 / jax.lax.stop_gradient(abs(fast[0])), self.timetable.times < self.end
+        stiff = duration / stable > 10 * (
+            200 + self.ts.size + 10 * stops.sum() + duration / longest
+        )
+        explicit = dataclasses.replace(controller, longest=jnp.minimum(longest, stable))
+        implicit = dataclasses.replace(controller, resting=implicit_resting, land=True)
+        # Under vmap both branches run, so each ends at once where it is not wanted.
+        path = jax.lax.cond(
+            stiff,
+            lambda: self._path(fast[1], _only_if(stiff, implicit, self.start)),
+            lambda: self._path(solver, _only_if(~stiff, explicit, self.start)),
+        )
+        return path, stiff
+
+    def _path(self, solver: diffrax.AbstractSolver, controller: AbstractLanding) -> _Path:
+        solver, terms = with_terms(solver, self.model, self.flat, self.slope)
+        samples = diffrax.SubSaveAt(ts=self.ts, fn=lambda t, y, _: self.save(t, y))
+        adjoint, max_steps = self.method.differentiation(self.flat.y.size)
+        solution: Any = diffrax.diffeqsolve(
+            terms,
+            WithinStep(solver, self.timetable),
+            t0=self.start,
+            # The controller ends the run. diffrax would stretch a last step over any edge near t1.
+            t1=float(jnp.finfo(self.start.dtype).max),
+            dt0=None,
+            y0=self.flat.y,
+            args=self.timetable.window(self.timetable.first, self.start, self.start),
+            saveat=diffrax.SaveAt(
+                subs=[samples, diffrax.SubSaveAt(t1=True)], controller_state=True
+            ),
+            stepsize_controller=controller,
+            adjoint=adjoint,
+            max_steps=max_steps,
+            throw=False,
+            made_jump=jnp.array(True),
+        )
+        (saved, (y,)), result = solution.ys, solution.result
+        failed = ~diffrax.is_okay(result) & (result != diffrax.RESULTS.max_steps_reached)
+        return _Path(saved, y, jax.lax.stop_gradient(solution.controller_state), failed)
+
+    def _limits(self) -> tuple[Timetable, Scalar, Array, Any, Any]:
+        """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
+        y, edges, (rtol, atol) = self.flat.y, self.timetable.times, self.method.tolerances()
+        if atol is None:
+            probes = jnp.append(jnp.linspace(self.start, self.end, 16), edges[:16])
+            levels = jax.vmap(self.drive)(jnp.clip(probes, self.start, self.end))
+            signal = abs(ravel_pytree((y, levels))[0]).max()
+            atol = rtol * jnp.where(signal > 0, jnp.clip(signal, 1e-20, 1), 1)
+        # By default, what a few seconds buy a small model, since nothing interrupts compiled code.
+        budget = max(10**7 // (1 + y.size // 32), 10**5) + 100 * (edges.size + self.ts.size)
+        if (max_steps := self.method.max_steps) is None:
+            max_steps = min(budget, MAX_STEPS) if self.method.is_adaptive else MAX_STEPS
+        tolerances = jax.lax.stop_gradient((jnp.asarray(rtol, float), jnp.asarray(atol, float)))
+        return self.timetable, self.end, jnp.asarray(max_steps).astype("int32"), *tolerances
+
+    def _instability(self, solver: diffrax.AbstractSolver, dt: Scalar, last: Vector) -> list[Fault]:
+        """Test a fixed step where the run starts and where it ends."""
+        window = self.timetable.window(self.timetable.first, self.start, self.end)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            if isinstance(
+                with_terms(solver, self.model, self.flat, self.slope)[1], diffrax.ODETerm
+            ):
+                return []
+            solver = WithinStep(solver, self.timetable)
+            solver = eqx.tree_at(lambda x: x.root_finder, solver, optx.Chord(1e-3, 1e-3)).solver
+
+        def step(linear: Field) -> Field:
+            method, terms = with_terms(solver, self.model, self.flat, lambda t, y, _: linear(y))
+            begin = lambda y: method.init(terms, 0 * dt, dt, y, window)  # noqa: E731
+            return lambda y: method.step(terms, 0 * dt, dt, y, window, begin(y), True)[0]
+
+        def growth(point: tuple[Scalar, Vector], window: Window = window) -> Scalar:
+            return excess_growth(lambda y: self.slope(point[0], y, window), point[1], step, dt)
+
+        ends = jnp.stack([self.flat.y, jnp.where(jnp.isfinite(last).all(), last, self.flat.y)])
+        growths = constant(lambda: jax.lax.map(growth, (jnp.stack([self.start, self.end]), ends)))
+        return [instability(growths, dt, (self.end - self.start) / dt)]
 
 
-def _step_limit(method: Method, variables: int, stops: int) -> Array:
-    """By default, what a few seconds buy a small model, since nothing interrupts compiled code."""
-    if method.max_steps is not None:
-        return method.max_steps.astype(jnp.int32)
-    budget = max(10**7 // (1 + variables // 32), 10**5) + 100 * stops
-    return jnp.int32(min(budget, MAX_STEPS) if method.dt is None else MAX_STEPS)
-
-
-def _longest_step(drive: AbstractInput, duration: Scalar, samples: int) -> Scalar:
-    if drive.max_step is not None:
-        return jnp.asarray(drive.max_step, duration.dtype)
-    is_opaque = isinstance(drive, Function) or not (
-        drive.edges().size or isinstance(drive, Constant)
-    )
-    return duration / max(1000, samples) if is_opaque else jnp.full_like(duration, jnp.inf)
+def _only_if(wanted: Array, controller: Adaptive, start: Scalar) -> Adaptive:
+    return dataclasses.replace(controller, end=jnp.where(wanted, controller.end, start))

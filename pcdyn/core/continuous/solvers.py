@@ -1,235 +1,136 @@
-"""The default diffrax solver, and a wrapper that shows any solver one level of the input."""
+"""Which of diffrax's solvers suit a model, the terms that each takes, and two adapters."""
 
-import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args, get_origin
 
 import diffrax
-import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
-from pcdyn.core.continuous.flat import Field, Scalar, Span, Vector
+from pcdyn.core.continuous.flat import Flat, Scalar, Vector
+from pcdyn.core.continuous.timetable import Timetable, Window
+from pcdyn.core.errors import InputError
+from pcdyn.core.model import AbstractDampedModel, AbstractModel
 
-# Each stage's weight in the fourth-degree term of Tsit5's interpolant (Tsitouras 2011).
-_TSIT5_QUARTIC = np.array(
-    [
-        -1.0530884977290216,
-        0.1017,
-        2.490627285651253,
-        -16.548102889244902,
-        47.37952196281928,
-        -34.87065786149661,
-        2.5,
-    ]
-)
+Slope = Callable[[Scalar, Vector, Window], Vector]
 
 
-def inside(t: Scalar, span: Span) -> Scalar:
-    """`t`, moved off either end of a step by one rounding unit, with its derivative kept."""
-    limits = jnp.finfo(t.dtype)
-    first, last = (jnp.maximum(0.6 * limits.eps * abs(end), limits.tiny) for end in span)
-    moved = jnp.minimum(jnp.maximum(t, span[0] + first), span[1] - last)
-    return t + jax.lax.stop_gradient(moved - t)
+def check_solver(solver: Any, model: AbstractModel) -> None:
+    """Refuse a solver that would fail, or give a wrong answer."""
+    if not isinstance(solver, diffrax.AbstractSolver):
+        raise InputError(f"solver must be a diffrax solver, like diffrax.Heun(), not {solver!r}.")
+    if isinstance(solver, diffrax.LeapfrogMidpoint | diffrax.ReversibleHeun):
+        reason = "has a second solution that grows wherever the true one decays"
+    elif isinstance(solver, diffrax.SemiImplicitEuler):
+        if type(solver) is diffrax.SemiImplicitEuler and isinstance(model, AbstractDampedModel):
+            return
+        reason = "needs the positions and velocities of a Hierarchy, and a fixed step"
+    elif _count_terms(solver) == 1 or isinstance(solver, diffrax.AbstractRungeKutta):
+        return
+    else:
+        reason = "is for equations with noise"
+    raise InputError(
+        f"{type(solver).__name__} {reason}. Leave out solver, or use one like diffrax.Heun()."
+    )
+
+
+def with_terms(
+    solver: diffrax.AbstractSolver, model: AbstractModel, flat: Flat, slope: Slope
+) -> tuple[diffrax.AbstractSolver, diffrax.AbstractTerm]:
+    """A solver that takes one vector of variables, and the model's terms for it."""
+    if isinstance(solver, diffrax.SemiImplicitEuler) and isinstance(model, AbstractDampedModel):
+        is_position = ravel_pytree(model.positions())[0] > 0
+        return _VelocitiesFirst(solver, is_position), diffrax.ODETerm(slope)
+    if _count_terms(solver) == 1:
+        return solver, diffrax.ODETerm(slope)
+
+    def implicit(t: Scalar, y: Vector, window: Window) -> Vector:
+        if isinstance(model, AbstractDampedModel):
+            return ravel_pytree(model.coasting(flat.unravel(y)))[0]
+        return slope(t, y, window)
+
+    explicit = diffrax.ODETerm(lambda *point: slope(*point) - implicit(*point))
+    return solver, diffrax.MultiTerm(explicit, diffrax.ODETerm(implicit))
+
+
+def _count_terms(solver: diffrax.AbstractSolver) -> int:
+    structure = solver.term_structure
+    return (
+        len(get_args(get_args(structure)[0])) if get_origin(structure) is diffrax.MultiTerm else 1
+    )
+
+
+def _innermost(solver: Any) -> Any:
+    while isinstance(solver, diffrax.AbstractWrappedSolver):
+        solver = solver.solver
+    return solver
 
 
 class WithinStep(diffrax.AbstractWrappedSolver):
-    """Passes each step's span to the vector field as `args`.
-
-    A step may start or end on an edge of the input. A stage that read the level beyond that edge
-    would cut any solver to first order.
-    """
+    """Passes each step's `Window` to the terms as `args`, so that no stage reads beyond an edge."""
 
     solver: diffrax.AbstractSolver
-    term_structure: ClassVar = diffrax.ODETerm
+    timetable: Timetable
+
+    @property
+    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.solver.term_structure
 
     @property
     def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.solver.interpolation_cls
 
-    # diffrax reads these two to set up an implicit solver, and a Runge-Kutta one for forward mode.
+    # diffrax takes a wrapped solver for the one inside, and reads these two from it.
     @property
     def scan_kind(self) -> Any:
-        return self.solver.scan_kind  # pyright: ignore[reportAttributeAccessIssue]
+        return _innermost(self).scan_kind
 
     @property
     def root_finder(self) -> Any:
-        return self.solver.root_finder  # pyright: ignore[reportAttributeAccessIssue]
+        return _innermost(self).root_finder
 
     def error_order(self, terms: Any) -> Any:
         return self.solver.error_order(terms)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return self.solver.init(terms, t0, t1, y0, (t0, t1))
+        return self.timetable.first, self.solver.init(terms, t0, t1, y0, args)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        return self.solver.step(terms, t0, t1, y0, (t0, t1), solver_state, made_jump)
+        cursor, inner = solver_state
+        window = self.timetable.window(cursor, t0, t1)
+        *step, inner, result = self.solver.step(terms, t0, t1, y0, window, inner, made_jump)
+        return *step, (self.timetable.after(cursor, t1), inner), result
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
         return self.solver.func(terms, t0, y0, args)
 
 
-class _Quartic(diffrax.AbstractLocalInterpolation):
-    """The chord of a step, plus a bend that vanishes at both ends."""
+class _VelocitiesFirst(diffrax.AbstractWrappedSolver):
+    """`SemiImplicitEuler` shows each half of the variables only the other, but friction needs both.
 
-    t0: Scalar
-    t1: Scalar
-    y0: Vector
-    y1: Vector
-    bend: tuple[Vector, Vector, Vector]
-
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Vector:
-        if t1 is not None:
-            return self.evaluate(t1) - self.evaluate(t0)
-        share = (t0 - self.t0) / jnp.where(self.t1 > self.t0, self.t1 - self.t0, 1)
-        a, b, c = self.bend
-        bend = (1 - share) * (a + share * (b + (1 - share) * c))
-        return self.y0 + share * (self.y1 - self.y0 + bend)
-
-
-class Automatic(diffrax.AbstractAdaptiveSolver):
-    """Tsit5, or extrapolated linearly implicit Euler steps where `stiff` is set at run time.
-
-    The implicit steps interpolate only linearly, so they must land on every sample. Unrolling
-    the explicit stages pays only in a native loop.
+    So each half is a copy of them all: one moves the velocities, and then the other the positions.
     """
 
-    stiff: Bool[Array, ""] | bool = False
-    resolvent: Callable[[Field, Vector], Callable[[Scalar], Field]] | None = None
-    unroll: bool = False
-    term_structure: ClassVar = diffrax.ODETerm
-    interpolation_cls: ClassVar = _Quartic
+    solver: diffrax.AbstractSolver
+    is_position: Bool[Array, " variables"]
+    term_structure: ClassVar = diffrax.AbstractTerm
+    interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
 
-    def order(self, terms: Any) -> int:
-        return 5
-
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Vector:
-        return jnp.zeros_like(y0)
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+        return None
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        def field(t: Scalar, y: Vector) -> Vector:
-            return terms.vf(t, y, args)
-
-        slope = jax.lax.cond(_any_in_batch(made_jump), lambda: field(t0, y0), lambda: solver_state)
-        # An explicit step of a stiff model could overflow, and put NaN in the gradient.
-        *step, slope = _tsit5(field, t0, jnp.where(self.stiff, 0, t1 - t0), y0, slope, self.unroll)
-        if (resolvent := self.resolvent) is not None:
-
-            @jax.checkpoint
-            def implicit(step: list[Array]) -> list[Array]:
-                change, error = _extrapolate(field, resolvent, t0, t1 - t0, y0)
-                taken = (y0 + change, error, 0, 0, 0)
-                return [jnp.where(self.stiff, *pair) for pair in zip(taken, step, strict=True)]
-
-            step = jax.lax.cond(_any_in_batch(self.stiff), implicit, lambda step: step, step)
-        y1, error, *bend = step
-        return (
-            y1,
-            error,
-            {"y0": y0, "y1": y1, "bend": tuple(bend)},
-            slope,
-            diffrax.RESULTS.successful,
+        kick = diffrax.ODETerm(lambda *point: terms.vf(*point) * ~self.is_position)
+        (kicked, moved), *_, result = self.solver.step(
+            (kick, terms), t0, t1, (y0, y0), args, None, made_jump
         )
+        y1 = jnp.where(self.is_position, moved, kicked)
+        return y1, None, {"y0": y0, "y1": y1}, None, result
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
         return terms.vf(t0, y0, args)
-
-
-def evaluations_per_step(
-    solver: diffrax.AbstractSolver | None, stiff: bool, dtype: Any
-) -> int | None:
-    """How often a step evaluates the vector field, with a Jacobian as once. None if that varies."""
-    if solver is None:
-        return 6 + stiff * (1 + sum(range(_implicit_order(dtype) + 1)))
-    if isinstance(solver, diffrax.AbstractERK):
-        return solver.tableau.num_stages - solver.tableau.fsal  # pyright: ignore[reportAttributeAccessIssue]
-    return 1 if isinstance(solver, diffrax.Euler) else None
-
-
-def _implicit_order(dtype: Any) -> int:
-    return 6 if dtype == jnp.float64 else 4  # Higher orders amplify float32's rounding.
-
-
-def _tsit5(
-    field: Callable[[Scalar, Vector], Vector],
-    t: Scalar,
-    dt: Scalar,
-    y: Vector,
-    slope: Vector,
-    unroll: bool,
-) -> tuple[Vector, ...]:
-    """One step by diffrax's Tsit5 tableau: the result, its error, the bend and the last slope."""
-    tableau = diffrax.Tsit5.tableau
-
-    def weigh(weights: Any, slopes: list[Vector]) -> Vector:
-        return dt * sum(w * k for w, k in zip(weights, slopes, strict=True))
-
-    def stage(slopes: list[Vector], row: Any) -> tuple[list[Vector], None]:
-        weights, share = row
-        return [*slopes[1:], field(t + share * dt, y + weigh(weights, slopes))], None
-
-    # Slopes enter a list of fixed length from the right, so each row is padded on the left.
-    rows = np.array([np.pad(row, (7 - row.size, 0)) for row in tableau.a_lower], y.dtype)
-    first = [jnp.zeros_like(y)] * 6 + [slope]
-    slopes, _ = jax.lax.scan(stage, first, (rows, tableau.c.astype(y.dtype)), unroll=unroll)
-    change, error, quartic = (
-        weigh(weights.tolist(), slopes)
-        for weights in (tableau.b_sol, tableau.b_error, _TSIT5_QUARTIC)
-    )
-    lead = dt * slope - change
-    return y + change, error, lead, change - dt * slopes[-1] - lead, quartic, slopes[-1]
-
-
-def _extrapolate(
-    field: Callable[[Scalar, Vector], Vector],
-    resolvent: Callable[[Field, Vector], Callable[[Scalar], Field]],
-    t: Scalar,
-    dt: Scalar,
-    y: Vector,
-) -> tuple[Vector, Vector]:
-    """The change over one step, and its error, from 1, 2, … substeps extrapolated to infinity.
-
-    The order holds for any approximation of the Jacobian.
-    """
-    order = _implicit_order(y.dtype)
-    solve_for = resolvent(lambda y: field(t, y), y)
-
-    def change_after(count: Scalar) -> Vector:
-        h = dt / count
-        solve = solve_for(h)
-
-        def substep(change: Vector, index: Scalar) -> tuple[Vector, None]:
-            def advance() -> Vector:
-                return change + solve(h * field(t + (index + 1) * h, y + change))
-
-            return jax.lax.cond(index < count, advance, lambda: change), None
-
-        return jax.lax.scan(substep, jnp.zeros_like(y), jnp.arange(order, dtype=y.dtype))[0]
-
-    changes = jax.lax.map(change_after, jnp.arange(1, order + 1, dtype=y.dtype))
-    best, second = _limit(changes, range(1, order + 1)), _limit(changes[1:], range(2, order + 1))
-    # An error that the next step damps does not accumulate, so it may be a hundred times larger.
-    error = best - second
-    return best, jnp.maximum(abs(solve_for(dt)(error)), abs(error) / 100)
-
-
-def _limit(values: Array, counts: range) -> Vector:
-    """The value at 0 of the polynomial in 1/count through `values`."""
-    weights = [math.prod(j / (j - i) for i in counts if i != j) for j in counts]
-    return values[-1] + sum(w * (x - values[-1]) for w, x in zip(weights, values, strict=True))
-
-
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """One flag for a whole `vmap`, under which a `cond` on the flag itself would run both arms."""
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _reduce_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(jnp.any(flags)), False

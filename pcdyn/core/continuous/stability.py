@@ -1,83 +1,89 @@
-"""Whether a fixed step amplifies a motion that the model damps."""
+"""How long a step may be, from the fastest motions of the linearised model."""
 
 from collections.abc import Callable
+from typing import Any
 
-import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Complex, Float
+from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.flat import Field, Scalar, Span, Vector
+from pcdyn.core.continuous.flat import Field, Scalar, Vector, flatten
+from pcdyn.core.continuous.stiff import MAX_DENSE_VARIABLES
 from pcdyn.core.faults import Fault
+from pcdyn.core.model import AbstractModel
 
-_KRYLOV_SIZE = 32
+
+@eqx.filter_custom_jvp
+def resting_step(model: AbstractModel, flow: PyTree[Array], level: Any, drive: Any) -> Scalar:
+    """The longest step to take while nothing moves: infinite, unless an argument is perturbed.
+
+    A solver sizes its steps by the error in the trajectory. Where that is flat, as under an input
+    of zero, its derivative may still move, and long steps would get it wrong.
+    """
+    return jnp.full((), jnp.inf)
 
 
-def instability(
-    solver: diffrax.AbstractSolver,
-    dt: Scalar,
-    span: Span,
-    field: Callable[[Scalar, Vector, Span], Vector],
-    ends: tuple[Vector, Vector],
-) -> Fault:
-    """Test `dt` against the model's poles where a run starts and where it ends."""
-    y0, y1 = ends
-    points = jnp.stack(span), jnp.stack([y0, jnp.where(jnp.isfinite(y1).all(), y1, y0)])
-    poles = jax.vmap(lambda t, y: _outer_poles(lambda y: field(t, y, span), y))(*points)
+@resting_step.def_jvp
+def _half_the_shortest_time_scale(primals: tuple[Any, ...], tangents: Any) -> tuple[Scalar, None]:
+    arrays, rest = eqx.partition(primals[:3], eqx.is_array)
+    model, flow, level = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+    y, _, slope = flatten(model, flow)
+    _, growths = _powers(jax.linearize(lambda y: slope(y, level), y)[1], _random(y), 16)
+    step = jnp.exp(-growths[4:].mean()) / 2
+    return jnp.where(step > 0, step, jnp.inf), None
+
+
+def excess_growth(field: Field, y: Vector, step: Callable[[Field], Field], dt: Scalar) -> Scalar:
+    """The log of the factor by which a step near `y` amplifies a motion more than the model does.
+
+    `step` makes one step of a linear field. A wide model is projected on the motions that repeated
+    steps bring out of its slope, which any that has grown during the run dominates.
+    """
+    slope, linear = jax.linearize(field, y)
+    advance, basis = step(linear), jnp.eye(min(y.size, MAX_DENSE_VARIABLES))
+    if y.size > MAX_DENSE_VARIABLES:
+        first = jnp.nan_to_num(slope / abs(slope).max()) + 1e-3 * _random(y)
+        basis = jnp.linalg.qr(_powers(advance, first, 32)[0][-6:].T)[0].T
+    factors, doubts = _eigenvalues(advance, basis)
+    poles, pole_doubts = _eigenvalues(linear, basis)
+    true_rate = jnp.max(poles.real, where=pole_doubts <= abs(poles) / 5, initial=0)
+    growth = jnp.log(jnp.max(abs(factors) - 10 * doubts, initial=0)) - dt * true_rate
+    return jnp.nan_to_num(growth, nan=jnp.inf)
+
+
+def instability(growths: Float[Array, " points"], dt: Scalar, steps: Scalar) -> Fault:
+    """Slow growth counts only if it shows at every point, since a nonlinear model may pass through."""
+    rounding = 32 * jnp.finfo(dt.dtype).eps
     return Fault(
-        _amplifies(solver, dt, (span[1] - span[0]) / dt, poles),
+        (growths.max() > np.log(1.5)) | ((growths.min() - rounding) * steps > np.log(2)),
         "The fixed step is unstable: it amplifies a motion that the model does not",
         "Use a smaller dt, or leave dt out so that the step adapts.",
-        "dt = {:g}, and the model's fastest time scale is {:.3g}",
-        (dt, 1 / abs(poles).max()),
+        "by a factor {:.4g} in each step of {:g}",
+        (jnp.exp(growths.max()), dt),
     )
 
 
-def _amplifies(
-    solver: diffrax.AbstractSolver, dt: Scalar, steps: Scalar, poles: Complex[Array, "points poles"]
-) -> Bool[Array, ""]:
-    """Whether `steps` steps would amplify a mode, given the poles at several points of a run.
-
-    Slow growth counts only if it shows at every point, since a nonlinear model may pass through.
-    """
-    z = dt * poles
-    growth = jnp.log(jnp.vectorize(lambda z: _amplification(solver, z))(z)) - jnp.maximum(z.real, 0)
-    worst = jnp.max(jnp.where(z.real <= 1e-3 * abs(z), growth, 0), axis=1)
-    rounding = 8 * jnp.finfo(dt.dtype).eps
-    return (worst.max() > np.log(1.5)) | ((worst.min() - rounding) * steps > np.log(2))
+def _eigenvalues(multiply: Field, basis: Float[Array, "few variables"]) -> tuple[Array, Array]:
+    """Those of a linear map within an orthonormal basis, and how far each leads out of it."""
+    images = jax.vmap(multiply)(basis).T
+    within = jnp.matmul(basis, images, precision="highest")
+    values, vectors = jnp.linalg.eig(within)
+    return values, jnp.linalg.norm((images - basis.T @ within) @ vectors, axis=0)
 
 
-def _amplification(solver: diffrax.AbstractSolver, z: Complex[Array, ""]) -> Scalar:
-    """|R(z)|: what one step of length 1 makes of y = 1 under ẏ = z y."""
-    matrix = jnp.array([[z.real, -z.imag], [z.imag, z.real]])
-    term, y = diffrax.ODETerm(lambda t, y, _: matrix @ y), jnp.array([1.0, 0.0])
-    state = solver.init(term, 0.0, 1.0, y, None)
-    size = jnp.linalg.norm(solver.step(term, 0.0, 1.0, y, None, state, True)[0])
-    return jnp.nan_to_num(size, nan=jnp.inf)
+def _powers(multiply: Field, first: Vector, count: int) -> tuple[Array, Array]:
+    """The directions that repeated products pass through, and the log of each one's growth."""
+
+    def iterate(direction: Vector, _: None) -> tuple[Vector, tuple[Vector, Scalar]]:
+        image = multiply(direction)
+        size = abs(image).max()
+        direction = jnp.where(size > 0, image / size, direction)
+        return direction, (direction, jnp.log(size))
+
+    return jax.lax.scan(iterate, first, length=count)[1]
 
 
-def _outer_poles(field: Field, y: Vector) -> Complex[Array, " poles"]:
-    """The Jacobian's eigenvalues at `y`: all of a small model's, and the outermost of a wide one's.
-
-    They come from Arnoldi's iteration. Estimates that have not converged are returned as 0.
-    """
-    size = min(y.size, _KRYLOV_SIZE)
-    _, multiply = jax.linearize(field, y)
-
-    def extend(basis: Float[Array, "size+1 variables"], index: Array) -> tuple[Array, Array]:
-        new, column = multiply(basis[index]), jnp.zeros(size + 1)
-        for _ in range(2):  # The second pass removes what rounding left.
-            overlap = basis @ new
-            new, column = new - overlap @ basis, column + overlap
-        length = jnp.linalg.norm(new)
-        is_new = length > 100 * jnp.finfo(y.dtype).eps * jnp.linalg.norm(column)
-        basis = basis.at[index + 1].set(jnp.where(is_new, new / length, 0))
-        return basis, column.at[index + 1].set(length)
-
-    first = np.random.default_rng(0).normal(size=y.size)
-    basis = jnp.zeros((size + 1, y.size)).at[0].set(first / np.linalg.norm(first))
-    hessenberg = jnp.nan_to_num(jax.lax.scan(extend, basis, jnp.arange(size))[1].T)
-    poles, vectors = jnp.linalg.eig(jax.lax.stop_gradient(hessenberg[:-1]))
-    residuals = abs(hessenberg[-1, -1] * vectors[-1])
-    return jnp.where(residuals <= 0.05 * abs(poles), poles, 0)
+def _random(like: Vector) -> Vector:
+    return jnp.sin(jnp.arange(1, like.size + 1, dtype=like.dtype) ** 1.5)
