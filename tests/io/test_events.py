@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from pcdyn.core.errors import InputError
 from pcdyn.io import describe, read_events
-from pcdyn.io.events import arrays, recording, stream
+from pcdyn.io.events import arrays, binary, recording, stream
+from pcdyn.io.events import evt3 as evt3_clock
 
 HEIGHT, WIDTH = 20, 30
 RNG = np.random.default_rng(0)
@@ -28,9 +29,10 @@ def evt2(path, header=b"% evt 2.0\n% geometry 30x20\n"):
     path.write_bytes(header + np.array(words, "<u4").tobytes())
 
 
-def evt3(path):
+def evt3(path, events=EVENTS):
     words = [
-        (8 << 12 | t >> 12, 6 << 12 | t & 4095, y, 2 << 12 | p << 11 | x) for t, x, y, p in EVENTS
+        (8 << 12 | t >> 12 & 4095, 6 << 12 | t & 4095, y, 2 << 12 | p << 11 | x)
+        for t, x, y, p in events
     ]
     path.write_bytes(b"% evt 3.0\n% end\n" + np.array(words, "<u2").tobytes())
 
@@ -160,6 +162,63 @@ def test_real_recordings(shared, name, figures):
     found = describe(shared / "data" / "events" / name)
     keys = ("events", "on_events", "first_us", "last_us", "width", "height")
     assert tuple(found[key] for key in keys) == figures
+
+
+@pytest.mark.parametrize("chunk", [3, 1000])
+@pytest.mark.parametrize(
+    "ticks",
+    [
+        [4093, 4094, 4095, 4096],
+        [4094, 4095, 4096, 4097],
+        [4095, 4096, 4096],
+        [4093, 4094, 4096, 4097],
+        [4095, 4097, 5000],
+        [4000, 4100, 6000, 8000, 8200],
+    ],
+)
+def test_evt3_times_wherever_the_clock_goes_round(tmp_path, monkeypatch, ticks, chunk):
+    monkeypatch.setattr(evt3_clock, "CHUNK", chunk)
+    events = [(4096 * tick + 7 * n, n, 2 * n, n % 2) for n, tick in enumerate(ticks)]
+    evt3(tmp_path / "a.raw", events)
+    assert read_events(tmp_path / "a.raw").to_array().tolist() == events
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 1000])
+def test_nmnist_overflow_records_advance_the_clock(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(binary, "CHUNK", chunk)
+    overflow = [0, 240, 0, 0, 0]
+    records = [1, 2, 128, 31, 0], overflow, [3, 4, 0, 0, 5], overflow, overflow, [5, 6, 128, 0, 1]
+    np.array([*records, overflow], np.uint8).tofile(tmp_path / "a.bin")
+    found = read_events(tmp_path / "a.bin").to_array().tolist()
+    assert found == [(7936, 1, 2, True), (8197, 3, 4, False), (24577, 5, 6, True)]
+
+
+LATE = 51_000_000_007
+UNTIMED = {"x": X, "y": Y, "p": P}
+OFFSET = {
+    "dsec.h5": hdf5(grouped("events", t=T.astype("u4"), **UNTIMED) | {"t_offset": LATE}),
+    "beside.h5": hdf5(grouped("a/b", t=T.astype("u8"), t_offset=[float(LATE)], **UNTIMED)),
+    "attribute.h5": hdf5({"CD/events": structured()}, t_offset=LATE),
+    "seconds.h5": hdf5({"t": np.float32(T / 1e6), "t_offset": LATE / 1e6, **UNTIMED}),
+    "named.npz": lambda path: np.savez(path, t=T.astype("u4"), t_offset=LATE, **UNTIMED),
+    "one.npz": lambda path: np.savez(path, structured(), t_offset=LATE),
+}
+
+
+@pytest.mark.parametrize("name", OFFSET)
+def test_a_time_offset_is_added(tmp_path, name):
+    OFFSET[name](tmp_path / name)
+    np.testing.assert_array_equal(read_events(tmp_path / name).to_array()["t"], T + LATE)
+
+
+@pytest.mark.parametrize(
+    ("t", "offset", "message"),
+    [(T / 1e6, LATE, "units may differ"), (T, 1.5, "units may differ"), (T, [1, 2], "one number")],
+)
+def test_an_unclear_time_offset_is_refused(tmp_path, t, offset, message):
+    hdf5({"t": t, "t_offset": offset, **UNTIMED})(tmp_path / "a.h5")
+    with pytest.raises(InputError, match=message):
+        describe(tmp_path / "a.h5")
 
 
 @pytest.mark.parametrize("crop", [(2, 5, 9, 12), "12x9+5+2"])

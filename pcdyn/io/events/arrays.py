@@ -1,9 +1,10 @@
 """Events kept as arrays: in memory, or in .npy, .npz and HDF5 files."""
 
 import contextlib
+import math
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pcdyn.io.npy import read_header
 
 _PCL_ORDER = dict(zip("txypc", ("arr_0", "arr_1", "arr_2", "arr_3", "arr_4"), strict=True))
 _MOST_COMPRESSION = 10_000
+_OFFSET = "t_offset"  # The time from which t counts, as in the DSEC data set.
 
 
 def _slices(arrays: Mapping[str, Any]) -> Iterator[Columns]:
@@ -36,6 +38,27 @@ def _columns(arrays: dict[str, np.ndarray]) -> Columns:
         return arrays
     (events,) = arrays.values()
     return {key: events[name] for key, name in require_fields(events.dtype.names or ()).items()}
+
+
+def _require_single(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) != 1:
+        raise InputError(f"{_OFFSET} must be one number, but has the shape {shape}. Correct it.")
+
+
+def _shifted(chunks: Iterator[Columns], offset: Any) -> Iterator[Columns]:
+    """The chunks, with an offset added to their times."""
+    offset = np.asarray(offset).item()
+    for columns in chunks:
+        if offset:
+            t = columns["t"]
+            whole = t.dtype.kind != "f"
+            if offset % 1 if whole else isinstance(offset, int) and (t % 1).any():
+                raise InputError(
+                    f"Only one of t and {_OFFSET} is in whole numbers, so their units may differ. "
+                    "Store both in one unit and type."
+                )
+            columns["t"] = t.astype(np.int64) + int(offset) if whole else t.astype(float) + offset
+        yield columns
 
 
 def open_array(events: np.ndarray) -> Source:
@@ -72,6 +95,13 @@ def open_npz(path: Path) -> Source:
     """Named arrays, one structured array, or the PCL authors' unnamed t, x, y, p and camera."""
     with zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
+        offset = 0
+        if _OFFSET in names:
+            names.remove(_OFFSET)
+            with archive.open(f"{_OFFSET}.npy") as file:
+                shape, dtype = read_header(file)
+                _require_single(shape)
+                offset = np.frombuffer(file.read(dtype.itemsize), dtype)
     if len(names) == 1 or "events" in names:
         fields = {"events": "events" if "events" in names else names[0]}
     elif set(names) == set(_PCL_ORDER.values()):
@@ -84,7 +114,7 @@ def open_npz(path: Path) -> Source:
             members = {key: archive.open(f"{name}.npy") for key, name in fields.items()}
             yield from _read_npy({key: stack.enter_context(x) for key, x in members.items()})
 
-    return Source("NumPy", chunks)
+    return Source("NumPy", lambda: _shifted(chunks(), offset))
 
 
 def open_hdf5(path: Path) -> Source:
@@ -110,12 +140,24 @@ def open_hdf5(path: Path) -> Source:
             _require_stored(h5py, file, name, timed=key in ("t", "events"))
         attributes = (file[place].attrs, file.attrs)
         stated = [(a["height"], a["width"]) for a in attributes if {"height", "width"} <= set(a)]
+        offset = _nearest_offset(file, place)
 
     def chunks() -> Iterator[Columns]:
         with h5py.File(path, "r") as file:
             yield from _slices({key: file[name] for key, name in fields.items()})
 
-    return Source("HDF5", chunks, (int(stated[0][0]), int(stated[0][1])) if stated else None)
+    sensor = (int(stated[0][0]), int(stated[0][1])) if stated else None
+    return Source("HDF5", lambda: _shifted(chunks(), offset), sensor)
+
+
+def _nearest_offset(file: Any, place: str) -> Any:
+    """The offset, as a dataset or an attribute, beside the events or in a group above them."""
+    for name in map(str, [place, *PurePosixPath(place).parents]):
+        offset = file.get(f"{name}/{_OFFSET}", file[name].attrs.get(_OFFSET))
+        if offset is not None:
+            _require_single(np.shape(offset))
+            return np.asarray(offset)
+    return 0
 
 
 def _require_stored(h5py: Any, file: Any, name: str, timed: bool) -> None:

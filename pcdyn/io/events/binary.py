@@ -1,5 +1,6 @@
 """The formats that cameras write: AEDAT 4, Prophesee RAW and DAT, Event Stream and N-MNIST."""
 
+import contextlib
 import os
 import re
 import struct
@@ -11,11 +12,14 @@ from xml.parsers import expat
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
+from pcdyn.io.events.evt3 import with_every_tick
 from pcdyn.io.events.source import CHUNK, Columns, Source
 
 # faery needs a size for a file that states none. No header can hold this one and mean it.
 _UNSTATED = (65535, 65535)
 _LONGEST_AEDAT_HEADER = 1 << 24
+# An N-MNIST record in this row is no event: it adds 2^13 µs to all later times.
+_OVERFLOW_ROW, _OVERFLOW_US = 240, 1 << 13
 _PROPHESEE_HEADER = re.compile(rb"(?:%[^\x00-\x08\n]*\n)*")
 
 
@@ -58,7 +62,8 @@ def open_raw(path: Path) -> Source:
     _require_whole((path.stat().st_size - len(header)) % (2 if version == "evt3" else 4))
 
     def chunks() -> Iterator[Columns]:
-        with _faery().evt.Decoder(path, _UNSTATED, None) as decoder:
+        file = with_every_tick(path, header) if version == "evt3" else contextlib.nullcontext(path)
+        with file as whole, _faery().evt.Decoder(whole, _UNSTATED, None) as decoder:
             yield from (_columns(packet["events"]) for packet in decoder if "events" in packet)
 
     return Source(f"Prophesee RAW (EVT {version[3:]})", chunks, sensor, "us")
@@ -158,9 +163,14 @@ def open_nmnist(path: Path, sensor: tuple[int, int] | None) -> Source:
     _require_whole(path.stat().st_size % 5)
 
     def chunks() -> Iterator[Columns]:
+        earlier = 0
         with path.open("rb") as file:
             while data := file.read(5 * CHUNK):
                 x, y, high, middle, low = np.frombuffer(data, np.uint8).reshape(-1, 5).T.astype(int)
-                yield {"t": (high & 127) << 16 | middle << 8 | low, "x": x, "y": y, "p": high >> 7}
+                real = y != _OVERFLOW_ROW
+                overflows = earlier + np.cumsum(~real)
+                earlier = overflows[-1]
+                t = ((high & 127) << 16 | middle << 8 | low) + overflows * _OVERFLOW_US
+                yield {"t": t[real], "x": x[real], "y": y[real], "p": high[real] >> 7}
 
     return Source("N-MNIST", chunks, sensor or (34, 34), "us")
