@@ -24,7 +24,7 @@ def command(
     ] = "mixed",
     layers: Annotated[int, _option("N", "Layers, which share one mass and one friction.")] = 1,
     time: Annotated[str | None, _option("COLUMN", "A name, or a number from 1.")] = None,
-    stimulus: Annotated[str | None, _option("COLUMN", "A column or a channel.")] = None,
+    stimulus: Annotated[str | None, _option("COLUMN", "A column, channel or output.")] = None,
     response: Annotated[
         str | None, _option("COLUMNS", "A column or a channel. For trials: a,b or 'trial*'.")
     ] = None,
@@ -32,6 +32,9 @@ def command(
         str | None, _option("s|ms|us|ns|min", "The unit of the time column.")
     ] = None,
     sweep: Annotated[str | None, _option("N", "A sweep from 0, several as 0,2, or all.")] = None,
+    sweep_number: Annotated[
+        str | None, _option("N", "In place of --sweep, an NWB file's own numbers: 7 or 7,9.")
+    ] = None,
     sheet: Annotated[str | None, _option("NAME", "The sheet of a workbook.")] = None,
     on: Annotated[
         float | None, _option("SECONDS", "When a step starts, if the file has no stimulus.")
@@ -58,6 +61,7 @@ def command(
             response=response,
             time_unit=time_unit,
             sweep=sweep,
+            sweep_number=sweep_number,
             sheet=sheet,
             on=on,
             off=off,
@@ -67,6 +71,7 @@ def command(
             "file": file.name,
             "samples": len(data.time),
             "trials": len(data.response),
+            "sweep_numbers": data.sweep_numbers,
             "stimulus_unit": data.stimulus_unit,
             "response_unit": data.response_unit,
         }

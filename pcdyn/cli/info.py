@@ -39,6 +39,10 @@ def command(
 def _show(key: str, value: Any) -> str:
     if value is None:
         return "not stated"
+    if key == "sweep_numbers":
+        pairs = [f"{position}={number}" for position, number in enumerate(value)]
+        lines = [", ".join(pairs[start : start + 8]) for start in range(0, len(pairs), 8)]
+        return ("\n" + " " * 15).join(["position=number, for --sweep and --sweep-number", *lines])
     if isinstance(value, int) and not key.endswith("_us"):
         return f"{value:,}"
     if isinstance(value, dict):

@@ -1,48 +1,40 @@
-"""Axon Binary Format, versions 1 and 2, through pyabf."""
+"""Axon Binary Format, versions 1 and 2. pyabf reads the recorded channels."""
 
-import struct
+import mmap
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.trials import Choice, Trial, choose_one, choose_sweeps, listing, require_samples
+from pcdyn.io.abf_command import commands, uncertain, varies
+from pcdyn.io.abf_header import Header, read_header
+from pcdyn.io.trials import (
+    Choice,
+    Trial,
+    choose_one,
+    choose_sweeps,
+    different_stimuli,
+    listing,
+    require_samples,
+)
 
-_BLOCK = 512
-_MOST_SWEEPS = 100_000
+_EPISODIC = 5  # The only mode of acquisition in which outputs play waveforms.
 
 
-def open_abf(path: Path) -> Any:
-    """The file's header, as a `pyabf.ABF`."""
+def open_abf(path: Path) -> tuple[Any, Header]:
+    """The file as a `pyabf.ABF` that has not loaded its data, and its header."""
     with np.printoptions():  # Importing pyabf changes them for the whole program.
         pyabf = import_extra("pyabf", "ephys")
-    with path.open("rb") as file:
-        header = file.read(4 * _BLOCK)
-    _require_counts(header, path.stat().st_size)
-    abf = pyabf.ABF(path, loadData=False, cacheStimulusFiles=False)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        header = read_header(data)
+    if header.protocol.mode == _EPISODIC and header.protocol.split_clock:
+        raise InputError("Its rate changes within each sweep. Export it from Clampfit as text.")
+    abf = pyabf.ABF(path, loadData=False)
     require_samples(abf.dataPointCount)
-    if header.startswith(b"ABF "):
-        # pyabf takes the first epoch's level for the holding level, which would hide that step.
-        abf.holdingCommand = struct.unpack_from("<4f", header, 1394)
-    return abf
-
-
-def _require_counts(header: bytes, size: int) -> None:
-    """pyabf allocates whatever the header's counts say, so hold them against the file's size."""
-    if header.startswith(b"ABF2"):
-        (sweeps,) = struct.unpack_from("<I", header, 12)
-        sections = list(struct.iter_unpack("<IIq", header[76 : 76 + 18 * 16]))
-        block, length, count = sections[9]  # The strings' length is that of all of them together.
-        sections[9] = (block, 1, max(length, count))
-    else:
-        samples, _, sweeps = struct.unpack_from("<ihi", header, 10)
-        data_block, tag_block, tags = struct.unpack_from("<3i", header, 40)
-        sections = [(data_block, 2, samples), (tag_block, 64, tags)]
-    ends = [block * _BLOCK + max(length, 1) * count for block, length, count in sections if count]
-    if not 0 <= sweeps <= _MOST_SWEEPS or not all(0 <= end <= size for end in ends):
-        raise ValueError("its header describes more data than it holds")
+    return abf, header
 
 
 def channel_names(abf: Any) -> list[str]:
@@ -56,35 +48,75 @@ def _clean(text: str | None) -> str:
 
 
 def abf_trials(
-    path: Path, stimulus: Choice | None, response: Choice | None, sweep: Choice | None
+    path: Path,
+    stimulus: Choice | None,
+    response: Choice | None,
+    sweep: Choice | None,
+    needs_stimulus: bool,
 ) -> list[Trial]:
-    """The chosen sweeps. Their stimulus is the command waveform, or another recorded channel."""
-    abf = open_abf(path)
-    names = channel_names(abf)
-    drive = None if stimulus is None else choose_one(stimulus, names, "--stimulus")
+    """The chosen sweeps. Their stimulus is an output's command, or another recorded channel."""
+    abf, header = open_abf(path)
+    names, episodic = channel_names(abf), header.protocol.mode == _EPISODIC
+    outputs = [x for x in header.outputs if episodic and x.enabled and x.source]
+    sources = names + [f"{x.name} (output, {x.unit})" for x in outputs]
+    drive = None if stimulus is None else choose_one(stimulus, sources, "--stimulus")
     others = [channel for channel in range(len(names)) if channel != drive]
     if response is None and len(others) != 1:
         raise InputError(f"Choose the recorded channel with --response: {listing(names)}.")
     channel = others[0] if response is None else choose_one(response, names, "--response")
 
+    sweeps = _sweeps(abf, header)
+    stimuli, unit = [None] * len(sweeps), ""
+    if drive is not None and drive < len(names):
+        stimuli, unit = [x[drive].astype(float) for x in sweeps], _clean(abf.adcUnits[drive])
+    else:
+        chosen = outputs if drive is None else [outputs[drive - len(names)]]
+        try:
+            stimuli, unit = _command(path, header, chosen, sweeps, sources) or (stimuli, unit)
+        except InputError:
+            if needs_stimulus:
+                raise
+            if sweep is None and len(sweeps) > 1 and any(varies(header, x) for x in chosen):
+                raise different_stimuli(len(sweeps)) from None
+
     def read(number: int) -> Trial:
-        abf.setSweep(number, channel)
-        time, values, unit = abf.sweepX, abf.sweepY.astype(float), _clean(abf.sweepUnitsY)
-        if drive is None:
-            command, command_unit = _command(abf), abf.sweepUnitsC
-        else:
-            abf.setSweep(number, drive)
-            command, command_unit = abf.sweepY.astype(float), abf.sweepUnitsY
-        return Trial(f"sweep {number}", time, values, unit, command, _clean(command_unit))
+        values = sweeps[number][channel].astype(float)
+        time = np.arange(len(values)) * header.protocol.interval / 1e6
+        own_unit = _clean(abf.adcUnits[channel])
+        return Trial(f"sweep {number}", time, values, own_unit, stimuli[number], unit)
 
+    return [read(number) for number in choose_sweeps(sweep, len(sweeps))]
+
+
+def _sweeps(abf: Any, header: Header) -> list[np.ndarray]:
+    """Each sweep, with a row per channel."""
     with warnings.catch_warnings(action="ignore"):
-        return [read(number) for number in choose_sweeps(sweep, abf.sweepCount)]
+        abf.setSweep(0)  # This loads the data.
+    lengths = np.array(header.lengths) // abf.channelCount
+    if len(lengths) != abf.sweepCount or lengths.sum() != abf.data.shape[1]:
+        lengths = [abf.sweepPointCount] * abf.sweepCount
+    return np.split(abf.data, np.cumsum(lengths), axis=1)[:-1]
 
 
-def _command(abf: Any) -> np.ndarray | None:
-    """The protocol's waveform for the current sweep, or None if it has none."""
+def _command(
+    path: Path,
+    header: Header,
+    outputs: list[SimpleNamespace],
+    sweeps: list[np.ndarray],
+    sources: list[str],
+) -> tuple[np.ndarray, str] | None:
+    """The command of the one output that changes at some time in the file, and its unit."""
+    if header.version < 1.6:
+        raise uncertain("pcdyn reads protocols from ABF 1.6 on, and this file is older")
+    samples, *other_lengths = {sweep.shape[1] for sweep in sweeps}
+    if outputs and other_lengths:
+        raise uncertain("its sweeps differ in length")
+    several = InputError(f"Several outputs are on. Choose with --stimulus: {listing(sources)}.")
     try:
-        command = np.asarray(abf.sweepC, float)
-    except (IndexError, ValueError):  # The channel has no output, or the epochs overrun the sweep.
-        return None
-    return command if command.shape == abf.sweepY.shape and np.ptp(command) > 0 else None
+        found = ((commands(path, header, x, len(sweeps), samples), x.unit) for x in outputs)
+        changing = [(rows, unit) for rows, unit in found if np.ptp(rows) != 0]
+    except InputError as error:
+        raise (several if len(outputs) > 1 else error) from None
+    if len(changing) > 1:
+        raise several
+    return changing[0] if changing else None

@@ -67,18 +67,22 @@ def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, An
 def _describe_response(path: Path) -> dict[str, Any]:
     from pcdyn.io.responses import read_response, response_contents
 
-    kind, channels = "table", None
+    kind, channels, sweeps = "table", None, []
     keys = ("trials", "samples", "first_s", "last_s", "missing", "stimulus_unit", "response_unit")
     try:
-        kind, channels = response_contents(path)
+        kind, channels, sweeps = response_contents(path)
         found = read_response(path, sweep="all")
     except InputError as error:
-        if "--" not in (needs := str(error).removeprefix(f"{path}: ")):
+        needs = str(error).removeprefix(f"{path}: ")
+        some_may_do = len(sweeps) > 1 and error.__cause__ is None
+        if "--" not in needs and not some_may_do:
             raise
         values = (None,) * len(keys)  # The file is sound, but an option must say how to read it.
     else:
         values = (*found.response.shape, *found.time[[0, -1]].tolist())
         values += (int(np.isnan(found.response).sum()), found.stimulus_unit, found.response_unit)
         needs = None
-    details = dict(zip(keys, values, strict=True))
+    details: dict[str, Any] = dict(zip(keys, values, strict=True))
+    details["trials"] = details["trials"] or len(sweeps) or None
+    details["sweep_numbers"] = sweeps if set(sweeps) - {None} else None
     return {"kind": "response", "format": kind, "channels": channels, **details, "needs": needs}

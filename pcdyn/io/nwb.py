@@ -1,144 +1,184 @@
-"""Neurodata Without Borders, through pynwb."""
+"""Neurodata Without Borders, through pynwb: finding a file's sweeps and their stimuli."""
 
 import contextlib
-import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.trials import (
-    Choice,
-    Trial,
-    choose,
-    choose_one,
-    choose_sweeps,
-    held,
-    listing,
-    require_samples,
-)
+from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps
+from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing
+
+_MOST_COLUMNS = 100_000
 
 
-class _Stretch(NamedTuple):
-    """Some samples of a time series, or of one of its columns."""
+class _File(NamedTuple):
+    """A file's table of intracellular recordings, and its time series in natural order."""
 
-    series: Any
-    rows: slice = slice(None)
-    column: tuple[int, ...] = ()
+    table: Any
+    recorded: list[Any]
+    stimuli: list[Any]
+    templates: list[Any]
 
-    def read(self) -> tuple[np.ndarray, np.ndarray]:
-        series = self.series
-        require_samples(math.prod(series.data.shape[:1]))
-        scale = series.conversion
-        if getattr(series, "channel_conversion", None) is not None:
-            scale = scale * series.channel_conversion[(*self.column, 0)[0]]
-        values = np.asarray(series.data[(self.rows, *self.column)], float) * scale + series.offset
-        if series.timestamps is not None:
-            require_samples(len(series.timestamps))
-            time = np.asarray(series.timestamps[self.rows], float)
-        else:
-            time = series.starting_time + np.arange(len(series.data))[self.rows] / series.rate
-        if values.shape != time.shape:
-            raise InputError(f"{series.name!r} does not hold one number per time. Choose another.")
-        return time, values
+    def stretch(self, series: Any, rows: slice = slice(None)) -> Stretch:
+        return Stretch(series, rows, template=any(series is x for x in self.templates))
 
 
 @contextlib.contextmanager
-def open_nwb(path: Path) -> Iterator[tuple[Any, list[Any], list[Any]]]:
-    """The file, with its recorded and its stimulus time series in natural order."""
+def _open(path: Path) -> Iterator[_File]:
     pynwb = import_extra("pynwb", "ephys")
+    with import_extra("h5py", "ephys").File(path, "r") as file:
+        version = pynwb.get_nwbfile_version(file)[1]
+        # NWB 1 keeps its version in a dataset, under either name.
+        if version[0] == 1 if version else {"nwb_version", "neurodata_version"} & set(file):
+            raise InputError(
+                "This is NWB 1, and pcdyn reads NWB 2. "
+                "Get the recording in NWB 2, or export the sweeps as CSV."
+            )
+        if version is None:
+            raise InputError("This is HDF5, but not NWB. Export the response as CSV.")
     with warnings.catch_warnings(action="ignore"), pynwb.NWBHDF5IO(path, "r") as file:
         nwb = file.read()
         found = [x for x in nwb.objects.values() if isinstance(x, pynwb.TimeSeries)]
         found.sort(key=lambda series: re.sub(r"\d+", lambda m: m[0].zfill(12), series.name))
-        given = {id(x) for x in (*nwb.stimulus.values(), *nwb.stimulus_template.values())}
         stimuli = [x for x in found if x is nwb.stimulus.get(x.name)]
-        yield nwb, [x for x in found if id(x) not in given], stimuli
+        given = set(map(id, stimuli))
+        others = [x for x in found if id(x) not in given]
+        templates = [x for x in others if x is nwb.stimulus_template.get(x.name)]
+        recorded = [x for x in others if x is not nwb.stimulus_template.get(x.name)]
+        yield _File(nwb.intracellular_recordings, recorded, stimuli, templates)
+
+
+def nwb_contents(path: Path) -> tuple[list[str], list[int | None]]:
+    """The names of the time series, and each sweep's number if no choice of series is needed."""
+    with _open(path) as file:
+        names = [series.name for series in file.recorded + file.stimuli + file.templates]
+        try:
+            return names, [sweep.number for sweep in _sweeps(file, _responses(file, None))]
+        except InputError:
+            return names, []
 
 
 def nwb_trials(
-    path: Path, stimulus: Choice | None, response: Choice | None, sweep: Choice | None
+    path: Path,
+    stimulus: Choice | None,
+    response: Choice | None,
+    sweep: Choice | None,
+    sweep_number: Choice | None,
+    needs_stimulus: bool,
 ) -> list[Trial]:
     """The chosen sweeps of an intracellular recording, or any other time series."""
-    with open_nwb(path) as (nwb, recorded, stimuli):
-        sweeps = _sweeps(nwb, _responses(recorded, response), stimuli, sweep is not None)
+    with _open(path) as file:
+        responses = _responses(file, response)
+        for series in responses:
+            if (sweep, sweep_number) == (None, None) and (width := _columns(series)) > 1:
+                raise InputError(f"{series.name!r} has {width} columns. Choose with --sweep N.")
+        sweeps = _sweeps(file, responses)
+        if sweep_number is None:
+            sweeps = [sweeps[position] for position in choose_sweeps(sweep, len(sweeps))]
+        else:
+            sweeps = _numbered(sweeps, sweep_number)
         if stimulus is not None:
-            known = stimuli + recorded
-            drive = _Stretch(known[choose_one(stimulus, [x.name for x in known], "--stimulus")])
-            sweeps = [(stretch, drive) for stretch, _ in sweeps]
-        sweeps = [sweeps[number] for number in choose_sweeps(sweep, len(sweeps))]
-        require_samples(sum(len(range(len(s.series.data))[s.rows]) for s, _ in sweeps))
-        return [_trial(*pair) for pair in sweeps]
+            known = file.stimuli + file.recorded + file.templates
+            series = known[choose_one(stimulus, [x.name for x in known], "--stimulus")]
+            sweeps = [Sweep(x.response, file.stretch(series)) for x in sweeps]
+        return read_sweeps(sweeps, needs_stimulus)
 
 
-def _electrode(series: Any) -> str | None:
-    return getattr(getattr(series, "electrode", None), "name", None)
+def _numbered(sweeps: list[Sweep], choice: Choice) -> list[Sweep]:
+    """The sweeps that `--sweep-number` selects."""
+    known = defaultdict(list)
+    for sweep in sweeps:
+        if sweep.number is not None:
+            known[sweep.number].append(sweep)
+    if not known:
+        raise InputError("Its series have no sweep_number. Choose by position, with --sweep.")
+    if choice == "all":
+        return sweeps
+    parts = choice if isinstance(choice, list | tuple | range) else str(choice).split(",")
+    if not parts or not all(str(n).strip().isdecimal() and int(n) in known for n in parts):
+        numbers = ", ".join(map(str, sorted(known)[:30])) + f", … {max(known)}" * (len(known) > 30)
+        raise InputError(f"--sweep-number must be among {numbers}, but got {choice!r}.")
+    return [sweep for number in dict.fromkeys(map(int, parts)) for sweep in known[number]]
 
 
-def _responses(recorded: list[Any], response: Choice | None) -> list[Any]:
-    names = [series.name for series in recorded]
+def _responses(file: _File, response: Choice | None) -> list[Any]:
+    recorded, names = file.recorded, [series.name for series in file.recorded]
     if not recorded:
         raise InputError("The file holds no recorded time series. Export the response as CSV.")
     if response is not None:
         return [recorded[i] for i in choose(response, names, "--response")]
-    patched = [series for series in recorded if _electrode(series)]
-    if len(set(map(_electrode, patched))) == 1:
+    patched = [series for series in recorded if electrode(series)]
+    if len(set(map(electrode, patched))) == 1:
         return patched
     if len(recorded) > 1:
         raise InputError(f"Choose the time series with --response: {listing(names)}.")
     return recorded
 
 
-def _sweeps(
-    nwb: Any, responses: list[Any], stimuli: list[Any], chosen: bool
-) -> list[tuple[_Stretch, _Stretch | None]]:
+def _columns(series: Any) -> int:
+    """The width of a 2-D series, and 0 for any other."""
+    width = series.data.shape[1] if len(series.data.shape) == 2 else 0
+    if width > _MOST_COLUMNS:
+        raise InputError(
+            f"{series.name!r} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}. "
+            "Store it with a row per time."
+        )
+    return width
+
+
+def _sweeps(file: _File, responses: list[Any]) -> list[Sweep]:
     """Each response with its stimulus: as the file's table pairs them, or else by sweep number."""
-
-    def stretch(reference: Any) -> _Stretch | None:
-        start, count, series = reference
-        return None if series is None else _Stretch(series, slice(start, start + count))
-
-    listed = []
-    if (table := nwb.intracellular_recordings) is not None:
-        columns = (table["responses"]["response"][:], table["stimuli"]["stimulus"][:])
-        listed = [(stretch(r), stretch(s)) for r, s in zip(*columns, strict=True)]
-
-    def key(series: Any) -> tuple[Any, Any]:
-        return _electrode(series), getattr(series, "sweep_number", None)
-
-    sweeps = []
+    listed, sweeps = _listed(file), []
     for series in responses:
-        matches = [_Stretch(x) for x in stimuli if key(x) == key(series)]
-        drive = matches[0] if len(matches) == 1 else None
-        if len(series.data.shape) == 2:
-            if (width := series.data.shape[1]) > 1 and not chosen:
-                raise InputError(f"{series.name!r} has {width} columns. Choose with --sweep N.")
-            require_samples(math.prod(series.data.shape))
-            sweeps += [(_Stretch(series, column=(c,)), drive) for c in range(width)]
+        drive = _matching(file, series)
+        if width := _columns(series):
+            sweeps += [Sweep(Stretch(series, column=(c,)), drive) for c in range(width)]
         else:
-            pairs = [(r, s) for r, s in listed if r is not None and r.series is series]
-            sweeps += pairs or [(_Stretch(series), drive)]
+            rows = listed[id(series)] or [Sweep(Stretch(series), None)]
+            sweeps += [Sweep(row.response, row.stimulus or drive) for row in rows]
     return sweeps
 
 
-def _trial(response: _Stretch, drive: _Stretch | None) -> Trial:
-    series = response.series
-    time, values = response.read()
-    stimulus, unit = None, ""
-    if drive is not None:
-        (given, levels), unit = drive.read(), drive.series.unit
-        if not (np.diff(given) > 0).all() or given[0] > time[-1] or given[-1] < time[0]:
-            raise InputError(
-                f"The times of {drive.series.name!r} do not match those of {series.name!r}. "
-                "Choose another stimulus with --stimulus."
-            )
-        # Before its first sample, a stimulus had not begun.
-        stimulus = held(np.r_[min(time[0], given[0]) - 1e-9, given], np.r_[0, levels], time)
-    if _electrode(series):  # Sweeps share an axis that starts with each of them.
-        time = time - time[0] if series.rate is None else np.arange(len(time)) / series.rate
-    name = series.name + "".join(f", column {c}" for c in response.column)
-    return Trial(name, time, values, series.unit, stimulus, unit)
+def _listed(file: _File) -> dict[int, list[Sweep]]:
+    """The rows of the table of recordings, by the id of their response's series."""
+
+    def column(category: str, name: str) -> list[Stretch | None]:
+        table = file.table.get_category(category)
+        if name not in table.colnames:
+            return [None] * len(file.table)
+        return [
+            None if series is None else file.stretch(series, slice(start, start + count))
+            for start, count, series in table[name][:]
+        ]
+
+    listed = defaultdict(list)
+    if file.table is not None:
+        drives = column("stimuli", "stimulus"), column("stimuli", "stimulus_template")
+        for response, given, template in zip(column("responses", "response"), *drives, strict=True):
+            if response is not None:
+                listed[id(response.series)].append(Sweep(response, given or template))
+    return listed
+
+
+def _matching(file: _File, series: Any) -> Stretch | None:
+    """The one stimulus, or else template, with the electrode and sweep number of a response."""
+
+    def key(series: Any) -> tuple[Any, Any]:
+        return electrode(series), getattr(series, "sweep_number", None)
+
+    own = key(series)
+    matches = [x for x in file.stimuli if key(x) == own]
+    if not matches:
+        # A template does not say when it was played, which is plain only if it fills the sweep.
+        matches = [x for x in file.templates if key(x) == own and own[1] is not None] or [
+            x
+            for x in file.templates
+            if key(x) in ((own[0], None), (None, None))
+            and len(file.stimuli + file.templates) == 1
+            and Stretch(x).lasts_as_long_as(Stretch(series))
+        ]
+    return file.stretch(matches[0]) if len(matches) == 1 else None

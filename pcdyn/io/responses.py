@@ -5,10 +5,10 @@ from pathlib import Path
 from pcdyn.core.errors import InputError
 from pcdyn.io.abf import abf_trials, channel_names, open_abf
 from pcdyn.io.columns import table_trials
-from pcdyn.io.nwb import nwb_trials, open_nwb
+from pcdyn.io.nwb import nwb_contents, nwb_trials
 from pcdyn.io.reading import FilePath, existing_file, reading
 from pcdyn.io.table import read_table
-from pcdyn.io.trials import Choice, Response, assemble, choose_sweeps
+from pcdyn.io.trials import Choice, Response, assemble, choose_sweeps, different_stimuli
 
 
 def _format(path: Path) -> str:
@@ -23,16 +23,15 @@ def _format(path: Path) -> str:
     return "NWB" if suffix == ".nwb" or start == b"\x89HDF" else "a table"
 
 
-def response_contents(path: Path) -> tuple[str, list[str]]:
-    """A recording's format, and the names that --stimulus and --response can choose from."""
+def response_contents(path: Path) -> tuple[str, list[str], list[int | None]]:
+    """A recording's format, the names of its channels, and an NWB file's number for each sweep."""
     kind = _format(path)
     with reading(path, kind):
         if kind == "ABF":
-            return kind, channel_names(open_abf(path))
+            return kind, channel_names(open_abf(path)[0]), []
         if kind == "NWB":
-            with open_nwb(path) as (_, recorded, stimuli):
-                return kind, [series.name for series in recorded + stimuli]
-        return "table", read_table(path).names
+            return kind, *nwb_contents(path)
+        return "table", read_table(path).names, []
 
 
 def read_response(
@@ -43,6 +42,7 @@ def read_response(
     response: Choice | None = None,
     time_unit: str | None = None,
     sweep: Choice | None = None,
+    sweep_number: Choice | None = None,
     sheet: str | None = None,
     on: float | None = None,
     off: float | None = None,
@@ -55,12 +55,13 @@ def read_response(
     Args:
         path: The file. ABF and NWB need the `ephys` extra.
         time: A table's time column.
-        stimulus: The column, channel or time series that holds the stimulus.
+        stimulus: The column, channel, ABF output or time series that holds the stimulus.
         response: The one that holds the response. For trials, give a list or a pattern such as
             ``"trial*"``.
         time_unit: The unit of a table's time column: "s", "ms", "us", "ns" or "min".
-        sweep: The sweep or trial to read, from 0; a list of them; or "all". Needed where the
-            sweeps of an ABF or NWB file have different stimuli.
+        sweep: The position of the sweep or trial to read, from 0; a list of them; or "all". Needed
+            where the sweeps of an ABF or NWB file have different stimuli.
+        sweep_number: In place of `sweep`, an NWB file's own number for a sweep, or a list of them.
         sheet: The sheet of a workbook, if several hold numbers.
         on: When a unit step starts, in seconds. It replaces any stimulus in the file.
         off: When that step ends, in seconds. By default it stays on.
@@ -72,21 +73,25 @@ def read_response(
         raise InputError("--off needs --on.")
     if on is not None and stimulus is not None:
         raise InputError("Give either --stimulus or --on, not both.")
+    if sweep is not None and sweep_number is not None:
+        raise InputError("Give either --sweep or --sweep-number, not both.")
     path = existing_file(path)
     kind = _format(path)
     with reading(path, kind):
+        if sweep_number is not None and kind != "NWB":
+            raise InputError(f"--sweep-number is for NWB, and this is {kind}. Use --sweep, from 0.")
         if kind == "a table":
             table = read_table(path, sheet)
             trials = table_trials(table, time, stimulus, response, time_unit, on is None)
             return assemble([trials[n] for n in choose_sweeps(sweep, len(trials))], on, off)
         if (time, time_unit, sheet) != (None, None, None):
             raise InputError(f"--time, --time-unit and --sheet are for tables, and this is {kind}.")
-        trials = (abf_trials if kind == "ABF" else nwb_trials)(path, stimulus, response, sweep)
-        if sweep is None:
+        if kind == "ABF":
+            trials = abf_trials(path, stimulus, response, sweep, on is None)
+        else:
+            trials = nwb_trials(path, stimulus, response, sweep, sweep_number, on is None)
+        if sweep is None and sweep_number is None:
             stimuli = {None if t.stimulus is None else t.stimulus.tobytes() for t in trials}
             if len(stimuli) > 1:
-                raise InputError(
-                    f"Its {len(trials)} sweeps have different stimuli. Choose one with --sweep N, "
-                    f"from 0 to {len(trials) - 1}, or take them together with --sweep all."
-                )
+                raise different_stimuli(len(trials), trials[0].sweep_number is not None)
         return assemble(trials, on, off)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -13,6 +13,8 @@ from pcdyn.core.errors import InputError
 from pcdyn.io.reading import shorten
 
 MOST_SAMPLES = 50_000_000
+ROUNDING = 1e-2
+"""The share of a step by which two times can differ and still be one."""
 Choice = str | int | Sequence[str | int]
 
 
@@ -27,6 +29,7 @@ class Response:
         stimulus_unit: The stimulus's unit as the file gives it, or "".
         response_unit: The response's unit as the file gives it, or "".
         trials: The name of each trial.
+        sweep_numbers: Each trial's `sweep_number` in an NWB file. None if the file has none.
     """
 
     time: Float[np.ndarray, " n"]
@@ -35,6 +38,7 @@ class Response:
     stimulus_unit: str
     response_unit: str
     trials: tuple[str, ...]
+    sweep_numbers: tuple[int | None, ...] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -54,14 +58,14 @@ class Trial:
     response_unit: str
     stimulus: Float[np.ndarray, " n"] | None = None
     stimulus_unit: str = ""
+    sweep_number: int | None = None
 
 
-def require_samples(count: int) -> None:
+def require_samples(count: int, remedy: str = "Export the part that you need.") -> None:
     """Refuse a recording that is too large to hold."""
     if count > MOST_SAMPLES:
         raise InputError(
-            f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}. "
-            "Export the part that you need."
+            f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}. {remedy}"
         )
 
 
@@ -107,6 +111,15 @@ def choose_sweeps(sweep: Choice | None, count: int) -> list[int]:
     return list(dict.fromkeys(int(n) for n in parts))
 
 
+def different_stimuli(sweeps: int, numbered: bool = False) -> InputError:
+    """The error for a family of sweeps from which none was chosen."""
+    return InputError(
+        f"Its {sweeps} sweeps have different stimuli. Choose one with --sweep N, from 0 to "
+        f"{sweeps - 1}{', or with --sweep-number' * numbered}, or take them together with "
+        "--sweep all."
+    )
+
+
 def held(time: np.ndarray, values: np.ndarray, at: np.ndarray) -> np.ndarray:
     """The latest of `values` at each time in `at`, allowing for rounding in the times."""
     return values[np.maximum(np.searchsorted(time, at + _slack(time), "right") - 1, 0)]
@@ -116,17 +129,36 @@ def _slack(time: np.ndarray) -> float:
     return 1e-6 * (time[-1] - time[0]) / len(time)
 
 
+def snapped(time: np.ndarray, axis: np.ndarray, share: float) -> np.ndarray:
+    """Increasing times, each moved to a time of `axis` that is within `share` of a step of it."""
+    if min(len(time), len(axis)) < 2 or np.array_equal(time, axis):
+        return time
+    nearest = axis[np.searchsorted((axis[1:] + axis[:-1]) / 2, time)]
+    reach = share * min(np.diff(time).min(), np.diff(axis).min())
+    return np.where(abs(nearest - time) < reach, nearest, time)
+
+
+def aligned(trials: Sequence[Trial], share: float) -> list[Trial]:
+    """The trials, with their times snapped to those of the longest."""
+    axis = max((trial.time for trial in trials), key=len)
+    return [replace(trial, time=snapped(trial.time, axis, share)) for trial in trials]
+
+
 def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Response:
     """Put trials on one time axis. With `on`, a unit step stands in for their own stimulus."""
+    empty = all(np.isnan(trial.response).all() for trial in trials)
     for trial in trials:
-        if len(trial.time) < 2 or np.isnan(trial.response).all():
+        if len(trial.time) < 2 or empty:
             raise InputError(f"{shorten(trial.name)!r} has too few samples. Choose another.")
         if not (np.diff(trial.time) > 0).all() or not np.isfinite(trial.time).all():
             raise InputError(f"Time does not increase in {shorten(trial.name)!r}. Sort it by time.")
         if np.isinf(trial.response).any():
             raise InputError(f"{shorten(trial.name)!r} has infinite values. Choose another.")
     if len(units := {trial.response_unit for trial in trials}) > 1:
-        raise InputError(f"The trials differ in unit: {sorted(units)}. Choose with --response.")
+        raise InputError(
+            f"The trials differ in unit: {sorted(units)}. Choose with --response or --sweep."
+        )
+    trials = aligned(trials, ROUNDING)
     time = np.unique(np.concatenate([trial.time for trial in trials]))
     require_samples(len(time) * len(trials))
     response = np.full((len(trials), len(time)), np.nan)
@@ -136,7 +168,9 @@ def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Re
         stimulus, unit = _stored_stimulus(trials, time), trials[0].stimulus_unit
     else:
         stimulus, unit = _step(time, on, off), ""
-    return Response(time, stimulus, response, unit, units.pop(), tuple(t.name for t in trials))
+    names, numbered = zip(*((trial.name, trial.sweep_number) for trial in trials), strict=True)
+    numbered = None if set(numbered) == {None} else numbered
+    return Response(time, stimulus, response, unit, units.pop(), names, numbered)
 
 
 def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:

@@ -1,10 +1,14 @@
 import datetime
+import json
 
+import h5py
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from pcdyn.cli import app
 from pcdyn.core.errors import InputError
-from pcdyn.io import read_response
+from pcdyn.io import describe, read_response, trials
 
 TIME, STIMULUS, RESPONSE = [0, 0.5, 1, 1.5], [0, 1, 1, 0], [-1.25, 2.5, 30.75, 4]
 
@@ -67,3 +71,220 @@ def test_nwb_time_series_with_a_stimulus_on_its_own_clock(tmp_path):
     with pytest.raises(InputError, match=r"--response.*pupil"):
         read_response(path)
     assert_plain(read_response(path, response="rate"))
+
+
+STEP = np.repeat([0, 1e-10, 0], [100, 200, 200])
+RISE, FALL = (1 - np.exp(-np.maximum(np.arange(500) - edge, 0) / 30) for edge in (100, 300))
+VOLTS = -0.07 + 0.01 * (RISE - FALL)
+
+
+def regular(n, samples):
+    return {"rate": 1e4, "starting_time": 7.1 * n}
+
+
+def write_sweeps(
+    path, responses, stimuli=None, numbers=(7, 12, 9), clocks=(regular, regular), stored_as="series"
+):
+    """Current-clamp sweeps. A clock gives the timing of the nth response, or of its stimulus."""
+
+    def fill(pynwb, nwb):
+        device = nwb.create_device(name="amplifier")
+        electrode = nwb.create_icephys_electrode(name="e", description="", device=device)
+        for n, volts in enumerate(responses):
+            common = {"electrode": electrode, "gain": 1.0}
+            common["sweep_number"] = numbers and np.uint64(numbers[n])
+            current = STEP if stimuli is None else stimuli[n]
+            response = pynwb.icephys.CurrentClampSeries(
+                name=f"v{n}", data=volts, **clocks[0](n, len(volts)), **common
+            )
+            nwb.add_acquisition(response)
+            if stored_as == "one template":
+                if n:
+                    continue
+                common["sweep_number"] = None
+            stimulus = pynwb.icephys.CurrentClampStimulusSeries(
+                name=f"i{n}", data=current, **clocks[1](n, len(current)), **common
+            )
+            (nwb.add_stimulus if stored_as == "series" else nwb.add_stimulus_template)(stimulus)
+            if stored_as == "listed templates":
+                nwb.add_intracellular_recording(response=response, stimulus_template=stimulus)
+
+    return write_nwb(path / "cell.nwb", fill)
+
+
+def stamped(start, rounding=lambda times: times):
+    def clock(n, samples):
+        return {"timestamps": np.float64(rounding(start + 7.1 * n + np.arange(samples) / 1e4))}
+
+    return clock
+
+
+def jittered(times):
+    return times + np.random.default_rng(int(times[0])).uniform(-8e-6, 8e-6, len(times))
+
+
+CLOCKS = {
+    "timestamps": (stamped(0), stamped(0)),
+    "since 1970": (stamped(1.6e9), stamped(1.6e9)),
+    "single precision": (stamped(100, np.float32), stamped(100, np.float32)),
+    "jitter, and a stimulus with a rate": (stamped(0, jittered), regular),
+    "a rate, and a stimulus with jitter": (regular, stamped(0, jittered)),
+}
+
+
+@pytest.mark.parametrize("clocks", CLOCKS)
+def test_sweeps_with_timestamps_share_an_axis(tmp_path, clocks):
+    found = read_response(write_sweeps(tmp_path, [VOLTS] * 3, clocks=CLOCKS[clocks]))
+    np.testing.assert_allclose(found.time, np.arange(500) / 1e4, atol=2e-5)
+    np.testing.assert_array_equal(found.response, [VOLTS] * 3)
+    np.testing.assert_array_equal(found.stimulus, STEP)
+
+
+@pytest.mark.parametrize("padding", [0, np.nan, None])
+def test_an_aborted_sweep_ends_where_it_stopped(tmp_path, padding):
+    def cut(values, end):
+        return np.r_[values[:end], [] if padding is None else np.full(500 - end, padding)]
+
+    ends = (150, 500, 20 if padding is None else 0)
+    sweeps = [[cut(values, end) for end in ends] for values in (VOLTS, STEP)]
+    found = read_response(write_sweeps(tmp_path, *sweeps))
+    recorded = np.arange(500) < np.c_[list(ends)]
+    np.testing.assert_array_equal(found.response, np.where(recorded, VOLTS, np.nan))
+    np.testing.assert_array_equal(found.stimulus, STEP)
+
+
+def test_an_aborted_sweep_keeps_its_own_stimulus(tmp_path):
+    path = write_sweeps(tmp_path, [VOLTS, np.r_[VOLTS[:150], np.zeros(350)]], [STEP, 2 * STEP])
+    np.testing.assert_array_equal(read_response(path, sweep="all").stimulus, [STEP, 2 * STEP])
+    assert describe(path)["missing"] == 350
+
+
+def test_measured_zeros_are_kept(tmp_path):
+    responses = [np.r_[VOLTS[:-1], 0], 1e8 * STEP]
+    np.testing.assert_array_equal(
+        read_response(write_sweeps(tmp_path, responses)).response, responses
+    )
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "numbers", "scales"),
+    [
+        ("templates", (7, 12), [1, 2]),
+        ("listed templates", None, [1, 2]),
+        ("one template", (7, 12), [1]),
+        ("one template", None, [1]),
+    ],
+)
+def test_a_template_starts_with_its_sweep(tmp_path, stored_as, numbers, scales):
+    clocks = stamped(50), lambda n, samples: {"rate": 1e4}
+    path = write_sweeps(tmp_path, [VOLTS] * 2, [STEP, 2 * STEP], numbers, clocks, stored_as)
+    found = read_response(path, sweep="all")
+    np.testing.assert_array_equal(np.atleast_2d(found.stimulus), np.outer(scales, STEP))
+
+
+def test_a_short_template_could_have_started_at_any_time(tmp_path):
+    path = write_sweeps(tmp_path, [VOLTS] * 2, [STEP[:350]] * 2, stored_as="one template")
+    with pytest.raises(InputError, match="--stimulus"):
+        read_response(path)
+    np.testing.assert_array_equal(read_response(path, stimulus="i0").stimulus, STEP)
+
+
+def write_intervals(folder, marks, times):
+    def fill(pynwb, nwb):
+        nwb.add_acquisition(pynwb.TimeSeries(name="r", data=[1, 2, 3, 0, 0], unit="Hz", rate=1.0))
+        marked = pynwb.misc.IntervalSeries(name="on", data=marks, timestamps=np.float64(times))
+        nwb.add_stimulus(marked)
+
+    return write_nwb(folder / "cell.nwb", fill)
+
+
+@pytest.mark.parametrize(
+    ("marks", "times"),
+    [
+        ([1, -1], [1, 3]),
+        ([2, -2], [0.5, 2.5]),
+        ([1, -1, 1, -1], [1, 2, 2, 3]),
+        ([1, -1, 1, -1], [1, 1.9, 1.5, 3]),
+    ],
+)
+def test_intervals_are_on_or_off(tmp_path, marks, times):
+    found = read_response(write_intervals(tmp_path, marks, times))
+    assert (found.stimulus.tolist(), found.response.tolist()) == (
+        [0, 1, 1, 0, 0],
+        [[1, 2, 3, 0, 0]],
+    )
+
+
+@pytest.mark.parametrize("marks", [[1, -1, 2, -2], [-1, 1, -1, 1]])
+def test_unclear_intervals_are_refused(tmp_path, marks):
+    path = write_intervals(tmp_path, marks, [0.5, 1, 2, 3])
+    with pytest.raises(InputError, match=r"several kinds.*--on"):
+        read_response(path)
+    assert read_response(path, on=2, off=3).stimulus.tolist() == [0, 0, 1, 0, 0]
+
+
+def test_sweeps_by_position_and_by_number(tmp_path):
+    path = write_sweeps(tmp_path, [VOLTS + n for n in range(3)], [STEP * n for n in range(3)])
+    assert describe(path)["sweep_numbers"] == [7, 12, 9]
+    assert read_response(path, sweep=1).sweep_numbers == (12,)
+    for choice in "9,7", [9, 7]:
+        found = read_response(path, sweep_number=choice)
+        assert found.sweep_numbers == (9, 7)
+        np.testing.assert_array_equal(found.response, [VOLTS + 2, VOLTS])
+    for options, message in [
+        ({}, "different stimuli.*--sweep-number"),
+        ({"sweep_number": 1}, "among 7, 9, 12"),
+        ({"sweep_number": 7, "sweep": 0}, "not both"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_response(path, **options)
+    with pytest.raises(InputError, match="no sweep_number"):
+        read_response(write_sweeps(tmp_path, [VOLTS], numbers=None), sweep_number=0)
+
+
+def test_sweep_numbers_on_the_command_line(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 2e-5, 500)
+    path = str(write_sweeps(tmp_path, [VOLTS + noise, VOLTS + noise, np.zeros(500)]))
+    assert "0=7, 1=12, 2=9" in CliRunner().invoke(app, ["info", path]).stdout
+    command = ["fit", path, "--sweep-number", "12,9", "--readout", "state", "--json"]
+    found = json.loads(CliRunner().invoke(app, command).stdout)
+    assert found["sweep_numbers"] == [12, 9]
+    assert found["massless"]["friction"] == pytest.approx(0.003, rel=0.01)
+
+
+def test_a_file_too_large_to_read_whole_is_described(tmp_path, monkeypatch):
+    path = write_sweeps(tmp_path, [VOLTS] * 3)
+    monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
+    found = describe(path)
+    assert (found["trials"], found["sweep_numbers"]) == (3, [7, 12, 9])
+    assert "--sweep" in found["needs"]
+    np.testing.assert_array_equal(read_response(path, sweep=2).response, [VOLTS])
+
+
+def test_the_limit_counts_only_the_chosen_column(tmp_path, monkeypatch):
+    def fill(pynwb, nwb):
+        data = np.c_[VOLTS, 2 * VOLTS, 3 * VOLTS]
+        nwb.add_acquisition(pynwb.TimeSeries(name="lfp", data=data, unit="V", rate=1.0))
+
+    path = write_nwb(tmp_path / "probe.nwb", fill)
+    monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
+    with pytest.raises(InputError, match=r"3 columns.*--sweep"):
+        read_response(path, on=100)
+    np.testing.assert_array_equal(read_response(path, sweep=1, on=100).response, [2 * VOLTS])
+
+
+@pytest.mark.parametrize(
+    ("datasets", "attributes", "message"),
+    [
+        ({"nwb_version": "NWB-1.0.5"}, {}, "This is NWB 1"),
+        ({}, {"nwb_version": "NWB-1.0.6"}, "This is NWB 1"),
+        ({"volts": VOLTS}, {}, "not NWB"),
+    ],
+)
+def test_other_hdf5_files_are_not_called_corrupt(tmp_path, datasets, attributes, message):
+    with h5py.File(tmp_path / "old.nwb", "w") as file:
+        file.update(datasets)
+        file.attrs.update(attributes)
+    for read in read_response, describe:
+        with pytest.raises(InputError, match=message):
+            read(tmp_path / "old.nwb")

@@ -27,7 +27,7 @@ def with_every_tick(path: Path, header: bytes) -> Iterator[Path]:
         with (copy := Path(folder, path.name)).open("wb") as file:
             file.write(header)
             for words, places, ticks in _missing_ticks(path, len(header)):
-                file.write(np.insert(words, places, [_TIME_HIGH | tick for tick in ticks]))
+                np.insert(words, places, [_TIME_HIGH | tick for tick in ticks]).tofile(file)
         yield copy
 
 

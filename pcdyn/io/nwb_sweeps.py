@@ -1,0 +1,173 @@
+"""From the time series of an NWB file to trials."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pcdyn.core.errors import InputError, import_extra
+from pcdyn.io.trials import ROUNDING, Trial, aligned, held, require_samples, snapped
+
+# One clock drives all of an amplifier's samples, so times under half a step apart are the same.
+_SAME_SAMPLE = 0.5
+_FEWEST_AT_REST = 10
+
+
+def electrode(series: Any) -> str | None:
+    """The name of a patch-clamp series' electrode, and None for any other series."""
+    return getattr(getattr(series, "electrode", None), "name", None)
+
+
+class Stretch(NamedTuple):
+    """Some samples of a time series, or of one of its columns. A template has its own clock."""
+
+    series: Any
+    rows: slice = slice(None)
+    column: tuple[int, ...] = ()
+    template: bool = False
+
+    @property
+    def samples(self) -> range:
+        """The positions of the samples in the series."""
+        return range(len(self.series.data))[self.rows]
+
+    def lasts_as_long_as(self, other: "Stretch") -> bool:
+        """Whether the two span the same time, to within the longer of their steps."""
+        spans, steps = [], []
+        for series, _, _, _ in (self, other):
+            last = max(len(series.data) - 1, 1)
+            times = series.timestamps
+            spans.append(last / series.rate if times is None else times[-1] - times[0])
+            steps.append(spans[-1] / last)
+        return abs(spans[0] - spans[1]) < max(steps)
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """The times, and the values as they are stored."""
+        series, samples = self.series, self.samples
+        require_samples(len(samples))
+        times = series.timestamps
+        if series.data.shape[1 + len(self.column) :] or (
+            times is not None and times.shape != series.data.shape[:1]
+        ):
+            raise InputError(f"{series.name!r} does not hold one number per time. Choose another.")
+        if times is None:
+            time = series.starting_time + np.arange(samples.start, samples.stop) / series.rate
+        else:
+            time = np.asarray(times[self.rows], float)
+        return time, np.asarray(series.data[(self.rows, *self.column)], float)
+
+    def scaled(self, stored: np.ndarray) -> np.ndarray:
+        """Stored values in the series' unit."""
+        series, scale = self.series, self.series.conversion
+        if getattr(series, "channel_conversion", None) is not None:
+            scale = scale * series.channel_conversion[(*self.column, 0)[0]]
+        return stored * scale + series.offset
+
+
+class Sweep(NamedTuple):
+    """A response, and its stimulus if the file has one."""
+
+    response: Stretch
+    stimulus: Stretch | None
+
+    @property
+    def number(self) -> int | None:
+        """The file's own `sweep_number`."""
+        number = getattr(self.response.series, "sweep_number", None)
+        return None if number is None else int(number)
+
+
+def read_sweeps(sweeps: list[Sweep], needs_stimulus: bool) -> list[Trial]:
+    """The sweeps as trials. Those of an electrode share an axis that starts with each of them."""
+    require_samples(
+        sum(len(sweep.response.samples) for sweep in sweeps),
+        "Choose fewer sweeps with --sweep, or export the part that you need.",
+    )
+    trials = [_trial(sweep, needs_stimulus) for sweep in sweeps]
+    if not all(electrode(sweep.response.series) for sweep in sweeps):
+        return trials
+    if any(sweep.response.series.rate is None for sweep in sweeps):
+        trials = aligned(trials, _SAME_SAMPLE)
+    whole = max(trials, key=lambda trial: _recorded(trial.response))
+    return [_completed(trial, whole) for trial in trials]
+
+
+def _trial(sweep: Sweep, needs_stimulus: bool) -> Trial:
+    (response, drive), series = sweep, sweep.response.series
+    time, stored = response.read()
+    stimulus, unit = None, ""
+    if drive is not None and len(time) > 1:
+        try:
+            stimulus, unit = _stimulus(drive, series, time), drive.series.unit
+        except InputError:
+            if needs_stimulus:
+                raise
+    if electrode(series):
+        time = time - time[:1] if series.rate is None else np.arange(len(time)) / series.rate
+        stored[_before_padding(stored) :] = np.nan
+        if stimulus is not None:  # It may be padded with NaN, where it no longer matters.
+            np.nan_to_num(stimulus[_recorded(stored) :], copy=False)
+    name = series.name + "".join(f", column {c}" for c in response.column)
+    return Trial(name, time, response.scaled(stored), series.unit, stimulus, unit, sweep.number)
+
+
+def _stimulus(drive: Stretch, response: Any, time: np.ndarray) -> np.ndarray:
+    """A stimulus at the times of a response."""
+    given, stored = drive.read()
+    if isinstance(drive.series, import_extra("pynwb", "ephys").misc.IntervalSeries):
+        given, levels = _intervals(drive.series.name, given, stored)
+    else:
+        levels = drive.scaled(stored)
+    if drive.template:  # Its times count from its own start.
+        sampled = drive.series.rate is not None or len(given) == len(time)
+        given = given - (given[:1] if sampled else 0) + time[0]
+    patched = electrode(response) and electrode(drive.series)
+    given = snapped(given, time, _SAME_SAMPLE if patched else ROUNDING)
+    overlaps = len(given) and given[0] <= time[-1] and given[-1] >= time[0]
+    if not (overlaps and (np.diff(given) > 0).all()):
+        raise InputError(
+            f"The times of {drive.series.name!r} do not match those of {response.name!r}. "
+            "Choose another stimulus with --stimulus."
+        )
+    # Before its first sample, a stimulus had not begun.
+    return held(np.r_[min(time[0], given[0]) - 1e-9, given], np.r_[0, levels], time)
+
+
+def _intervals(name: str, time: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """1 while any interval is open. A positive mark opens one, and its negative closes it."""
+    time, place = np.unique(time, return_inverse=True)
+    still_open = np.cumsum(np.bincount(place, np.sign(marks)))
+    if len(set(abs(marks)) - {0}) > 1 or (still_open < 0).any():
+        raise InputError(
+            f"{name!r} holds intervals of several kinds, or an end without a start. "
+            "Give the stimulus's times in seconds with --on and --off."
+        )
+    return time, (still_open > 0).astype(float)
+
+
+def _before_padding(stored: np.ndarray) -> int:
+    """Where the zeros start with which acquisition programs fill the rest of an aborted sweep."""
+    end = len(np.trim_zeros(stored, "b"))
+    # One zero can be a measurement, and a simulated cell can rest at exactly zero.
+    measured = len(stored) - end < 2 or (end > 0 and not stored[:_FEWEST_AT_REST].any())
+    return len(stored) if measured else end
+
+
+def _recorded(response: np.ndarray) -> int:
+    """The length of a response without the missing samples at its end."""
+    return len(np.trim_zeros(~np.isnan(response), "b"))
+
+
+def _completed(trial: Trial, whole: Trial) -> Trial:
+    """A sweep that stopped early is a trial of the whole one's stimulus, if it was until then."""
+    end = _recorded(trial.response)
+    if (
+        trial.stimulus is None
+        or whole.stimulus is None
+        or end == _recorded(whole.response)
+        or not np.array_equal(trial.time[:end], whole.time[:end])
+        or not np.array_equal(trial.stimulus[:end], whole.stimulus[:end])
+    ):
+        return trial
+    response = np.r_[trial.response[:end], np.full(len(whole.time) - end, np.nan)]
+    return replace(trial, time=whole.time, response=response, stimulus=whole.stimulus)
