@@ -93,6 +93,8 @@ FORMATS = {
     "seconds.txt": (text("{s:.9f} {x} {y} {p}"), None),
     "sized.txt": (text("{s:.9f} {x} {y} {p}", "30 20\n"), SENSOR),
     "prophesee.csv": (text("{x},{y},{p},{t}"), None),
+    "trailing.csv": (text("{x},{y},{p},{t},"), None),
+    "indented.csv": (text(";{t};{x};{y};{p};", ";30;20;;;\n"), SENSOR),
     "tonic.csv": (text("{x},{y},{t},{p}"), None),
     "faery.csv": (text("{t},{x},{y},{p}", "t,x@30,y@20,on\n"), SENSOR),
     "excel.csv": (text("{p};{y};{x};{ms}", "Title\nPolarity;Y;X;Time (ms)\n", "utf-16"), None),
@@ -119,7 +121,9 @@ def test_every_format_gives_the_same_events(tmp_path, name):
     assert describe(tmp_path / name)["on_events"] == P.sum()
 
 
-@pytest.mark.parametrize("name", sorted(set(FORMATS) - {"prophesee.csv", "excel.csv"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(FORMATS) - {"prophesee.csv", "trailing.csv", "excel.csv"})
+)
 def test_a_truncated_file_is_refused(tmp_path, name):
     path = written(tmp_path, name)
     path.write_bytes(path.read_bytes()[: 1500 if name == "a.aedat4" else -3])
@@ -291,6 +295,29 @@ def test_two_cameras_need_a_choice(tmp_path):
 def test_unusable_events(events, options, message):
     with pytest.raises(InputError, match=message):
         read_events(events, **options).summary()
+
+
+@pytest.mark.parametrize(
+    ("line", "first", "message"),
+    [
+        ("{x},{y},{p},{t}", "about 9,4,1,0", "Line 1.*'about 9'"),
+        ("{x},{y},{p},{t}", "9,#DIV/0!,1,0", "Line 1.*'#DIV/0!'"),
+        ("{x},{y},{p},{t}", "9,,1,0", "Line 1 lacks a value for y"),
+        ("{t},{x},{y},", "t,x,y,p", "Line 2 lacks a value for p"),
+    ],
+)
+def test_a_spoilt_line_of_text_is_named(tmp_path, line, first, message):
+    text(line, first + "\n")(tmp_path / "a.csv")
+    with pytest.raises(InputError, match=message):
+        describe(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("line", "header"), [("{t},{p},{p},{p}", "time_ms,1,2,3\n"), ("{t},{p},{x},", "")]
+)
+def test_a_response_is_not_taken_for_events(tmp_path, line, header):
+    text(line, header)(tmp_path / "a.csv")
+    assert describe(tmp_path / "a.csv")["kind"] == "response"
 
 
 def test_a_sensor_size_is_never_invented(tmp_path):

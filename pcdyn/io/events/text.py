@@ -9,7 +9,7 @@ import numpy as np
 
 from pcdyn.core.errors import InputError
 from pcdyn.io.events.source import CHUNK, Columns, Source, find_fields
-from pcdyn.io.reading import SECONDS
+from pcdyn.io.reading import SECONDS, shorten
 from pcdyn.io.table import Layout, encoding_of, find_layout
 
 _HEAD_BYTES = 1 << 16
@@ -72,33 +72,45 @@ def open_text(path: Path) -> Source:
 
 def _stated_sensor(layout: Layout) -> tuple[int, int] | None:
     """The size in a first line "width height"."""
-    first = layout.rows[layout.start]
+    first = list(filter(None, layout.rows[layout.start]))
     sized = len(first) == 2 and all(map(str.isdecimal, first))
     return (int(first[1]), int(first[0])) if sized else None
 
 
 def _unnamed_columns(head: str, layout: Layout) -> dict[str, int]:
     """The first of the usual orders that the first lines fit, if any."""
-    if layout.width != 4 or layout.header:
+    words = [cell for cell in layout.header if cell and not re.fullmatch(r"[-+\d.,eE]+", cell)]
+    # A first line with a word among numbers is a spoilt event, unless it is "time,1,2,3".
+    spoilt = len(words) == 1 and not re.match(r"(?i)t(ime|\b|_)", words[0])
+    filled = sorted({c for row in layout.rows[layout.start :] for c, x in enumerate(row) if x})
+    if len(filled) != 4 or (layout.header and not spoilt):
         return {}
     start = layout.start + bool(_stated_sensor(layout))
     lines = head.split("\n")[start : max(start + 1, len(layout.rows) - 1)]  # The last may be cut.
     table = layout.parse("\n".join(lines), start)
     for order in _ORDERS:
-        t, x, y, p = (table.numbers(order.index(key)) for key in "txyp")
+        columns = dict(zip(order, filled, strict=True))
+        t, x, y, p = (table.numbers(columns[key]) for key in "txyp")
         advances = 2 * np.nanmax(np.fmax.accumulate(t) - t) <= np.nanmax(t) - np.nanmin(t)
         if advances and np.nansum(np.r_[x, y, p] % 1) == 0 and np.nanmax(abs(p)) <= 1:
-            return {key: order.index(key) for key in "txyp"}
+            if spoilt:
+                raise InputError(
+                    f"Line {layout.start}: {shorten(words[0])!r} is not a plain finite number. "
+                    "Correct or remove that line."
+                )
+            return columns
     return {}
 
 
 def _parse(layout: Layout, lines: str, skipped: int, columns: dict[str, int]) -> Iterator[Columns]:
     table = layout.parse(lines, skipped)
     if len(table.cells):
-        events = {key: table.numbers(column) for key, column in columns.items()}
-        if (partial := np.isnan(sum(events.values()))).any():
-            raise InputError(
-                f"Line {table.cells.index[partial][0]} lacks a value. "
-                "If the file is truncated, copy it again. Otherwise complete or remove that line."
-            )
+        events = {key: table.numbers(c) for key, c in columns.items() if c in table.cells}
+        for key in columns:
+            if key not in events or np.isnan(events[key]).any():
+                line = table.cells.index[np.isnan(events.get(key, np.nan)).argmax()]
+                raise InputError(
+                    f"Line {line} lacks a value for {key}. If the file is truncated, copy it "
+                    "again. Otherwise complete or remove that line."
+                )
         yield events
