@@ -138,7 +138,7 @@ class Conditions:
         if not changes.any():
             raise InputError(
                 "The stimulus is constant, so the response shows no dynamics. "
-                "Give a recording that starts before the stimulus changes."
+                "Give a recording that starts before the stimulus changes, or its onset with --on."
             )
         mean, deviation = self.moments
         if deviation <= 1e-12 * abs(mean):

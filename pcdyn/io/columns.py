@@ -1,6 +1,7 @@
 """Which columns of a table are the time, the stimulus and the response."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,12 +17,13 @@ _ROLES = {
 }
 _TRIAL_LABEL = re.compile(r"(trial|sweep|repeat)[ _]?(id|index|number|no\.?|#)?", re.IGNORECASE)
 _UNIT = re.compile(r"(?:[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)|\w+_per_\w+)")
+_SUMMARY = re.compile(r"\s*(grand )?(total|sum|mean|average)s?:?\s*", re.IGNORECASE)
 _MOST_EMPTY_STIMULUS = 0.1
 
 
 def unit_of(name: str) -> str:
     """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
-    if bracketed := re.search(r"[(\[]([^()\[\]]*)[)\]]$", name):
+    if bracketed := re.search(r"[(\[（]([^()\[\]]*)[)\]）]$", name):
         return bracketed[1].strip()
     words = re.split(r"[\s_/]+", name)
     if len(words) > 3 and words[-2].lower() == "per":
@@ -68,7 +70,7 @@ def table_trials(
     needs_stimulus: bool,
 ) -> list[Trial]:
     """The trials in a table: one per response column, or per label in a "trial" column."""
-    names = table.names
+    table, names = _samples(table), table.names
     chosen = {
         "time": [] if time is None else [choose_one(time, names, "--time")],
         "stimulus": [] if stimulus is None else choose(stimulus, names, "--stimulus"),
@@ -83,7 +85,8 @@ def table_trials(
     for role in chosen:
         chosen[role] = chosen[role] or [c for c in free if _role(names[c]) == role]
     if not chosen["response"] and (chosen["stimulus"] or not needs_stimulus):
-        chosen["response"] = [c for c in free if not _role(names[c]) and c in table.cells]
+        left = [c for c in free if not _role(names[c]) and c in table.cells]
+        chosen["response"] = [c for c in left if not np.isnan(table.floats(c)).all()] or left
     times, stimuli, responses = chosen.values()
     if response is None:  # A trial that was never filled in is no trial.
         responses = [c for c in responses if c in table.cells] or responses
@@ -114,6 +117,21 @@ def table_trials(
     ]
 
 
+def _samples(table: Table) -> Table:
+    """The table without a spreadsheet's totals, once its rows are known to be samples."""
+    height, width = table.cells.shape
+    steps = (np.diff(table.floats(c)) for c in range(len(table.names)) if c in table.cells)
+    # Time rises, except where a trial begins.
+    if width > max(20, height) and not any(sum(x > 0) > max(8, 4 * sum(x <= 0)) for x in steps):
+        raise InputError(
+            f"It has {height} rows of {width:,} values, so time seems to run along the rows. "
+            "Transpose it, or start each row with a name, and the row of times with time."
+        )
+    ends = table.cells.iloc[-10:, :1].drop_duplicates(keep=False)
+    totals = [line for line, label in ends.itertuples() if _SUMMARY.fullmatch(str(label))]
+    return replace(table, cells=table.cells.drop(totals))
+
+
 def _groups(table: Table, labels: list[int], seconds: np.ndarray) -> dict[str, np.ndarray]:
     """The rows that have a time, split by trial where a column says which trial each is from."""
     rows = np.flatnonzero(~np.isnan(seconds))
@@ -130,9 +148,18 @@ def _trial(
     lines, name = table.cells.index, table.names[column]
     if len(back := np.flatnonzero(np.diff(seconds[rows]) <= 0)):
         before, after = rows[back[0]], rows[back[0] + 1]
+        remedy = "Sort it, keep more digits, or give each trial a column and each sample a row."
+        so_far = table.cells.iloc[rows[: back[0] + 2]]
+        labels = [c for c, x in so_far.items() if x.iloc[:-1].nunique() == 1 < x.nunique()]
+        if labels and back[0]:
+            label = shorten(table.names[labels[0]])  # pyright: ignore
+            remedy = (
+                f"{label!r} changes there, so the table holds several recordings. "
+                "Label each in one column named trial, and choose among them with --sweep."
+            )
         raise InputError(
-            f"Time repeats or runs backwards at line {lines[after]}: {seconds[after]:g} s follows "
-            f"{seconds[before]:g} s. Sort the rows, keep more digits, or give each trial a column."
+            f"Time repeats or runs backwards at {table.line} {lines[after]}: "
+            f"{seconds[after]:g} s follows {seconds[before]:g} s. {remedy}"
         )
     response = table.numbers(column)
     if drive is None:
@@ -142,8 +169,8 @@ def _trial(
     lost = empty & ~np.isnan(response[rows])
     if lost.sum() > max(1, _MOST_EMPTY_STIMULUS * len(rows)):
         raise InputError(
-            f"The stimulus is empty in {lost.sum():,} rows, from line {lines[rows[lost][0]]}. "
-            "Fill it in, with 0 where it was off, or use --on and --off."
+            f"The stimulus is empty at {lost.sum():,} times, from {table.line} "
+            f"{lines[rows[lost][0]]}. Fill it in, with 0 where it was off, or use --on and --off."
         )
     rows, unit = rows[~empty], unit_of(table.names[drive])
     return Trial(name + label, seconds[rows], response[rows], unit_of(name), stimulus[rows], unit)

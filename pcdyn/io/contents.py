@@ -1,5 +1,6 @@
 """`describe`: what a file holds, for `pcdyn info`."""
 
+from codecs import BOM_UTF16
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,8 @@ import numpy as np
 
 from pcdyn.core.errors import InputError
 from pcdyn.io.archive import describe_saved, is_saved_model
-from pcdyn.io.events.recording import TEXT_SUFFIXES, event_files, read_events
+from pcdyn.io.events.recording import SUFFIXES, TEXT_SUFFIXES, event_files, read_events
 from pcdyn.io.reading import FilePath, existing_file, reading
-
-_RESPONSE_SUFFIXES = (".abf", ".nwb", ".xlsx", ".xlsm", ".xls", ".ods")
 
 
 def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
@@ -43,7 +42,11 @@ def _kind(path: Path) -> str:
         from pcdyn.io.events.text import holds_events
 
         return "events" if holds_events(path) else "response"
-    return "response" if suffix in _RESPONSE_SUFFIXES else "events"
+    if suffix == ".dat":  # Prophesee's binary format shares this suffix with text tables.
+        with path.open("rb") as file:
+            start = file.read(4096)
+        return "events" if b"\0" in start and not start.startswith(BOM_UTF16) else "response"
+    return "events" if suffix in SUFFIXES else "response"
 
 
 def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
-"""Tables of numbers as people save them: finding the separator, the header and the data."""
+"""Tables of numbers as people save them. pandas parses them, once their layout is known."""
 
 import csv
 import io
 import itertools
 import re
-import warnings
-import zipfile
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import charset_normalizer
@@ -14,206 +13,53 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pcdyn.core.errors import InputError, unknown
-from pcdyn.io.reading import SECONDS, shorten
+from pcdyn.core.errors import InputError
+from pcdyn.io.reading import SECONDS, require_table_size, shorten
+from pcdyn.io.workbook import sheet_rows
 
-MOST_BYTES = 500_000_000
-MOST_CELLS = 50_000_000
-MOST_COLUMNS = 16_384
-_MOST_SHEET_ROWS = 1_048_576
-_HEAD_LINES = 500
-_HEAD_CHARACTERS = 1_000_000
-
-# In order of precedence: a comma or a space can also stand inside a cell of the earlier kinds.
-_SEPARATORS = ("\t", ";", "|", ",", " ")
+_HEAD_LINES, _HEAD_CHARACTERS = 500, 1_000_000
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eE][+-]?\d+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# Looser than what pandas parses, so that "1.234,5" or "5 ms" is found, and then refused by name.
+_NUMBER = re.compile(r"[-−+]?[.,]?\d[\d.,\xa0]*([eE][-−+]?\d+)?( [^\W\d]{1,3})?")
 _SPACED_CELL = re.compile(r'"[^"]*"|\S+(?: +[(\[][^)\]]{1,20}[)\]])?')
-_SPACED_NUMBERS = re.compile(r"\d[\deE+-]*( +[\deE+-]+)+")
 _MISSING = {"", "-", "--", ".", "na", "n/a", "nan", "-nan", "null", "none", "#n/a"}
 
 
 @dataclass(frozen=True)
 class Table:
-    """Columns that hold numbers. A stray word is an error only in a column that gets used.
-
-    Attributes:
-        names: The name of every column. One without is called "column N", counting from 1.
-        cells: The cells, indexed by line number, without the columns and rows that are empty.
-        decimal: The decimal mark.
-    """
+    """Named columns, with cells indexed by line. A stray word is an error only where it is used."""
 
     names: list[str]
     cells: pd.DataFrame
     decimal: str
+    line: str = "line"  # What that index counts in the file.
+
+    def floats(self, column: int) -> Float[np.ndarray, " rows"]:
+        """One column's values, NaN where a cell is not a number."""
+        cells = self.cells[column]
+        if cells.dtype.kind not in "biuf":
+            cells = cells.astype(str).str.strip().str.lower().replace({"true": "1", "false": "0"})
+            cells = cells.str.translate(str.maketrans(self.decimal + ".", "." + self.decimal))
+        return np.asarray(pd.to_numeric(cells, errors="coerce"), float)
 
     def numbers(self, column: int) -> Float[np.ndarray, " rows"]:
         """One column's values, NaN where a cell is empty."""
         name = shorten(self.names[column])
         if column not in self.cells:
             raise InputError(f"Column {name!r} has no values. Choose another.")
-        cells = pd.Series(self.cells[column])
-        values = _to_numbers(cells, self.decimal)
-        suspect = cells[~np.isfinite(values)].dropna().astype(str).str.strip()  # pyright: ignore
-        for line, cell in suspect[~suspect.str.lower().isin(_MISSING)].head(1).items():
+        values = self.floats(column)
+        others = self.cells.loc[~np.isfinite(values), column].dropna().astype(str).str.strip()
+        for line, cell in others[~others.str.lower().isin(_MISSING)].items():
             raise InputError(
-                f"Line {line}, column {name!r}: {shorten(cell)!r} is not a plain finite number. "
-                f"Write it like -1234{self.decimal}5."
+                f"{self.line.title()} {line}, in {name!r}: {shorten(cell)!r} is not a plain "
+                f"finite number. Write it like -1234{self.decimal}5."
             )
         return values
 
 
-def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
-    if cells.dtype.kind not in "biuf":
-        cells = cells.astype(str).str.strip().str.lower().replace({"true": "1", "false": "0"})
-        if decimal == ",":
-            cells = cells.str.translate(str.maketrans(",.", ".,"))
-    return np.asarray(pd.to_numeric(cells, errors="coerce"), float)
-
-
-def read_table(path: Path, sheet: str | None = None) -> Table:
-    """Read delimited text, or a sheet of an xlsx workbook."""
-    _require_size(path.stat().st_size)
-    data = path.read_bytes()
-    if data.startswith(b"PK\x03\x04"):
-        text = _sheet_as_text(data, sheet)
-    elif sheet is None:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
-    else:
-        raise InputError("Only an xlsx workbook has sheets. Leave out --sheet.")
-    layout = find_layout(text)
-    return layout.parse(text.split("\n", layout.start)[-1].lstrip("\ufeff"), layout.start)
-
-
-def encoding_of(data: bytes) -> str:
-    """The encoding of text as Unix, Windows and spreadsheets save it."""
-    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match):
-        raise InputError("This is neither text nor a format that pcdyn reads. Export it as CSV.")
-    return match.encoding
-
-
-def _require_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise InputError(
-            f"The table takes {size / 1e6:,.0f} MB, and the limit is {MOST_BYTES / 1e6:.0f} MB. "
-            "Cut it to the part that you need."
-        )
-
-
-def _require_cells(rows: int, columns: int) -> None:
-    if columns > MOST_COLUMNS or rows * columns > MOST_CELLS:
-        raise InputError(
-            f"The table has {rows:,} rows of {columns:,} cells, and the limit is {MOST_CELLS:,} "
-            f"cells in {MOST_COLUMNS:,} columns. Give each sample a row, and cut the rest."
-        )
-
-
-def _sheet_as_text(data: bytes, name: str | None) -> str:
-    import openpyxl
-
-    _require_size(sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).filelist))
-    with warnings.catch_warnings(action="ignore"):  # About styles and charts, which we never use.
-        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-
-        def as_text(title: str, most_rows: int) -> str:
-            sheets[title].reset_dimensions()  # pyright: ignore[reportAttributeAccessIssue]
-            text, rows = io.StringIO(), sheets[title].iter_rows(values_only=True)
-            writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-            for line, row in enumerate(itertools.islice(rows, most_rows), 1):
-                _require_cells(line, len(row))
-                writer.writerow(" ".join(x.split()) if isinstance(x, str) else x for x in row)
-            return text.getvalue()
-
-        if name is None:
-            found = [title for title in sheets if _find_separator(as_text(title, _HEAD_LINES))]
-            if len(found) > 1:
-                raise InputError(f"Several sheets hold numbers: {found}. Choose one with --sheet.")
-            name = (found or list(sheets))[0]
-        if name not in sheets:
-            raise unknown("sheet", name, sheets)
-        return as_text(name, _MOST_SHEET_ROWS)
-
-
-def _head(text: str, separator: str) -> list[list[str]]:
-    """The cells of the first lines. A header may be written as a comment."""
-    lines = [line.lstrip("#%") for line in text[:_HEAD_CHARACTERS].split("\n")[:_HEAD_LINES]]
-    if separator == " ":
-        return [[cell.strip('"') for cell in _SPACED_CELL.findall(line)] for line in lines]
-    rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines)
-    return [[cell.strip() for cell in row] for row in rows]
-
-
-def _count_numbers(row: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in row)
-
-
-def _find_separator(text: str) -> str | None:
-    def is_data(row: list[str], separator: str) -> bool:
-        # Cut at its commas, "0,5 1,5" would pass for three cells.
-        miscut = separator == "," and any(map(_SPACED_NUMBERS.fullmatch, row))
-        return _count_numbers(row) > 1 and not miscut
-
-    counts = {s: sum(is_data(row, s) for row in _head(text, s)) for s in _SEPARATORS}
-    return next((s for s, count in counts.items() if 2 * count > max(counts.values())), None)
-
-
-def _find_header(rows: list[list[str]], spaced: bool) -> tuple[list[str], int]:
-    """The columns' names, with any row of units folded in, and the line where the data begin."""
-    filled = [i for i, row in enumerate(rows) if any(row)]
-    numeric = [i for i in filled if _count_numbers(rows[i]) > 1]
-    # Notes above the table can hold numbers too, so look above a run of rows that do.
-    runs = (i for n, i in enumerate(filled) if set(filled[n : n + 3]) <= set(numeric))
-    first = next(runs, numeric[0])
-    typical = rows[numeric[len(numeric) // 2]]
-    columns = [c for c, cell in enumerate(typical) if _NUMBER.fullmatch(cell)]
-
-    def words(row: list[str]) -> int:
-        cells = (row[c] for c in columns if c < len(row))
-        return sum(x.lower() not in _MISSING and not _NUMBER.fullmatch(x) for x in cells)
-
-    def names_columns(row: list[str]) -> bool:
-        wide = len(row) == len(typical) if spaced else 2 * sum(map(bool, row)) > len(columns)
-        return wide and words(row) > 0 and any(map(str.isalpha, "".join(row)))
-
-    # Trials may be named by numbers, which makes a header look like data.
-    above = [i for i in filled if i <= first and names_columns(rows[i])]
-    plain = [i for i in above if _count_numbers(rows[i]) == 0 and words(rows[i]) > 1]
-    if not above:
-        return [], numeric[0]
-    header = max(above, key=lambda i: (_names_time(rows[i]), i in plain, i))
-    names, below = rows[header], [*rows, []][header + 1]
-    units = [cell.strip("()[] ") for cell in below]
-    if _count_numbers(below) == 0 and any(unit.lower() in SECONDS for unit in units):
-        pairs = itertools.zip_longest(names, units, fillvalue="")
-        return [f"{name} ({unit})" if unit else name for name, unit in pairs], header + 2
-    return names, header + 1
-
-
-def _names_time(row: list[str]) -> bool:
-    return any(re.match(r"(t|times?)(\b|_)", cell, re.IGNORECASE) for cell in row)
-
-
-def _find_decimal(rows: list[list[str]], separator: str) -> str:
-    """A comma, where one can only be decimal: 1,234 alone could also be a thousand."""
-    numbers = [cell for row in rows for cell in row if _NUMBER.fullmatch(cell)]
-    if any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in numbers):
-        return ","
-    return "," if separator == ";" and not any("." in cell for cell in numbers) else "."
-
-
 @dataclass(frozen=True)
 class Layout:
-    """How a table is written, as its first lines show.
-
-    Attributes:
-        rows: The cells of those lines.
-        header: The columns' names, if it has any.
-        start: How many lines come before the data.
-    """
+    """How a table is written, as its first `rows` show. The data follow `start` other lines."""
 
     rows: list[list[str]]
     header: list[str]
@@ -223,12 +69,11 @@ class Layout:
 
     @property
     def width(self) -> int:
-        """The number of columns."""
         return max(map(len, [self.header, *self.rows[self.start :]]))
 
     def parse(self, lines: str, skipped: int) -> Table:
         """Parse whole lines of data, which follow `skipped` others in the file."""
-        _require_cells(lines.count("\n"), self.width)
+        require_table_size(rows=lines.count("\n"), columns=self.width)
         try:
             cells = pd.read_csv(
                 # The leading line stops pandas from taking a long first row for an index.
@@ -246,35 +91,121 @@ class Layout:
             cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + skipped - 1), str(error))
             raise InputError(f"{cause.split(':')[-1].strip()}. Correct that line.") from None
         cells.index += skipped
-        numeric = [~np.isnan(_to_numbers(column, self.decimal)) for _, column in cells.items()]
-        cells = cells.loc[np.any(numeric, axis=0)].dropna(axis=1, how="all")
-        _require_alignment(cells, len(self.header), self.separator)
         names = itertools.zip_longest(self.header, range(1, self.width + 1))
-        return Table([name or f"column {n}" for name, n in names], cells, self.decimal)
+        table = Table([name or f"column {n}" for name, n in names], cells, self.decimal)
+        wordy = np.all([np.isnan(table.floats(column)) for column in range(self.width)], axis=0)
+        cells = cells.loc[~wordy].dropna(axis=1, how="all")
+        if self.separator == " " and (short := cells.isna().any(axis=1)).any():
+            raise InputError(
+                f"Line {short.idxmax()} has fewer values than others, and spaces do not show which "
+                "is missing. Write NaN in its place, or copy the file again if it is truncated."
+            )
+        unnamed = cells.loc[:, len(self.header) :].notna().any(axis=1)
+        if self.separator == "," and self.header and unnamed.any():
+            raise InputError(
+                f"Line {unnamed.idxmax()} has more values than the header has names. "
+                "Name every column, and with decimal commas, separate the columns by semicolons."
+            )
+        return replace(table, cells=cells)
+
+
+def read_table(path: Path, sheet: str | None = None) -> Table:
+    """Read delimited text, or a sheet of an xlsx workbook."""
+    require_table_size(size=path.stat().st_size)
+    data = path.read_bytes()
+    if data.startswith(b"PK\x03\x04"):
+        text = _joined(sheet_rows(data, sheet, lambda row: _count(row) > 1), "\t")
+    elif sheet is None:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read().lstrip("\ufeff")
+    else:
+        raise InputError("Only an xlsx workbook has sheets. Leave out --sheet.")
+    layout, line = find_layout(text), "line"
+    labels = {i: row[0].lower() for i, row in enumerate(layout.rows) if _count(row[1:]) > 1}
+    wide = min(labels) if 0 < len(labels) < layout.width and not layout.header else None
+    top = next((i for i, label in labels.items() if label.startswith("time")), wide)
+    if top is not None and len({x for x in labels.values() if x[:1].isalpha()}) == len(labels) > 1:
+        # Every row of numbers has a name of its own, so the rows are channels.
+        rows = _split(text.split("\n")[top:], layout.separator)
+        text = _joined(itertools.zip_longest(*rows), layout.separator.replace(" ", "\t"))
+        layout, line = find_layout(text), "column"
+    return replace(layout.parse(text.split("\n", layout.start)[-1], layout.start), line=line)
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding of text. Valid UTF-8 comes first: `best` can prefer a garbled "−1" or "ΔF/F"."""
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if match is None or "\0" in str(match):
+        raise InputError("It has NUL bytes: it is neither text nor a known format. Save it as CSV.")
+    return match.encoding
 
 
 def find_layout(text: str) -> Layout:
     """Find the separator, the header and the decimal mark from the start of a table."""
-    text = text[:_HEAD_CHARACTERS].lstrip("\ufeff").replace("−", "-")
-    if (separator := _find_separator(text)) is None:
+    lines = text[:_HEAD_CHARACTERS].lstrip("\ufeff").split("\n")[:_HEAD_LINES]
+    # The later separators can also stand inside a cell, which misleads csv.Sniffer, as titles do.
+    splits = {separator: _split(lines, separator) for separator in "\t;|, "}
+    data = {s: [i for i, row in enumerate(rows) if _count(row) > 1] for s, rows in splits.items()}
+    # Cut at its commas, "0,5 1,5" would pass for three cells.
+    data[","] = [i for i in data[","] if not re.search(r",[\deE+-]+( +[\deE+-]+)+,", lines[i])]
+    separator = next((s for s in data if 2 * len(data[s]) > max(map(len, data.values()))), None)
+    if separator is None:
         raise InputError(
             "Found no rows with two or more plain numbers. "
             "A recording needs a column for the time, and others beside it."
         )
-    rows = _head(text, separator)
-    header, start = _find_header(rows, spaced=separator == " ")
-    return Layout(rows, header, start, separator, _find_decimal(rows[start:], separator))
+    rows = splits[separator]
+    header, start = _find_header(rows, data[separator], spaced=separator == " ")
+    numbers = [cell for row in rows[start:] for cell in row if _NUMBER.fullmatch(cell)]
+    # 1,234 alone could also be a thousand.
+    comma = any(
+        "," in x and not re.fullmatch(r"\D?[1-9]\d?\d?(,\d{3})+(\..*)?", x) for x in numbers
+    )
+    comma |= separator == ";" and "." not in "".join(numbers)
+    return Layout(rows, header, start, separator, "," if comma else ".")
 
 
-def _require_alignment(cells: pd.DataFrame, named: int, separator: str) -> None:
-    """Refuse rows whose values could have slipped into a neighbouring column."""
-    if separator == " " and (short := cells.isna().any(axis=1)).any():
-        raise InputError(
-            f"Line {short.idxmax()} has fewer values than others, and spaces do not show which "
-            "is missing. Write NaN in its place, or copy the file again if it is truncated."
-        )
-    if named and separator == "," and (extra := cells.loc[:, named:].notna().any(axis=1)).any():
-        raise InputError(
-            f"Line {extra.idxmax()} has more values than the header has names. "
-            "Name every column, and with decimal commas, separate the columns by semicolons."
-        )
+def _find_header(rows: list[list[str]], data: list[int], spaced: bool) -> tuple[list[str], int]:
+    """The columns' names, with any row of units folded in, and the line where the data begin."""
+    filled, typical = [i for i, row in enumerate(rows) if any(row)], rows[data[len(data) // 2]]
+    columns = [c for c, cell in enumerate(typical) if _count([cell])]
+    # Notes above the table can hold numbers too, so look above a run of rows that do.
+    first = next((i for n, i in enumerate(filled) if set(filled[n : n + 3]) <= set(data)), data[0])
+    headers, start = [], data[0]
+    for i, row in enumerate(rows[: first + 1]):
+        cells = [row[c] for c in columns if c < len(row) and row[c].lower() not in _MISSING]
+        if len(row) != len(typical) if spaced else 2 * sum(map(bool, row)) <= len(columns):
+            continue
+        timed = any(re.match(r"(?i)(t|times?)(\b|_)", cell) for cell in row)
+        # Trials may be named by whole numbers. A word beside fractions is a spoilt value.
+        if not timed and any(re.fullmatch(r"\W?\d*[.,]\d[\deE+-]*", cell) for cell in cells):
+            start = min(start, i)
+        elif any(re.search(r"[^\W\d]", cell) and not _count([cell]) for cell in cells):
+            headers.append((timed, not _count(row), i))
+    if not headers:
+        return [], start
+    line = max(headers)[-1]
+    names, units = rows[line], [cell.strip("()[]- ") for cell in [*rows, []][line + 1]]
+    if _count(units) or not any(unit.lower() in SECONDS for unit in units):
+        return names, line + 1
+    pairs = itertools.zip_longest(names, units, fillvalue="")
+    return [f"{name} ({unit})" if unit else name for name, unit in pairs], line + 2
+
+
+def _split(lines: list[str], separator: str) -> list[list[str]]:
+    """The cells of each line. A header may be written as a comment."""
+    lines = [line.lstrip("#%") for line in lines]
+    if separator == " ":
+        return [[cell.strip('"') for cell in _SPACED_CELL.findall(line)] for line in lines]
+    rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _joined(rows: Iterable[Iterable[str | None]], separator: str) -> str:
+    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _count(cells: Iterable[str]) -> int:
+    """How many of the cells are numbers."""
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)

@@ -160,14 +160,15 @@ def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Re
         )
     trials = aligned(trials, ROUNDING)
     time = np.unique(np.concatenate([trial.time for trial in trials]))
+    time, step = (time, None) if on is None else _step(time, on, off)
     require_samples(len(time) * len(trials))
     response = np.full((len(trials), len(time)), np.nan)
     for row, trial in zip(response, trials, strict=True):
         row[np.searchsorted(time, trial.time)] = trial.response
-    if on is None:
+    if step is None:
         stimulus, unit = _stored_stimulus(trials, time), trials[0].stimulus_unit
     else:
-        stimulus, unit = _step(time, on, off), ""
+        stimulus, unit = step, ""
     names, numbered = zip(*((trial.name, trial.sweep_number) for trial in trials), strict=True)
     numbered = None if set(numbered) == {None} else numbered
     return Response(time, stimulus, response, unit, units.pop(), names, numbered)
@@ -185,10 +186,15 @@ def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:
     return rows[0] if all(np.array_equal(row, rows[0]) for row in rows) else np.stack(rows)
 
 
-def _step(time: np.ndarray, on: float, off: float | None) -> np.ndarray:
+def _step(time: np.ndarray, on: float, off: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The times and a unit step. An epoch with nothing before its onset gains a time at rest."""
     off = math.inf if off is None else off
     if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
         raise InputError(f"--on and --off must be increasing times, but got {on!r} and {off!r}.")
+    lead = time[0] - on
+    if -_slack(time) <= lead <= np.ptp(time) / 2 and off > time[0]:
+        start = [on, time[0]] if lead > _slack(time) else [time[0]]
+        time = np.r_[start[0] - (time[1] - time[0]), start, time[1:]]
     late = time + _slack(time)
     step = (late >= on) & (late < off)
     if step.all() or not step.any():
@@ -196,4 +202,4 @@ def _step(time: np.ndarray, on: float, off: float | None) -> np.ndarray:
             f"With --on {on:g}, the stimulus never changes between {time[0]:g} and {time[-1]:g} s. "
             "Give --on and --off in seconds, inside the recording."
         )
-    return step.astype(float)
+    return time, step.astype(float)

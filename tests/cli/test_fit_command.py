@@ -42,6 +42,13 @@ def test_milliseconds_are_reported_in_seconds(pcdyn_fit, tmp_path):
     assert result["massless"].keys() >= {"friction", "delay", "r2", "intervals"}
 
 
+def test_an_epoch_may_start_at_its_onset(pcdyn_fit, tmp_path):
+    file = write(tmp_path / "epoch.csv", "time_ms,response", MS[:350], RINGING[50:])
+    massive = json.loads(pcdyn_fit(file, "--on", 0, "--readout", "state", "--json")[1])["massive"]
+    assert massive["mass"] == pytest.approx(1e-4, rel=0.05)
+    assert massive["delay"] < 3e-4
+
+
 def test_an_open_interval_is_null(pcdyn_fit, tmp_path):
     columns = MS, MS >= 50, 1 - np.exp(-AGE) + NOISE
     file = write(tmp_path / "rc.csv", "time_ms,stimulus,response", *columns)

@@ -4,13 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pcdyn as pc
 from pcdyn.core.errors import InputError
-from pcdyn.io import read_response, table
+from pcdyn.io import describe, read_response, reading
 
 TIME, STIMULUS, RESPONSE = [0, 0.5, 1, 1.5], [0, 1, 1, 0], [-1.25, 2.5, 30.75, 4]
 ROWS = list(zip(TIME, STIMULUS, RESPONSE, strict=True))
 BODY = "".join(f"{t},{s},{r}\n" for t, s, r in ROWS)
 PLAIN = "time_s,stimulus_pA,response_mV\n" + BODY
+BARE = {"time": 1, "response": 2, "time_unit": "s", "on": 1}
 
 
 @pytest.fixture
@@ -45,6 +47,14 @@ SAVED = {
     "reordered": "Response,note,Input,t [s]\n" + "".join(f"{r},ok,{s},{t}\n" for t, s, r in ROWS),
     "index column": ",time_s,stim,response\n" + "".join(f"7,{t},{s},{r}\n" for t, s, r in ROWS),
     "booleans": "t_s,stim,v\n" + "".join(f"{t},{bool(s)},{r}\n" for t, s, r in ROWS),
+    "dashes for units": "time_s,stim,v\ns,-,-\n" + BODY,
+    "remarks": "time_s,stim,v,remarks\n" + BODY.replace("\n", ",ok\n"),
+    "totals": "cell,time_s,stim,v\n" + "".join(f"a,{x}\n" for x in BODY.split()) + "Total,3,2,36",
+    "spaces and decimal commas": PLAIN.replace(",", " ").replace(".", ","),
+    "channels in rows": "Title\ntime_s,0,0.5,1,1.5,\nstim,0,1,1,0,\nCz,-1.25,2.5,30.75,4,\n",
+    "rows with commas": "time_s;0;0,5;1;1,5\nstim;0;1;1;0\nCz;-1,25;2,5;30,75;4",
+    "a note on times": "Time window,0,2\nwho,time_s,stim,v\n"
+    + "A,".join(["", *BODY.splitlines(True)]),
     "minus sign": PLAIN.replace("-", "−"),
 }
 
@@ -81,6 +91,7 @@ def test_options_settle_what_the_file_does_not(read):
     assert_plain(read(BODY, time=1, stimulus="2", response=3, time_unit="s"))
     assert_plain(read("t (s),I (pA),V (mV)\n" + BODY, stimulus="i"))
     assert_plain(read("t (s),a,b\n" + BODY, response="b", on=0.5, off=1.5))
+    assert_plain(read("s 0 0.5 1 1.5\ncmd 0 1 1 0\nv -1.25 2.5 30.75 4", time="s"))
     assert read("t (s),a,b\n" + BODY, response="a,b", on=0.5).trials == ("a", "b")
 
 
@@ -104,6 +115,13 @@ def test_options_settle_what_the_file_does_not(read):
         ("t_ms\tstim\tv\n900\t0\t1\n1,000\t1\t2\n", {}, "Line 3.*'1,000'"),
         ("t_s stim v\n0 0 1\n1 2\n2 1 3\n3 1 3\n", {}, "Line 3 has fewer"),
         ("t_s,stim,v\n0,,1\n1,1,2\n2,,3\n3,,1\n", {}, "stimulus is empty"),
+        ("#REF!,0.5\n" + "1,2.5\n" * 3, BARE, "Line 1.*'#REF!'"),
+        ("0,5;1\n1.000,5;2\n2.000,5;3\n3.000,5;4\n", BARE, "Line 2.*'1.000,5'"),
+        ("t_s\tv\n0 s\t1.5\n1 s\t2.5\n2 s\t3.5\n", {"on": 1}, "Line 2.*'0 s'"),
+        ("time_s,0,1,2\nCz,4,x,5\n", {"on": 1}, "Column 3, in 'Cz'"),
+        ("\n".join(" ".join(map(str, range(n, 50 + n))) for n in range(3)), BARE, "Transpose"),
+        ("who,t_s,v\nA,0,1\nA,1,2\nB,0,3\n", {"on": 1, "response": "v"}, "4.*'who' changes"),
+        (PLAIN, {"on": -5}, "never changes"),
         ("time_s,stim,v\n", {}, "no rows"),
         ("", {}, "empty"),
         ("\0\1\2", {}, "neither text"),
@@ -115,7 +133,7 @@ def test_refusals_name_the_cause(read, text, options, message):
 
 
 def test_size_limit(read, monkeypatch):
-    monkeypatch.setattr(table, "MOST_CELLS", 10)
+    monkeypatch.setattr(reading, "MOST_CELLS", 10)
     with pytest.raises(InputError, match="limit is 10 cells"):
         read(PLAIN)
 
@@ -150,3 +168,48 @@ def test_workbooks(tmp_path):
     path.write_bytes(path.read_bytes()[:900])
     with pytest.raises(InputError, match="truncated"):
         read_response(path)
+
+
+def test_units_are_read_from_names_or_from_their_own_row(read):
+    for header in "t,stim,v\ns,-,mV\n", "t (s),stim,v （mV）\n":
+        found = read(header + BODY)
+        assert (found.stimulus_unit, found.response_unit) == ("", "mV")
+
+
+def test_more_trials_than_samples_stay_columns(read):
+    values = np.arange(360).reshape(12, 30)
+    lines = [["time_s", *range(1, 31)], *([n, *row] for n, row in enumerate(values))]
+    found = read("\n".join(",".join(map(str, line)) for line in lines), on=3)
+    np.testing.assert_array_equal(found.response, values.T)
+
+
+@pytest.mark.parametrize("name", ["sweeps.atf", "sweeps.dat", "sweeps"])
+def test_describe_knows_a_table_under_any_name(tmp_path, name):
+    head = 'ATF\t1.0\n1\t2\n"Comment="\n"Time (s)"\t"Trace #1 (pA)"\n'
+    (tmp_path / name).write_text(head + "0\t4\n0.5\t5\n1\t6\n")
+    assert describe(tmp_path / name)["channels"] == ["Time (s)", "Trace #1 (pA)"]
+    assert read_response(tmp_path / name, on=0.5).response.tolist() == [[4, 5, 6]]
+
+
+@pytest.mark.parametrize(("first", "off"), [(0, None), (0, 80), (1, None), (7, 81)])
+def test_an_epoch_with_nothing_before_its_onset_keeps_its_time_origin(read, first, off):
+    def step(ms):
+        age = np.maximum(ms - 3, 0) / 20
+        return 1 - np.exp(-0.6 * age) * (np.cos(0.8 * age) + 0.75 * np.sin(0.8 * age))
+
+    ms = first + 2.0 * np.arange(100)
+    response = step(ms) - (step(ms - off) if off else 0)
+    response += np.random.default_rng(0).normal(0, 0.001, len(ms))
+    text = "time_ms,v\n" + "".join(f"{t},{y}\n" for t, y in zip(ms, response, strict=True))
+    data = read(text, on=0.0, off=off and off / 1000)
+    np.testing.assert_allclose(data.response[np.isfinite(data.response)], response)
+    fit = pc.compare(data.time, data.stimulus, data.response, readout="state").massive
+    assert (fit.mass, fit.friction) == pytest.approx((4e-4, 0.024), rel=0.02)
+    assert fit.delay == pytest.approx(0.003, abs=3e-4)
+
+
+def test_a_real_epoch_from_its_onset(shared):
+    path = shared / "data" / "evoked" / "tap_meg.txt"
+    data = read_response(path, time=1, response=2, time_unit="ms", on=0.0)
+    fit = pc.compare(data.time, data.stimulus, data.response).massive
+    assert (fit.friction, fit.r2) == pytest.approx((0.0111, 0.9175), abs=1e-4)
