@@ -23,9 +23,14 @@ _LARGEST_MANIFEST = 100_000_000
 
 def write_archive(path: FilePath, manifest: dict[str, Any], arrays: Sequence[Any]) -> None:
     """Write the manifest, and the arrays that it refers to by position."""
+    text = json.dumps({"format": FORMAT, **manifest})
+    if len(text) > _LARGEST_MANIFEST:
+        raise InputError(
+            f"The notes and lists take over {_LARGEST_MANIFEST / 1e6:.0f} MB. Use arrays for those."
+        )
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         # Members carry no date, so that equal models give equal files.
-        archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps({"format": FORMAT, **manifest}))
+        archive.writestr(zipfile.ZipInfo(MANIFEST), text)
         for number, array in enumerate(arrays):
             with archive.open(zipfile.ZipInfo(f"{number}.npy"), "w", force_zip64=True) as member:
                 np.save(member, np.asarray(array, order="C"), allow_pickle=False)
@@ -53,7 +58,8 @@ def open_archive(path: FilePath) -> Iterator[tuple[dict[str, Any], Callable[[int
                 size = archive.getinfo(member.name).file_size - member.tell()
                 if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != size:
                     raise ValueError(f"{member.name} does not hold the numbers that it declares")
-                return np.frombuffer(member.read(), dtype).reshape(shape)
+                member.seek(0)
+                return np.lib.format.read_array(member)
 
         yield manifest, read_array
 

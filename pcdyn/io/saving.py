@@ -4,20 +4,25 @@ import functools
 import importlib.metadata
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import numpy as np
 
+from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import State
+from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import parameters
 from pcdyn.core.plain import plain
+from pcdyn.core.simulate import simulate
 from pcdyn.io.archive import open_archive, write_archive
 from pcdyn.io.reading import FilePath
 from pcdyn.io.trees import Encoder, decode
 from pcdyn.io.vocabulary import allowed
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.spiking.circuit import Circuit
 
 
 class Saved(NamedTuple):
@@ -34,7 +39,9 @@ def save(
     *,
     notes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Save a model, and a state to continue from. A failed save leaves the old file whole.
+    """Save a model, and a state to continue from. What `load` could not open is refused.
+
+    A failed save leaves the old file whole.
 
     Args:
         path: The file, by custom with the suffix ".pcdyn".
@@ -56,10 +63,15 @@ def save(
         raise InputError(f"notes must be a dictionary that fits in JSON: {error}.") from None
     encoder = Encoder()
     trees = {"model": encoder.encode(model), "state": encoder.encode(state)}
+    try:
+        _build(trees, lambda number, _: encoder.arrays[number], encoder.named)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"Nothing was saved, because it would not load. {error}") from error
+    parts = model.parts if isinstance(model, Circuit | Hierarchy) else {}
     summary = {
         "pcdyn": importlib.metadata.version("pcdyn"),
         "model": type(model).__name__,
-        "parts": {name: type(x).__name__ for name, x in getattr(model, "parts", {}).items()},
+        "parts": {name: type(x).__name__ for name, x in parts.items()},
         "parameters": sum(x.size for x in parameters(model).values()),
         "state_time": None if state is None else plain(state.time),
     }
@@ -84,9 +96,37 @@ def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
 
         @functools.cache
         def array(number: int, for_jax: bool) -> Any:
-            return jax.device_put(read_array(number)) if for_jax else read_array(number).copy()
+            return jax.device_put(read_array(number)) if for_jax else read_array(number)
 
-        model, state = (decode(manifest[key], array, known) for key in ("model", "state"))
-        if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
-            raise ValueError("it holds something other than a model and its state")
-        return Saved(model, state)
+        return _build(manifest, array, known)
+
+
+def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: Any) -> Saved:
+    model, state = (decode(trees[key], array, known) for key in ("model", "state"))
+    if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
+        raise ValueError("it holds something other than a model and its state")
+    if state is not None:
+        _check_state(model, state)
+    return Saved(model, state)
+
+
+def _check_state(model: eqx.Module, state: State) -> None:
+    """Refuse a state that the model could not continue from."""
+    stepped = state.dt is not None
+    for path, value in (state.variables() | {"clock": state.clock}).items():
+        if not np.isfinite(value := np.asarray(value)).all():
+            raise InputError(f"The state's {path} is not finite. Use that of a run that succeeded.")
+        if stepped and path.rpartition(".")[2] in ("weight", "clock") and (value < 0).any():
+            raise InputError(f"The state's {path} is negative. Use a state as a run left it.")
+    if stepped and not (state.dt > 0 and np.asarray(state.clock).dtype.kind == "i"):
+        raise InputError("The state does not count whole steps. Use a state as a run left it.")
+    if batch := np.ndim(state.clock):  # Runs under vmap give a stack of states.
+        state = jax.tree.map(lambda x: x[(0,) * batch], state)
+    if isinstance(model, AbstractModel):
+        starting_flow(model, state)
+    elif isinstance(model, Circuit):
+        eqx.filter_eval_shape(_step, model, state)
+
+
+def _step(circuit: Circuit, state: State) -> State:
+    return simulate(circuit, state=state, duration=state.dt or 1.0, engine="masked").state

@@ -9,14 +9,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
+from pcdyn.core.parameters import as_floats
 from pcdyn.io.reading import shorten
 from pcdyn.io.vocabulary import OURS, name_of
-from pcdyn.io.wiring import build_wiring, wiring_fields
+from pcdyn.io.wiring import build_wiring, check_projection, wiring_fields
+from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.wiring import Wiring
 
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -24,12 +27,12 @@ _MAPPINGS = {"dict": dict, "ordered": OrderedDict}
 
 
 class Encoder:
-    """Describes trees, and collects their arrays. An array that occurs twice is kept once."""
+    """Describes trees, and collects their names and arrays, each only once."""
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._named: dict[str, Any] = {}
+        self.named: dict[str, Any] = {}
 
     def encode(self, node: Any) -> Any:
         if isinstance(node, np.number | np.bool_):
@@ -44,8 +47,8 @@ class Encoder:
                 encode = self._pair if key in _MAPPINGS else self.encode
                 return {key: list(map(encode, items))}
         if (fields := _fields(node)) is not None:
-            encoded = {name: self.encode(value) for name, value in fields.items()}
-            return {"class": self._name(type(node)), "fields": encoded}
+            kind = self._name(type(node))
+            return {"class": kind, "fields": {name: self.encode(x) for name, x in fields.items()}}
         if callable(node):
             return {"function": self._name(node)}
         raise InputError(
@@ -68,7 +71,7 @@ class Encoder:
 
     def _name(self, thing: Any) -> str:
         name = name_of(thing)
-        if self._named.setdefault(name, thing) is not thing:
+        if self.named.setdefault(name, thing) is not thing:
             raise InputError(f"Two different things in the model are named {name}. Rename one.")
         return name
 
@@ -76,6 +79,16 @@ class Encoder:
 def _fields(node: Any) -> Mapping[str, Any] | None:
     if isinstance(node, Wiring):
         return wiring_fields(node)
+    # These two have private parts, which their constructors make again.
+    if type(node) is eqx.nn.WeightNorm:
+        return {name: getattr(node, name) for name in ("layer", "weight_name", "axis", "g")}
+    if type(node) is eqx.nn.Shared:
+        return {"pytree": node(), "where": node.where, "get": node.get}
+    if isinstance(node, eqx.nn.StateIndex):
+        raise InputError(
+            "Cannot save a stateful layer, such as BatchNorm or SpectralNorm, because it keeps its "
+            "numbers outside the model. Use a LayerNorm or a WeightNorm."
+        )
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return node._asdict()  # pyright: ignore[reportAttributeAccessIssue]
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -107,7 +120,12 @@ def decode(node: Any, read_array: Callable[[int, bool], Any], known: Mapping[str
             case {"function": str(name)}:
                 return look_up(name)
             case {"class": str(name), "fields": dict(fields)}:
-                return _instance(look_up(name), {key: build(x) for key, x in fields.items()})
+                kind, fixed = look_up(name), {}
+                if name.startswith("equinox.nn.") and name.endswith(("Pool1d", "Pool2d", "Pool3d")):
+                    # Files of pcdyn 0.1 name this function as if it were the user's own.
+                    fixed = {"operation": kind(1).operation}
+                values = {key: build(x) for key, x in fields.items() if key not in fixed}
+                return _instance(kind, values | fixed)
         raise ValueError("its description has an entry of no known kind")
 
     return build(node)
@@ -116,10 +134,15 @@ def decode(node: Any, read_array: Callable[[int, bool], Any], known: Mapping[str
 def _instance(kind: Any, fields: dict[str, Any]) -> Any:
     if kind is Wiring:
         return build_wiring(**fields)
+    if kind is Synapses:
+        return check_projection(Synapses(**fields))
+    if kind is eqx.nn.WeightNorm:
+        gain = fields.pop("g")
+        return eqx.tree_at(lambda layer: layer.g, kind(**fields), gain)
+    if kind in OURS.values() or kind is eqx.nn.Shared:  # These take their fields, and check them.
+        return kind(**fields.get("parts", fields))
     if issubclass(kind, tuple):
         return kind(**fields)  # pyright: ignore[reportCallIssue]
-    if kind in OURS.values():  # Their constructors take their fields, and check them.
-        return kind(**fields.get("parts", fields))
     # Other constructors take other arguments, such as a random key, so they are not called.
     declared = {field.name: field.default for field in dataclasses.fields(kind)}
     values = declared | fields
@@ -129,8 +152,12 @@ def _instance(kind: Any, fields: dict[str, Any]) -> Any:
             "Load it with the class as it was, or give a new field a default."
         )
     instance = object.__new__(kind)
-    for name, value in values.items():
-        object.__setattr__(instance, name, value)
-    if hasattr(instance, "__check_init__"):
-        instance.__check_init__()
+    for field in dataclasses.fields(kind):
+        value = values[field.name]
+        if "domain" in field.metadata and not isinstance(value, jax.Array):
+            value = as_floats(value)
+        object.__setattr__(instance, field.name, value)
+    for base in kind.__mro__:  # As equinox does.
+        if "__check_init__" in vars(base):
+            base.__check_init__(instance)
     return instance

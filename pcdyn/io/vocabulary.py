@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.events import Poisson
+from pcdyn.core.inputs import Sampled, Step
 from pcdyn.core.model import State
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive, Massless, Motion
@@ -22,7 +24,7 @@ from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import LIF, Izhikevich, SpikeSource
 from pcdyn.spiking.projection import Synapses
-from pcdyn.spiking.rules import PCL, STDP
+from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.wiring import Wiring
 
 OURS: dict[str, type] = {
@@ -36,12 +38,16 @@ OURS: dict[str, type] = {
     "pcdyn.Massless": Massless,
     "pcdyn.Motion": Motion,
     "pcdyn.PCL": PCL,
+    "pcdyn.Poisson": Poisson,
     "pcdyn.STDP": STDP,
+    "pcdyn.Sampled": Sampled,
     "pcdyn.SpikeSource": SpikeSource,
     "pcdyn.State": State,
+    "pcdyn.Step": Step,
     "pcdyn.Surprise": Surprise,
     "pcdyn.Synapses": Synapses,
     "pcdyn.Thinning": Thinning,
+    "pcdyn.Trace": Trace,
     "pcdyn.Wiring": Wiring,
 }
 _ELEMENTWISE = ("abs", "cos", "exp", "log", "log1p", "negative", "ravel", "sin", "sqrt", "square")
@@ -64,7 +70,11 @@ def _built_in() -> dict[str, Any]:
         f"equinox.nn.MLP.{x}": defaults[x].default for x in ("activation", "final_activation")
     }
     elementwise = {f"jax.numpy.{name}": getattr(jnp, name) for name in _ELEMENTWISE}
-    return OURS | layers | public(jax.nn) | hidden | elementwise
+    pooling = {f"jax.lax.{name}": getattr(jax.lax, name) for name in ("add", "max", "min")}
+    pooling |= {f"jax.numpy.{name}": getattr(jnp, name) for name in ("max", "mean", "min")}
+    floats = {name: getattr(jnp, name) for name in ("bfloat16", "float16", "float32", "float64")}
+    others = {"equinox.Partial": eqx.Partial}
+    return OURS | layers | public(jax.nn) | hidden | elementwise | pooling | floats | others
 
 
 def name_of(thing: Any) -> str:
@@ -73,6 +83,11 @@ def name_of(thing: Any) -> str:
         if thing is known:
             return name
     name = getattr(thing, "__name__", "")
+    if str(getattr(thing, "__module__", "")).partition(".")[0] in ("pcdyn", "equinox"):
+        raise InputError(
+            f"Cannot save a {name or type(thing).__name__}. A file holds a model and a run's "
+            ".state. It holds no results, events or compiled functions."
+        )
     if not name.isidentifier():
         raise InputError(
             f"Cannot save {thing!r}, because a file holds no code and this has no name. "
@@ -85,4 +100,4 @@ def allowed(custom: Iterable[Any]) -> dict[str, Any]:
     """Everything that may be loaded, by name."""
     if not isinstance(custom, Iterable) or not all(map(callable, custom := list(custom))):
         raise InputError(f"custom must be a list of classes and functions, not {custom!r}.")
-    return _built_in() | {name_of(thing): thing for thing in custom}
+    return _built_in() | {getattr(thing, "__name__", ""): thing for thing in custom}

@@ -1,11 +1,12 @@
-"""A projection's wiring as it is saved: the rows alone, without the engine's indexes."""
+"""A projection as it is saved: its rows without the engine's indexes, checked on loading."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from pcdyn.core.counts import MAX_UNITS
+from pcdyn.core.counts import MAX_UNITS, as_count, as_shape
+from pcdyn.spiking.projection import Projection, Synapses
 from pcdyn.spiking.wiring import Wiring, check_synapses
 
 
@@ -43,14 +44,27 @@ def build_wiring(
             raise ValueError("a synapse lies outside its populations")
         return values
 
-    if max(sizes) > MAX_UNITS or sizes[1] % width:
+    if max(sizes) > MAX_UNITS or sizes[1] % as_count(width, "A projection's width"):
         raise ValueError("a projection's rows do not fit its populations")
-    return Wiring.build(
-        indices(source, sizes[0]),
-        indices(block, sizes[1] // width),
-        sizes,
-        width,
-        None if position is None else indices(position, rows * width, len(position)),
-        None if kernel_row is None else indices(kernel_row, kernel_rows),
-        kernel_shape,
-    )
+    if kernel_row is not None and kernel_shape is None:
+        raise ValueError("a projection's kernels have no shape")
+    source, block = indices(source, sizes[0]), indices(block, sizes[1] // width)
+    if position is not None:
+        position = indices(position, rows * width, len(position))
+    for places in source.astype(np.int64) * sizes[1] + block, position:
+        if places is not None and not np.diff(np.sort(places, kind="stable")).all():
+            raise ValueError("a synapse is listed twice")
+    kernel_row = None if kernel_row is None else indices(kernel_row, kernel_rows)
+    kernel_shape = None if kernel_shape is None else as_shape(kernel_shape)
+    return Wiring.build(source, block, sizes, width, position, kernel_row, kernel_shape)
+
+
+def check_projection(synapses: Synapses) -> Synapses:
+    """Check what `Projection` does before it makes `Synapses`."""
+    shared = ("weight", "sign", "delay", "rule", "modulator", "incoming_total", "outgoing_total")
+    Projection(synapses.source, synapses.target, **{x: getattr(synapses, x) for x in shared})
+    if synapses.weight.shape != (synapses.wiring.weights.size,):
+        raise ValueError("a projection's weights do not match its synapses")
+    if not isinstance(synapses.frozen, bool) or (synapses.rule and synapses.plasticity is None):
+        raise ValueError("a projection does not say whether it learns")
+    return synapses

@@ -11,6 +11,8 @@ import pytest
 
 import pcdyn as pc
 from pcdyn.core.parameters import Component
+from pcdyn.io.archive import write_archive
+from pcdyn.io.trees import Encoder
 from pcdyn.io.vocabulary import OURS
 from pcdyn.predictive.networks import Dense
 
@@ -106,6 +108,89 @@ def test_equinox_layers_need_no_list(path):
     assert eqx.tree_equal(tuple(pc.load(path)), (model, None))
 
 
+KEY, nn = jax.random.key(0), eqx.nn
+LAYERS = [
+    (nn.Linear(4, 2, use_bias=False, key=KEY), (4,)),
+    (nn.WeightNorm(nn.Linear(4, 2, key=KEY)), (4,)),
+    (nn.Lambda(eqx.Partial(jax.nn.leaky_relu, negative_slope=0.3)), (4,)),
+    (nn.Pool(np.inf, jax.lax.min, 1, 2), (2, 4)),
+    (nn.AdaptivePool(2, 1, jnp.min), (2, 4)),
+    (nn.RotaryPositionalEmbedding(4), (2, 4)),
+    (nn.Conv(1, 2, 2, 3, padding="SAME", key=KEY), (2, 4)),
+    (nn.ConvTranspose(1, 2, 2, 3, key=KEY), (2, 4)),
+    *((x, (4,)) for x in (nn.PReLU(), nn.Identity(), nn.RMSNorm(4), nn.GroupNorm(2, 4))),
+    (nn.Dropout(inference=True), (4,)),
+    *(
+        (getattr(nn, f"{name}{n}d")(*sizes, **options), (2, *[4] * n))
+        for n in (1, 2, 3)
+        for names, sizes, options in [
+            (("Conv", "ConvTranspose"), (2, 1, 2), {"key": KEY}),
+            (("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"), (2,), {}),
+        ]
+        for name in names
+    ),
+]
+
+
+@pytest.mark.parametrize(("layer", "size"), LAYERS, ids=[type(x).__name__ for x, _ in LAYERS])
+def test_a_loaded_layer_predicts_the_same(path, layer, size):
+    layer = jax.tree.map(lambda x: 2 * x if eqx.is_inexact_array(x) else x, layer)
+    pc.save(path, pc.Hierarchy(u=pc.Massless(size=size, predict=layer)))
+    state = np.random.default_rng(0).normal(size=size).astype("float32")
+    np.testing.assert_array_equal(pc.load(path).model.parts["u"].predict(state), layer(state))
+
+
+def test_other_modules_come_back_equal(path):
+    def first(pair):
+        return pair[0].weight
+
+    def second(pair):
+        return pair[1].weight
+
+    cells = nn.GRUCell(2, 2, key=KEY), nn.LSTMCell(2, 2, key=KEY), nn.Embedding(2, 2, key=KEY)
+    inputs = pc.Step(1.0, 2.0), pc.Sampled([0, 1], [2, 3]), pc.Poisson(5.0, 3, seed=4)
+    for module in (*cells, nn.MultiheadAttention(1, 2, key=KEY), *inputs):
+        pc.save(path, module)
+        assert eqx.tree_equal(pc.load(path).model, module)
+    tied = nn.Shared((cells[2], nn.Linear(2, 2, key=KEY)), second, first)
+    pc.save(path, tied)
+    assert eqx.tree_equal(pc.load(path, custom=[first, second]).model(), tied())
+
+
+def test_pooling_as_0_1_saved_it(path):
+    model = nn.Sequential([nn.MaxPool1d(2), nn.AdaptiveMaxPool1d(2)])
+    pc.save(path, model)
+    rewrite(path, "jax.lax.max", "max")
+    rewrite(path, "jax.numpy.max", "max")
+    assert eqx.tree_equal(pc.load(path).model, model)
+
+
+def test_a_stack_of_states_is_saved(path):
+    model = every_layer()
+    states = jax.vmap(lambda x: pc.simulate(model, x, until=0.1).state)(jnp.arange(3.0))
+    pc.save(path, model, states)
+    assert eqx.tree_equal(pc.load(path).state, states)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: [run_hierarchy(every_layer())], "no results"),
+        (lambda: [pc.Events([1.0])], "save a Events"),
+        (lambda: [nn.Lambda(eqx.filter_jit(cube))], "compiled"),
+        (lambda: [nn.BatchNorm(2, "batch", mode="batch")], "stateful"),
+        (lambda: [nn.SpectralNorm(nn.Linear(2, 2, key=KEY), "weight", key=KEY)], "stateful"),
+        (lambda: [jax.tree.map(jnp.negative, pc.Massive(mass=0.5))], "mass must be"),
+        (lambda: [every_layer().massless(), every_layer().initial_state()], "model needs"),
+        (lambda: [every_part(), every_layer().initial_state()], "from a hierarchy"),
+    ],
+)
+def test_what_would_not_load_is_not_saved(path, arguments, message):
+    with pytest.raises(pc.InputError, match=message):
+        pc.save(path, *arguments())
+    assert not list(path.parent.iterdir())
+
+
 class Scaled(Component):
     gain: jax.Array = pc.parameter(above=0)
     function: object = eqx.field(static=True)
@@ -149,6 +234,8 @@ def rewrite(path, old=None, new=None, members=None, compression=zipfile.ZIP_STOR
         ('"sizes": {"tuple": [9, 8]}', '"sizes": {"tuple": [4, 8]}', "outside its populations"),
         ('"width": 2', '"width": 2000000000', "may have"),
         ('"target": "cells"', '"target": "nobody"', "Unknown population"),
+        ('"sign": -1', '"sign": 2', "sign must be"),
+        ('"delay": 1.5', '"delay": -1.5', "delay must be"),
     ],
 )
 def test_altered_files_are_refused(path, old, new, message):
@@ -156,6 +243,36 @@ def test_altered_files_are_refused(path, old, new, message):
     rewrite(path, old, new)
     with pytest.raises(pc.InputError, match=message):
         pc.load(path)
+
+
+@pytest.mark.parametrize(
+    ("where", "change", "message"),
+    [
+        (lambda m, s: m.parts["local"].weight, lambda x: x[1:], "weights do not match"),
+        (lambda m, s: m.parts["local"].wiring.source, lambda x: 0 * x, "listed twice"),
+        (lambda m, s: s["cells.v"], lambda x: x[1:], "cells.v should have shape"),
+        (lambda m, s: s["cells.v"], lambda x: x * np.nan, "cells.v is not finite"),
+        (lambda m, s: s["sparse.weight"], lambda x: -x, "negative"),
+        (lambda m, s: s.clock, lambda x: x + 0.5, "whole steps"),
+    ],
+)
+def test_altered_arrays_are_refused(path, where, change, message):
+    model, state = pc.load(FORMAT_1 / "circuit-1.pcdyn")
+    model, state = eqx.tree_at(lambda x: where(*x), (model, state), replace_fn=change)
+    encoder = Encoder()
+    write_archive(
+        path, {"model": encoder.encode(model), "state": encoder.encode(state)}, encoder.arrays
+    )
+    with pytest.raises(pc.InputError, match=message):
+        pc.load(path)
+
+
+def test_an_array_in_column_order_keeps_its_values(path, tmp_path):
+    weight = np.arange(6, dtype="float32").reshape(3, 2)
+    pc.save(path, Dense(0 * weight, [0, 0]))
+    np.save(tmp_path / "edited.npy", np.asfortranarray(weight))
+    rewrite(path, members={"0.npy": (tmp_path / "edited.npy").read_bytes()})
+    np.testing.assert_array_equal(pc.load(path).model.weight, weight)
 
 
 def test_pickles_bombs_and_damage_are_refused(path, tmp_path):
