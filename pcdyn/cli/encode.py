@@ -34,7 +34,7 @@ def command(
     from pcdyn.studies.camera_encoding import encode
 
     if out is not None:
-        claim_folder(out)
+        claim_folder(out, report_by="encode")
     reading = given(sensor, crop, downsample, time_unit, camera)
     with progress("Encoding") as update:
         encoding = encode(file, events, out, progress=update, **reading)
@@ -45,5 +45,5 @@ def command(
         from pcdyn.report.page import write_report
 
         page = encoding_page(file.name, sentences, encoding.names, encoding.labels, encoding.counts)
-        closing = f"Wrote the spikes, the counts and {write_report(out, page, summary)}"
+        closing = f"Wrote the spikes, the counts and {write_report(out, page, summary, 'encode')}"
     print(to_json(summary) if json else "\n".join([*sentences, closing]))

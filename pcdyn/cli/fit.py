@@ -49,10 +49,13 @@ def command(
 
     Example: pcdyn fit cell.abf --sweep 0 --out cell-fit
     """
+    from pcdyn.core.files import claim_folder
     from pcdyn.core.plain import to_json
     from pcdyn.fitting.comparison import compare
     from pcdyn.io import read_response
 
+    if out is not None:
+        claim_folder(out, report_by="fit")
     with progress(f"Fitting {file.name}"):
         data = read_response(
             file,
@@ -80,6 +83,6 @@ def command(
             from pcdyn.report.fit import fit_page
             from pcdyn.report.page import write_report
 
-            page = write_report(out, fit_page(result, data, file.name), results)
+            page = write_report(out, fit_page(result, data, file.name), results, "fit")
             summary += f"\n\nReport: {page}"
     print(to_json(results) if as_json else summary)

@@ -48,7 +48,7 @@ def command(
     jobs = min(joblib.cpu_count(), _MOST_DEFAULT_JOBS) if jobs is None else jobs
     studies, numbers, jobs = runner.checked(names or DEFAULT, _parse_seeds(seeds), jobs)
     if out is not None:
-        claim_folder(out)
+        claim_folder(out, report_by="reproduce")
     with progress("Running studies") as update:
         results = runner.run(
             studies, numbers, jobs=jobs, folder=out, scheduler=scheduler, progress=update

@@ -112,13 +112,12 @@ def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: A
 
 def _check_state(model: eqx.Module, state: State) -> None:
     """Refuse a state that the model could not continue from."""
-    stepped = state.dt is not None
     for path, value in (state.variables() | {"clock": state.clock}).items():
-        if not np.isfinite(value := np.asarray(value)).all():
-            raise InputError(f"The state's {path} is not finite. Use that of a run that succeeded.")
-        if stepped and path.rpartition(".")[2] in ("weight", "clock") and (value < 0).any():
+        if np.iscomplexobj(value := np.asarray(value)) or not np.isfinite(value).all():
+            raise InputError(f"The state's {path} is not finite and real. Use a successful run's.")
+        if state.dt and path.rpartition(".")[2] in ("weight", "clock") and (value < 0).any():
             raise InputError(f"The state's {path} is negative. Use a state as a run left it.")
-    if stepped and not (state.dt > 0 and np.asarray(state.clock).dtype.kind == "i"):
+    if state.dt is not None and not (state.dt > 0 and np.asarray(state.clock).dtype.kind == "i"):
         raise InputError("The state does not count whole steps. Use a state as a run left it.")
     if batch := np.ndim(state.clock):  # Runs under vmap give a stack of states.
         state = jax.tree.map(lambda x: x[(0,) * batch], state)

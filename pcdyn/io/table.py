@@ -176,12 +176,13 @@ def _find_header(rows: list[list[str]], data: list[int], spaced: bool) -> tuple[
         cells = [row[c] for c in columns if c < len(row) and row[c].lower() not in _MISSING]
         if len(row) != len(typical) if spaced else 2 * sum(map(bool, row)) <= len(columns):
             continue
-        timed = any(re.match(r"(?i)(t|times?)(\b|_)", cell) for cell in row)
-        # Trials may be named by whole numbers. A word beside fractions is a spoilt value.
-        if not timed and any(re.fullmatch(r"\W?\d*[.,]\d[\deE+-]*", cell) for cell in cells):
+        timed = any(re.match(r"(?i)(t|times?|seconds)(\b|_)", cell) for cell in row)
+        # Trials may be named by numbers, but beside those "about 5" or "#REF!" is a spoilt value.
+        named = timed or any(re.fullmatch(r"(?i)(?!-?inf)[^\d!]+", cell) for cell in cells)
+        if _count(cells) and not named and len(row) == len(typical):
             start = min(start, i)
         elif any(re.search(r"[^\W\d]", cell) and not _count([cell]) for cell in cells):
-            headers.append((timed, not _count(row), i))
+            headers.append((timed, -_count(row), i))
     if not headers:
         return [], start
     line = max(headers)[-1]

@@ -33,9 +33,9 @@ def figure_uri(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def write_report(folder: str | os.PathLike[str], html: str, results: Any) -> Path:
+def write_report(folder: str | os.PathLike[str], html: str, results: Any, command: str) -> Path:
     """Write results.json and report.html, and return the path of the page."""
-    folder = claim_folder(folder)
+    folder = claim_folder(folder, report_by=command)
     # Both are written out before either replaces its old version, so that they stay a pair.
     with (
         atomic_write(folder / "results.json") as data,

@@ -21,4 +21,5 @@ def write_studies(
         figures: What `Results.figures` returns.
     """
     images = {name: figure_uri(figure) for name, figure in figures.items()}
-    return write_report(folder, render("studies.html", **results, images=images), results)
+    page = render("studies.html", **results, images=images)
+    return write_report(folder, page, results, "reproduce")

@@ -15,6 +15,7 @@ from pcdyn.core.files import atomic_write, claim_folder
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.studies import camera
+from pcdyn.studies.camera_training import training_notes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -115,13 +116,13 @@ def encode(
         progress: Called with the recordings done so far, and their total.
         **reading: Options of `read_events`.
     """
-    notes: dict[str, Any] = {}
+    training, done = {}, {}
     if isinstance(column, str | os.PathLike):
         model, state = pc.load(column)
         camera.input_sensor(model)
-        notes = pc.io.describe(column)["notes"]
+        training, done = training_notes(column)
         column = model if state is None else model.learned(state)
-    sensor, training = camera.input_sensor(column), notes.get("training", {})
+    sensor = camera.input_sensor(column)
     assert isinstance(column, pc.Circuit)
     sources = camera.as_sources(recordings)
     opened = [_open(source, training, reading) for source in sources]
@@ -153,7 +154,7 @@ def encode(
             with atomic_write(folder / "counts.npz") as file:
                 np.savez_compressed(file, **tables)
 
-    known, done = set(training.get("recordings", ())), notes.get("progress", {})
+    known = set(training.get("recordings", ()))
     return Encoding(
         names,
         labels,

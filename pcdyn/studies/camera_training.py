@@ -230,15 +230,26 @@ def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
 
 
 def _restored(save: FilePath, plan: dict[str, Any]) -> _Place:
-    notes = pc.io.describe(save).get("notes", {})
-    if "training" not in notes:
+    trained, done = training_notes(save)
+    if not trained:
         raise pc.InputError(f"{save} was not written by train, so it cannot be resumed.")
     for key, value in json.loads(json.dumps(plan)).items():
-        if (old := notes["training"].get(key)) != value:
+        if (old := trained.get(key)) != value:
             change = "other recordings" if key == "recordings" else f"{key} {old}, not {value}"
             raise pc.InputError(
                 f"{save} was trained with {change}. Resume with the same recordings and options, "
                 "or save to another file."
             )
     column, state = pc.load(save)
-    return _Place(column, state, *(notes["progress"][key] for key in ("shown", "blocks", "events")))
+    return _Place(column, state, *(done[key] for key in ("shown", "blocks", "events")))
+
+
+def training_notes(path: FilePath) -> tuple[dict[str, Any], dict[str, int]]:
+    """The plan and the progress in a file from `train`. A user's own notes give neither."""
+    match pc.io.describe(path).get("notes"):
+        case {
+            "training": {"recordings": list()} as plan,
+            "progress": {"shown": int(), "blocks": int(), "events": int()} as done,
+        }:
+            return dict(plan), dict(done)
+    return {}, {}

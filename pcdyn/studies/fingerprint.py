@@ -4,6 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import io
 import pickle
 import platform
 import site
@@ -15,13 +16,12 @@ from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from joblib.hashing import NumpyHasher
-
 from pcdyn.core.errors import InputError
 from pcdyn.studies.study import Study
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("pcdyn", "jax", "jaxlib", "equinox", "diffrax", "numpy", "scipy", "scikit-learn")
+_CACHED_FUNCTION = type(functools.cache(print))
 _INSTALLED = (
     _PACKAGE,
     sysconfig.get_path("stdlib"),
@@ -46,28 +46,31 @@ def versions() -> dict[str, str]:
 def fingerprint(study: Study) -> str:
     """A hash of the versions, the settings, and the code and data that `study.run` refers to."""
     try:
-        return str(_CodeHasher().hash((versions(), dict(study.settings), study.x64, study.run)))
-    except (pickle.PicklingError, TypeError, ValueError) as error:
+        return _hash((versions(), sorted(study.settings.items()), study.x64, study.run), {})
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot tell whether saved runs of {study.name!r} still stand, because it refers to "
             f"something that cannot be pickled ({error.args[0]}). Create that inside its run."
         ) from error
 
 
-class _CodeHasher(NumpyHasher):
-    """joblib hashes code by its name. This hashes the user's own code by its content."""
+def _hash(thing: Any, seen: dict[int, tuple[int, Any]]) -> str:
+    """The hash of a pickle that is the same in every process, and has the user's code in full."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: dict[int, tuple[int, Any]] = {}
+    class Hasher(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> Any:
+            if type(obj) is str:  # pickle would note which equal strings are one object.
+                return int.from_bytes(b"\1" + obj.encode(errors="surrogatepass"))
+            if id(obj) in seen:
+                return "seen", seen[id(obj)][0]
+            unordered = type(obj) in (set, frozenset)
+            if (content := _content(obj)) is obj and not unordered:
+                return None
+            seen[id(obj)] = len(seen), obj
+            return sorted(_hash(item, dict(seen)) for item in obj) if unordered else content
 
-    def save(self, obj: Any) -> None:
-        if id(obj) in self._seen:
-            obj = ("seen", self._seen[id(obj)][0])
-        elif (content := _content(obj)) is not obj:
-            self._seen[id(obj)] = len(self._seen), obj
-            obj = content
-        super().save(obj)
+    Hasher(pickled := io.BytesIO()).dump(thing)
+    return hashlib.sha256(pickled.getbuffer()).hexdigest()
 
 
 def _content(thing: Any) -> Any:
@@ -94,10 +97,8 @@ def _content(thing: Any) -> Any:
         return (thing.fget,)
     if isinstance(thing, functools.cached_property):
         return (thing.func,)
-    if isinstance(thing, staticmethod | classmethod | functools._lru_cache_wrapper):
+    if isinstance(thing, staticmethod | classmethod | _CACHED_FUNCTION):
         return (thing.__wrapped__,)
-    if isinstance(thing, frozenset):
-        return set(thing)
     return dict(thing) if isinstance(thing, MappingProxyType) else thing
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -66,7 +67,7 @@ def run(
                 for (seed, _), group in tasks.items()
             )
             for runs in parallel(calls):
-                for one in runs or ():
+                for one in runs:  # pyright: ignore[reportOptionalIterable]
                     if store:
                         store.save(one)
                     finished[one["study"], one["seed"]] = one
@@ -129,7 +130,12 @@ def _workers(jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
                     f"Found no Dask scheduler with workers at {scheduler!r}. "
                     "Start them, and give an address such as tcp://127.0.0.1:8786."
                 ) from error
-            stack.enter_context(joblib.parallel_config("dask", client=client))
+            stack.enter_context(client.as_current())
+            stack.enter_context(joblib.parallel_config("dask"))
+        elif jobs > 1:
+            # Between runs, loky replaces a worker whose compiled code has grown. Nothing is lost.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "A worker stopped while", UserWarning)
         yield joblib.Parallel(
             -1 if scheduler else jobs,
             batch_size=1,  # pyright: ignore[reportArgumentType]

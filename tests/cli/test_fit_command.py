@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pcdyn.cli import main
+from pcdyn.report.page import write_report
 
 
 @pytest.fixture
@@ -68,6 +69,13 @@ def test_the_report_shows_the_fit_and_keeps_text_as_text(pcdyn_fit, tmp_path, br
     assert browser_page.inner_text("h1") == "<i>cell.csv: massive"
     assert "transmission delays" in browser_page.inner_text("body")
     assert browser_page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 2
+
+
+def test_the_report_of_another_command_is_refused_before_any_work(pcdyn_fit, tmp_path):
+    page = write_report(tmp_path, "studies", {}, "reproduce")
+    status, _, error = pcdyn_fit(tmp_path / "never read.csv", "--out", tmp_path)
+    assert (status, page.read_text()) == (2, "studies")
+    assert "report of pcdyn reproduce" in error
 
 
 def test_a_flat_response_is_one_line_and_status_2(pcdyn_fit, tmp_path):

@@ -30,6 +30,30 @@ def test_a_folder_is_claimed_only_if_the_files_in_it_are_ours(tmp_path):
     assert claim_folder(ours) == ours
 
 
+@pytest.mark.parametrize(
+    ("owner", "key"), [("reproduce", "criteria"), ("fit", "verdict"), ("encode", "spikes")]
+)
+@pytest.mark.parametrize("by_0_1", [False, True])
+def test_only_its_own_command_replaces_a_report(tmp_path, owner, key, by_0_1):
+    if by_0_1:
+        (tmp_path / ".pcdyn").write_text("report.html\nresults.json")
+    else:
+        claim_folder(tmp_path, report_by="failed")
+        claim_folder(tmp_path, report_by=owner)
+    (tmp_path / "results.json").write_text(json.dumps({key: []} if by_0_1 else {}))
+    for other in {"reproduce", "fit", "encode"} - {owner}:
+        with pytest.raises(InputError, match=f"report of pcdyn {owner}"):
+            claim_folder(tmp_path, report_by=other)
+    assert claim_folder(tmp_path, report_by=owner) == tmp_path
+
+
+def test_a_damaged_marker_claims_nothing(tmp_path):
+    (tmp_path / ".pcdyn").write_bytes(b"\xffeport.html")
+    (tmp_path / "report.html").write_text("whose?")
+    with pytest.raises(InputError, match="Move it"):
+        claim_folder(tmp_path)
+
+
 def test_json_is_strict():
     assert json.loads(to_json({"x": np.array([1.0, np.nan]), "y": (np.inf,)})) == {
         "x": [1.0, None],

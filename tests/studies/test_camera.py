@@ -144,6 +144,18 @@ def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
     np.testing.assert_array_equal(spikes["cell"], cell)
 
 
+def test_a_damaged_checkpoint_or_a_users_own_notes_are_not_resumed(tmp_path, trained):
+    path = tmp_path / "column.pcdyn"
+    train(path)
+    path.write_bytes(path.read_bytes().replace(b'"shown": 4', b'"shown": 0'))
+    with pytest.raises(pc.InputError, match="corrupt"):
+        train(path, resume=True)
+    pc.save(path, trained, notes={"training": "two epochs", "progress": "done"})
+    with pytest.raises(pc.InputError, match="not written by train"):
+        train(path, resume=True)
+    assert pc.encode(path, RECORDINGS[1], sensor=SENSOR).trained_on is None
+
+
 def test_encoding_reads_times_as_training_did(tmp_path):
     events = RECORDINGS[1].copy()
     events.t = (events.t - events.t[0]) // 1000

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import stats
 
 import pcdyn as pc
 from pcdyn.studies import Criterion, Measure, Study, runner
+from pcdyn.studies.store import Store
 
 
 def noisy():
@@ -97,6 +99,48 @@ def test_saved_runs_come_back_whole_and_damaged_ones_are_made_again(tmp_path):
     again = pc.studies.run(noisy(), [1, 2, 3], folder=tmp_path, progress=lambda *x: seen.append(x))
     assert seen == [(1, 3), (2, 3), (3, 3)]
     np.testing.assert_equal(again["noisy"][:2], first["noisy"])
+
+
+def test_no_damaged_or_misplaced_run_is_used(tmp_path):
+    runs = pc.studies.run(noisy(), [1, 2], folder=tmp_path)["noisy"]
+    one, two = sorted(tmp_path.glob("runs/*"))
+    store, whole = Store(tmp_path, [noisy()]), one.read_bytes()
+    np.testing.assert_equal(store.load("noisy", 1), runs[0])
+    with np.load(one) as archive:
+        np.testing.assert_equal(archive["details/draws"], runs[0]["details"]["draws"])
+    flipped = (whole[:n] + bytes([whole[n] ^ 4]) + whole[n + 1 :] for n in range(len(whole)))
+    for damaged in (*flipped, b"", two.read_bytes()):
+        one.write_bytes(damaged)
+        assert store.load("noisy", 1) is None
+
+
+def test_a_worker_that_grows_is_replaced_without_a_warning(recwarn):
+    def run(seed):
+        if hasattr(sys, "grown"):
+            sys.grown = np.ones(45_000_000)
+            time.sleep(1.1)  # loky measures a worker at most once a second.
+        else:
+            sys.grown = None
+        return {"pid": os.getpid()}
+
+    results = pc.studies.run(Study(name="grows", run=run), range(6), jobs=2)
+    assert results.to_pandas()["pid"].nunique() > 2
+    assert not recwarn.list
+
+
+def test_fingerprints_are_the_same_in_every_process():
+    script = NOTEBOOK + (
+        "from pcdyn.studies.fingerprint import fingerprint\n"
+        "OFFSET = {'names': set('abcdefg'), 'array': jax.numpy.ones(2), 'cell': Cell()}\n"
+        "print(fingerprint(study))"
+    )
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": x}
+        )
+        for x in "12"
+    )
+    assert first == second
 
 
 def test_other_settings_or_versions_reuse_nothing(tmp_path, monkeypatch):
