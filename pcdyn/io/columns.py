@@ -25,7 +25,7 @@ def unit_of(name: str) -> str:
     """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
     if bracketed := re.search(r"[(\[（]([^()\[\]]*)[)\]）]$", name):
         return bracketed[1].strip()
-    words = re.split(r"[\s_/]+", name)
+    words = re.split(r"[\s_/]+", re.sub(r"(?<= [pnuµmkPNUMK]) (?=[VAS]$)", "", name))
     if len(words) > 3 and words[-2].lower() == "per":
         return f"{words[-3]}/{words[-1]}"
     return words[-1] if len(words) > 1 and _UNIT.fullmatch(words[-1]) else ""

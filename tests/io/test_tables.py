@@ -89,7 +89,7 @@ def test_trials_in_long_form_share_one_time_axis(read):
 
 def test_options_settle_what_the_file_does_not(read):
     assert_plain(read(BODY, time=1, stimulus="2", response=3, time_unit="s"))
-    assert_plain(read("Rate,0.5\n" + BODY, time=1, stimulus=2, response=3, time_unit="s"))
+    assert read("Rate,0.5\n0,4\n1,5\n2,6\n", **BARE).response.tolist() == [[4, 5, 6]]
     assert_plain(read("t (s),I (pA),V (mV)\n" + BODY, stimulus="i"))
     assert_plain(read("t (s),a,b\n" + BODY, response="b", on=0.5, off=1.5))
     assert_plain(read("s 0 0.5 1 1.5\ncmd 0 1 1 0\nv -1.25 2.5 30.75 4", time="s"))
@@ -172,7 +172,7 @@ def test_workbooks(tmp_path):
 
 
 def test_units_are_read_from_names_or_from_their_own_row(read):
-    for header in "t,stim,v\ns,-,mV\n", "t (s),stim,v （mV）\n":
+    for header in "t,stim,v\ns,-,mV\n", "t (s),stim,v （mV）\n", "t s,stim,Vm m V\n":
         found = read(header + BODY)
         assert (found.stimulus_unit, found.response_unit) == ("", "mV")
 
