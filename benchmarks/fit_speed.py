@@ -12,13 +12,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import diffrax
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optimistix
 from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import pcdyn as pc
 from benchmarks import harness
+from benchmarks.step_response import with_diffrax
 from pcdyn.studies.circuit_protocol import CircuitProtocol
 
 TOLERANCE = 1e-8
@@ -57,15 +62,10 @@ def scipy_fit(observed, each, solver, optimiser):
 
 
 def against_scipy(recordings, each, quick):
-    mass, friction = START
-    model = pc.Hierarchy(u1=pc.Massive(mass, friction), u2=pc.Massive(mass, friction, sigma=1.5))
-    step = pc.Step(on=1.0, off=3.5)
-    options = {"tied" if each == 1 else "free": ["*.mass", "*.friction"]}
-    options |= {"rtol": TOLERANCE, "atol": TOLERANCE}
+    fit = own_fit(recordings[0], each)
 
     def ours():
-        result = pc.fit(model, step, TS, {"u1.state": recordings[0]}, **options)
-        return np.array(list(result.estimates.values()))
+        return np.array(list(fit().estimates.values()))
 
     cold, warm, estimates = harness.timed(ours, 1 if quick else 200)
     peers = {}
@@ -83,9 +83,7 @@ def against_scipy(recordings, each, quick):
     if not peers:
         raise RuntimeError(f"No SciPy method agrees with pcdyn's estimates, {estimates}.")
     best = min(peers, key=peers.get)
-    _, batched, _ = harness.timed(
-        lambda: pc.fit(model, step, TS, {"u1.state": recordings}, batch=True, **options), 3
-    )
+    _, batched, _ = harness.timed(own_fit(recordings, each, batch=True), 3)
     return {
         "cold_s": cold,
         "warm_ms": 1e3 * warm,
@@ -94,6 +92,37 @@ def against_scipy(recordings, each, quick):
         "scipy_method": best,
         "ratio": peers[best] / warm,
     }
+
+
+def stock_fit(observed):
+    """The same fit with nothing but diffrax and optimistix."""
+
+    def residuals(logs, observed):
+        parameters = jnp.append(jnp.exp(logs), jnp.array([1.0, 1.5]))
+        forward = diffrax.ForwardMode()
+        return with_diffrax(diffrax.Tsit5(), TS, parameters, TOLERANCE, forward)[0] - observed
+
+    solver = optimistix.LevenbergMarquardt(1e-4, 1e-4)
+    fit = eqx.filter_jit(lambda z, data: optimistix.least_squares(residuals, solver, z, data).value)
+    return lambda: np.exp(fit(np.log(START), observed))
+
+
+def own_fit(observed, each=1, conditions=1, **options):
+    model = pc.Hierarchy(u1=pc.Massive(*START), u2=pc.Massive(*START, sigma=1.5))
+    options |= {"tied" if each == 1 else "free": ["*.mass", "*.friction"]}
+    data = [{"u1.state": observed}] * conditions
+    step = pc.Step(on=1.0, off=3.5)
+    return lambda: pc.fit(model, step, TS, data, rtol=TOLERANCE, atol=TOLERANCE, **options)
+
+
+def first_call(name, **options):
+    """In a process that has compiled nothing, with its imports done. Prints JSON."""
+    jax.config.update("jax_enable_x64", True)
+    observed = np.random.default_rng(1).normal(scipy_response(*TRUTH, "DOP853"), 0.02)
+    fit = {"stock": stock_fit, "pcdyn": own_fit}[name](observed, **options)
+    assert callable(pc.fit)
+    cold, warm, _ = harness.timed(fit, 50)
+    print(json.dumps({"cold_s": cold, "warm_ms": 1e3 * warm}))
 
 
 def whole_command(samples):
@@ -124,7 +153,7 @@ def epoch_gradient(samples):
 def run(quick: bool = False) -> dict:
     clean = scipy_response(*TRUTH, "DOP853")
     recordings = np.random.default_rng(1).normal(clean, 0.02, (2 if quick else 100, len(TS)))
-    results = {"fit": {}, "command": {}}
+    results = {"fit": {}, "first_call": {}, "command": {}}
     print("parameters  cold s  warm ms  batched ms  SciPy ms  ratio  SciPy's best")
     for each in (1,) if quick else (1, 2):
         row = results["fit"][2 * each] = against_scipy(recordings, each, quick)
@@ -132,6 +161,14 @@ def run(quick: bool = False) -> dict:
             f"{2 * each:10}{row['cold_s']:8.1f}{row['warm_ms']:9.2f}{row['batched_ms']:12.2f}"
             f"{row['scipy_ms']:10.1f}{row['ratio']:7.0f}  {row['scipy_method']}"
         )
+    calls = {"stock": "'stock'", "pcdyn": "'pcdyn'", "six conditions": "'pcdyn', conditions=6"}
+    for name, arguments in calls.items():
+        script = f"import benchmarks.fit_speed as b; b.first_call({arguments})"
+        runs = [
+            harness.run_process([sys.executable, "-c", script]) for _ in range(1 if quick else 3)
+        ]
+        row = results["first_call"][name] = min(runs, key=lambda run: run["cold_s"])
+        print(f"{name}: first call {row['cold_s']:.1f} s, warm {row['warm_ms']:.2f} ms")
     for samples in (6_000,) if quick else (6_000, 1_000_000):
         row = results["command"][samples] = whole_command(samples)
         print(

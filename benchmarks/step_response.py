@@ -65,7 +65,7 @@ def with_scipy(field, ts, method, tolerance, size=4):
     return np.hstack([*pieces, y[:, None]]), evaluations
 
 
-def with_diffrax(solver, ts, parameters, tolerance):
+def with_diffrax(solver, ts, parameters, tolerance, adjoint=None):
     def field(t, y, parameters):
         mass, friction, sigma_1, sigma_2 = parameters
         error_1 = (jnp.where((t >= ON) & (t < OFF), 1.0, 0.0) - y[0]) / sigma_1**2
@@ -82,6 +82,7 @@ def with_diffrax(solver, ts, parameters, tolerance):
         y0=jnp.zeros(4),
         args=parameters,
         saveat=diffrax.SaveAt(ts=ts),
+        adjoint=adjoint or diffrax.RecursiveCheckpointAdjoint(),
         stepsize_controller=diffrax.PIDController(
             tolerance, tolerance, jump_ts=jnp.array([ON, OFF])
         ),
@@ -96,14 +97,22 @@ def contenders(ts):
         run = pc.simulate(model, step, ts=times, rtol=tolerance, record=PATHS)
         return [run[path] for path in PATHS]
 
+    @jax.jit  # It takes and gives the same arrays as bare diffrax.
+    def compiled(parameters, tolerance):
+        paths = "*.mass", "*.friction", "u1.sigma", "u2.sigma"
+        return jnp.stack(
+            ours(pc.replace(model, dict(zip(paths, parameters, strict=True))), tolerance)
+        )
+
+    parameters = jnp.array([0.08, 1, 1, 1.5])
     found = {
         "pcdyn": functools.partial(ours, model),
-        "pcdyn under jit": functools.partial(jax.jit(ours), model),
+        "pcdyn under jit": functools.partial(compiled, parameters),
     }
     for solver in (diffrax.Tsit5(), diffrax.Dopri8()):
         bare = jax.jit(functools.partial(with_diffrax, solver, times))
         name = f"diffrax {type(solver).__name__} under jit"
-        found[name] = functools.partial(bare, jnp.array([0.08, 1, 1, 1.5]))
+        found[name] = functools.partial(bare, parameters)
     field = linear_field()
     for method in ("LSODA", "DOP853", "RK45", "odeint"):
         name = "SciPy odeint" if method == "odeint" else f"SciPy solve_ivp {method}"

@@ -15,7 +15,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.errors import SimulationError
 
@@ -48,9 +48,10 @@ class Fault:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Diagnosis:
-    """The first of several faults that occurred, packed into one array for a cheap return."""
+    """The first of several faults that occurred, or -1, and the values that it quotes."""
 
-    found: Float[Array, " 1+values"]
+    index: Int[Array, ""]
+    values: Float[Array, " values"]
     messages: tuple[tuple[str, str, str, type[Exception]], ...] = eqx.field(static=True)
 
     def enforce(self, result: T) -> T:
@@ -58,26 +59,25 @@ class Diagnosis:
         if (collection := _COLLECTION.get()) is not None:
             collection.append(self)
             return result
-        if is_traced(self.found):
-            index = self.found[0].astype(int)
+        if is_traced(self.index):
             texts = [f"{cause}. {remedy}" for cause, _, remedy, _ in self.messages] or [""]
-            return eqx.branched_error_if(result, index >= 0, jnp.maximum(index, 0), texts)
-        index, *values = np.asarray(self.found).tolist()
-        if index < 0:
+            return eqx.branched_error_if(result, self.index >= 0, jnp.maximum(self.index, 0), texts)
+        if (index := int(self.index)) < 0:
             return result
-        cause, detail, remedy, error = self.messages[int(index)]
-        detail = f" ({detail.format(*values)})" if detail else ""
+        cause, detail, remedy, error = self.messages[index]
+        detail = f" ({detail.format(*np.asarray(self.values).tolist())})" if detail else ""
         raise error(f"{cause}{detail}. {remedy}")
 
 
 def diagnose(faults: Sequence[Fault]) -> Diagnosis:
     """Find the first fault that occurred. List causes before their consequences."""
-    found = jnp.full(1 + _MOST_VALUES, -1.0)
+    first, values = jnp.int32(-1), [jnp.zeros(())] * _MOST_VALUES
     for index, fault in reversed(list(enumerate(faults))):
-        padding = (0,) * (_MOST_VALUES - len(fault.values))
-        row = jnp.array([index, *jax.lax.stop_gradient(fault.values), *padding], found.dtype)
-        found = jnp.where(jnp.any(fault.occurred), row, found)
-    return Diagnosis(found, tuple((f.cause, f.detail, f.remedy, f.error) for f in faults))
+        first = jnp.where(occurred := jnp.any(fault.occurred), index, first)
+        for place, value in enumerate(jax.lax.stop_gradient(fault.values)):
+            values[place] = jnp.where(occurred, value, values[place])
+    messages = tuple((f.cause, f.detail, f.remedy, f.error) for f in faults)
+    return Diagnosis(first, jnp.stack(values), messages)
 
 
 @contextmanager

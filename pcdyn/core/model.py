@@ -34,6 +34,11 @@ class State(eqx.Module):
     clock: Float[Array, ""] | Int[Array, ""] = eqx.field(default_factory=lambda: jnp.zeros(()))
     dt: float | None = eqx.field(static=True, default=None)
 
+    def __check_init__(self) -> None:
+        is_whole = jnp.issubdtype(jnp.result_type(self.clock), jnp.integer)
+        if self.dt is not None and not (self.dt > 0 and is_whole):
+            raise InputError("This state does not count whole steps. Use one as a run left it.")
+
     @property
     def time(self) -> Float[Array, ""]:
         """The time that the run has reached."""
@@ -88,7 +93,7 @@ class AbstractModel(Component):
 
 
 class AbstractDampedModel(AbstractModel):
-    """A model of positions and velocities, whose friction can be stepped implicitly at any width."""
+    """A model of positions and velocities, whose friction has a cheap implicit step."""
 
     @abc.abstractmethod
     def positions(self) -> PyTree[Array]:

@@ -108,6 +108,13 @@ def simulate(
     )
 
 
+def probe(model: AbstractModel | AbstractSteppedModel, inputs: Any) -> Any:
+    """Call all that users may have defined of a model and its inputs."""
+    return (stepping if isinstance(model, AbstractSteppedModel) else continuous).probe(
+        model, inputs
+    )
+
+
 def _refuse(family: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None:

@@ -83,7 +83,7 @@ def integrate(
     else:
         stride = (1 if record else steps) if every is None else _interval(every, dt, "every")
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
-    code = stamp(_use, model, inputs)
+    code = stamp(probe, model, inputs)
     obstacle = None if code is None else model.needs_masks()
     if obstacle and engine == "events":
         raise InputError(f'{obstacle}, so it cannot run with engine="events". Leave engine out.')
@@ -108,7 +108,8 @@ def integrate(
     return Result((start + samples) * dt, recordings, end, stats)
 
 
-def _use(model: AbstractSteppedModel, inputs: Any) -> Any:
+def probe(model: Any, inputs: Any) -> Any:
+    """All that users may have defined of a model and its inputs."""
     return model.probe(), [given.probe() for given in inputs.values()]
 
 

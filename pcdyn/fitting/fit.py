@@ -1,34 +1,32 @@
 """Fitting any model's named parameters to data."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
 import optax
 from jaxtyping import ArrayLike
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, SimulationError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
-from pcdyn.fitting.optimisers import Outcome, Status, gradient_descent, levenberg_marquardt
-from pcdyn.fitting.posing import check_data, pose, take, unbatched
+from pcdyn.fitting.coordinates import Coordinates
+from pcdyn.fitting.optimisers import Optimum, Status, gradient_descent, least_squares
+from pcdyn.fitting.posing import Posed, as_conditions, free_parameters, pose, unbatched
 from pcdyn.fitting.problem import Loss, Problem
-from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian
+from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian, linearise
+from pcdyn.fitting.uncertainty import is_used
+from pcdyn.predictive.learning import probe_optimizer
 
 Observed = Mapping[str, ArrayLike]
-_OPTIONS = [
-    "state",
-    "dt",
-    "solver",
-    "rtol",
-    "atol",
-    "max_steps",
-    "reset_every",
-    "surrogate",
-    "engine",
-]
+Optimiser = Callable[[Coordinates], Optimum]
+_OPTIONS = ["state", "dt", "solver", "stepsize_controller", "rtol", "atol", "max_steps"]
+_OPTIONS += ["reset_every", "surrogate", "engine"]
 
 
 def fit(
@@ -99,50 +97,87 @@ def fit(
         not isinstance(model, AbstractSteppedModel)
         or jax.dtypes.canonicalize_dtype(float) == np.float64
     )
-    least_squares = loss is None and options.get("surrogate") is None
+    has_intervals = loss is None and options.get("surrogate") is None
 
     with jax.enable_x64(x64):
-        problem = pose(model, inputs, ts, observed, free, separate, tied, weights or {}, options)
-        problems = unbatched(problem) if batch else [problem]
-        for one in problems:
-            check_data(one)
-        if optimizer is not None:
-            loss = loss or optax.squared_error
-            outcomes = [gradient_descent(one, optimizer, loss, steps) for one in problems]
-        elif not has_room_for_jacobian(problems[0]):
-            raise InputError(
-                f"{problem.size:,} free numbers are too many for Levenberg-Marquardt on these data "
-                f"(at most {MOST_COORDINATES}, and 10⁸ with samples). "
-                "Pass optimizer=optax.adam(0.05)."
-            )
-        elif batch:
-            stacked = jax.device_get(_solve_each(problem, np.int32(steps)))
-            outcomes = [take(stacked, index) for index in range(len(problems))]
-        else:
-            outcomes = [jax.tree.map(np.asarray, _solve(problem, np.int32(steps)))]
-        for one, outcome in zip(problems, outcomes, strict=True):
-            _check_start(one, outcome)
-    fits = [Fit(p, o, x64, least_squares) for p, o in zip(problems, outcomes, strict=True)]
+        conditions = as_conditions(model, inputs, ts, observed)
+        chosen = free_parameters(model, conditions, free, separate, tied)
+        fits = []
+        for own in unbatched(conditions) if batch else [conditions]:
+            posed = pose(model, own, chosen, weights or {}, options)
+            optimum = _search(posed, _optimiser(posed, steps, optimizer, loss))
+            fits.append(Fit(posed, optimum, x64, has_intervals))
     return fits if batch else fits[0]
 
 
-_solve = eqx.filter_jit(levenberg_marquardt)
+def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser:
+    start = posed.coordinates.start
+    if optimizer is not None:
+        loss = loss or optax.squared_error
+        code = stamp(lambda o, f, x: (probe_optimizer(o, x), f(x, x)), optimizer, loss, start)
+        return lambda space: gradient_descent(posed.problem, space, steps, optimizer, loss, code)
+    if not has_room_for_jacobian(posed):
+        raise InputError(
+            f"{start.size:,} free numbers are too many for Levenberg-Marquardt on these data (at "
+            f"most {MOST_COORDINATES}, and 10⁸ with samples). Pass optimizer=optax.adam(0.05)."
+        )
+    return functools.partial(_explicitly_first, posed.problem, np.asarray(steps))
 
 
-@eqx.filter_jit
-def _solve_each(problem: Problem, steps: Any) -> Outcome:
-    # One after another, and not by vmap, so that each recording takes only the steps it needs.
-    def solve(observed: Any) -> Outcome:
-        return levenberg_marquardt(dataclasses.replace(problem, observed=observed), steps)
+def _explicitly_first(problem: Problem, steps: Any, space: Coordinates) -> Optimum:
+    """Implicit steps take as long to compile as all the rest, so they wait until needed."""
+    chosen = map(problem.options.get, ("dt", "solver", "stepsize_controller", "max_steps"))
+    if isinstance(problem.model, AbstractModel) and all(x is None for x in chosen):
+        stops = [x for stack in problem.stacks for x in jax.tree.leaves((stack.ts, stack.inputs))]
+        budget = np.asarray(10_000 + 20 * sum(x[0].size for x in stops if eqx.is_array(x)))
+        options = problem.options | {"solver": diffrax.Tsit5(), "max_steps": budget}
+        found = least_squares(dataclasses.replace(problem, options=options), space, steps)
+        if int(found.status) == Status.CONVERGED or float(found.linearised.steps) < budget / 8:
+            return found
+    return least_squares(problem, space, steps)
 
-    return jax.lax.map(solve, problem.observed)
+
+def _search(posed: Posed, optimise: Optimiser) -> Optimum:
+    """Optimise, and again from further out where a value was too near 0, or a bound, to move.
+
+    Coordinates take their scale from the start, so an optimiser cannot see that.
+    """
+    space = posed.coordinates
+    best = jax.tree.map(np.asarray, optimise(space))
+    _check_start(posed, best)
+    for share in (0.25, 0.25, 0.01):
+        if not (leap := _unseen_step(posed, best)).any():
+            break
+        space = space._replace(start=np.where(leap, best.values + share * leap, space.start))
+        other = jax.tree.map(np.asarray, optimise(space))
+        if other.status < Status.NO_GRADIENT and other.loss < best.loss:
+            best = other._replace(steps=best.steps + other.steps)
+    return best
 
 
-def _check_start(problem: Problem, outcome: Outcome) -> None:
-    status = int(outcome.status)
+def _unseen_step(posed: Posed, at: Optimum) -> np.ndarray:
+    """The Gauss-Newton step, for the values that it would move by many times their scale."""
+    here, (_, low, high) = at.linearised, posed.coordinates
+    if here is None and abs(at.scales).min() < 1e-4 and has_room_for_jacobian(posed):
+        here = jax.device_get(linearise(posed.problem, at.values))
+    if here is None or at.status == Status.OUT_OF_STEPS:
+        return np.zeros_like(at.values)
+    lengths = np.linalg.norm(here.jacobian, axis=1)
+    used = is_used(here, at.values)
+    if (lengths * abs(at.scales) > np.linalg.norm(here.residuals) / 10)[used].all():
+        return np.zeros_like(at.values)
+    lengths = np.where(used, lengths, np.inf)
+    step = np.linalg.lstsq(here.jacobian.T / lengths, -here.residuals, rcond=1e-6)[0] / lengths
+    step = np.clip(step, low - at.values, high - at.values)
+    matters = (step * np.where(used, lengths, 0)) ** 2 > 1e-2 * np.mean(here.residuals**2)
+    return np.where(matters & (abs(step) > 10 * abs(at.scales)), step, 0)
+
+
+def _check_start(posed: Posed, optimum: Optimum) -> None:
+    problem, status = posed.problem, optimum.status
     if status == Status.FAILED_AT_START:
-        for index in range(len(problem.conditions)):
-            problem.run(outcome.values, index)  # Outside compiled code, this names the cause.
+        for *_, one in posed.each():  # Outside compiled code, a run names the cause.
+            problem.run(posed.coordinates.start[one.places], one)
         raise SimulationError(
             "The loss or its gradient is not finite at the starting values. "
             "Check the loss and the size of the data, or start elsewhere."

@@ -1,7 +1,8 @@
-"""Two ways to minimise a fit's loss: Levenberg-Marquardt, and any optax optimiser."""
+"""Two ways to minimise a fit's loss: optimistix's Levenberg-Marquardt, and any of optax's."""
 
 import enum
 from collections import deque
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float
+import optimistix as optx
+from jaxtyping import Array
 
-from pcdyn.fitting.problem import Loss, Problem, Signals, Vector
+from pcdyn.fitting.coordinates import Coordinates
+from pcdyn.fitting.problem import Linearised, Loss, Problem, Signals, Values
 
 
 class Status(enum.IntEnum):
@@ -26,148 +29,138 @@ class Status(enum.IntEnum):
     FAILED_AT_START = 6
 
 
-class Outcome(NamedTuple):
-    """Where an optimiser ended. Only Levenberg-Marquardt has a Jacobian at hand."""
+class Optimum(NamedTuple):
+    """Where an optimiser ended, and the `scales` of its coordinates there."""
 
-    z: Any
     values: Any
+    scales: Any
     loss: Any
-    steps: Any
-    status: Any
     predicted: list[Signals]
-    linearised: tuple[Any, Any] | None
-
-
-class _Trial(NamedTuple):
-    z: Vector
-    cost: Float[Array, ""]
-    jacobian: Float[Array, "coordinates n"]
-    residuals: Float[Array, " n"]
-    predicted: list[Signals]
-
-
-class _Search(NamedTuple):
-    best: _Trial
-    step: Vector
-    promised: Float[Array, ""]
-    damping: Float[Array, ""]
-    rough: Any
-    steps: Any
+    linearised: Linearised | None
     status: Any
+    steps: Any = 0
 
 
-def levenberg_marquardt(problem: Problem, max_steps: ArrayLike) -> Outcome:
-    """Least squares in one compiled loop. A step on which a run fails is just a bad step.
+class _Stopping(optx.AbstractLeastSquaresSolver):
+    """Stops a solver by the status of its last accepted point, or after a traced number of steps.
 
-    Far from the minimum, a rough solve finds the way as well as a precise one, and sooner.
+    optimistix stops when steps are small, but a fit is done when they are small beside the noise.
     """
+
+    solver: optx.AbstractLeastSquaresSolver
+    max_steps: Array
+    rtol: float = 0.0
+    atol: float = 0.0
+    norm: Any = optx.max_norm
+
+    def init(self, fn: Any, y: Any, args: Any, options: Any, *rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.solver.init(fn, y, args, options, *rest), jnp.array(False), jnp.array(-2)
+
+    def step(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        inner, _, steps = state
+        y, inner, (point, nearly) = self.solver.step(fn, y, args, options, inner, tags)
+        stuck, _ = self.solver.terminate(fn, y, args, options, inner, tags)
+        status = jnp.select(
+            [point.status != Status.RUNNING, stuck & nearly, stuck, steps + 1 >= self.max_steps],
+            [point.status, Status.CONVERGED, Status.STALLED, Status.OUT_OF_STEPS],
+        ).astype(point.status.dtype)
+        point = point._replace(status=status, steps=jnp.maximum(steps + 1, 0))
+        return y, (inner, status != Status.RUNNING, steps + 1), (point, nearly)
+
+    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        return state[1], optx.RESULTS.successful
+
+    def postprocess(self, fn: Any, y: Any, aux: Any, *_: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return y, aux, {}
+
+
+@eqx.filter_jit
+def least_squares(problem: Problem, coordinates: Coordinates, max_steps: Array) -> Optimum:
+    """Levenberg-Marquardt in one compiled loop. A step on which a run fails is just a bad step."""
     eps = float(jnp.finfo(jnp.zeros(()).dtype).eps)
-    data = jax.tree.leaves(problem.observed)
-    count = sum(jnp.sum(~jnp.isnan(x)) for x in data)
-    size = sum(
-        problem.weights.get(path, 1.0) * jnp.nansum(x**2)
-        for observed in problem.observed
-        for path, x in observed.items()
-    )
+    data = [(problem.weights.get(p, 1.0), x) for s in problem.stacks for p, x in s.observed.items()]
+    count = sum(jnp.sum(~jnp.isnan(x)) for _, x in data)
+    size = sum(weight * jnp.nansum(x**2) for weight, x in data)
+    spread = sum(weight * jnp.nansum((x - jnp.nanmean(x)) ** 2) for weight, x in data)
+    # optimistix starts with a damping of 1, which this makes slight in any unit.
+    unit = jnp.sqrt(jnp.where(size > 0, jnp.maximum(spread, 1e-6 * size), 1) / 1e4)
 
     @jax.jit
-    def attempt(z: Vector, rough: Array) -> _Trial:
-        jacobian, residuals, predicted, failed = problem.roughly(rough).linearised(z)
-        cost = residuals @ residuals
-        usable = ~failed & jnp.isfinite(cost + jnp.sum(jacobian))
-        return _Trial(z, jnp.where(usable, cost, jnp.inf), jacobian, residuals, predicted)
-
-    def propose(at: _Trial, damping: Array) -> tuple[Vector, Array]:
-        """A step, and by how much it would lower the cost of a linear model."""
-        slope, curvature = at.jacobian @ at.residuals, at.jacobian @ at.jacobian.T
-        # The slope's term keeps a coordinate that hardly matters from moving by much more than 2.
-        ridge = damping * jnp.diag(curvature) + abs(slope) / 2
-        step = -jnp.linalg.solve(curvature + jnp.diag(jnp.where(ridge > 0, ridge, 1)), slope)
-        step /= jnp.maximum(1, abs(step).max() / 2)
-        return step, -step @ (2 * slope + curvature @ step)
-
-    def advance(now: _Search) -> _Search:
-        trial = attempt(now.best.z + now.step, now.rough)
-        gain = now.best.cost - trial.cost
-        best = jax.tree.map(lambda new, old: jnp.where(gain > 0, new, old), trial, now.best)
-        damping = jnp.where(
-            gain > 0,
-            jnp.maximum(now.damping * jnp.where(gain > now.promised / 4, 0.1, 2), 100 * eps),
-            jnp.maximum(now.damping * 10, 1e-3),
-        )
-        dampings = jnp.array([damping, 100 * eps])
-        (step, boldest), (promised, left) = jax.vmap(propose, (None, 0))(best, dampings)
-
+    def evaluate(z: Values) -> Any:
+        values, scales = coordinates.values(z), coordinates.scales(z)
+        here = problem.linearised(values)
+        cost, jacobian = here.residuals @ here.residuals, scales[:, None] * here.jacobian
+        slope = jacobian @ here.residuals
+        # These rows keep a coordinate that hardly matters from moving by much more than 2.
+        jacobian = jnp.hstack([jacobian, jnp.diag(jnp.sqrt(abs(slope) / 2))])
+        curvature = jacobian @ jacobian.T
+        ridge = jnp.where(jnp.diag(curvature) > 0, 100 * eps * jnp.diag(curvature), 1)
+        gain = slope @ jnp.linalg.solve(curvature + jnp.diag(ridge), slope)
         # A sample's share of the cost is about the gain from moving by one standard error.
-        share, distance, stuck = best.cost / count, abs(boldest).max(), damping > 1e4
-        converged = (left <= 1e-4 * share) | (distance < eps**0.5)
-        converged |= stuck & (left <= 1e-2 * share + eps**0.75 * size)
+        converged = gain <= 1e-4 * cost / count + max(1e-18, eps**2) * size
+        nearly = gain <= 1e-2 * cost / count + eps**0.75 * size
+        failed = ~jnp.isfinite(here.steps + cost + jacobian.sum())
         status = jnp.select(
-            [best.cost == jnp.inf, (now.steps == 0) & ~best.jacobian.any(), converged, stuck],
-            [Status.FAILED_AT_START, Status.NO_GRADIENT, Status.CONVERGED, Status.STALLED],
-            jnp.where(now.steps >= max_steps, Status.OUT_OF_STEPS, Status.RUNNING),
-        ).astype(int)
-
-        # Rough solves end near the minimum, or at any trouble. Their cost is then forgotten.
-        near = (left <= share) | (distance < 1e-3)
-        refine = now.rough & (near | (damping > 1) | (status != Status.RUNNING))
-        goes_on = near & (distance < 0.1) & (status == Status.RUNNING)
-        return _Search(
-            best=best._replace(cost=jnp.where(refine, jnp.inf, best.cost)),
-            step=jnp.where(refine & ~goes_on, 0, step),
-            promised=promised,
-            damping=damping,
-            rough=now.rough & ~refine,
-            steps=now.steps + (~refine | goes_on),
-            status=jnp.where(refine, Status.RUNNING, status),
+            [failed, ~here.jacobian.any() & ~z.any(), converged],
+            [Status.FAILED_AT_START, Status.NO_GRADIENT, Status.CONVERGED],
         )
+        residuals = jnp.append(jnp.where(failed, jnp.inf, here.residuals), jnp.zeros_like(z))
+        point = Optimum(values, scales, cost / count, [], here, status, jnp.array(0))
+        return residuals / unit, jacobian / unit, (point, nearly)
 
-    z, rough = jnp.zeros(problem.size), jnp.array(problem.is_adaptive)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, z, rough))
-    start = _Search(blank._replace(cost=z[0] + jnp.inf), z, z[0], z[0] + 1e-3, rough, 0, 0)
-    end = jax.lax.while_loop(lambda now: now.status == Status.RUNNING, advance, start)
-    best = end.best
-    return Outcome(
-        z=best.z,
-        values=problem.values(best.z),
-        loss=best.cost / count,
-        steps=end.steps - 1,
-        status=end.status,
-        predicted=best.predicted,
-        linearised=(best.jacobian, best.residuals),
+    def residuals(z: Values, _: None) -> Any:
+        # With the Jacobian as a matrix, optimistix's products with it need no further runs.
+        errors, jacobian, aux = evaluate(here := jax.lax.stop_gradient(z))
+        return errors + (z - here) @ jacobian, aux
+
+    search = optx.ClassicalTrustRegion(0.25, 1e-4, high_constant=10, low_constant=0.03)
+    solver = eqx.tree_at(lambda x: x.search, optx.LevenbergMarquardt(eps**0.75, eps**0.75), search)
+    start = jnp.zeros(len(coordinates.start))
+    stopping = _Stopping(solver, max_steps)
+    found = optx.least_squares(
+        residuals, stopping, start, has_aux=True, max_steps=None, throw=False
+    )
+    return (point := found.aux[0])._replace(
+        predicted=point.linearised.predicted, linearised=point.linearised._replace(predicted=[])
     )
 
 
 @eqx.filter_jit
-def _loss_and_gradient(problem: Problem, z: Vector, loss: Loss) -> Any:
-    return jax.value_and_grad(problem.loss, has_aux=True)(z, loss), problem.values(z)
+def _loss_and_gradient(problem: Problem, space: Coordinates, z: Values, loss: Loss, _: Any) -> Any:
+    both = jax.value_and_grad(lambda z: problem.loss(space.values(z), loss), has_aux=True)(z)
+    return both, space.values(z), space.scales(z)
 
 
 @eqx.filter_jit
 def _update(
-    problem: Problem, loss: Loss, optimizer: Any, z: Vector, value: Any, grad: Vector, state: Any
-) -> tuple[Vector, Any]:
+    problem: Problem, space: Coordinates, z: Values, loss: Loss, _: Any, optimizer: Any, *at: Any
+) -> tuple[Values, Any]:
+    value, grad, state = at
     # Line searches, as in optax.lbfgs, evaluate the loss themselves.
-    extras = {"value": value, "grad": grad, "value_fn": lambda z: problem.loss(z, loss)[0]}
+    extras = {"value": value, "grad": grad}
+    extras["value_fn"] = lambda z: problem.loss(space.values(z), loss)[0]
     updates, state = optax.with_extra_args_support(optimizer).update(grad, state, z, **extras)
     return z + jnp.asarray(updates), state
 
 
-def gradient_descent(problem: Problem, optimizer: Any, loss: Loss, max_steps: int) -> Outcome:
+def gradient_descent(
+    problem: Problem, space: Coordinates, max_steps: int, optimizer: Any, loss: Loss, code: Hashable
+) -> Optimum:
     """Follow an optax optimiser, and keep the best point. Ctrl-C works between steps."""
-    z = jnp.zeros(problem.size)
+    z = jnp.zeros(len(space.start))
     state, recent = optimizer.init(z), deque(maxlen=10)
     best, steps, status = None, 0, Status.RUNNING
     while True:
-        ((value, predicted), gradient), values = _loss_and_gradient(problem, z, loss)
+        ((value, predicted), gradient), *point = _loss_and_gradient(problem, space, z, loss, code)
         if best is None or value < best.loss:
-            best = Outcome(z, values, float(value), steps, status, predicted, None)
+            best = Optimum(point[0], point[1], float(value), predicted, None, status)
         recent.append(np.asarray(z))
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             status = Status.LEFT_THE_MODEL if steps else Status.FAILED_AT_START
         elif not np.any(gradient):
+            is_least = value == 0 or not np.any(point[1])
             status = (
-                Status.CONVERGED if value == 0 else Status.STALLED if steps else Status.NO_GRADIENT
+                Status.CONVERGED if is_least else Status.STALLED if steps else Status.NO_GRADIENT
             )
         elif steps >= 10 and np.ptp(recent, axis=0).max() <= 1e-4 * abs(recent[-1]).max():
             status = Status.CONVERGED
@@ -175,5 +168,5 @@ def gradient_descent(problem: Problem, optimizer: Any, loss: Loss, max_steps: in
             status = Status.OUT_OF_STEPS
         if status != Status.RUNNING:
             return best._replace(steps=steps, status=status)
-        z, state = _update(problem, loss, optimizer, z, value, gradient, state)
+        z, state = _update(problem, space, z, loss, code, optimizer, value, gradient, state)
         steps += 1

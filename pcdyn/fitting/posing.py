@@ -1,74 +1,201 @@
 """From `fit`'s arguments to a checked problem."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from pcdyn.core.arrays import Unit, as_numbers
+from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import as_input
 from pcdyn.core.model import AbstractSteppedModel, State
-from pcdyn.core.parameters import parameters
+from pcdyn.core.parameters import domains, parameters
 from pcdyn.core.paths import listed, select
-from pcdyn.fitting.problem import INPUTS, Condition, Free, Problem
+from pcdyn.core.simulate import probe
+from pcdyn.fitting.coordinates import Coordinates
+from pcdyn.fitting.problem import INPUTS, Conditions, Free, Problem
 
 Paths = str | Iterable[str]
 
 
-def pose(
-    model: Any,
-    inputs: Any,
-    ts: Any,
-    observed: Any,
-    free: Paths,
-    separate: Paths,
-    tied: Paths,
-    weights: Mapping[str, float],
-    options: dict[str, Any],
-) -> Problem:
-    """Gather the arguments of `fit`, which documents them."""
+class Condition(NamedTuple):
+    """One input, when its response was sampled, and the data by path."""
+
+    inputs: Any
+    ts: np.ndarray
+    observed: dict[str, np.ndarray]
+
+
+class Posed(NamedTuple):
+    """A problem, and how the user's conditions and parameters lie in it.
+
+    Attributes:
+        members: For each stack, the numbers of its conditions.
+        places: For each free parameter, where it lies among the values, in the shape to report.
+    """
+
+    problem: Problem
+    coordinates: Coordinates
+    conditions: list[Condition]
+    members: list[list[int]]
+    places: dict[str, np.ndarray]
+
+    def each(self) -> Iterator[tuple[int, int, Conditions]]:
+        """Each condition's stack, its row there and its part of it, in the user's order."""
+        found = {n: (s, row) for s, own in enumerate(self.members) for row, n in enumerate(own)}
+        for stack, row in map(found.get, range(len(found))):  # pyright: ignore[reportGeneralTypeIssues]
+            arrays, rest = eqx.partition(self.problem.stacks[stack], eqx.is_array)
+            yield stack, row, eqx.combine(jax.tree.map(lambda x, row=row: x[row], arrays), rest)
+
+
+def as_conditions(model: Any, inputs: Any, ts: Any, observed: Any) -> list[Condition]:
+    """One condition or several, as `fit` takes them."""
     if is_traced(model, inputs, ts, observed):
-        raise InputError(
-            "fit compiles itself, so call it outside jit, vmap and grad. See batch=True."
-        )
+        raise InputError("fit compiles itself, so call it outside jit, vmap and grad.")
     if isinstance(observed, list | tuple) and observed:
         inputs = _each(inputs, isinstance(inputs, list | tuple), len(observed), "inputs")
         several = isinstance(ts, list | tuple) and any(np.ndim(row) for row in ts)
         ts = _each(ts, several, len(observed), "ts")
     else:
         inputs, ts, observed = [inputs], [ts], [observed]
-    signals = tuple(map(_signals, observed))
-    if not isinstance(weights, Mapping):
-        raise InputError('weights must be a dictionary by path, as in {"u1.state": 400.0}.')
-    for path, weight in weights.items():
-        if path not in (known := [p for own in signals for p in own]):
-            raise unknown("observed path", path, known)
-        if np.ndim(weight) or not 0 < weight < np.inf:
-            raise InputError(f"The weight of {path} must be one number above 0, not {weight!r}.")
-
     if isinstance(model, AbstractSteppedModel):
-        # A circuit counts its steps while it is traced, so its times must be constants.
-        times = [(row.tobytes(), row.dtype.str) for row in (_series(x, "ts", "ms") for x in ts)]
-        inputs = [model.as_inputs(x) for x in inputs]
-        if isinstance(state := options.get("state"), State) and state.dt is not None:
-            options = options | {"state": dataclasses.replace(state, clock=int(state.clock))}
+        inputs, ts = map(model.as_inputs, inputs), [_series(row, "ts", "ms") for row in ts]
     else:
-        times, inputs = (
-            [_series(row, "ts").astype(float) for row in ts],
-            [as_input(x) for x in inputs],
+        inputs, ts = map(as_input, inputs), [_series(row, "ts").astype(float) for row in ts]
+    if any(row.ndim > 1 or not row.size for row in ts):
+        raise InputError("ts must be a list of times, or one list for each condition.")
+    return list(map(Condition, inputs, ts, map(_signals, observed)))
+
+
+def unbatched(conditions: list[Condition]) -> list[list[Condition]]:
+    """The conditions of each recording along the first axis of the observed data."""
+    shapes = [data.shape for one in conditions for data in one.observed.values()]
+    if len({shape[0] for shape in shapes}) > 1 or min(map(len, shapes)) < 2 or not shapes[0][0]:
+        raise InputError(
+            f"With batch=True, all observed data need one first axis for recordings, not {shapes}."
         )
-    return Problem(
-        model=model,
-        conditions=tuple(map(Condition, inputs, times)),
-        observed=signals,
-        weights={path: np.asarray(weight, float) for path, weight in weights.items()},  # pyright: ignore[reportArgumentType]
-        options=options,
-        free=_free(model, inputs, free, separate, tied),
+    return [
+        [one._replace(observed={p: x[n] for p, x in one.observed.items()}) for one in conditions]
+        for n in range(shapes[0][0])
+    ]
+
+
+def pose(
+    model: Any,
+    conditions: list[Condition],
+    free: tuple[Free, ...],
+    weights: Mapping[str, float],
+    options: dict[str, Any],
+) -> Posed:
+    """Stack the conditions that can share compiled code, and lay out the free parameters."""
+    _check(conditions, weights)
+    is_circuit = isinstance(model, AbstractSteppedModel)
+    if is_circuit and isinstance(state := options.get("state"), State) and state.dt is not None:
+        options = options | {"state": dataclasses.replace(state, clock=int(state.clock))}
+    coordinates, places = _laid_out(model, conditions, free)
+    groups: dict[Any, list[int]] = {}
+    for number, (inputs, ts, observed) in enumerate(conditions):
+        leaves, structure = jax.tree.flatten(inputs)
+        kinds = tuple(x.shape if eqx.is_array(x) else x for x in leaves)
+        # A circuit counts its steps while it is traced, so its times must be constants.
+        times = (ts.tobytes(), ts.dtype.str) if is_circuit else None
+        groups.setdefault((times, structure, kinds, tuple(observed)), []).append(number)
+
+    def stacked(times: Any, members: list[int]) -> Conditions:
+        inputs, ts, observed = zip(*(conditions[n] for n in members), strict=True)
+        own = [[places[f.path][n] if f.separate else places[f.path] for f in free] for n in members]
+        return Conditions(
+            jax.tree.map(lambda *x: np.stack(x) if eqx.is_array(x[0]) else x[0], *inputs),
+            times or _padded(ts, [row[-1] for row in ts]),
+            np.array(list(map(len, ts))),
+            {p: _padded([x[p].ravel() for x in observed], [np.nan] * len(ts)) for p in observed[0]},
+            np.array([np.concatenate(parts, axis=None) for parts in own]),
+        )
+
+    def shapes(members: list[int]) -> frozenset[Any]:
+        own = [conditions[n] for n in members]
+        return frozenset((p, x.shape, len(c.ts)) for c in own for p, x in c.observed.items())
+
+    members = list(groups.values())
+    problem = Problem(
+        model,
+        tuple(stacked(key[0], own) for key, own in groups.items()),
+        {path: np.asarray(weight, float) for path, weight in weights.items()},  # pyright: ignore[reportArgumentType]
+        {n: np.asarray(x) if n in ("rtol", "atol") and x else x for n, x in options.items()},
+        free,
+        tuple(map(shapes, members)),
+        tuple(stamp(probe, model, conditions[own[0]].inputs) for own in members),
     )
+    return Posed(problem, coordinates, conditions, members, places)
+
+
+def free_parameters(
+    model: Any, conditions: list[Condition], free: Paths, separate: Paths, tied: Paths
+) -> tuple[Free, ...]:
+    """What the patterns select. Among several conditions, an input's parameters are separate."""
+    known, chosen = parameters(model), {}
+    for patterns, is_separate in (free, False), (separate, True):
+        for pattern in listed(patterns):
+            if isinstance(pattern, str) and pattern.startswith(INPUTS):
+                chosen |= _of_inputs(conditions, pattern)
+                continue
+            for path in select([pattern], known, "parameter"):
+                chosen[path] = Free(path, (path,), known[path].shape, is_separate)
+    for pattern in listed(tied):
+        targets = tuple(select([pattern], known, "parameter"))
+        if twice := [p for other in chosen.values() for p in other.targets if p in targets]:
+            raise InputError(
+                f"{twice[0]} is tied by {pattern!r} and also named apart. Name it once."
+            )
+        chosen[pattern] = Free(pattern, targets, (), separate=False)
+    if not chosen:
+        raise InputError(
+            f'Name the parameters to fit, as in free=["{next(iter(known), "*")}"]. '
+            "pcdyn.parameters(model) lists them."
+        )
+    return tuple(chosen.values())
+
+
+def _of_inputs(conditions: list[Condition], pattern: str) -> dict[str, Free]:
+    each, chosen = [parameters({"inputs": one.inputs}) for one in conditions], {}
+    for path in select(pattern, each[0], "parameter"):
+        shape = each[0][path].shape
+        if any(path not in own or own[path].shape != shape for own in each):
+            raise InputError(
+                f"To fit {path}, give every condition an input that has it, in one shape."
+            )
+        chosen[path] = Free(path, (path,), shape, len(each) > 1)
+    return chosen
+
+
+def _laid_out(
+    model: Any, conditions: list[Condition], free: tuple[Free, ...]
+) -> tuple[Coordinates, dict[str, np.ndarray]]:
+    of_inputs = any(one.path.startswith(INPUTS) for one in free)
+    trees = [{"inputs": one.inputs if of_inputs else None} for one in conditions]
+    limits, known = domains(model) | domains(trees[0]), parameters(model)
+    starts = [known | parameters(tree) for tree in trees]
+    rows, places = [], {}
+    for path, (first, *_), shape, separate in free:
+        given = [np.asarray(own[first], float) for own in (starts if separate else starts[:1])]
+        values = np.ravel([x if shape else x.mean() for x in given])
+        full = (len(conditions),) * separate + shape
+        places[path] = len(rows) + np.arange(math.prod(full)).reshape(full)
+        rows += [(value, limits[first].low, limits[first].high) for value in values]
+    return Coordinates(*np.array(rows).T), places
+
+
+def _padded(rows: Sequence[np.ndarray], fillers: Sequence[float]) -> np.ndarray:
+    table = np.repeat(np.array(fillers, float)[:, None], max(map(len, rows)), axis=1)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table
 
 
 def _each(value: Any, several: bool, count: int, name: str) -> Sequence[Any]:
@@ -90,75 +217,21 @@ def _signals(observed: Any) -> dict[str, Any]:
     if not isinstance(observed, Mapping) or not observed:
         raise InputError('observed must name what was measured, as in {"u1.state": values}.')
     # JAX sorts a dictionary's keys, and residuals keep that order outside compiled code too.
-    return {
-        path: _series(observed[path], f"The observed {path}", gaps=True).astype(float)
-        for path in sorted(observed)
-    }
+    data = {p: _series(observed[p], f"The observed {p}", gaps=True) for p in sorted(observed)}
+    return {path: x.astype(float) for path, x in data.items()}
 
 
-def _free(
-    model: Any, inputs: Sequence[Any], free: Paths, separate: Paths, tied: Paths
-) -> tuple[Free, ...]:
-    known, chosen = parameters(model), {}
-    for patterns, is_separate in (free, False), (separate, True):
-        for pattern in listed(patterns):
-            if isinstance(pattern, str) and pattern.startswith(INPUTS):
-                chosen |= _of_inputs(inputs, pattern)
-                continue
-            for path in select([pattern], known, "parameter"):
-                shape = (len(inputs),) * is_separate + known[path].shape
-                chosen[path] = Free(path, (path,), shape, is_separate)
-    for pattern in listed(tied):
-        targets = tuple(select([pattern], known, "parameter"))
-        if twice := [
-            path for other in chosen.values() for path in other.targets if path in targets
-        ]:
-            raise InputError(
-                f"{twice[0]} is tied by {pattern!r} and also named apart. Name it once."
-            )
-        chosen[pattern] = Free(pattern, targets, (), separate=False)
-    if not chosen:
-        raise InputError(
-            f'Name the parameters to fit, as in free=["{next(iter(known), "*")}"]. '
-            "pcdyn.parameters(model) lists them."
-        )
-    return tuple(chosen.values())
-
-
-def _of_inputs(inputs: Sequence[Any], pattern: str) -> dict[str, Free]:
-    each, chosen = [parameters({"inputs": x}) for x in inputs], {}
-    for path in select(pattern, each[0], "parameter"):
-        shape = each[0][path].shape
-        if any(path not in own or own[path].shape != shape for own in each):
-            raise InputError(
-                f"To fit {path}, give every condition an input that has it, in one shape."
-            )
-        several = len(inputs) > 1
-        chosen[path] = Free(path, (path,), (len(inputs),) * several + shape, several)
-    return chosen
-
-
-def take(tree: Any, index: int) -> Any:
-    """One member of a batch."""
-    return jax.tree.map(lambda x: x[index], tree)
-
-
-def unbatched(problem: Problem) -> list[Problem]:
-    """A problem for each recording along the first axis of the observed data."""
-    shapes = [data.shape for data in jax.tree.leaves(problem.observed)]
-    if len({shape[0] for shape in shapes}) > 1 or min(map(len, shapes)) < 2 or not shapes[0][0]:
-        raise InputError(
-            f"With batch=True, all observed data need one first axis for recordings, not {shapes}."
-        )
-    each = (take(problem.observed, index) for index in range(shapes[0][0]))
-    return [dataclasses.replace(problem, observed=observed) for observed in each]
-
-
-def check_data(problem: Problem) -> None:
-    """Refuse observations that cannot be fitted."""
-    for observed in problem.observed:
-        for path, data in observed.items():
-            if np.isinf(data).any():
-                raise InputError(f"The observed {path} has infinite values. Mark gaps with NaN.")
-            if np.isnan(data).all():
-                raise InputError(f"The observed {path} has no samples. Leave it out.")
+def _check(conditions: list[Condition], weights: Any) -> None:
+    signals = [pair for one in conditions for pair in one.observed.items()]
+    for path, data in signals:
+        if np.isinf(data).any():
+            raise InputError(f"The observed {path} has infinite values. Mark gaps with NaN.")
+        if np.isnan(data).all():
+            raise InputError(f"The observed {path} has no samples. Leave it out.")
+    if not isinstance(weights, Mapping):
+        raise InputError('weights must be a dictionary by path, as in {"u1.state": 400.0}.')
+    for path, weight in weights.items():
+        if path not in dict(signals):
+            raise unknown("observed path", path, dict(signals))
+        if np.ndim(weight) or not 0 < weight < np.inf:
+            raise InputError(f"The weight of {path} must be one number above 0, not {weight!r}.")

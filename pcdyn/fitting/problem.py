@@ -1,27 +1,25 @@
-"""A model, its data and its free parameters, as a function of one unconstrained vector."""
+"""A model and its data, as a function of the free parameters. It is meant to be compiled."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import collected
-from pcdyn.core.model import AbstractSteppedModel
-from pcdyn.core.parameters import domains, parameters, replace
+from pcdyn.core.parameters import replace
 from pcdyn.core.simulate import simulate
-from pcdyn.fitting.coordinates import moved
 
 INPUTS = "inputs."
 """What the path of an input's parameter begins with."""
 
-Vector = Float[Array, " coordinates"]
+Values = Float[Array, " values"]
 Signals = dict[str, Float[Array, "..."]]
 Loss = Callable[[Array, Array], Array]
 
@@ -29,7 +27,7 @@ Loss = Callable[[Array, Array], Array]
 class Free(NamedTuple):
     """A value to fit, which the parameters at `targets` take. Only a tied one has several.
 
-    If it is `separate`, `shape` begins with the number of conditions.
+    If it is `separate`, each condition has one of this shape.
     """
 
     path: str
@@ -38,144 +36,141 @@ class Free(NamedTuple):
     separate: bool
 
 
-class Condition(NamedTuple):
-    """One input, and when its response was sampled. A circuit's times are a tuple, so static."""
+class Conditions(NamedTuple):
+    """Conditions that share compiled code, along a first axis. Short ones are padded.
+
+    Attributes:
+        inputs: The input of each.
+        ts: The sample times, or for a circuit their bytes, since they decide what is compiled.
+        samples: How many of those each has.
+        observed: The data by path, flattened, with NaN for a gap or for padding.
+        places: Where each finds its own values among all.
+    """
 
     inputs: Any
     ts: Any
+    samples: Int[Array, " conditions"]
+    observed: dict[str, Float[Array, "conditions n"]]
+    places: Int[Array, "conditions own"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """Everything about a fit but the optimiser. Its methods are meant to be compiled."""
+class Linearised(NamedTuple):
+    """The weighted errors near some values, with 0 at a gap, and each stack's predictions.
+
+    `steps` is the most that any run took, and infinite if one failed.
+    """
+
+    residuals: Float[Array, " n"]
+    jacobian: Float[Array, "values n"]
+    predicted: list[Signals]
+    steps: Float[Array, ""]
+
+
+class Problem(eqx.Module):
+    """Everything about a fit but the optimiser.
+
+    Attributes:
+        shapes: For each stack, each path with the shapes of its data and their counts of samples.
+        code: The stamp of any code of the user's.
+    """
 
     model: Any
-    conditions: tuple[Condition, ...]
-    observed: tuple[Signals, ...]
+    stacks: tuple[Conditions, ...]
     weights: Signals
     options: dict[str, Any]
     free: tuple[Free, ...] = eqx.field(static=True)
+    shapes: tuple[frozenset[tuple[str, tuple[int, ...], int]], ...] = eqx.field(static=True)
+    code: Hashable = eqx.field(static=True)
 
-    @property
-    def size(self) -> int:
-        """The number of coordinates."""
-        return sum(math.prod(free.shape) for free in self.free)
-
-    @property
-    def is_adaptive(self) -> bool:
-        """Whether the model is solved to a tolerance, and not in fixed steps."""
-        return not isinstance(self.model, AbstractSteppedModel) and self.options.get("dt") is None
-
-    def roughly(self, rough: Bool[Array, ""]) -> "Problem":
-        """This problem, with tolerances loosened to 10⁻⁴ where `rough` is true."""
-        if not self.is_adaptive:
-            return self
-        given = {k: x for k in ("rtol", "atol") if (x := self.options.get(k)) is not None}
-        tolerances = {"rtol": 1e-9} | given
-        factor = jnp.where(rough, jnp.clip(1e-4 / jnp.array([*tolerances.values()]).max(), 1), 1)
-        loosened = {name: tolerance * factor for name, tolerance in tolerances.items()}
-        return dataclasses.replace(self, options=self.options | loosened)
-
-    def split(self, vector: Any) -> dict[str, Any]:
-        """Cut a vector of coordinates, or of values, into an array for each free parameter."""
-        parts, start = {}, 0
+    def having(self, own: Any, inputs: Any) -> tuple[Any, Any]:
+        """The model and the inputs of a condition, given its own values of the free parameters."""
+        given, start = {}, 0
         for free in self.free:
-            end = start + math.prod(free.shape)
-            parts[free.path], start = vector[start:end].reshape(free.shape), end
-        return parts
+            value = own[start : (start := start + math.prod(free.shape))].reshape(free.shape)
+            given |= dict.fromkeys(free.targets, value)
+        for_inputs = {path: given.pop(path) for path in list(given) if path.startswith(INPUTS)}
+        return replace(self.model, given), replace({"inputs": inputs}, for_inputs)["inputs"]
 
-    def values(self, z: Vector) -> Vector:
-        """The free parameters in their natural units."""
-        trees = [{"inputs": condition.inputs} for condition in self.conditions]
-        limits = domains(self.model) | domains(trees[0])
-        starts = [parameters(self.model) | parameters(tree) for tree in trees]
-        values = []
-        for free, own in zip(self.free, self.split(z).values(), strict=True):
-            first = free.targets[0]
-            start = jnp.stack([s[first] for s in starts]) if free.separate else starts[0][first]
-            start = start.astype(z.dtype) if own.ndim else start.mean(dtype=z.dtype)
-            values.append(moved(start, own, limits[first]).ravel())
-        return jnp.concatenate(values)
-
-    def in_condition(self, values: Any, index: int) -> tuple[Any, Any]:
-        """The model and the inputs of one condition, given the free parameters' values."""
-        own = {
-            path: value[index] if free.separate else value
-            for free, value in zip(self.free, self.split(values).values(), strict=True)
-            for path in free.targets
-        }
-        for_inputs = {path: own.pop(path) for path in list(own) if path.startswith(INPUTS)}
-        inputs = replace({"inputs": self.conditions[index].inputs}, for_inputs)["inputs"]
-        return replace(self.model, own), inputs
-
-    def run(self, values: Any, index: int, mode: str = "forward") -> Signals:
-        """Simulate one condition, and return what was observed of it."""
-        model, inputs = jax.tree.map(_in_precision, self.in_condition(values, index))
+    def run(self, own: Any, one: Conditions, mode: str = "forward") -> tuple[Signals, Any]:
+        """Simulate one condition. Gives what was observed of it, and the steps taken."""
+        model, inputs = jax.tree.map(_in_precision, self.having(own, one.inputs))
         options: dict[str, Any] = {"mode": mode} | self.options
-        ts = self.conditions[index].ts
-        if isinstance(model, AbstractSteppedModel):
+        ts = one.ts
+        if isinstance(ts, tuple):
             ts = np.frombuffer(*ts)
             if (state := options.get("state")) is not None:
                 options["state"] = dataclasses.replace(state, clock=np.int32(state.clock))
-        run = simulate(model, inputs, ts=ts, record=list(self.observed[index]), **options)
-        predicted = {}
-        for path, observed in self.observed[index].items():
-            shape = run[path].shape
-            if shape not in (observed.shape, observed.shape[1:]):
+        run = simulate(model, inputs, ts=ts, record=list(one.observed), **options)
+        predicted = {path: run[path].astype(float) for path in one.observed}
+        if options.get("surrogate") is None:
+            predicted |= jax.lax.stop_gradient(
+                {p: run[p] for p in predicted if p.endswith(".spikes")}
+            )
+        return predicted, run.stats["steps"]
+
+    def linearised(self, values: Values) -> Linearised:
+        """One forward pass for each of a condition's own values gives its part of the Jacobian."""
+
+        def errors(own: Values, one: Conditions, stack: int) -> Any:
+            pairs, *rest = self._compared(own, one, stack, "forward")
+            parts = [jnp.sqrt(weight) * (ours - theirs) for weight, ours, theirs, _ in pairs]
+            return (residuals := jnp.concatenate(parts)), (residuals, *rest)
+
+        def linearise(one: Conditions, stack: int) -> Any:
+            slopes, rest = jax.jacfwd(errors, has_aux=True)(values[one.places], one, stack)
+            return jnp.zeros((len(slopes), values.size)).at[:, one.places].set(slopes), *rest
+
+        slopes, residuals, predicted, steps = self._over_conditions(linearise)
+        jacobian = jnp.concatenate([x.reshape(-1, values.size) for x in slopes]).T
+        residuals = jnp.concatenate([x.ravel() for x in residuals])
+        return Linearised(residuals, jacobian, list(predicted), jnp.concatenate(steps).max())
+
+    def loss(self, values: Values, loss: Loss) -> tuple[Float[Array, ""], list[Signals]]:
+        """The weighted mean loss over the samples that exist. It is infinite if a run failed."""
+
+        def total(one: Conditions, stack: int) -> Any:
+            pairs, predicted, steps = self._compared(values[one.places], one, stack, "reverse")
+            summed, count = jnp.where(steps < jnp.inf, 0, steps), 0
+            for weight, ours, theirs, seen in pairs:
+                if jnp.shape(terms := loss(ours, theirs)) != theirs.shape:
+                    raise InputError(
+                        "The loss must give one value for each sample, but gave shape "
+                        f"{jnp.shape(terms)}. Leave out its sum or mean."
+                    )
+                summed, count = summed + weight * jnp.sum(terms, where=seen), count + seen.sum()
+            return summed, count, predicted
+
+        totals, counts, predicted = self._over_conditions(total)
+        return jnp.concatenate(totals).sum() / jnp.concatenate(counts).sum(), list(predicted)
+
+    def _over_conditions(self, function: Callable[[Conditions, int], Any]) -> Any:
+        # One after another, and not by vmap, so that each takes only the steps that it needs.
+        def over(index: int, stack: Conditions) -> Any:
+            arrays, rest = eqx.partition(stack, eqx.is_array)
+            return jax.lax.map(lambda one: function(eqx.combine(one, rest), index), arrays)
+
+        return zip(*(over(*numbered) for numbered in enumerate(self.stacks)), strict=True)
+
+    def _compared(self, own: Values, one: Conditions, stack: int, mode: str) -> Any:
+        """Each path's weight, predictions, data and which exist; the run; and its steps."""
+        with collected() as diagnoses:
+            predicted, steps = self.run(own, one, mode)
+        for path, given, samples in self.shapes[stack]:
+            if (shape := (samples, *predicted[path].shape[1:])) not in (given, given[1:]):
                 raise InputError(
-                    f"The observed {path} has shape {observed.shape}, but the model gives {shape}. "
+                    f"The observed {path} has shape {given}, but the model gives {shape}. "
                     "Give that shape, with an extra first axis if there are several trials."
                 )
-            predicted[path] = run[path].astype(float)
-            if path.endswith(".spikes") and options.get("surrogate") is None:
-                predicted[path] = jax.lax.stop_gradient(predicted[path])
-        return predicted
-
-    def predict(self, z: Vector, mode: str) -> tuple[list[Signals], Bool[Array, ""]]:
-        """Each condition's prediction, and whether any run failed."""
-        values = self.values(z)
-        with collected() as diagnoses:
-            predicted = [self.run(values, index, mode) for index in range(len(self.conditions))]
-        return predicted, jnp.array([d.found[0] >= 0 for d in diagnoses]).any()
-
-    def residuals(self, z: Vector) -> tuple[Float[Array, " n"], tuple[list[Signals], Array]]:
-        """Weighted errors, with 0 where a sample is missing, and `predict`'s result."""
-        predicted, failed = self.predict(z, "forward")
-        parts = []
-        for own, observed in zip(predicted, self.observed, strict=True):
-            for path, data in observed.items():
-                error = jnp.where(jnp.isnan(data), 0, own[path] - jnp.nan_to_num(data))
-                parts.append(jnp.sqrt(self.weights.get(path, 1.0)) * error.ravel())
-        return jnp.concatenate(parts), (predicted, failed)
-
-    def linearised(self, z: Vector) -> tuple[Array, Array, list[Signals], Array]:
-        """The residuals' Jacobian [coordinates, n], the residuals, and `predict`'s result."""
-
-        def along(direction: Vector) -> Any:
-            residuals, tangent, aux = jax.jvp(self.residuals, (z,), (direction,), has_aux=True)
-            return tangent, residuals, *aux
-
-        return jax.vmap(along, out_axes=(0, None, None, None))(jnp.eye(z.size))
-
-    def loss(self, z: Vector, loss: Loss) -> tuple[Float[Array, ""], list[Signals]]:
-        """The weighted mean loss over the samples that exist. It is infinite if a run failed."""
-        predicted, failed = self.predict(z, "reverse")
-        total, count = 0.0, 0
-        for own, observed in zip(predicted, self.observed, strict=True):
-            for path, data in observed.items():
-                seen = ~jnp.isnan(data)
-                # 1 is a stand-in at which no usual loss is singular.
-                terms = loss(jnp.where(seen, own[path], 1), jnp.where(seen, data, 1))
-                if jnp.shape(terms) != data.shape:
-                    raise InputError(
-                        f"The loss must give one value for each sample, shape {data.shape}, but "
-                        f"gave {jnp.shape(terms)}. Leave out its sum or mean."
-                    )
-                total += self.weights.get(path, 1.0) * jnp.sum(terms, where=seen)
-                count += seen.sum()
-        return jnp.where(failed, jnp.inf, total / count), predicted
+        pairs = []
+        for path, data in one.observed.items():
+            ours, seen = predicted[path], ~jnp.isnan(data)
+            ours = ours.ravel()[jnp.arange(data.size) % (one.samples * ours[0].size)]
+            # 1 is a stand-in at which no usual loss is singular.
+            both = jnp.where(seen, ours, 1), jnp.where(seen, data, 1)
+            pairs.append((self.weights.get(path, 1.0), *both, seen))
+        failed = jnp.array([diagnosis.index >= 0 for diagnosis in diagnoses]).any()
+        return pairs, predicted, jnp.where(failed, jnp.inf, steps)
 
 
 def _in_precision(leaf: Any) -> Any:
-    return leaf.astype(float) if eqx.is_inexact_array(leaf) else leaf
+    return jnp.asarray(leaf, float) if eqx.is_inexact_array(leaf) else leaf

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.fitting.optimisers import Outcome, Status
-from pcdyn.fitting.problem import INPUTS, Problem, Vector
+from pcdyn.fitting.optimisers import Optimum, Status
+from pcdyn.fitting.posing import Posed
+from pcdyn.fitting.problem import INPUTS, Problem, Values
 from pcdyn.fitting.table import aligned, paragraph, with_interval
-from pcdyn.fitting.uncertainty import Uncertainty
+from pcdyn.fitting.uncertainty import Uncertainty, interval
 from pcdyn.predictive.hierarchy import Hierarchy
 
 if TYPE_CHECKING:
@@ -49,12 +51,12 @@ class Fit:
         message: Why it stopped.
     """
 
-    def __init__(self, problem: Problem, outcome: Outcome, x64: bool, least_squares: bool) -> None:
-        self._problem, self._outcome = problem, outcome
-        self._x64, self._least_squares = x64, least_squares
-        self.estimates: dict[str, np.ndarray] = problem.split(np.asarray(outcome.values))
-        self.loss, self.steps = float(outcome.loss), int(outcome.steps)
-        status = Status(int(outcome.status))
+    def __init__(self, posed: Posed, optimum: Optimum, x64: bool, has_intervals: bool) -> None:
+        self._posed, self._problem, self._optimum = posed, posed.problem, optimum
+        self._x64, self._has_intervals = x64, has_intervals
+        self.estimates: dict[str, np.ndarray] = self._split(optimum.values)
+        self.loss, self.steps = float(optimum.loss), int(optimum.steps)
+        status = Status(int(optimum.status))
         self.converged = status == Status.CONVERGED
         self.message = _MESSAGES[status].format(self.steps)
 
@@ -70,8 +72,8 @@ class Fit:
     @cached_property
     def models(self) -> list[Any]:
         """The fitted model in each condition."""
-        values, count = np.asarray(self._outcome.values), len(self._problem.conditions)
-        return [self._problem.in_condition(values, index)[0] for index in range(count)]
+        values, each = self._optimum.values, self._posed.each()
+        return [self._problem.having(values[one.places], one.inputs)[0] for *_, one in each]
 
     @property
     def model(self) -> Any:
@@ -83,13 +85,17 @@ class Fit:
     @cached_property
     def predictions(self) -> list[dict[str, np.ndarray]]:
         """In each condition, the fitted value of each observed signal."""
-        return jax.device_get(self._outcome.predicted)
+        each = zip(self._posed.each(), self._posed.conditions, strict=True)
+        return [
+            {path: x[row, : len(one.ts)] for path, x in self._optimum.predicted[stack].items()}
+            for (stack, row, _), one in each
+        ]
 
     @cached_property
     def r2(self) -> dict[str, float]:
         """For each observed signal, the share of its variance that the fit explains."""
         pairs: dict[str, list[np.ndarray]] = {}
-        for observed, predicted in zip(self._problem.observed, self.predictions, strict=True):
+        for (*_, observed), predicted in zip(self._posed.conditions, self.predictions, strict=True):
             for path, data in observed.items():
                 pair = np.stack([data, data - predicted[path]])
                 pairs.setdefault(path, []).append(pair[:, ~np.isnan(data)])
@@ -104,23 +110,29 @@ class Fit:
         """95 % intervals by path, for the estimates and for a hierarchy's damping ratios.
 
         They allow for noise that is correlated in time, and span the whole domain for a parameter
-        that the data do not determine. There are none without convergence, or with a loss of your
-        own, a surrogate, or more than 500 free numbers.
+        that the data do not determine. They stop at a bound. There are none without convergence, or
+        with a loss of your own, a surrogate, or more than 500 free numbers.
         """
-        if not (self.converged and self._least_squares and self._uncertainty):
+        if not (self.converged and self._has_intervals and self._uncertainty):
             return {}
-        problem, half_width = self._problem, self._uncertainty.half_width
-        z = np.asarray(self._outcome.z)
-        reach = np.array([half_width(axis) for axis in np.eye(len(z))], z.dtype)
-        with self._precision():
-            low, high = jax.device_get(_extremes(problem, z - reach, z + reach))
-        lows, highs = problem.split(low), problem.split(high)
+        values, half_width = self._optimum.values.astype(float), self._uncertainty.half_width
+        halves = np.array([half_width(axis) for axis in np.eye(len(values))])
+        ends = np.array(interval(values, halves, *self._posed.coordinates[1:]))
+        lows, highs = map(self._split, ends)
         intervals = {path: (lows[path], highs[path]) for path in lows}
-        ratios, gradients = self._ratios
-        for path, ratio in ratios.items():
-            with np.errstate(over="ignore"):
-                factor = np.exp(np.apply_along_axis(half_width, -1, gradients[path]))
-            intervals[path] = ratio / factor, ratio * factor
+        for path, gradient in self._ratios[1].items():
+            ratio, inside = self._ratios[0][path], _off_zero(values)
+            spread = np.apply_along_axis(half_width, -1, gradient)
+            # A ratio goes as a power of each parameter, which carries a wide interval over to it.
+            with np.errstate(all="ignore"):
+                factors = np.maximum(ends / inside, 0) ** (gradient * inside)[..., None, :]
+                wide = factors.min(-2).prod(-1), factors.max(-2).prod(-1)
+                low, high = np.where(spread < 0.5, np.exp([-spread, spread]), wide)
+            ratio = np.maximum(ratio, self._ratios[2][path])
+            intervals[path] = (
+                np.nan_to_num(ratio * low),
+                np.where(high < np.inf, ratio * high, np.inf)[()],
+            )
         return intervals
 
     @cached_property
@@ -180,64 +192,69 @@ class Fit:
     def _differs(self) -> bool:
         return any(f.separate and not f.path.startswith(INPUTS) for f in self._problem.free)
 
-    def _paths(self, coordinates: np.ndarray) -> tuple[str, ...]:
-        places = self._problem.split(np.arange(self._problem.size))
-        return tuple(path for path, own in places.items() if np.isin(own, coordinates).any())
+    def _split(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        return {path: np.asarray(values[own]) for path, own in self._posed.places.items()}
+
+    def _paths(self, places: np.ndarray) -> tuple[str, ...]:
+        return tuple(path for path, own in self._posed.places.items() if np.isin(own, places).any())
 
     @cached_property
-    def _ratios(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """A hierarchy's local damping ratios, and the gradients of their logs."""
-        if not isinstance(self._problem.model, Hierarchy) or self._problem.size > MOST_COORDINATES:
-            return {}, {}
+    def _ratios(self) -> tuple[dict[str, np.ndarray], ...]:
+        """The damping ratios; and with values just off 0, their logs' gradients and themselves."""
+        values = self._optimum.values
+        if not isinstance(self._problem.model, Hierarchy) or values.size > MOST_COORDINATES:
+            return {}, {}, {}
+        each = [one for *_, one in self._posed.each()]
+        places = np.array([one.places for one in each]) if self._differs else each[0].places
         with self._precision():
-            return jax.device_get(_damping_ratios(self._problem, self._outcome.z, self._differs))
+            ratios, _ = _damping_ratios(self._problem, values, places, each[0].inputs)
+            near, gradients = _damping_ratios(
+                self._problem, _off_zero(values), places, each[0].inputs
+            )
+        return jax.device_get((ratios, gradients, near))
 
     @cached_property
     def _uncertainty(self) -> Uncertainty | None:
-        problem, linearised = self._problem, self._outcome.linearised
-        if linearised is None:
-            if not has_room_for_jacobian(problem):
+        if (here := self._optimum.linearised) is None:
+            if not has_room_for_jacobian(self._posed):
                 return None
             with self._precision():
-                linearised = _linearised(problem, self._outcome.z)[:2]
+                here = jax.device_get(linearise(self._problem, self._optimum.values))
         series: dict[str, list[np.ndarray]] = {}
         start = 0
-        for observed, predicted in zip(problem.observed, self.predictions, strict=True):
-            for path, data in observed.items():
-                places = np.where(
-                    np.isnan(data), -1, start + np.arange(data.size).reshape(data.shape)
-                )
-                places = np.moveaxis(places, data.ndim - predicted[path].ndim, -1)
+        for stack, members in zip(self._problem.stacks, self._posed.members, strict=True):
+            for number, (path, padded) in product(members, stack.observed.items()):
+                data = self._posed.conditions[number].observed[path]
+                places = start + np.arange(data.size).reshape(data.shape)
+                time = data.ndim - self.predictions[number][path].ndim
+                places = np.moveaxis(np.where(np.isnan(data), -1, places), time, -1)
                 series.setdefault(path, []).append(places[places >= 0])
-                start += data.size
-        jacobian, residuals = jax.device_get(linearised)
-        return Uncertainty(jacobian, residuals, [np.concatenate(x) for x in series.values()])
+                start += padded.shape[1]
+        return Uncertainty(here, self._optimum.values, [np.concatenate(x) for x in series.values()])
 
 
-def has_room_for_jacobian(problem: Problem) -> bool:
-    """Whether every residual's derivative by every coordinate is affordable."""
-    samples = sum(data.size for observed in problem.observed for data in observed.values())
-    return problem.size <= MOST_COORDINATES and problem.size * samples <= 10**8
+def has_room_for_jacobian(posed: Posed) -> bool:
+    """Whether every residual's derivative by every value is affordable."""
+    samples = sum(x.size for stack in posed.problem.stacks for x in stack.observed.values())
+    size = posed.coordinates.start.size
+    return size <= MOST_COORDINATES and size * samples <= 10**8
 
 
-_linearised = eqx.filter_jit(Problem.linearised)
+linearise = eqx.filter_jit(Problem.linearised)
 
 
-@eqx.filter_jit
-def _extremes(problem: Problem, low: Any, high: Any) -> tuple[Vector, Vector]:
-    """The range of each value. It can turn at 0, where one that started on a bound is reflected."""
-    values = jax.vmap(problem.values)(jnp.stack([low, high, jnp.clip(0, low, high)]))
-    return values.min(0), values.max(0)
+def _off_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(values == 0, 1e-30, values)
 
 
 @eqx.filter_jit
-def _damping_ratios(problem: Problem, z: Vector, differs: bool) -> Any:
-    def logs(z: Vector) -> Any:
-        values, count = problem.values(z), len(problem.conditions) if differs else 1
-        each = [problem.in_condition(values, i)[0].damping_ratios() for i in range(count)]
-        ratios = jax.tree.map(lambda *x: jnp.stack(x), *each) if differs else each[0]
+def _damping_ratios(problem: Problem, values: Values, places: Any, inputs: Any) -> Any:
+    def of(own: Values) -> Any:
+        return problem.having(own, inputs)[0].damping_ratios()
+
+    def logs(values: Values) -> Any:
+        ratios = (jax.vmap(of) if places.ndim > 1 else of)(values[places])
         ratios = {f"{name}.damping_ratio": ratio for name, ratio in ratios.items()}
         return jax.tree.map(jnp.log, ratios), ratios
 
-    gradients, ratios = jax.jacfwd(logs, has_aux=True)(z)
-    return ratios, gradients
+    return jax.jacfwd(logs, has_aux=True)(values)[::-1]

@@ -1,31 +1,55 @@
 """What a least-squares fit's Jacobian says about its parameters."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse.csgraph import connected_components
 
 from pcdyn.fitting.noise import CRITICAL, Noise
+from pcdyn.fitting.problem import Linearised
+
+
+def is_used(here: Linearised, values: np.ndarray) -> Bool[np.ndarray, " values"]:
+    """Whether a change of each value by its own size, or by 1, does more than rounding."""
+    effects = np.linalg.norm(here.jacobian, axis=1) * np.maximum(abs(values), 1)
+    yardstick = min(effects.max(), np.linalg.norm(here.residuals))
+    return effects > 10 * np.finfo(here.jacobian.dtype).eps * yardstick
+
+
+def interval(value: Any, half: Any, low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of an interval with this half-width, inside a domain.
+
+    Well above a lone lower bound, it is symmetric in the log of the distance from that bound. Near
+    the bound that would never reach it, and would open without limit on the other side.
+    """
+    with np.errstate(all="ignore"):
+        distance = value - low
+        share = np.where(np.isfinite(low) & np.isinf(high), half / distance, np.inf)
+        lowest = np.where(share < 0.5, low + distance * np.exp(-share), value - half)
+        highest = np.where(share < 1, low + distance * np.exp(share), value + half)
+    return np.maximum(lowest, low), np.minimum(highest, high)
 
 
 class Uncertainty:
     """Which coordinates the data determine, and how well.
 
     Args:
-        jacobian: The derivative of each residual.
-        residuals: At the best fit.
+        here: The residuals at the best fit, and their derivatives.
+        values: The best fit.
         series: For each observed signal, the places of its samples in order of time.
     """
 
     def __init__(
         self,
-        jacobian: Float[np.ndarray, "coordinates n"],
-        residuals: Float[np.ndarray, " n"],
+        here: Linearised,
+        values: Float[np.ndarray, " values"],
         series: list[Int[np.ndarray, " samples"]],
     ) -> None:
-        eps = float(np.finfo(jacobian.dtype).eps)
-        jacobian, residuals = jacobian.astype(float), residuals.astype(float)
+        eps = float(np.finfo(here.jacobian.dtype).eps)
+        jacobian, residuals = np.asarray(here.jacobian, float), np.asarray(here.residuals, float)
         lengths = np.linalg.norm(jacobian, axis=1)
-        self.unused: Bool[np.ndarray, " coordinates"] = lengths <= 10 * eps * lengths.max()
+        self.unused = ~is_used(here, values)
         self._scale = np.where(self.unused, 1, lengths)
         unit = jacobian * (~self.unused / self._scale)[:, None]
         axes, sizes, rows = np.linalg.svd(unit, full_matrices=False)

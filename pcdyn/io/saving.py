@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import numpy as np
 
-from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import AbstractModel, State
+from pcdyn.core.model import State
 from pcdyn.core.parameters import parameters
 from pcdyn.core.plain import plain
-from pcdyn.core.simulate import simulate
 from pcdyn.io.archive import open_archive, write_archive
 from pcdyn.io.reading import FilePath
 from pcdyn.io.trees import Encoder, decode
@@ -105,27 +102,4 @@ def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: A
     model, state = (decode(trees[key], array, known) for key in ("model", "state"))
     if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
         raise ValueError("it holds something other than a model and its state")
-    if state is not None:
-        _check_state(model, state)
     return Saved(model, state)
-
-
-def _check_state(model: eqx.Module, state: State) -> None:
-    """Refuse a state that the model could not continue from."""
-    for path, value in (state.variables() | {"clock": state.clock}).items():
-        if np.iscomplexobj(value := np.asarray(value)) or not np.isfinite(value).all():
-            raise InputError(f"The state's {path} is not finite and real. Use a successful run's.")
-        if state.dt and path.rpartition(".")[2] in ("weight", "clock") and (value < 0).any():
-            raise InputError(f"The state's {path} is negative. Use a state as a run left it.")
-    if state.dt is not None and not (state.dt > 0 and np.asarray(state.clock).dtype.kind == "i"):
-        raise InputError("The state does not count whole steps. Use a state as a run left it.")
-    if batch := np.ndim(state.clock):  # Runs under vmap give a stack of states.
-        state = jax.tree.map(lambda x: x[(0,) * batch], state)
-    if isinstance(model, AbstractModel):
-        starting_flow(model, state)
-    elif isinstance(model, Circuit):
-        eqx.filter_eval_shape(_step, model, state)
-
-
-def _step(circuit: Circuit, state: State) -> State:
-    return simulate(circuit, state=state, duration=state.dt or 1.0, engine="masked").state

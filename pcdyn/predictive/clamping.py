@@ -1,6 +1,6 @@
 """A hierarchy whose ends are held at data: the problem that relaxation solves for each sample."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,11 +12,10 @@ from jaxtyping import Array, Float
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.layers import AbstractLayer
+from pcdyn.predictive.layers import AbstractLayer, Motion
 
 States = dict[str, Array]
 Scalar = Float[Array, ""]
-Compared = dict[str, tuple[Array, Array]]
 
 
 class Clamps(NamedTuple):
@@ -28,97 +27,94 @@ class Clamps(NamedTuple):
     start: dict[str, Any]
 
 
+class _Held(eqx.Module):
+    """A clamped layer. What it predicts cannot change, so that is computed once."""
+
+    layer: AbstractLayer
+    predicted: Array
+
+    def prediction(self, state: Array) -> Array:
+        return self.predicted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "layer"), name)
+
+
 class Clamped(eqx.Module):
-    """The free energy of one sample, as a function of the states that are free to move."""
+    """A hierarchy and one sample, as a function of the states that are free to move."""
 
     model: Hierarchy
     clamps: Clamps
-    top_prediction: Array | None
-    """What a clamped top layer predicts. It cannot change, so it is computed once."""
 
     def __init__(self, model: Hierarchy, clamps: Clamps) -> None:
+        if clamps.top is not None:
+            *_, (name, top) = model.parts.items()
+            held = _Held(top, top.prediction(clamps.top))
+            model = eqx.tree_at(lambda x: x.parts, model, model.parts | {name: held})
         self.model, self.clamps = model, clamps
-        *_, top = model.parts.values()
-        self.top_prediction = None if clamps.top is None else top.prediction(clamps.top)
 
     @property
     def free(self) -> dict[str, AbstractLayer]:
         """The layers that move, from the bottom up."""
-        layers = list(self.model.parts.items())
-        return dict(layers if self.clamps.top is None else layers[:-1])
-
-    def prediction(self, name: str, states: States) -> Array:
-        """What the layer `name` expects of the level below."""
-        if name in self.free:
-            return self.model.parts[name].prediction(states[name])
-        assert self.top_prediction is not None
-        return self.top_prediction
+        return {n: layer for n, layer in self.model.parts.items() if not isinstance(layer, _Held)}
 
     def feedforward(self, given: States) -> States:
         """States that each equal the prediction from above, unless given. A free top is zero."""
         states: States = {}
-        above = None
-        for name, layer in reversed(self.model.parts.items()):
+        layers = list(self.model.parts.items())[::-1]
+        for (name, layer), above in zip(layers, [None, *layers], strict=False):
             if name in given:
                 states[name] = given[name]
             elif name in self.free:
-                states[name] = self.prediction(above, states) if above else jnp.zeros(layer.size)
-            above = name
+                expected = above and above[1].prediction(states.get(above[0], self.clamps.top))
+                states[name] = jnp.zeros(layer.size) if expected is None else expected
         return states
 
-    def compared(self, states: States) -> Compared:
-        """For each layer, the level below it and its prediction of that level."""
-        names = list(self.model.parts)
-        predictions = [self.prediction(name, states) for name in names]
-        levels = [self._bottom(predictions[0]), *(states[name] for name in names[:-1])]
-        return dict(zip(names, zip(levels, predictions, strict=True), strict=True))
-
-    def _bottom(self, prediction: Array) -> Array:
+    def whole(self, states: States) -> tuple[States, Array]:
+        """The states of all layers, and the level at the bottom."""
+        states = dict.fromkeys(self.model.parts, self.clamps.top) | states
+        bottom, known = self.clamps.bottom, self.clamps.known
+        if bottom is not None and known is None:
+            return states, bottom
         # A free value at the bottom feels one force, towards its prediction, so it rests there.
-        if self.clamps.bottom is None:
-            return prediction
-        if self.clamps.known is None:
-            return self.clamps.bottom
-        return jnp.where(self.clamps.known, self.clamps.bottom, prediction)
+        name, layer = next(iter(self.model.parts.items()))
+        expected = layer.prediction(states[name])
+        return states, expected if bottom is None else jnp.where(known, bottom, expected)
 
     def free_energy(self, states: States) -> Scalar:
         """F."""
-        return self.energy(self.compared(states))
-
-    def energy(self, compared: Compared) -> Scalar:
-        """The terms of F for these comparisons."""
-        terms = [self.model.parts[name].energy(*pair) for name, pair in compared.items()]
-        return sum(terms[1:], terms[0])
+        return self.model.free_energy(*self.whole(states))
 
     def forces(self, states: States) -> States:
         """−∂F/∂u for each free layer. This is one force evaluation."""
-        return jax.grad(lambda u: -self.free_energy(u))(states)
+        forces = self.model.forces(*self.whole(states))
+        return {name: forces[name] for name in states}
 
-    def local_errors(self, name: str, states: States) -> Callable[[Array], Compared]:
-        """The one or two comparisons that a layer takes part in, as a function of its state."""
-        layers = list(self.model.parts)
-        level = layers.index(name)
-        expected = {above: self.prediction(above, states) for above in layers[level + 1 :][:1]}
+    def vector_field(self, flow: dict[str, Motion], drive: None) -> dict[str, Motion]:
+        """The time derivative of the free layers."""
+        forces = self.forces({name: motion.state for name, motion in flow.items()})
+        return {n: layer.vector_field(flow[n], forces[n]) for n, layer in self.free.items()}
 
-        def compared(state: Array) -> Compared:
-            prediction = self.model.parts[name].prediction(state)
-            below = states[layers[level - 1]] if level else self._bottom(prediction)
-            return {name: (below, prediction)} | {n: (state, u) for n, u in expected.items()}
+    def pulls(self, states: States, forces: States | None = None) -> States:
+        """What acts on each free layer at rest: its force, and anything that the layer adds."""
+        forces = self.forces(states) if forces is None else forces
+        return {name: layer.pull(states[name], forces[name]) for name, layer in self.free.items()}
 
-        return compared
-
-    def yields(self, forces: States) -> States:
-        """How far the forces would move each unit, against the precisions of its two errors."""
+    def yields(self, pulls: States) -> States:
+        """How far each unit would move, against the precisions of its two errors."""
         own = [layer.sigma**-2 for layer in self.model.parts.values()]
         return {
-            name: forces[name] / (jnp.mean(below) + above)
+            name: pulls[name] / (jnp.mean(below) + above)
             for name, below, above in zip(self.free, own, [*own[1:], 0.0], strict=False)
         }
 
+    def strain(self, states: States, forces: States | None = None) -> Scalar:
+        """How far the states are from rest."""
+        return length(self.yields(self.pulls(states, forces)))
+
     def rounding(self, states: States) -> Scalar:
-        """The length of `yields` that rounding errors alone can give near `states`."""
-        levels = [level for level, _ in self.compared(states).values()]
-        return 4 * precision().eps * length(levels)
+        """The strain that rounding errors alone can give near `states`."""
+        return 3 * precision().eps * length((states, self.whole(states)[1]))
 
 
 def precision() -> Any:
@@ -144,6 +140,11 @@ def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple
     """
     if not isinstance(model, Hierarchy):
         raise InputError(f"Expected a Hierarchy, not a {type(model).__name__}.")
+    if type(model).vector_field is not Hierarchy.vector_field:
+        raise InputError(
+            f"{type(model).__name__} has a vector_field of its own, which cannot be clamped. "
+            "Put the change in its free_energy, or in a layer's vector_field."
+        )
     if bottom is None and top is None:
         raise InputError("Clamp at least one end, with bottom=... or top=....")
     if bottom is None and known is not None:

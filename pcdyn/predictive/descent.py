@@ -1,17 +1,17 @@
 """Ways down the free energy, each of which takes one force evaluation a step.
 
-`FixedStep` and `Automatic` move all layers at once. Both hold the present `states`, say where they
+`FixedStep` and `Conjugate` move all layers at once. Both hold the present `states`, say where they
 want the force (`probe`), and `advance` with it. `sweep` moves one layer after another.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from pcdyn.predictive.clamping import Clamped, Scalar, States, dot
-from pcdyn.predictive.layers import Massive
+from pcdyn.predictive.layers import Motion
 
 # Stretching a step by more than 2 would amplify errors in the interpolated force. Such a step is
 # probed again instead, at up to 10 times its length.
@@ -28,35 +28,30 @@ def _zeros(states: States) -> States:
 
 
 class FixedStep(NamedTuple):
-    """Steps of length `dt` under the layers' own mass and friction.
+    """Each layer's own `step`, of length `dt`.
 
-    The friction acts on the new velocity, m (v′ − v) / dt = force − γ v′, so that no friction is
-    too strong and no mass too small. Without mass this is Euler's step. It is stable while
-    dt² k < 4 m + 2 γ dt, where k is the largest curvature of F.
+    For a `Massive` layer it is stable while dt² k < 4 m + 2 γ dt, where k is the largest curvature.
     """
 
-    states: States
-    velocity: States
+    flow: dict[str, Motion]
     dt: Scalar
 
     @classmethod
-    def at_rest(cls, states: States, dt: Scalar) -> "FixedStep":
-        return cls(states, _zeros(states), dt)
+    def at_rest(cls, problem: Clamped, states: States, dt: Scalar) -> "FixedStep":
+        return cls({name: layer.at_rest(states[name]) for name, layer in problem.free.items()}, dt)
 
     @property
-    def probe(self) -> States:
-        return self.states
+    def states(self) -> States:
+        return {name: motion.state for name, motion in self.flow.items()}
+
+    probe = states
 
     def advance(self, problem: Clamped, force: States) -> "FixedStep":
-        dt, velocity = self.dt, {}
-        for name, layer in problem.free.items():
-            mass = layer.mass if isinstance(layer, Massive) else 0.0
-            momentum = mass * self.velocity[name] + dt * force[name]
-            velocity[name] = momentum / (mass + dt * layer.friction)
-        return FixedStep(_add(self.states, dt, velocity), velocity, dt)
+        flow = {n: layer.step(self.flow[n], force[n], self.dt) for n, layer in problem.free.items()}
+        return FixedStep(flow, self.dt)
 
 
-class Automatic(NamedTuple):
+class Conjugate(NamedTuple):
     """The same motion, with its step, mass and friction set from the curvature as it goes.
 
     The force is probed one step ahead. Its change along the velocity is the curvature there, which
@@ -75,15 +70,16 @@ class Automatic(NamedTuple):
     rounding: Scalar
 
     @classmethod
-    def at_rest(cls, states: States, rounding: Scalar) -> "Automatic":
+    def at_rest(cls, problem: Clamped, states: States) -> "Conjugate":
+        rounding = problem.rounding(states)
         return cls(states, _zeros(states), jnp.ones(()), _zeros(states), jnp.zeros(()), rounding)
 
     @property
     def probe(self) -> States:
         return _add(self.states, self.dt, self.velocity)
 
-    def advance(self, problem: Clamped, force: States) -> "Automatic":
-        change = _add(force, jnp.array(-1.0), self.force)
+    def advance(self, problem: Clamped, force: States) -> "Conjugate":
+        change = _add(problem.pulls(self.probe, force), jnp.array(-1.0), self.force)
         power = dot(self.force, self.velocity)
         curvature = -dot(change, self.velocity)
         stretch = _ratio(power, jnp.maximum(curvature, power / _MOST_GROWTH), power > 0, 1.0)
@@ -99,9 +95,10 @@ class Automatic(NamedTuple):
         moving = dot(push, push) > self.rounding**2
         velocity = {}
         for name, layer in problem.free.items():
-            carried = kept * self.velocity[name] if isinstance(layer, Massive) else 0
+            has_mass = layer.at_rest(states[name]).velocity is not None
+            carried = kept * self.velocity[name] if has_mass else 0
             velocity[name] = jnp.where(again, self.velocity[name], moving * (carried + push[name]))
-        return Automatic(states, velocity, stretch * self.dt, force, squared, self.rounding)
+        return Conjugate(states, velocity, stretch * self.dt, force, squared, self.rounding)
 
 
 def sweep(problem: Clamped, states: States, feedforward: bool = False) -> States:
@@ -112,22 +109,39 @@ def sweep(problem: Clamped, states: States, feedforward: bool = False) -> States
     """
     states = dict(states)
     for name in problem.free:
-        states[name] += _local_step(problem, name, states, feedforward)
+        if problem.model.is_plain:
+            force, curvature = _among_neighbours(problem, name, states, feedforward)
+        else:
+            force, curvature = _in_whole_model(problem, name, states)
+        states[name] += _ratio(dot(force, force), curvature, curvature > 0, 0.0) * force
     return states
 
 
-def _local_step(problem: Clamped, name: str, states: States, feedforward: bool) -> Array:
-    compared = problem.local_errors(name, states)
+def _among_neighbours(
+    problem: Clamped, name: str, states: States, feedforward: bool
+) -> tuple[Array, Scalar]:
+    """A layer's force, and Gauss and Newton's curvature along it, from its own terms of F."""
+    model, names = problem.model, list(problem.model.parts)
+    terms = names[names.index(name) :][:2]
 
-    def energy(state: Array) -> Scalar:
-        pairs = compared(state)
-        # After a feedforward start, the error above a layer is zero until that layer moves.
-        return problem.energy({name: pairs[name]} if feedforward else pairs)
+    def compared(state: Array) -> list[tuple[Array, Array]]:
+        whole = problem.whole(states | {name: state})
+        return [model.compared(term, *whole) for term in terms]
 
-    force = -jax.grad(energy)(states[name])
-    # Gauss and Newton's curvature along the force, which is never negative.
-    curvature = 2 * problem.energy(jax.jvp(compared, (states[name],), (force,))[1])
-    return _ratio(dot(force, force), curvature, curvature > 0, 0.0) * force
+    def energy(pairs: list[tuple[Array, Array]]) -> Any:
+        return sum(model.parts[n].energy(*pair) for n, pair in zip(terms, pairs, strict=False))
+
+    # After a feedforward start, the error above a layer is zero until that layer moves.
+    force = -jax.grad(lambda u: energy(compared(u)[: 1 if feedforward else 2]))(states[name])
+    return force, 2 * energy(jax.jvp(compared, (states[name],), (force,))[1])
+
+
+def _in_whole_model(problem: Clamped, name: str, states: States) -> tuple[Array, Scalar]:
+    """The same where F or the motion is a user's. The precisions set a least curvature."""
+    force, change = jax.linearize(lambda u: problem.pulls(states | {name: u})[name], states[name])
+    yielding = dot(force, problem.yields(_zeros(states) | {name: force})[name])
+    least = _ratio(dot(force, force) ** 2, yielding, yielding > 0, 0.0)
+    return force, jnp.maximum(-dot(force, change(force)), least)
 
 
 def _ratio(top: Scalar, bottom: Scalar, defined: Scalar, otherwise: float) -> Scalar:

@@ -56,13 +56,24 @@ class Hierarchy(AbstractDampedModel):
     def free_energy(self, states: States, drive: ArrayLike) -> Float[Array, ""]:
         """F, given each layer's state by name and the input's value."""
         terms = [
-            layer.energy(*self._compared(name, states, drive)) for name, layer in self.parts.items()
+            layer.energy(*self.compared(name, states, drive)) for name, layer in self.parts.items()
         ]
         return sum(terms[1:], terms[0])
 
     def forces(self, states: States, drive: ArrayLike) -> dict[str, Units]:
         """−∂F/∂u for each layer."""
         return jax.grad(lambda u: -self.free_energy(u, drive))(dict(states))
+
+    def errors(self, states: States, drive: ArrayLike) -> dict[str, Array]:
+        """Each layer's precision-weighted error about the level below."""
+        return {n: layer.error(*self.compared(n, states, drive)) for n, layer in self.parts.items()}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether F and the motion are those of the built-in classes, whatever the predictions."""
+        owners = [type(self).free_energy, type(self).forces, type(self).vector_field]
+        owners += [x for part in self.parts.values() for x in (part.energy, part.vector_field)]
+        return all(method.__module__.startswith("pcdyn.") for method in owners)
 
     def initial_state(self) -> State:
         """The model at rest at 0, at time 0. Change it with `replace` to start elsewhere."""
@@ -83,12 +94,12 @@ class Hierarchy(AbstractDampedModel):
     def observables(self, flow: Flow, drive: ArrayLike) -> dict[str, Array]:
         """The input, the two energies, and each layer's state, velocity, error and force."""
         states = _states(flow)
-        forces = self.forces(states, drive)
+        forces, errors = self.forces(states, drive), self.errors(states, drive)
         seen = {"input": jnp.asarray(drive)}
         for name, layer in self.parts.items():
             seen[f"{name}.state"] = states[name]
             seen[f"{name}.velocity"] = layer.vector_field(flow[name], forces[name]).state
-            seen[f"{name}.error"] = layer.error(*self._compared(name, states, drive))
+            seen[f"{name}.error"] = errors[name]
             seen[f"{name}.force"] = forces[name]
         kinetic = sum(layer.kinetic_energy(flow[name]) for name, layer in self.parts.items())
         seen["free_energy"] = self.free_energy(states, drive)
@@ -189,7 +200,7 @@ class Hierarchy(AbstractDampedModel):
 
         return jax.jvp(moved, (self.initial_flow(),), (flow,))[1]
 
-    def _compared(self, name: str, states: States, drive: ArrayLike) -> tuple[Array, Array]:
+    def compared(self, name: str, states: States, drive: ArrayLike) -> tuple[Array, Array]:
         """The level below a layer, and the layer's prediction of it."""
         prediction = self.parts[name].prediction(states[name])
         names = list(self.parts)
@@ -210,7 +221,7 @@ def _critical_friction(
     """2 √(m k) for each massive layer."""
     flow, faults, critical = starting_flow(model, state), [], OrderedDict()
     # With elementwise predictions F is quadratic, so k is the same everywhere.
-    is_linear = code is None and all(layer.is_elementwise for layer in model.parts.values())
+    is_linear = model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
     if state is None and not is_linear:
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)
@@ -221,7 +232,9 @@ def _critical_friction(
                 slopes = model.vector_field(OrderedDict(flow, **{name: layer.at_rest(u)}), level)
                 return -layer.mass * slopes[name].velocity
 
-            k = curvature(restoring, flow[name].state, code is not None or not layer.is_elementwise)
+            k = curvature(
+                restoring, flow[name].state, not (model.is_plain and layer.is_elementwise)
+            )
             critical[name] = 2 * jnp.sqrt(layer.mass * k)
             cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
             faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))

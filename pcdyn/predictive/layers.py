@@ -100,7 +100,8 @@ class AbstractLayer(Component):
     @property
     def is_elementwise(self) -> bool:
         """Whether each unit predicts only the unit below it, and linearly."""
-        return self.predict is None or isinstance(self.predict, Gain)
+        is_gain = self.predict is None or type(self.predict) is Gain
+        return is_gain and type(self).prediction is AbstractLayer.prediction
 
     def prediction_shape(self) -> tuple[int, ...]:
         """The shape of the level below."""

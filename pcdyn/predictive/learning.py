@@ -1,8 +1,9 @@
 """Learning: relax each batch, then move the weights down the same free energy."""
 
-import functools
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import diffrax
@@ -13,6 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
@@ -26,8 +28,8 @@ from pcdyn.predictive.clamping import (
     length,
 )
 from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
 from pcdyn.predictive.relaxation import data_fault
-from pcdyn.predictive.schedule import MAX_STEPS, TOLERANCE, Schedule
 
 Weights = dict[str, PyTree]
 
@@ -122,27 +124,31 @@ def learn(
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))
     tolerance = TOLERANCE if tolerance is None else tolerance
-    schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
+    method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
+    code = stamp(lambda m, o: (m.probe(0.0), probe_optimizer(o, weights_of(m))), model, optimizer)
 
-    carry, energies, checks = _starting(optimizer, weights, optimizer_state), [], []
+    carry, energies = _starting(optimizer, weights, optimizer_state, code), []
     epochs, batch_size = as_count(epochs, "epochs"), as_count(batch_size, "batch_size")
-    arrays, rest = eqx.partition((model, schedule, optimizer), eqx.is_array)
-    static = (jax.tree.structure(rest), tuple(jax.tree.leaves(rest)))
-    for rows in _shuffled(data, epochs, batch_size, seed):
-        batches = jax.tree.map(lambda x, rows=rows: x[rows], data)
-        carry, energy, diagnosis = _updates(static, arrays, batches, rows >= 0, carry)
-        energies.append((energy, (rows >= 0).any(axis=1)))
-        checks.append(diagnosis)
-        if len(checks) > 1:  # Checking one call late lets the next data be gathered meanwhile.
-            checks.pop(0).enforce(None)
-    checks.pop().enforce(None)
-    history = np.concatenate([np.asarray(energy)[used] for energy, used in energies])
-    return Learned(_with_weights(model, carry[0]), carry[1], history)
+    calls = _shuffled(data, epochs, batch_size, seed)
+    with ThreadPoolExecutor(1) as gatherer:  # It gathers the next call's data during this one.
+        coming = gatherer.submit(next, calls)
+        while (gathered := coming.result()) is not None:
+            coming = gatherer.submit(next, calls, None)
+            carry, energy, diagnosis = _updates((model, method, optimizer, *gathered, code), carry)
+            energies.append(np.asarray(diagnosis.enforce(energy))[gathered[1].any(axis=1)])
+    return Learned(_with_weights(model, carry[0]), carry[1], np.concatenate(energies))
 
 
 def weights_of(model: Hierarchy) -> Weights:
     """What learns: the arrays of each layer's prediction."""
     return {n: eqx.filter(layer.predict, eqx.is_inexact_array) for n, layer in model.parts.items()}
+
+
+def probe_optimizer(optimizer: optax.GradientTransformation, weights: PyTree) -> Any:
+    """Call an optimiser, so that a change in a schedule that it holds shows in a trace."""
+    extras = {"value": jnp.zeros(()), "grad": weights, "value_fn": optax.tree.sum}
+    update = optax.with_extra_args_support(optimizer).update
+    return update(weights, optimizer.init(weights), weights, **extras)
 
 
 def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:
@@ -156,7 +162,10 @@ def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:
 
 @eqx.filter_jit
 def _starting(
-    optimizer: optax.GradientTransformation, weights: Weights, state: optax.OptState | None
+    optimizer: optax.GradientTransformation,
+    weights: Weights,
+    state: optax.OptState | None,
+    code: Hashable,
 ) -> tuple[Weights, optax.OptState]:
     """Copies of the weights and the optimiser's state, which the updates may overwrite."""
     fresh = optimizer.init(weights)
@@ -165,8 +174,8 @@ def _starting(
     return jax.tree.map(jnp.copy, (weights, fresh if state is None else state))
 
 
-def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator[np.ndarray]:
-    """The rows for each compiled call, as [batch, sample], padded with -1."""
+def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator[Any]:
+    """The data for each compiled call, as [batch, sample, ...], and which are not padding."""
     count = len(data.bottom)
     width = min(batch_size, max(count, _PADDED_BATCH))
     per_epoch = -(-count // width)
@@ -181,7 +190,8 @@ def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator
 
     stream = batches()
     while rows := list(itertools.islice(stream, per_call)):
-        yield np.pad(rows, [(0, per_call - len(rows)), (0, 0)], constant_values=-1)
+        padded = np.pad(rows, [(0, per_call - len(rows)), (0, 0)], constant_values=-1)
+        yield jax.tree.map(operator.itemgetter(padded), data), padded >= 0
 
 
 class _Report(NamedTuple):
@@ -192,7 +202,7 @@ class _Report(NamedTuple):
 
 def _update(
     model: Hierarchy,
-    schedule: Schedule,
+    method: AbstractRelaxation,
     optimizer: optax.GradientTransformation,
     batch: Clamps,
     used: Array,
@@ -201,7 +211,7 @@ def _update(
 ) -> tuple[Weights, optax.OptState, _Report]:
     share = used / used.sum()
     present = _with_weights(model, weights)
-    end = jax.vmap(lambda clamps: schedule.run(Clamped(present, clamps)))(batch)
+    end = jax.vmap(lambda clamps: method.run(Clamped(present, clamps)))(batch)
 
     def free_energy(weights: Weights) -> Scalar:
         changed = _with_weights(model, weights)
@@ -216,22 +226,18 @@ def _update(
     return eqx.apply_updates(weights, changes), state, report
 
 
-# Not eqx.filter_jit, which waits for the result, so that no data could be gathered meanwhile.
-@functools.partial(jax.jit, static_argnames="static", donate_argnames="carry")
+@eqx.filter_jit(donate="all-except-first")
 def _updates(
-    static: tuple[Any, tuple[Any, ...]],
-    arrays: Any,
-    batches: Clamps,
-    used: Array,
+    job: tuple[Hierarchy, AbstractRelaxation, Any, Clamps, Array, Hashable],
     carry: tuple[Weights, optax.OptState],
 ) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
-    model, schedule, optimizer = eqx.combine(arrays, jax.tree.unflatten(*static))
+    model, method, optimizer, batches, used, _ = job
     batches = as_floating(batches)
 
     def update(index: Array, carry: Any) -> Any:
         *before, reports = carry
         batch = jax.tree.map(lambda x: x[index], batches)
-        *after, report = _update(model, schedule, optimizer, batch, used[index], *before)
+        *after, report = _update(model, method, optimizer, batch, used[index], *before)
         return *after, jax.tree.map(lambda many, one: many.at[index].set(one), reports, report)
 
     blank = _Report(*(jnp.zeros(len(used), kind) for kind in (float, float, bool)))
@@ -241,7 +247,7 @@ def _updates(
     overflowed = ~jnp.isfinite(reports.ceiling)
     diverged = (~(reports.free_energy <= reports.ceiling) & (jnp.cumsum(overflowed) == 0)).any()
     broken = overflowed.any() | ~jnp.isfinite(length(weights))
-    unstable, unfinished = schedule.faults(diverged, reports.failed.any())
+    unstable, unfinished = method.faults(diverged, reports.failed.any())
     runaway = Fault(broken, "Learning diverged", "Lower the learning rate, or scale the data down.")
     # Data that are not finite always break the weights, so they are read again only then.
     finite = jax.lax.cond(broken, is_finite, lambda _: jnp.array(True), batches)

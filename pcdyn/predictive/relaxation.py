@@ -1,19 +1,25 @@
 """Inference: clamp the ends of a hierarchy, and let the states between them come to rest."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
+from pcdyn.core.printing import brief
 from pcdyn.predictive.clamping import Clamped, Clamps, as_batch, as_floating, is_finite
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.schedule import MAX_STEPS, TOLERANCE, Schedule
+from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Relaxed(eqx.Module):
@@ -38,6 +44,18 @@ class Relaxed(eqx.Module):
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
     history: Float[Array, "*batch steps"] | None
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each sample, with how its relaxation ended."""
+        import pandas as pd
+
+        names = "free_energy", "force", "converged", "steps"
+        return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in names})
+
+    def __repr__(self) -> str:
+        names = "free_energy", "force", "converged", "steps"
+        shown = self.states | {name: getattr(self, name) for name in names}
+        return "\n".join(["Relaxed", *(f"  {name}: {brief(x)}" for name, x in shown.items())])
 
 
 def relax(
@@ -90,32 +108,37 @@ def relax(
         >>> filled = relax(model, images, known=visible).bottom
     """
     clamps, batched = as_batch(model, bottom, top, known, start)
-    schedule = Schedule(steps, sweeps, duration, dt, solver, tolerance, max_steps).resolved()
-    relaxed, diagnosis = _relax(model, clamps, schedule, batched, bool(throw))
+    method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
+    code = stamp(lambda model: model.probe(0.0), model)
+    relaxed, diagnosis = _relax(model, clamps, method, batched, bool(throw), code)
     return diagnosis.enforce(relaxed)
 
 
 def data_fault(finite: Array) -> Fault:
     """The fault of data that `is_finite` has rejected."""
     remedy = "Remove those samples, or mark missing values of the bottom with known=...."
-    return Fault(~finite, "The data hold NaN, infinity or masked entries", remedy, error=InputError)
+    return Fault(~finite, "The data hold NaN or infinity, or are masked", remedy, error=InputError)
 
 
 @eqx.filter_jit
 def _relax(
-    model: Hierarchy, clamps: Clamps, schedule: Schedule, batched: bool, throw: bool
+    model: Hierarchy,
+    clamps: Clamps,
+    method: AbstractRelaxation,
+    batched: bool,
+    throw: bool,
+    code: Hashable,
 ) -> tuple[Relaxed, Diagnosis]:
     def one_sample(clamps: Clamps) -> tuple[Relaxed, Any, Any]:
         problem = Clamped(model, clamps)
-        end = schedule.run(problem)
-        compared = problem.compared(end.states)
+        end = method.run(problem)
+        states, bottom = problem.whole(end.states)
         energy = problem.free_energy(end.states)
         diverged = ((energy > end.ceiling) & ~end.converged) | ~jnp.isfinite(energy)
-        held: dict[str, Any] = dict.fromkeys(model.parts, clamps.top)
         relaxed = Relaxed(
-            states=held | end.states,
-            errors={name: model.parts[name].error(*pair) for name, pair in compared.items()},
-            bottom=next(iter(compared.values()))[0],
+            states=states,
+            errors=problem.model.errors(states, bottom),
+            bottom=bottom,
             free_energy=energy,
             force=end.force,
             converged=end.converged & ~diverged,
@@ -126,5 +149,5 @@ def _relax(
 
     clamps = as_floating(clamps)
     relaxed, diverged, failed = jax.vmap(one_sample)(clamps)
-    faults = [data_fault(is_finite(clamps)), *(schedule.faults(diverged, failed) if throw else [])]
+    faults = [data_fault(is_finite(clamps)), *(method.faults(diverged, failed) if throw else [])]
     return relaxed if batched else jax.tree.map(lambda x: x[0], relaxed), diagnose(faults)

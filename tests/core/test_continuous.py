@@ -252,10 +252,10 @@ class TestGradients:
         assert jax.grad(final)(2.0) == pytest.approx(np.cos(2) / 2 - np.sin(2) / 4, abs=1e-8)
 
     def test_second_derivatives_and_the_end_time(self):
-        def final(point):
-            return pc.simulate(Growth(rate=point[0]), ts=[point[1]], record=()).state["y"]
+        def final(point, **options):
+            return pc.simulate(Growth(rate=point[0]), ts=[point[1]], **options).state["y"]
 
-        hessian = jax.hessian(lambda rate: final((rate, 2.0)))(-0.5)
+        hessian = jax.jacfwd(jax.jacfwd(lambda rate: final((rate, 2.0), mode="forward")))(-0.5)
         assert hessian == pytest.approx(4 / np.e, rel=1e-7)
         assert jax.grad(lambda end: final((-0.5, end)))(2.0) == pytest.approx(-0.5 / np.e, rel=1e-7)
 

@@ -95,3 +95,17 @@ def test_pulses_in_continuous_time():
 def test_bad_input_is_named(build, message):
     with pytest.raises(pc.InputError, match=message):
         build()
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 2)), min_size=5, max_size=8))
+def test_pulses_on_several_units_match_their_definition(pairs):
+    (onsets, channels), at = np.array(pairs).T, np.arange(-1, 45, 0.5)
+    is_on = (at[:, None] >= onsets) & (at[:, None] < onsets + 3)
+    expected = np.stack([is_on[:, channels == unit].any(1) for unit in range(3)], axis=1)
+    pulses = pc.Pulses(pc.Events(onsets, channels, 3), width=3.0)
+    np.testing.assert_array_equal(values_at(pulses, at), expected)
+
+
+@jax.jit
+def values_at(source, times):
+    return jax.vmap(source)(times)

@@ -12,7 +12,7 @@ from scipy import optimize, signal
 
 import pcdyn as pc
 from pcdyn.core.parameters import Domain
-from pcdyn.fitting.coordinates import moved
+from pcdyn.fitting.coordinates import Coordinates
 
 TS = np.sort(np.random.default_rng(0).uniform(0, 8, 200))
 FREE = ["*.mass", "*.friction"]
@@ -187,7 +187,10 @@ def test_weights_set_each_signals_share():
         assert result["u1.friction"] == pytest.approx(friction, rel=1e-3)
 
 
-_moved = eqx.filter_jit(jax.value_and_grad(moved, argnums=1))
+@eqx.filter_jit
+def _moved(start, z, domain):
+    space = Coordinates(start, domain.low, domain.high)
+    return space.values(z), space.scales(z)
 
 
 @given(share=st.sampled_from([0, 0.3, 1]), z=st.floats(-10, 10))
@@ -218,3 +221,75 @@ def test_coordinates_begin_at_the_start_and_stay_in_the_domain(domain, share, z)
 def test_bad_input_is_named(change, message):
     with pytest.raises(pc.InputError, match=message):
         fit_layer(**{"data": ringing(TS)} | change)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-12, 0.1 + 0.2 - 0.3, -1e-6])
+def test_a_signed_start_near_zero_reaches_the_minimum(start):
+    data = leaking(TS, 2.0, amplitude=0.3) + leaking(TS, 2.0, on=1.0)
+    drive, free = pc.Step(on=1.0, baseline=start), ["rate", "inputs.baseline"]
+    result = pc.fit(Leak(1.0), drive, TS, {"y": data}, free=free)
+    assert result.converged
+    np.testing.assert_allclose(list(result.estimates.values()), [2, 0.3], rtol=1e-5)
+
+
+def test_a_positive_start_near_zero_reaches_the_minimum():
+    result = fit_layer(ringing(TS), mass=0.2, friction=1e-14)
+    assert result.converged and result["u1.friction"] == pytest.approx(0.4)
+
+
+def test_an_optax_optimiser_leaves_a_start_near_zero():
+    data = {"y": leaking(TS, 2.0, amplitude=0.3)}
+    options = {"free": ["rate", "inputs.amplitude"], "optimizer": optax.lbfgs()}
+    result = pc.fit(Leak(1.0), pc.Step(amplitude=1e-12), TS, data, **options)
+    assert not result.converged or result["inputs.amplitude"] == pytest.approx(0.3, rel=1e-3)
+
+
+@pytest.mark.parametrize("start", [0.0, 0.05])
+def test_an_estimate_on_a_bound_has_the_interval_of_its_standard_error(start):
+    covered, widths = [], []
+    for seed in range(20):
+        data = ringing(TS, friction=0) + np.random.default_rng(seed).normal(0, 0.05, len(TS))
+        result = fit_layer(data, mass=0.24, friction=start)
+        assert result.converged
+        low, high = result.intervals["u1.friction"]
+        _, covariance = optimize.curve_fit(ringing, TS, data, p0=(0.25, 0.0))
+        covered.append(low == 0 == result.intervals["u1.damping_ratio"][0])
+        widths.append((high - result["u1.friction"]) / (1.96 * covariance[1, 1] ** 0.5))
+        assert result.intervals["u1.damping_ratio"][1] == pytest.approx(high, rel=0.02)
+    assert np.mean(covered) >= 0.9
+    assert np.median(widths) == pytest.approx(1, abs=0.15)
+
+
+def test_a_mass_that_the_data_do_not_need_has_an_interval_from_zero():
+    data = 1 - np.exp(-np.maximum(TS - 1, 0) / 0.4) + np.random.default_rng(2).normal(0, 0.02, 200)
+    result = fit_layer(data)
+    assert result.converged
+    assert result.intervals["u1.mass"][0] == 0 and 1e-4 < result.intervals["u1.mass"][1] < 0.01
+    low, high = result.intervals["u1.damping_ratio"]
+    assert 2 < low < 20 and high == math.inf
+
+
+def test_conditions_of_any_length_are_traced_together():
+    calls = []
+
+    class Counted(Leak):
+        def vector_field(self, flow, drive):
+            calls.append(1)
+            return super().vector_field(flow, drive)
+
+    def traces(count):
+        calls.clear()
+        times = [TS[: 200 - 10 * n] for n in range(count)]
+        observed = [{"y": leaking(t, 1 + n)} for n, t in enumerate(times)]
+        result = pc.fit(Counted(1.0), 1.0, times, observed, separate="rate")
+        np.testing.assert_allclose(result["rate"], 1 + np.arange(count), rtol=1e-6)
+        assert [len(x["y"]) for x in result.predictions] == list(map(len, times))
+        return len(calls)
+
+    assert traces(6) == traces(2)
+
+
+@pytest.mark.parametrize("option", ["free", "separate", "tied"])
+def test_a_dictionary_of_paths_is_refused(option):
+    with pytest.raises(pc.InputError, match="values would be ignored"):
+        fit_layer(ringing(TS), **{option: {"u1.sigma": 2.0}})

@@ -181,8 +181,6 @@ def test_a_stack_of_states_is_saved(path):
         (lambda: [nn.BatchNorm(2, "batch", mode="batch")], "stateful"),
         (lambda: [nn.SpectralNorm(nn.Linear(2, 2, key=KEY), "weight", key=KEY)], "stateful"),
         (lambda: [jax.tree.map(jnp.negative, pc.Massive(mass=0.5))], "mass must be"),
-        (lambda: [every_layer().massless(), every_layer().initial_state()], "model needs"),
-        (lambda: [every_part(), every_layer().initial_state()], "from a hierarchy"),
     ],
 )
 def test_what_would_not_load_is_not_saved(path, arguments, message):
@@ -250,9 +248,6 @@ def test_altered_files_are_refused(path, old, new, message):
     [
         (lambda m, s: m.parts["local"].weight, lambda x: x[1:], "weights do not match"),
         (lambda m, s: m.parts["local"].wiring.source, lambda x: 0 * x, "listed twice"),
-        (lambda m, s: s["cells.v"], lambda x: x[1:], "cells.v should have shape"),
-        (lambda m, s: s["cells.v"], lambda x: x * np.nan, "cells.v is not finite"),
-        (lambda m, s: s["sparse.weight"], lambda x: -x, "negative"),
         (lambda m, s: s.clock, lambda x: x + 0.5, "whole steps"),
     ],
 )
@@ -265,6 +260,13 @@ def test_altered_arrays_are_refused(path, where, change, message):
     )
     with pytest.raises(pc.InputError, match=message):
         pc.load(path)
+
+
+def test_a_state_of_another_model_opens_and_is_refused_in_use(path):
+    pc.save(path, every_layer().massless(), every_layer().initial_state())
+    model, state = pc.load(path)
+    with pytest.raises(pc.InputError, match="model needs"):
+        pc.simulate(model, state=state, until=1.0)
 
 
 def test_an_array_in_column_order_keeps_its_values(path, tmp_path):

@@ -68,3 +68,13 @@ def test_a_response_shows_what_was_recorded_beside_the_twin(ax):
         pc.plot.response(result(1), layer="u2")
     with pytest.raises(pc.InputError, match="list of 2 axes"):
         pc.plot.response(result(1), axes=ax)
+
+
+def test_a_raster_of_a_continued_run_keeps_its_times():
+    circuit, events = pc.Circuit(a=pc.SpikeSource(2), b=pc.LIF(1)), pc.Events([12.2, 17.0], [1, 0])
+    first = pc.simulate(circuit, events, until=10.0, dt=0.5)
+    run = pc.simulate(circuit, events, until=20.0, state=first.state, record="a.spikes")
+    for arguments in (run,), (run["a.spikes"], run.ts):
+        ax = pc.plot.raster(*arguments)
+        np.testing.assert_array_equal(ax.collections[-1].get_offsets(), [[12.5, 1], [17.5, 0]])
+        assert ax.get_xlim() == (10, 20)

@@ -60,3 +60,35 @@ def test_a_negative_weight_in_a_state_is_refused():
     state = pc.replace(run(circuit()).state, {"p.weight": -3.0})
     with pytest.raises(pc.InputError, match=r"p\.weight is negative"):
         run(circuit(), state=state, until=40.0)
+
+
+def test_a_diagonal_is_kept_or_refused():
+    def looped(weight, **options):
+        loop = pc.Projection("cells", "cells", weight=weight, **options)
+        return pc.Circuit(cells=pc.LIF(2), loop=loop).weights("loop")
+
+    given = np.array([[3.0, 1], [2, 4]])
+    np.testing.assert_array_equal(looped(given, connectivity=pc.AllToAll(True)), given)
+    np.testing.assert_array_equal(looped(given * [[0, 1], [1, 0]]), [[0, 1], [2, 0]])
+    with pytest.raises(pc.InputError, match="self_connections=True"):
+        looped(given)
+
+
+def test_freeze_and_without_take_lists():
+    learner = circuit(rule=pc.PCL(1, 1, 1))
+    assert learner.freeze(["p"]).parts["p"].frozen and learner.freeze().parts["p"].frozen
+    assert not learner.freeze([]).parts["p"].frozen
+    assert list(learner.without(["p", "source"]).parts) == ["cells"]
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: run(circuit(), record={"cells.v": [0]}), "values would be ignored"),
+        (lambda: run(circuit(), mode="backward"), "Unknown mode"),
+        (lambda: circuit(plasticity=0.5), "scale a rule"),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(attempt, message):
+    with pytest.raises(pc.InputError, match=message):
+        attempt()

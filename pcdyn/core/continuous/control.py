@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
@@ -100,7 +101,7 @@ def ending_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
 
 
 class AbstractLanding(diffrax.AbstractAdaptiveStepSizeController):
-    """Cuts steps short at edges, and stops the solve at `end`. Implicit solvers use the tolerances."""
+    """Cuts steps short at edges, and stops at `end`. Implicit solvers use the tolerances."""
 
     timetable: Timetable
     end: Scalar
@@ -125,6 +126,7 @@ class AbstractLanding(diffrax.AbstractAdaptiveStepSizeController):
         now = Progress(t0, aim, self.timetable.first, zero, zero, zero, inner)
         return self.stop(now, True), now
 
+    @eqx.filter_jit  # diffrax would trace it several times.
     def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         step, before = Attempt(*args[:-1]), args[-1]
         keep, now = self.judge(step, before)

@@ -76,7 +76,7 @@ def equilibrium(model: Any, flow: PyTree[Array], level: Array) -> tuple[PyTree[A
 def _settle(field: Field, start: Vector) -> tuple[Vector, Array]:
     """Follow the flow with long, rough implicit steps, and finish by Newton's method.
 
-    Newton's method alone would as soon find a saddle, and stalls where the slope is least but not 0.
+    Newton's method alone would as soon find a saddle, or stall where the slope has a dip.
     """
     eps = jnp.finfo(start.dtype).eps
 

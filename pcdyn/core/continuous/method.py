@@ -134,7 +134,7 @@ class Method(eqx.Module):
         usable = diffrax.RecursiveCheckpointAdjoint | diffrax.ForwardMode | diffrax.DirectAdjoint
         if not isinstance(self.adjoint, usable | None):
             raise InputError(
-                f"adjoint cannot be a {type(self.adjoint).__name__}: only a derivative of the steps "
-                "themselves sees edges, mass and friction, and a damped model cannot be run "
-                "backwards. Use diffrax's RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
+                f"adjoint cannot be a {type(self.adjoint).__name__}: only the derivative of the "
+                "steps sees edges, mass and friction, and a damped model cannot be run backwards. "
+                "Use diffrax's RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
             )

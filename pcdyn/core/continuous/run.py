@@ -1,6 +1,5 @@
 """From `simulate`'s arguments to a result."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -63,7 +62,7 @@ def integrate(
     return diagnosis.enforce(result)
 
 
-def probe(model: AbstractModel, drive: AbstractInput) -> Any:
+def probe(model: Any, drive: AbstractInput) -> Any:
     """All that users may have defined of a model and its input."""
     return drive.probe(), model.probe(drive(jnp.zeros(())))
 
@@ -106,9 +105,8 @@ def _run(
     solution = Run(model, drive, flow, start, end, ts, save, method).solve()
     recordings = jax.vmap(chosen)(ts, solution.saved) if in_bulk else solution.saved
 
-    finite = [jnp.isfinite(x).all() for x in recordings.values()]
     overflow = Fault(
-        ~functools.reduce(jnp.logical_and, finite, jnp.array(True)),
+        ~jnp.isfinite(ravel_pytree(recordings)[0]),
         "A recording holds NaN or infinity",
         "Check that the input is finite at every sample, and of a size that can be squared.",
     )

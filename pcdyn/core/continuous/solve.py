@@ -83,7 +83,9 @@ class Run:
         if isinstance(solver, diffrax.AbstractImplicitSolver):
             resting = implicit_resting
         controller = Adaptive(*limits, judge, first, longest, resting, self.ts)
-        if self.method.solver or not (fast := stiffness(self.model, self.flat, level)):
+        if type(solver) is not diffrax.Tsit5 or not (
+            fast := stiffness(self.model, self.flat, level)
+        ):
             return self._path(solver, controller), jnp.array(False)
 
         # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
@@ -92,6 +94,8 @@ class Run:
             200 + self.ts.size + 10 * stops.sum() + duration / longest
         )
         explicit = dataclasses.replace(controller, longest=jnp.minimum(longest, stable))
+        if self.method.solver is not None:
+            return self._path(solver, explicit), jnp.array(False)
         implicit = dataclasses.replace(controller, resting=implicit_resting, land=True)
         # Under vmap both branches run, so each ends at once where it is not wanted.
         path = jax.lax.cond(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, get_args, get_origin
 
 import diffrax
+import equinox as eqx
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
@@ -11,12 +12,12 @@ from jaxtyping import Array, Bool
 from pcdyn.core.continuous.flat import Flat, Scalar, Vector
 from pcdyn.core.continuous.timetable import Timetable, Window
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import AbstractDampedModel, AbstractModel
+from pcdyn.core.model import AbstractDampedModel
 
 Slope = Callable[[Scalar, Vector, Window], Vector]
 
 
-def check_solver(solver: Any, model: AbstractModel) -> None:
+def check_solver(solver: Any, model: Any) -> None:
     """Refuse a solver that would fail, or give a wrong answer."""
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(f"solver must be a diffrax solver, like diffrax.Heun(), not {solver!r}.")
@@ -36,7 +37,7 @@ def check_solver(solver: Any, model: AbstractModel) -> None:
 
 
 def with_terms(
-    solver: diffrax.AbstractSolver, model: AbstractModel, flat: Flat, slope: Slope
+    solver: diffrax.AbstractSolver, model: Any, flat: Flat, slope: Slope
 ) -> tuple[diffrax.AbstractSolver, diffrax.AbstractTerm]:
     """A solver that takes one vector of variables, and the model's terms for it."""
     if isinstance(solver, diffrax.SemiImplicitEuler) and isinstance(model, AbstractDampedModel):
@@ -96,6 +97,7 @@ class WithinStep(diffrax.AbstractWrappedSolver):
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
         return self.timetable.first, self.solver.init(terms, t0, t1, y0, args)
 
+    @eqx.filter_jit  # diffrax would trace it several times.
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:

@@ -54,7 +54,7 @@ def excess_growth(field: Field, y: Vector, step: Callable[[Field], Field], dt: S
 
 
 def instability(growths: Float[Array, " points"], dt: Scalar, steps: Scalar) -> Fault:
-    """Slow growth counts only if it shows at every point, since a nonlinear model may pass through."""
+    """Slow growth counts only if it shows at every point, as a nonlinear model may pass by."""
     rounding = 32 * jnp.finfo(dt.dtype).eps
     return Fault(
         (growths.max() > np.log(1.5)) | ((growths.min() - rounding) * steps > np.log(2)),
