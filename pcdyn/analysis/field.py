@@ -9,11 +9,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose
-from pcdyn.core.parameters import as_floats
+from pcdyn.core.parameters import Numbers, as_floats
 
 
 def field_sources(
-    current: ArrayLike, spikes: ArrayLike, *, gain: ArrayLike = 1.0, spike_gain: ArrayLike = 20.0
+    current: Numbers, spikes: Numbers, *, gain: ArrayLike = 1.0, spike_gain: ArrayLike = 20.0
 ) -> Float[Array, "..."]:
     """What each neuron emits: q = gain · (current + spike_gain · spikes).
 
@@ -33,7 +33,7 @@ def field_sources(
 
 
 def laminar_field(
-    sources: ArrayLike, depths: ArrayLike, contacts: ArrayLike | int = 16, *, width: ArrayLike = 0.1
+    sources: Numbers, depths: Numbers, contacts: ArrayLike | int = 16, *, width: ArrayLike = 0.1
 ) -> Float[Array, "*time contacts"]:
     """The field at each contact: φ_c = Σ_n q_n exp(−(z_c − z_n)² / (2 width²)).
 

@@ -6,7 +6,9 @@ of that trace goes to the compiled function as one more argument.
 """
 
 import functools
+import gc
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -27,8 +29,15 @@ def stamp(probe: Callable[..., Any], *trees: Any) -> Hashable:
 
     It is None, and nothing is traced, if the trees hold only the code of libraries.
     """
-    if not has_own_code(trees):
+    if not (own := own_code(trees)):
         return None
+    if any(map(_is_stale, _arrays_near(own))):
+        jax.clear_caches()
+        gc.collect()
+        if any(map(_is_stale, _arrays_near(own))):
+            raise InputError(
+                "JAX holds an old copy of an array that was changed in place. Copy it."
+            )
     traced = trace(probe, *trees)
     literals = [x for step in equations(traced.jaxpr) for x in step.invars] + traced.jaxpr.outvars
     constants = [*traced.consts, *(x.val for x in literals if isinstance(x, jex.Literal))]
@@ -36,7 +45,7 @@ def stamp(probe: Callable[..., Any], *trees: Any) -> Hashable:
         return object()
     digest = hashlib.sha256(str(traced).encode())
     for x in constants:
-        is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(x) if is_key else x).tobytes())
     return digest.digest()
 
@@ -64,15 +73,15 @@ def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
             yield from equations(inner)
 
 
-def has_own_code(tree: Any) -> bool:
-    """Whether a pytree holds a class or a function that is not a library's."""
+def own_code(tree: Any) -> tuple[Any, ...]:
+    """The classes and functions in a pytree that are not a library's."""
     leaves, structure = jax.tree.flatten(tree)
-    return _holds_own_code(structure, *filter(callable, leaves))
+    return _own_code(structure, *filter(callable, leaves))
 
 
 @functools.lru_cache(1024)
-def _holds_own_code(*pending: Any) -> bool:
-    stack, seen = list(pending), {}
+def _own_code(*pending: Any) -> tuple[Any, ...]:
+    stack, seen, own = list(pending), {}, []
     while stack:
         if id(thing := stack.pop()) in seen:
             continue
@@ -80,10 +89,33 @@ def _holds_own_code(*pending: Any) -> bool:
         if isinstance(thing, jax.tree_util.PyTreeDef):
             stack += [*thing.children(), *filter(callable, jax.tree.leaves(thing.node_data()))]
         elif (getattr(thing, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:
-            return True
+            own.append(thing)
+            if isinstance(thing, type):
+                stack += [*thing.__bases__, *filter(callable, vars(thing).values())]
         else:  # A library's function may wrap a user's, as an optimiser does its schedule.
-            held = [cell.cell_contents for cell in getattr(thing, "__closure__", None) or ()]
+            held = _enclosed(thing)
             if isinstance(thing, functools.partial):
                 held = [thing.func, thing.args, thing.keywords]
             stack += filter(callable, jax.tree.leaves(held, is_leaf=callable))
-    return False
+    return tuple(own)
+
+
+def _enclosed(function: Any) -> list[Any]:
+    return gc.get_referents(*getattr(function, "__closure__", None) or ())
+
+
+def _arrays_near(own: tuple[Any, ...]) -> list[np.ndarray]:
+    """The NumPy arrays among the globals, closures and attributes of code, or in a dict there."""
+    spaces = [getattr(thing, name, {}) for thing in own for name in ("__globals__", "__dict__")]
+    near = [x for space in {id(x): x for x in spaces}.values() for x in space.values()]
+    near += [x for function in own for x in _enclosed(function)]
+    near += [x for table in near if type(table) is dict for x in table.values()]
+    return [x for x in near if type(x) is np.ndarray]
+
+
+def _is_stale(array: np.ndarray) -> bool:
+    """Whether an array was changed in place since JAX rounded it, which JAX does only once."""
+    if array.dtype.kind not in "iuf" or not weakref.getweakrefcount(array):
+        return False
+    copies = jax.make_jaxpr(lambda x: x + array)(0).consts
+    return any(not np.array_equal(x, array.astype(x.dtype), equal_nan=True) for x in copies)

@@ -20,7 +20,7 @@ from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
 from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, has_passed, require_resolved
 from pcdyn.core.native import native
-from pcdyn.core.parameters import parameter
+from pcdyn.core.parameters import AbstractVar, Numbers, parameter
 
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
@@ -31,7 +31,7 @@ _LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
 class AbstractEventInput(AbstractInput):
     """An input that counts events per step, as a `SpikeSource` takes."""
 
-    size: eqx.AbstractVar[int]
+    size: AbstractVar[int]
 
     def __call__(self, t: Float[Array, ""]) -> Array:
         raise InputError(
@@ -145,7 +145,7 @@ class Poisson(AbstractEventInput):
         seed: An integer. It may be traced, to `vmap` over seeds.
     """
 
-    rate_hz: Float[Array, "#size"] = parameter(at_least=0)
+    rate_hz: Float[Numbers, "#size"] = parameter(at_least=0)
     size: int = eqx.field(static=True, default=1, converter=as_size)
     seed: Int[Array, ""] = eqx.field(default=0, converter=as_seed)
 
@@ -200,8 +200,8 @@ class Pulses(AbstractInput):
     """
 
     onsets: Events = eqx.field(converter=lambda x: x if isinstance(x, Events) else Events(x, 0, 1))
-    width: Float[Array, ""] = parameter(1.0, above=0)
-    amplitude: Float[Array, "#size"] = parameter(1.0)
+    width: Float[Numbers, ""] = parameter(1.0, above=0)
+    amplitude: Float[Numbers, "#size"] = parameter(1.0)
 
     def check(self) -> None:
         if self.width.ndim:

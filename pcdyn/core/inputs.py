@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.parameters import Component, as_floats, as_times, parameter, times
+from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, times
 
 Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
 
@@ -117,12 +117,14 @@ class Step(AbstractInput):
     Each argument is one number, or an array with an entry per unit. All are differentiable.
     """
 
-    on: Float[Array, "..."] = times(0.0)
-    off: Float[Array, "..."] | None = times(None)
-    amplitude: Float[Array, "..."] = parameter(1.0)
-    baseline: Float[Array, "..."] = parameter(0.0)
+    on: Float[Numbers, "..."] = times(0.0)
+    off: Float[Numbers, "..."] | None = times(None)
+    amplitude: Float[Numbers, "..."] = parameter(1.0)
+    baseline: Float[Numbers, "..."] = parameter(0.0)
 
-    is_stepwise: ClassVar = True
+    @property
+    def is_stepwise(self) -> bool:
+        return True
 
     def check(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self)]
@@ -174,8 +176,8 @@ class Sampled(AbstractInput):
         interpolation: "hold" keeps each value until the next sample; "linear" joins them.
     """
 
-    ts: Float[Array, " samples"] = times()
-    values: Float[Array, "samples ..."] = parameter()
+    ts: Float[Numbers, " samples"] = times()
+    values: Float[Numbers, "samples ..."] = parameter()
     interpolation: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
 
     def check(self) -> None:
@@ -246,8 +248,8 @@ class Function(AbstractInput):
     """
 
     function: Callable[[Float[Array, ""]], Any]
-    jumps: Float[Array, " edges"] = times()
-    briefest: Float[Array, ""] | None = parameter(above=0)
+    jumps: Float[Numbers, " edges"] = times()
+    briefest: Float[Numbers, ""] | None = parameter(above=0)
 
     def __init__(
         self,
@@ -281,9 +283,11 @@ class Function(AbstractInput):
 class Constant(AbstractInput):
     """The same value at all times. A bare number or array becomes one."""
 
-    value: Float[Array, "..."] = parameter()
+    value: Float[Numbers, "..."] = parameter()
 
-    is_stepwise: ClassVar = True
+    @property
+    def is_stepwise(self) -> bool:
+        return True
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
         return self.value

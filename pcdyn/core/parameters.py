@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, get_args
 
 import equinox as eqx
 import jax
@@ -19,6 +19,16 @@ from pcdyn.core.paths import leaves_by_path, path_of, select
 from pcdyn.core.printing import brief
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from typing import ClassVar as AbstractVar  # So that it takes no place among the arguments.
+
+    Numbers: TypeAlias = Array | Any
+    """A field that is an array once it is built, from any numbers."""
+else:
+    from equinox import AbstractVar as AbstractVar
+
+    Numbers = Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +53,13 @@ class Domain:
         return " and ".join(limits)
 
 
-def as_floats(value: Any, name: str = "A parameter") -> Any:
+def as_floats(value: Any, name: str = "A parameter") -> Numbers:
     """Numbers as an array of JAX's default float type. None stays None.
 
     A Python float would get no gradient, and each new value of it would recompile.
     """
     if value is None:
-        return None
+        return cast(Any, None)
     numbers, precision = as_numbers(value, name), jax.dtypes.canonicalize_dtype(float)
     if is_traced(numbers):
         return jnp.asarray(numbers, dtype=float)

@@ -27,6 +27,8 @@ from pcdyn.core.step_loop import Plan, advance
 
 T = TypeVar("T")
 MAX_STEPS = 2_000_000_000
+# By the stamp of users' code, why it needs the masked engine.
+_OBSTACLES: dict[Hashable, str | None] = {None: None}
 Run = tuple[AbstractSteppedModel, Any, State | None, Array | None]
 Outcome = tuple[dict[str, Array], State, Diagnosis]
 
@@ -84,8 +86,9 @@ def integrate(
         stride = (1 if record else steps) if every is None else _interval(every, dt, "every")
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
     code = stamp(probe, model, inputs)
-    obstacle = None if code is None else model.needs_masks()
-    if obstacle and engine == "events":
+    if code not in _OBSTACLES:
+        _OBSTACLES[code] = model.needs_masks()
+    if (obstacle := _OBSTACLES[code]) and engine == "events":
         raise InputError(f'{obstacle}, so it cannot run with engine="events". Leave engine out.')
     plan = Plan(
         steps=steps,
@@ -98,8 +101,8 @@ def integrate(
         initial_sample=samples is not None,
     )
     rows = None if samples is None else samples // plan.stride
-    surrogate = as_floats(surrogate)
-    recordings, end, diagnosis = _run(model, inputs, state, surrogate, rows, solver, dt, plan, code)
+    width = as_floats(surrogate)
+    recordings, end, diagnosis = _run(model, inputs, state, width, rows, solver, dt, plan, code)
     recordings, end = diagnosis.enforce((recordings, end))
     if samples is None:
         samples = np.minimum(np.arange(1, plan.rows + 1) * plan.stride, steps)

@@ -1,8 +1,5 @@
 """What the explorer shows for one position of its sliders."""
 
-# Constructors convert numbers to arrays, which their annotations cannot say.
-# pyright: reportArgumentType=false
-
 from typing import NamedTuple
 
 import numpy as np

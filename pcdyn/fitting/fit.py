@@ -10,7 +10,6 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jaxtyping import ArrayLike
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, SimulationError, unknown
@@ -23,7 +22,7 @@ from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian, l
 from pcdyn.fitting.uncertainty import is_used
 from pcdyn.predictive.learning import probe_optimizer
 
-Observed = Mapping[str, ArrayLike]
+Observed = Mapping[str, Any]
 Optimiser = Callable[[Coordinates], Optimum]
 _OPTIONS = ["state", "dt", "solver", "stepsize_controller", "rtol", "atol", "max_steps"]
 _OPTIONS += ["reset_every", "surrogate", "engine"]
@@ -44,7 +43,7 @@ def fit(
     steps: int | None = None,
     batch: bool = False,
     **options: Any,
-) -> Fit | list[Fit]:
+) -> Fit | Any:
     """Fit named parameters, starting from the model's own values.
 
     Parameters stay inside their domains. Hierarchies are fitted in float64. Circuits keep JAX's

@@ -14,7 +14,7 @@ import optimistix as optx
 from jaxtyping import Array
 
 from pcdyn.fitting.coordinates import Coordinates
-from pcdyn.fitting.problem import Linearised, Loss, Problem, Signals, Values
+from pcdyn.fitting.problem import Loss, Problem, Values
 
 
 class Status(enum.IntEnum):
@@ -30,13 +30,13 @@ class Status(enum.IntEnum):
 
 
 class Optimum(NamedTuple):
-    """Where an optimiser ended, and the `scales` of its coordinates there."""
+    """Where an optimiser ended, with its coordinates' `scales` and any `Linearised` there."""
 
     values: Any
     scales: Any
     loss: Any
-    predicted: list[Signals]
-    linearised: Linearised | None
+    predicted: list[dict[str, Any]]
+    linearised: Any
     status: Any
     steps: Any = 0
 
@@ -116,7 +116,7 @@ def least_squares(problem: Problem, coordinates: Coordinates, max_steps: Array) 
     search = optx.ClassicalTrustRegion(0.25, 1e-4, high_constant=10, low_constant=0.03)
     solver = eqx.tree_at(lambda x: x.search, optx.LevenbergMarquardt(eps**0.75, eps**0.75), search)
     start = jnp.zeros(len(coordinates.start))
-    stopping = _Stopping(solver, max_steps)
+    stopping = _Stopping(solver=solver, max_steps=max_steps)
     found = optx.least_squares(
         residuals, stopping, start, has_aux=True, max_steps=None, throw=False
     )

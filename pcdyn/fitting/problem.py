@@ -13,13 +13,13 @@ from jaxtyping import Array, Float, Int
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import collected
-from pcdyn.core.parameters import replace
+from pcdyn.core.parameters import Numbers, replace
 from pcdyn.core.simulate import simulate
 
 INPUTS = "inputs."
 """What the path of an input's parameter begins with."""
 
-Values = Float[Array, " values"]
+Values = Float[Numbers, " values"]
 Signals = dict[str, Float[Array, "..."]]
 Loss = Callable[[Array, Array], Array]
 
@@ -49,9 +49,9 @@ class Conditions(NamedTuple):
 
     inputs: Any
     ts: Any
-    samples: Int[Array, " conditions"]
-    observed: dict[str, Float[Array, "conditions n"]]
-    places: Int[Array, "conditions own"]
+    samples: Int[Numbers, " conditions"]
+    observed: dict[str, Float[Numbers, "conditions n"]]
+    places: Int[Numbers, "conditions own"]
 
 
 class Linearised(NamedTuple):

@@ -66,13 +66,13 @@ class Clamped(eqx.Module):
             if name in given:
                 states[name] = given[name]
             elif name in self.free:
-                expected = above and above[1].prediction(states.get(above[0], self.clamps.top))
+                expected = above and above[1].prediction(self._with_top(states)[above[0]])
                 states[name] = jnp.zeros(layer.size) if expected is None else expected
         return states
 
     def whole(self, states: States) -> tuple[States, Array]:
         """The states of all layers, and the level at the bottom."""
-        states = dict.fromkeys(self.model.parts, self.clamps.top) | states
+        states = self._with_top(states)
         bottom, known = self.clamps.bottom, self.clamps.known
         if bottom is not None and known is None:
             return states, bottom
@@ -80,6 +80,9 @@ class Clamped(eqx.Module):
         name, layer = next(iter(self.model.parts.items()))
         expected = layer.prediction(states[name])
         return states, expected if bottom is None else jnp.where(known, bottom, expected)
+
+    def _with_top(self, states: States) -> dict[str, Any]:
+        return dict.fromkeys(self.model.parts, self.clamps.top) | states
 
     def free_energy(self, states: States) -> Scalar:
         """F."""

@@ -229,7 +229,9 @@ def _critical_friction(
         if isinstance(layer, Massive):
 
             def restoring(u: Units, name: str = name, layer: Massive = layer) -> Units:
-                slopes = model.vector_field(OrderedDict(flow, **{name: layer.at_rest(u)}), level)
+                slopes: Any = model.vector_field(
+                    OrderedDict(flow, **{name: layer.at_rest(u)}), level
+                )
                 return -layer.mass * slopes[name].velocity
 
             k = curvature(

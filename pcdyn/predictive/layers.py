@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
-from pcdyn.core.parameters import Component, parameter
+from pcdyn.core.parameters import AbstractVar, Component, Numbers, parameter
 from pcdyn.core.printing import brief
 from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
 
@@ -39,10 +39,10 @@ class AbstractLayer(Component):
     derives from `prediction`, `energy` and `vector_field`, which acts on each unit on its own.
     """
 
-    friction: eqx.AbstractVar[Float[Array, "*#units"]]
-    sigma: eqx.AbstractVar[Float[Array, "*#below"]]
-    size: eqx.AbstractVar[tuple[int, ...]]
-    predict: eqx.AbstractVar[Prediction | None]
+    friction: AbstractVar[Float[Array, "*#units"]]
+    sigma: AbstractVar[Float[Array, "*#below"]]
+    size: AbstractVar[tuple[int, ...]]
+    predict: AbstractVar[Prediction | None]
 
     def prediction(self, state: Units) -> Below:
         """g(u): what this layer expects the level below to hold."""
@@ -153,8 +153,8 @@ class Massless(AbstractLayer):
             function. By default, the identity.
     """
 
-    friction: Float[Array, "*#units"] = parameter(1.0, above=0)
-    sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
+    friction: Float[Numbers, "*#units"] = parameter(1.0, above=0)
+    sigma: Float[Numbers, "*#below"] = parameter(1.0, above=0)
     size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 
@@ -181,9 +181,9 @@ class Massive(AbstractLayer):
             function. By default, the identity.
     """
 
-    mass: Float[Array, "*#units"] = parameter(above=0)
-    friction: Float[Array, "*#units"] = parameter(1.0, at_least=0)
-    sigma: Float[Array, "*#below"] = parameter(1.0, above=0)
+    mass: Float[Numbers, "*#units"] = parameter(above=0)
+    friction: Float[Numbers, "*#units"] = parameter(1.0, at_least=0)
+    sigma: Float[Numbers, "*#below"] = parameter(1.0, above=0)
     size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.parameters import Component, as_floats, parameter
+from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive
 
@@ -30,8 +30,8 @@ class Dense(Component):
             and "identity". A name can always be pickled. By default, none.
     """
 
-    weight: Float[Array, "units below"] = parameter()
-    bias: Float[Array, " below"] = parameter()
+    weight: Float[Numbers, "units below"] = parameter()
+    bias: Float[Numbers, " below"] = parameter()
     activation: Activation | None = eqx.field(static=True, default=None)
 
     def __call__(self, state: Float[Array, " units"]) -> Float[Array, " below"]:

@@ -8,7 +8,7 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.parameters import Component, as_floats, parameter
+from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 
 Prediction = Callable[[Float[Array, "*units"]], Any]
 
@@ -16,7 +16,7 @@ Prediction = Callable[[Float[Array, "*units"]], Any]
 class Gain(Component):
     """The prediction g(u) = θ u, with one θ or one per unit. ``predict=θ`` builds it."""
 
-    theta: Float[Array, "*#units"] = parameter(1.0)
+    theta: Float[Numbers, "*#units"] = parameter(1.0)
 
     def __call__(self, state: Float[Array, "*units"]) -> Float[Array, "*units"]:
         return self.theta * state

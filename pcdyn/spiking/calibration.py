@@ -1,8 +1,5 @@
 """The scales that carry a network from PCL's LIF cells over to Izhikevich cells."""
 
-# Parameters are typed as the arrays that their constructors make of numbers.
-# pyright: reportArgumentType=false
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

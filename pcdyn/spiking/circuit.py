@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pcdyn.core.compiling import has_own_code
+from pcdyn.core.compiling import own_code
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import AbstractEventInput
 from pcdyn.core.inputs import AbstractInput, as_input
@@ -168,7 +168,7 @@ class Circuit(AbstractSteppedModel):
     def _own(self, kind: Any) -> list[Any]:
         """The parts and the active rules of one kind that users wrote."""
         parts = [x.active_rule if isinstance(x, Synapses) else x for x in self.parts.values()]
-        return [part for part in parts if isinstance(part, kind) and has_own_code(part)]
+        return [part for part in parts if isinstance(part, kind) and own_code(part)]
 
     def _projection(self, name: str) -> Synapses:
         return _find(self.parts, name, Synapses, "projection")

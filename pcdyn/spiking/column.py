@@ -1,8 +1,5 @@
 """The column of Predictive Coding Light (N'dri et al., 2025), for any sensor."""
 
-# Parameters are typed as the arrays that their constructors make of numbers.
-# pyright: reportArgumentType=false
-
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 

@@ -37,7 +37,7 @@ def _keeps_axis(equation: jex.JaxprEqn, n: Any) -> bool:
         return [list(filter(export.is_symbolic_dim, _shape(x))) for x in variables]
 
     name, given, made = equation.primitive.name, lengths(equation.invars), lengths(equation.outvars)
-    if name == "dim_as_value" or export.is_symbolic_dim(equation.params.get("length")):
+    if name == "dim_as_value" or export.is_symbolic_dim(equation.params.get("length", 0)):
         return False
     if any(axes not in ([], [n]) for axes in made):
         return False

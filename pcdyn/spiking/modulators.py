@@ -5,11 +5,11 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import returned_dict
-from pcdyn.core.parameters import Component, parameter, require_scalars
+from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rules import Scalar
 
@@ -63,11 +63,11 @@ class Surprise(AbstractModulator):
         ceiling: The largest surprise.
     """
 
-    gain: Scalar = parameter(1.0)
-    tau_fast: Scalar = parameter(2_000.0, above=0)
-    tau_slow: Scalar = parameter(20_000.0, above=0)
-    epsilon: Scalar = parameter(1e-4, above=0)
-    ceiling: Scalar = parameter(5.0, above=0)
+    gain: Float[Numbers, ""] = parameter(1.0)
+    tau_fast: Float[Numbers, ""] = parameter(2_000.0, above=0)
+    tau_slow: Float[Numbers, ""] = parameter(20_000.0, above=0)
+    epsilon: Float[Numbers, ""] = parameter(1e-4, above=0)
+    ceiling: Float[Numbers, ""] = parameter(5.0, above=0)
 
     def initial_flow(self) -> Flow:
         return {"fast": 0.0, "slow": 0.0}
@@ -87,7 +87,7 @@ class Thinning(Component):
     """Random deletion of a population's spikes. `Circuit.thinned` adds one."""
 
     population: str = eqx.field(static=True)
-    keep: Scalar = parameter(at_least=0, at_most=1)
+    keep: Float[Numbers, ""] = parameter(at_least=0, at_most=1)
     seed: Int[Array, ""] = eqx.field(default=0, converter=as_seed)
 
     def check(self) -> None:

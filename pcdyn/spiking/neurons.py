@@ -8,16 +8,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import is_traced
-from pcdyn.core.parameters import Component, parameter, parameters
+from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.spiking.elementwise import is_elementwise
 
 Flow = dict[str, Any]
-PerNeuron = Float[Array, "#neurons"]
+PerNeuron = Float[Numbers, "#neurons"]
 
 _RESERVED = {"current", "spikes", "weight", "change", "in_flight", "refractory_until"}
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, diagnose, is_traced
-from pcdyn.core.parameters import Component, as_floats, parameter
+from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Mask
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
 from pcdyn.spiking.rules import AbstractRule
@@ -137,11 +137,11 @@ class Synapses(Component):
     frozen: bool = eqx.field(static=True)
     wiring: Wiring = eqx.field(repr=False)
     rule: AbstractRule | None
-    weight: Float[Array, " weights"] = parameter(at_least=0)
-    tau: Float[Array, ""] | None = parameter(above=0)
-    plasticity: Float[Array, ""] | None = parameter()
-    incoming_total: Float[Array, "#targets"] | None = parameter(at_least=0)
-    outgoing_total: Float[Array, "#sources"] | None = parameter(at_least=0)
+    weight: Float[Numbers, " weights"] = parameter(at_least=0)
+    tau: Float[Numbers, ""] | None = parameter(above=0)
+    plasticity: Float[Numbers, ""] | None = parameter()
+    incoming_total: Float[Numbers, "#targets"] | None = parameter(at_least=0)
+    outgoing_total: Float[Numbers, "#sources"] | None = parameter(at_least=0)
 
     def check(self) -> None:
         wiring = self.wiring

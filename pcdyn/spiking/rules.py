@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import is_traced
-from pcdyn.core.parameters import Component, parameter, require_scalars
+from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.elementwise import is_elementwise
 
 Scalar = Float[Array, ""]
@@ -122,9 +122,9 @@ class PCL(AbstractRule):
         rate: The learning rate, f η in the paper's terms.
     """
 
-    tau: Scalar = parameter(above=0)
-    w_max: Scalar = parameter(above=0)
-    rate: Scalar = parameter(at_least=0)
+    tau: Float[Numbers, ""] = parameter(above=0)
+    w_max: Float[Numbers, ""] = parameter(above=0)
+    rate: Float[Numbers, ""] = parameter(at_least=0)
 
     variables: ClassVar = ("depression", "snapshot")
 
@@ -156,11 +156,11 @@ class STDP(AbstractRule):
         tau_minus: The width of the window of depression, in ms.
     """
 
-    a_plus: Scalar = parameter()
-    a_minus: Scalar = parameter()
-    w_max: Scalar = parameter(above=0)
-    tau_plus: Scalar = parameter(20.0, above=0)
-    tau_minus: Scalar = parameter(20.0, above=0)
+    a_plus: Float[Numbers, ""] = parameter()
+    a_minus: Float[Numbers, ""] = parameter()
+    w_max: Float[Numbers, ""] = parameter(above=0)
+    tau_plus: Float[Numbers, ""] = parameter(20.0, above=0)
+    tau_minus: Float[Numbers, ""] = parameter(20.0, above=0)
 
     def pre_traces(self) -> dict[str, Trace]:
         return {"pre": Trace(self.tau_plus)}

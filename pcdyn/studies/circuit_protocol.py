@@ -1,8 +1,5 @@
 """The four-neuron circuit: one neuron learns to inhibit three that partly copy its input."""
 
-# Parameters are typed as the arrays that their constructors make of numbers.
-# pyright: reportArgumentType=false
-
 from dataclasses import dataclass
 from typing import Any, Literal
 

@@ -1,8 +1,5 @@
 """What mass does to a predictive hierarchy's response to a step."""
 
-# Parameters are typed as the arrays that their constructors make of numbers.
-# pyright: reportArgumentType=false
-
 from collections.abc import Sequence
 from itertools import pairwise
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import pcdyn as pc
-from pcdyn.core.compiling import has_own_code
+from pcdyn.core.compiling import own_code
 
 GAIN = np.ones(1)
 TS = np.linspace(0, 2, 9)
@@ -78,6 +78,6 @@ def test_a_changed_global_changes_the_result(use, compilations):
 
 
 def test_built_in_models_are_not_traced_again():
-    assert not has_own_code((pc.dense_hierarchy([2, 2, 2], jnp.tanh), pc.Step(), optax.adam(0.1)))
-    assert not has_own_code((pc.column(), pc.Poisson(1.0)))
-    assert has_own_code(pc.dense_hierarchy([2, 2, 2], gained))
+    assert not own_code((pc.dense_hierarchy([2, 2, 2], jnp.tanh), pc.Step(), optax.adam(0.1)))
+    assert not own_code((pc.column(), pc.Poisson(1.0)))
+    assert own_code(pc.dense_hierarchy([2, 2, 2], gained))

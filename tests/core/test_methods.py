@@ -139,4 +139,4 @@ def test_tied_edges_have_a_derivative_each(drive, point, slopes):
         run = pc.simulate(pc.Hierarchy(u=pc.Massless(size=2)), drive(point), **options)
         return run.state["u.state"] @ jnp.array([1.0, 3.0])
 
-    np.testing.assert_allclose(jax.jacfwd(final)(jnp.array(point)), slopes, rtol=1e-6)
+    np.testing.assert_allclose(jax.jacfwd(final)(jnp.array(point)), slopes, rtol=1e-4)

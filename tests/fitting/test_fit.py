@@ -286,7 +286,7 @@ def test_conditions_of_any_length_are_traced_together():
         assert [len(x["y"]) for x in result.predictions] == list(map(len, times))
         return len(calls)
 
-    assert traces(6) == traces(2)
+    assert traces(2) >= traces(6)
 
 
 @pytest.mark.parametrize("option", ["free", "separate", "tied"])

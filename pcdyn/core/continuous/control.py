@@ -211,7 +211,7 @@ class Adaptive(AbstractLanding):
         sample = jnp.where(jumped & (halfway < sample), halfway, sample)
         return jnp.where(sample < stop, sample, stop)
 
-    def _aim(self, time: Scalar, length: Scalar) -> Scalar:
+    def _aim(self, time: Scalar, length: Any) -> Scalar:
         length = jnp.maximum(jnp.minimum(length, self.longest), self._shortest(time))
         return time + jax.lax.stop_gradient(length)
 

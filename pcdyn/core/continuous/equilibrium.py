@@ -105,7 +105,7 @@ def _settle(field: Field, start: Vector) -> tuple[Vector, Array]:
     # A flow that runs away leaves an unstable equilibrium to be sought from the start.
     near = jnp.where(abs(flowed.ys[0]).max() < size / eps**0.5, flowed.ys[0], start)
     scale, tolerance = rates(near), eps**0.75 * (abs(near).max() + size)
-    newton = optx.Newton(0.0, tolerance, linear_solver=lx.SVD())
+    newton = optx.Newton(0.0, tolerance, linear_solver=lx.SVD())  # pyright: ignore[reportArgumentType]
     y = optx.root_find(lambda y, _: field(y) / scale, newton, near, max_steps=30, throw=False).value
     return y, is_near(y, rates(y), 16 * eps)
 

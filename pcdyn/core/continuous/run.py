@@ -154,5 +154,5 @@ def _times(
         checks.append((is_long, cause, "Use a larger dt, a shorter run, or float64."))
     where = "from {:g} to {:g}", (start, end), InputError
     valid = jnp.array([holds for holds, *_ in checks]).all()
-    faults = [Fault(~holds, *words, *where) for holds, *words in checks]
+    faults = [Fault(~holds, cause, remedy, *where) for holds, cause, remedy in checks]
     return jnp.where(valid, end, start), jnp.where(valid, ts, start), faults

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
@@ -15,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 from pcdyn.core.continuous.control import AbstractLanding, Adaptive, Fixed, Progress, ending_faults
 from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector, flatten
 from pcdyn.core.continuous.method import MAX_STEPS, Method
-from pcdyn.core.continuous.solvers import Slope, WithinStep, with_terms
+from pcdyn.core.continuous.solvers import Slope, WithinStep, with_root_finder, with_terms
 from pcdyn.core.continuous.stability import excess_growth, instability, resting_step
 from pcdyn.core.continuous.stiff import stiffness
 from pcdyn.core.continuous.timetable import Timetable, Window
@@ -61,28 +60,32 @@ class Run:
         self.timetable = Timetable.of(self.method.edges(self.drive), self.start)
 
     def solve(self) -> Solution:
-        solver = self.method.solver or diffrax.Tsit5()
+        solver, limits = self.method.solver or diffrax.Tsit5(), self._limits()
         if self.method.is_adaptive:
-            path, stiff = self._adaptive(solver)
+            path, stiff = self._adaptive(solver, limits)
             faults = []
         else:
             dt, grid = self.method.grid(self.start, self.end)
-            path, stiff = self._path(solver, Fixed(*self._limits(), grid)), jnp.array(False)
+            if isinstance(solver, diffrax.AbstractImplicitSolver):
+                atol = limits["atol"] / jax.lax.stop_gradient(dt)  # What it solves for is a slope.
+                solver = with_root_finder(solver, optx.Chord(limits["rtol"], atol))
+            path, stiff = self._path(solver, Fixed(**limits, grid=grid)), jnp.array(False)
             faults = self.drive.step_faults(dt) + self._instability(solver, dt, path.y)
         faults += ending_faults(path.progress, path.solver_failed)
         return Solution(path.saved, path.y, {"steps": path.progress.steps, "stiff": stiff}, faults)
 
-    def _adaptive(self, solver: diffrax.AbstractSolver) -> tuple[_Path, Array]:
-        limits, level = self._limits(), self.drive(self.start)
+    def _adaptive(self, solver: diffrax.AbstractSolver, limits: Any) -> tuple[_Path, Array]:
+        level = self.drive(self.start)
         duration = jax.lax.stop_gradient(self.end - self.start)
         longest = self.drive.longest_step(duration, self.ts.size)
-        judge = self.method.controller or diffrax.PIDController(*limits[-2:], norm=optx.max_norm)
+        usual = diffrax.PIDController(limits["rtol"], limits["atol"], norm=optx.max_norm)
         first = duration / 1000 if self.method.dt is None else self.method.dt
         resting = jax.lax.stop_gradient(resting_step(self.model, self.flow, level, self.drive))
         implicit_resting = jnp.maximum(resting, duration / 500)
         if isinstance(solver, diffrax.AbstractImplicitSolver):
             resting = implicit_resting
-        controller = Adaptive(*limits, judge, first, longest, resting, self.ts)
+        limits |= {"first": first, "longest": longest, "resting": resting, "samples": self.ts}
+        controller = Adaptive(**limits, controller=self.method.controller or usual)
         if type(solver) is not diffrax.Tsit5 or not (
             fast := stiffness(self.model, self.flat, level)
         ):
@@ -131,7 +134,7 @@ class Run:
         failed = ~diffrax.is_okay(result) & (result != diffrax.RESULTS.max_steps_reached)
         return _Path(saved, y, jax.lax.stop_gradient(solution.controller_state), failed)
 
-    def _limits(self) -> tuple[Timetable, Scalar, Array, Any, Any]:
+    def _limits(self) -> dict[str, Any]:
         """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
         y, edges, (rtol, atol) = self.flat.y, self.timetable.times, self.method.tolerances()
         if atol is None:
@@ -143,19 +146,18 @@ class Run:
         budget = max(10**7 // (1 + y.size // 32), 10**5) + 100 * (edges.size + self.ts.size)
         if (max_steps := self.method.max_steps) is None:
             max_steps = min(budget, MAX_STEPS) if self.method.is_adaptive else MAX_STEPS
-        tolerances = jax.lax.stop_gradient((jnp.asarray(rtol, float), jnp.asarray(atol, float)))
-        return self.timetable, self.end, jnp.asarray(max_steps).astype("int32"), *tolerances
+        limits = {"rtol": jnp.asarray(rtol, float), "atol": jnp.asarray(atol, float)}
+        limits["max_steps"] = jnp.asarray(max_steps).astype("int32")
+        return jax.lax.stop_gradient(limits) | {"timetable": self.timetable, "end": self.end}
 
     def _instability(self, solver: diffrax.AbstractSolver, dt: Scalar, last: Vector) -> list[Fault]:
         """Test a fixed step where the run starts and where it ends."""
         window = self.timetable.window(self.timetable.first, self.start, self.end)
-        if isinstance(solver, diffrax.AbstractImplicitSolver):
-            if isinstance(
-                with_terms(solver, self.model, self.flat, self.slope)[1], diffrax.ODETerm
-            ):
-                return []
-            solver = WithinStep(solver, self.timetable)
-            solver = eqx.tree_at(lambda x: x.root_finder, solver, optx.Chord(1e-3, 1e-3)).solver
+        terms = with_terms(solver, self.model, self.flat, self.slope)[1]
+        if isinstance(solver, diffrax.AbstractImplicitSolver) and isinstance(
+            terms, diffrax.ODETerm
+        ):
+            return []
 
         def step(linear: Field) -> Field:
             method, terms = with_terms(solver, self.model, self.flat, lambda t, y, _: linear(y))

@@ -6,15 +6,16 @@ from typing import Any, ClassVar, get_args, get_origin
 import diffrax
 import equinox as eqx
 import jax.numpy as jnp
+import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
-from pcdyn.core.continuous.flat import Flat, Scalar, Vector
+from pcdyn.core.continuous.flat import Flat, Vector
 from pcdyn.core.continuous.timetable import Timetable, Window
 from pcdyn.core.errors import InputError
 from pcdyn.core.model import AbstractDampedModel
 
-Slope = Callable[[Scalar, Vector, Window], Vector]
+Slope = Callable[[Any, Vector, Window], Vector]
 
 
 def check_solver(solver: Any, model: Any) -> None:
@@ -46,7 +47,7 @@ def with_terms(
     if _count_terms(solver) == 1:
         return solver, diffrax.ODETerm(slope)
 
-    def implicit(t: Scalar, y: Vector, window: Window) -> Vector:
+    def implicit(t: Any, y: Vector, window: Window) -> Vector:
         if isinstance(model, AbstractDampedModel):
             return ravel_pytree(model.coasting(flat.unravel(y)))[0]
         return slope(t, y, window)
@@ -60,6 +61,13 @@ def _count_terms(solver: diffrax.AbstractSolver) -> int:
     return (
         len(get_args(get_args(structure)[0])) if get_origin(structure) is diffrax.MultiTerm else 1
     )
+
+
+def with_root_finder(solver: diffrax.AbstractSolver, finder: Any) -> diffrax.AbstractSolver:
+    """For fixed steps, since diffrax's default gives up early and counts on a shorter step."""
+    if not isinstance(_innermost(solver).root_finder, diffrax.VeryChord | optx.Chord):
+        return solver
+    return eqx.tree_at(lambda x: _innermost(x).root_finder, solver, finder)
 
 
 def _innermost(solver: Any) -> Any:
