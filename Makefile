@@ -1,13 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint reference
+NEWEST ?= python3.13
+QUICK := tests/core/test_inputs.py tests/core/test_continuous.py::TestAccuracy \
+	tests/core/test_continuous.py::TestFloat32 tests/predictive/test_learning.py \
+	tests/spiking/test_runs.py tests/fitting/test_fit.py::test_tied_parameters_take_one_value
+
+.PHONY: run test test-newest lint reference
 
 run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+# JAX's newest release needs a later Python than the oldest that pcdyn supports.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -n 2 $(QUICK)
+
+.venv-newest/installed: pyproject.toml
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --editable . hypothesis pytest pytest-xdist
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
 from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, has_passed, require_resolved
 from pcdyn.core.native import native
-from pcdyn.core.parameters import AbstractVar, Numbers, parameter
+from pcdyn.core.parameters import Numbers, parameter
 
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
@@ -29,9 +29,7 @@ _LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
 
 
 class AbstractEventInput(AbstractInput):
-    """An input that counts events per step, as a `SpikeSource` takes."""
-
-    size: AbstractVar[int]
+    """An input that counts events per step on `size` channels, as a `SpikeSource` takes."""
 
     def __call__(self, t: Float[Array, ""]) -> Array:
         raise InputError(

@@ -21,13 +21,9 @@ from pcdyn.core.printing import brief
 T = TypeVar("T")
 
 if TYPE_CHECKING:
-    from typing import ClassVar as AbstractVar  # So that it takes no place among the arguments.
-
     Numbers: TypeAlias = Array | Any
     """A field that is an array once it is built, from any numbers."""
 else:
-    from equinox import AbstractVar as AbstractVar
-
     Numbers = Array
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
-from pcdyn.core.parameters import AbstractVar, Component, Numbers, parameter
+from pcdyn.core.parameters import Component, Numbers, parameter
 from pcdyn.core.printing import brief
 from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
 
@@ -32,17 +32,21 @@ def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in pairs)
 
 
-class AbstractLayer(Component):
+class _Fields:
+    """What every layer has. Outside the dataclass, they leave the order of arguments to each."""
+
+    friction: Float[Numbers, "*#units"]
+    sigma: Float[Numbers, "*#below"]
+    size: tuple[int, ...]
+    predict: Prediction | None
+
+
+class AbstractLayer(Component, _Fields):
     """One level of a hierarchy: its term of the free energy, and how it moves under a force.
 
     Subclass it, or `Massive` or `Massless`, to add your own. Every way of running a hierarchy
     derives from `prediction`, `energy` and `vector_field`, which acts on each unit on its own.
     """
-
-    friction: AbstractVar[Float[Array, "*#units"]]
-    sigma: AbstractVar[Float[Array, "*#below"]]
-    size: AbstractVar[tuple[int, ...]]
-    predict: AbstractVar[Prediction | None]
 
     def prediction(self, state: Units) -> Below:
         """g(u): what this layer expects the level below to hold."""

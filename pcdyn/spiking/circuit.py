@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.compiling import own_code
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.events import AbstractEventInput
+from pcdyn.core.events import AbstractEventInput, Events, Poisson
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.parameters import as_floats
@@ -131,7 +131,7 @@ class Circuit(AbstractSteppedModel):
                     f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events or '
                     "Poisson, and neurons take currents, such as Step or Pulses(Events(...))."
                 )
-            if isinstance(given, AbstractEventInput) and given.size != population.size:
+            if isinstance(given, Events | Poisson) and given.size != population.size:
                 raise InputError(
                     f'The input to "{name}" has {given.size} channels, but the population has '
                     f"{population.size} units. Give the input size={population.size}."

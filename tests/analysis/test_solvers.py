@@ -33,7 +33,7 @@ def test_evaluations_match_a_count():
             jax.debug.callback(calls.append, 1)
             return {"y": -flow["y"]}
 
-    solvers = {"Bosh3": diffrax.Bosh3(), "implicit": diffrax.ImplicitEuler()}
+    solvers = {"Bosh3": diffrax.Bosh3(), "Heun": diffrax.Heun()}
     for name, solver in solvers.items():
         exact = lambda ts: {"y": np.exp(-ts)}  # noqa: E731
         table = pc.compare_solvers(
