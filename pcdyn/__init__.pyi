@@ -4,7 +4,9 @@ from . import plot as plot
 from . import studies as studies
 from .analysis import compare_solvers as compare_solvers
 from .analysis import frequency_response as frequency_response
+from .analysis import measured_spectrum as measured_spectrum
 from .analysis import modes as modes
+from .analysis import predicted_spectrum as predicted_spectrum
 from .core.errors import InputError as InputError
 from .core.errors import SimulationError as SimulationError
 from .core.events import Events as Events
@@ -12,15 +14,16 @@ from .core.events import Poisson as Poisson
 from .core.events import Pulses as Pulses
 from .core.inputs import AbstractInput as AbstractInput
 from .core.inputs import Function as Function
-from .core.inputs import Sampled as Sampled
-from .core.inputs import Step as Step
 from .core.model import AbstractModel as AbstractModel
 from .core.model import State as State
+from .core.noise import Noise as Noise
 from .core.parameters import parameter as parameter
 from .core.parameters import parameters as parameters
 from .core.parameters import replace as replace
 from .core.result import Result as Result
 from .core.simulate import simulate as simulate
+from .core.steps import Sampled as Sampled
+from .core.steps import Step as Step
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.comparison import compare as compare
 from .fitting.fit import fit as fit
@@ -38,6 +41,8 @@ from .predictive.learning import Learned as Learned
 from .predictive.learning import learn as learn
 from .predictive.networks import Dense as Dense
 from .predictive.networks import dense_hierarchy as dense_hierarchy
+from .predictive.priors import Cauchy as Cauchy
+from .predictive.priors import Gaussian as Gaussian
 from .predictive.relaxation import Relaxed as Relaxed
 from .predictive.relaxation import relax as relax
 from .spiking.calibration import calibrate as calibrate

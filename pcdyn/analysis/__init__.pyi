@@ -2,10 +2,12 @@ from .decoding import decode as decode
 from .field import current_source_density as current_source_density
 from .field import field_sources as field_sources
 from .field import laminar_field as laminar_field
-from .modal import frequency_response as frequency_response
 from .modal import modes as modes
+from .response import frequency_response as frequency_response
+from .response import predicted_spectrum as predicted_spectrum
 from .solvers import compare_solvers as compare_solvers
 from .spectra import band_power as band_power
+from .spectra import measured_spectrum as measured_spectrum
 from .spectra import power_spectrum as power_spectrum
 from .thinning import matching_keep as matching_keep
 from .thinning import thin as thin

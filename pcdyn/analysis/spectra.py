@@ -7,6 +7,7 @@ from scipy.signal import welch
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
+from pcdyn.core.result import Result
 
 
 def power_spectrum(
@@ -33,6 +34,26 @@ def power_spectrum(
     if not np.isfinite(signal).all():
         raise InputError("The signal has NaN or infinite samples. Remove or fill them.")
     return welch(signal, fs=1000 / dt, nperseg=segment, axis=0)
+
+
+def measured_spectrum(
+    run: Result, path: str, *, segment: int | None = None
+) -> tuple[Float[np.ndarray, " frequencies"], Float[np.ndarray, "frequencies *units"]]:
+    """Frequencies in cycles per unit of the model's time, and a recording's power at each.
+
+    Compare it with `predicted_spectrum`. See `power_spectrum` for the method.
+
+    Args:
+        run: A run with evenly spaced samples. They must be close enough to resolve its fastest
+            motion, which otherwise folds back into lower frequencies.
+        path: The recording.
+        segment: The number of samples in a segment. By default, a sixteenth of the run.
+    """
+    ts = np.asarray(run.ts, float)
+    if ts.ndim != 1 or ts.size < 2 or np.ptp(np.diff(ts)) > 0.5 * np.diff(ts).mean():
+        raise InputError("A spectrum needs one run with evenly spaced samples. Use every=....")
+    segment = max(ts.size // 16, 2) if segment is None else segment
+    return power_spectrum(run[path], 1000 * np.diff(ts).mean(), segment=segment)
 
 
 def band_power(

@@ -1,6 +1,7 @@
 """Arguments that are whole numbers: counts, shapes and seeds."""
 
 import math
+import zlib
 from typing import Any
 
 import jax
@@ -42,3 +43,8 @@ def as_seed(seed: Any) -> Int[Array, ""]:
     if is_traced(seed):
         return jnp.asarray(seed, "uint32")
     return jax.device_put(np.uint32(as_count(seed, "A seed", least=0, most=2**32 - 1)))
+
+
+def stream(seed: Int[Array, ""], name: str | None) -> Int[Array, ""]:
+    """The seed of a target's own random draws, so that equal seeds on two targets differ."""
+    return seed if name is None else seed ^ np.uint32(zlib.crc32(name.encode()))

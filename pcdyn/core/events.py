@@ -1,7 +1,6 @@
 """Inputs made of events: lists of them, Poisson trains and pulses."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -14,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.arrays import as_doubles, as_numbers
-from pcdyn.core.counts import as_seed, as_size
+from pcdyn.core.counts import as_seed, as_size, stream
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.in_place import add, get, put
@@ -36,6 +35,10 @@ class AbstractEventInput(AbstractInput):
             f"{type(self).__name__} has no value between its events. Send it to a SpikeSource, "
             "or make currents with Pulses(Events(...), width=...)."
         )
+
+    @property
+    def event_channels(self) -> int:
+        return self.size  # pyright: ignore[reportAttributeAccessIssue]
 
     def probe(self) -> None:
         return None
@@ -153,9 +156,8 @@ class Poisson(AbstractEventInput):
                 f"Poisson has size {self.size} but {self.rate_hz.size} rates. Set size to match."
             )
 
-    def for_population(self, name: str) -> "Poisson":
-        """A copy with a stream of its own."""
-        return dataclasses.replace(self, seed=self.seed ^ np.uint32(zlib.crc32(name.encode())))
+    def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
+        return dataclasses.replace(self, seed=stream(self.seed, name))
 
     def sampler(self, dt: float) -> Sampler:
         mean = lax.stop_gradient(self.rate_hz.ravel()) * (dt / 1000)
@@ -227,11 +229,12 @@ class Pulses(AbstractInput):
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([self.onsets.times(), self.onsets.times() + self.width])
 
-    def check_clock(self) -> None:
+    def over(self, start: Any, duration: float | None) -> AbstractInput:
         if not is_traced(self.onsets, self.width):
             whole, fraction = np.asarray(self.onsets.whole), np.asarray(self.onsets.fraction)
             starts = (whole + fraction)[whole != NEVER].astype(fraction.dtype).astype(float)
             require_resolved(starts, starts + float(self.width))
+        return self
 
     def sampler(self, dt: float) -> Sampler:
         steps, channels = self.onsets.steps(dt), self.onsets.channels

@@ -1,7 +1,10 @@
 """Inputs: functions of time that declare their discontinuities."""
 
 import abc
+import functools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any, Literal
 
 import equinox as eqx
@@ -10,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pcdyn.core.derivatives import is_differentiated
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, times
 
@@ -25,7 +27,36 @@ MOST_BLUR = 0.005
 
 
 class AbstractInput(Component):
-    """A function of time. Subclass it and define `__call__` and `edges` to add your own."""
+    """A function of time. Subclass it and define `__call__` and `edges` to add your own.
+
+    Inputs add, subtract and multiply, with each other and with numbers: ``2 * step + noise``.
+    """
+
+    __array_ufunc__ = None  # So that an array on the left defers to the methods below.
+
+    def __add__(self, other: Any) -> "Combined":
+        return Combined.of("sum", self, other)
+
+    def __radd__(self, other: Any) -> "Combined":
+        return Combined.of("sum", other, self)
+
+    def __mul__(self, other: Any) -> "Combined":
+        return Combined.of("product", self, other)
+
+    def __rmul__(self, other: Any) -> "Combined":
+        return Combined.of("product", other, self)
+
+    def __truediv__(self, other: Any) -> "Combined":
+        return self * (1 / as_floats(other, "A divisor"))
+
+    def __neg__(self) -> "Combined":
+        return -1 * self
+
+    def __sub__(self, other: Any) -> "Combined":
+        return self + -as_input(other)
+
+    def __rsub__(self, other: Any) -> "Combined":
+        return other + -self
 
     @abc.abstractmethod
     def __call__(self, t: Float[Array, ""]) -> Any:
@@ -61,8 +92,26 @@ class AbstractInput(Component):
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         return self(jnp.zeros(())), self.edges(), self.max_step
 
-    def check_clock(self) -> None:
-        """Refuse times that a continuous run's clock cannot hold. Called outside compiled code."""
+    def aimed(self, name: str | None, shape: tuple[int, ...]) -> "AbstractInput":
+        """This input for one target, with random draws of its own for each of those units."""
+        return self
+
+    def over(self, start: Any, duration: float | None) -> "AbstractInput":
+        """This input for a continuous run, whose duration is None if it is traced.
+
+        It is called outside compiled code, and refuses times that the run's clock cannot hold.
+        """
+        return self
+
+    @property
+    def is_random(self) -> bool:
+        """Whether `aimed` has anything to do."""
+        return False
+
+    @property
+    def event_channels(self) -> int | None:
+        """For an input that counts events, as a `SpikeSource` takes, its number of channels."""
+        return None
 
     def counted(self, dt: float) -> "AbstractInput":
         """This input for a circuit, with its edges as whole steps of `dt` if they are known."""
@@ -95,12 +144,12 @@ class AbstractInput(Component):
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         """What `sampler` would lose in a run from step `first` to step `last`."""
         starts, ends = self.stretches()
-        lost = (_step_of(starts, dt) == _step_of(ends, dt)) & (ends > starts)
+        lost = (step_of(starts, dt) == step_of(ends, dt)) & (ends > starts)
         edges = self.edges() / dt
         latest = jnp.max(edges, where=edges <= last, initial=0) if self.is_stepwise else last
         return [
             *self.step_faults(dt),
-            _lost(lost & (starts >= first * dt) & (ends <= last * dt), dt),
+            lost_fault(lost & (starts >= first * dt) & (ends <= last * dt), dt),
             Fault(
                 latest * jnp.finfo(edges.dtype).eps > 0.5,
                 f"Late in this run, a {edges.dtype} time cannot tell steps of dt = {dt:g} apart, "
@@ -109,133 +158,6 @@ class AbstractInput(Component):
                 "a held Sampled whose times are plain numbers. Those are exact at any time.",
             ),
         ]
-
-
-class Step(AbstractInput):
-    """`baseline`, plus `amplitude` from time `on` until time `off`, or for ever.
-
-    Each argument is one number, or an array with an entry per unit. All are differentiable.
-    """
-
-    on: Float[Numbers, "..."] = times(0.0)
-    off: Float[Numbers, "..."] | None = times(None)
-    amplitude: Float[Numbers, "..."] = parameter(1.0)
-    baseline: Float[Numbers, "..."] = parameter(0.0)
-
-    @property
-    def is_stepwise(self) -> bool:
-        return True
-
-    def check(self) -> None:
-        shapes = [leaf.shape for leaf in jax.tree.leaves(self)]
-        try:
-            np.broadcast_shapes(*shapes)
-        except ValueError:
-            raise InputError(f"A Step's arguments have shapes that differ: {shapes}.") from None
-        if self.off is None or is_traced(self.on, self.off):
-            return
-        if (np.asarray(self.off) < np.asarray(self.on)).any():
-            raise InputError(f"A Step ends (off={self.off}) before it starts (on={self.on}).")
-
-    def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return self.between_edges(t, NEVER)
-
-    def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
-        def passed(times: Array, first: int) -> Array:
-            return has_passed(times, first + np.arange(times.size).reshape(times.shape), t, edge)
-
-        active = passed(self.on, 0)
-        if self.off is not None:
-            active &= ~passed(self.off, self.on.size)
-        return self.baseline + jnp.where(active, self.amplitude, 0)
-
-    def edges(self) -> Float[Array, " edges"]:
-        return jnp.concatenate([x.ravel() for x in (self.on, self.off) if x is not None])
-
-    def stretches(self) -> tuple[Array, Array]:
-        return (self.on, self.off) if self.off is not None else (jnp.zeros(0), jnp.zeros(0))
-
-    def check_clock(self) -> None:
-        if self.off is not None and not is_traced(self.on, self.off):
-            require_resolved(self.on, self.off)
-
-    def counted(self, dt: float) -> AbstractInput:
-        if is_traced(self.on, self.off):
-            return self
-        off = np.inf if self.off is None else self.off
-        on, off = (_whole_step_of(np.where(self.on < off, x, np.inf), dt) for x in (self.on, off))
-        return _Counted(eqx.tree_at(lambda x: (x.on, x.off), self, (on, off), is_leaf=_is_none))
-
-
-class Sampled(AbstractInput):
-    """A recorded trace. It keeps its first value before `ts`, and its last value after.
-
-    Args:
-        ts: The sample times, increasing. They may be uneven.
-        values: One row per sample.
-        interpolation: "hold" keeps each value until the next sample; "linear" joins them.
-    """
-
-    ts: Float[Numbers, " samples"] = times()
-    values: Float[Numbers, "samples ..."] = parameter()
-    interpolation: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
-
-    def check(self) -> None:
-        if self.interpolation not in ("hold", "linear"):
-            raise unknown("interpolation", self.interpolation, ("hold", "linear"))
-        if self.ts.ndim != 1 or self.ts.size == 0 or self.values.shape[:1] != self.ts.shape:
-            raise InputError(
-                "Sampled needs a list of times and one row of values for each, "
-                f"but got shapes {self.ts.shape} and {self.values.shape}."
-            )
-        if not is_traced(self.ts) and (stalled := np.diff(self.ts) <= 0).any():
-            raise InputError(
-                f"Sampled times must increase, but sample {stalled.argmax() + 1} does not. "
-                "Sort them."
-            )
-
-    def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        ts, last = jnp.asarray(self.ts), self.ts.size - 1
-        before = jnp.clip(jnp.searchsorted(ts, t, side="right") - 1, 0, last)
-        if self.interpolation == "hold" or last == 0:
-            return self.values[before]
-        before = jnp.minimum(before, last - 1)
-        share = jnp.clip((t - ts[before]) / (ts[before + 1] - ts[before]), 0, 1)
-        return (1 - share) * self.values[before] + share * self.values[before + 1]
-
-    def edges(self) -> Float[Array, " samples"]:
-        # Equal samples have different derivatives.
-        return jnp.where(self._is_edge() | is_differentiated(self.values), self.ts, jnp.inf)
-
-    def stretches(self) -> tuple[Array, Array]:
-        is_edge = self._is_edge()
-        latest = jax.lax.cummax(jnp.where(is_edge, self.ts, -NEVER))
-        return jnp.where(is_edge[1:], latest[:-1], -NEVER), self.ts[1:]
-
-    @property
-    def is_stepwise(self) -> bool:
-        return self.interpolation == "hold"
-
-    def check_clock(self) -> None:
-        if is_traced(self.ts) or self.ts.size < 2:
-            return
-        importance = 1.0
-        if not is_traced(self.values):
-            # A sample that hardly differs from a neighbour may as well be longer or shorter.
-            values = np.asarray(self.values).reshape(self.ts.size, -1)
-            jumps = abs(np.diff(values, axis=0, prepend=values[:1])).max(axis=1)
-            importance = np.minimum(jumps[:-1], jumps[1:]) / (np.ptp(values, axis=0).max() or 1)
-        require_resolved(self.ts[:-1], self.ts[1:], importance)
-
-    def counted(self, dt: float) -> AbstractInput:
-        if is_traced(self.ts) or not self.is_stepwise:
-            return self
-        return _Counted(eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt)))
-
-    def _is_edge(self) -> Bool[Array, " samples"]:
-        changes = (jnp.diff(self.values, axis=0) != 0).any(tuple(range(1, self.values.ndim)))
-        is_edge = jnp.append(False, changes)
-        return is_edge if self.is_stepwise else is_edge | jnp.append(changes, False)
 
 
 class Function(AbstractInput):
@@ -274,10 +196,11 @@ class Function(AbstractInput):
     def max_step(self) -> ArrayLike | None:
         return self.briefest
 
-    def check_clock(self) -> None:
+    def over(self, start: Any, duration: float | None) -> AbstractInput:
         if not is_traced(self.jumps):
             edges = np.sort(self.jumps, axis=None)
             require_resolved(edges[:-1], edges[1:])
+        return self
 
 
 class Constant(AbstractInput):
@@ -291,6 +214,86 @@ class Constant(AbstractInput):
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
         return self.value
+
+
+class Combined(AbstractInput):
+    """A sum or a product of inputs, whose parts are named "0", "1", …; or inputs by name."""
+
+    parts: dict[str, AbstractInput]
+    operation: Literal["sum", "product", "named"] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, operation: Literal["sum", "product"], *given: Any) -> "Combined":
+        parts = []
+        for one in map(as_input, given):
+            is_alike = isinstance(one, Combined) and one.operation == operation
+            parts += one.parts.values() if isinstance(one, Combined) and is_alike else [one]
+        return cls(OrderedDict((str(n), part) for n, part in enumerate(parts)), operation)
+
+    def check(self) -> None:
+        channels = {part.event_channels for part in self.parts.values()}
+        if channels - {None} and (self.operation != "sum" or len(channels) > 1):
+            raise InputError(
+                "Events can only be added to events with as many channels. "
+                "To make a signal of them, use Pulses(events, width)."
+            )
+
+    def __call__(self, t: Float[Array, ""]) -> Any:
+        return self._join([part(t) for part in self.parts.values()])
+
+    def between_edges(self, t: Float[Array, ""], edge: Any) -> Any:
+        firsts = accumulate((part.edges().size for part in self.parts.values()), initial=0)
+        pairs = zip(self.parts.values(), firsts, strict=False)
+        return self._join([part.between_edges(t, edge - first) for part, first in pairs])
+
+    def edges(self) -> Float[Array, " edges"]:
+        return jnp.concatenate([jnp.zeros(0), *(part.edges() for part in self.parts.values())])
+
+    def longest_step(self, duration: Float[Array, ""], samples: int) -> Float[Array, ""]:
+        bounds = [part.longest_step(duration, samples) for part in self.parts.values()]
+        return jnp.array([jnp.inf, *bounds], duration.dtype).min()
+
+    def probe(self) -> Any:
+        return [part.probe() for part in self.parts.values()]
+
+    def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
+        return self._each(lambda part: part.aimed(name, shape))
+
+    def over(self, start: Any, duration: float | None) -> AbstractInput:
+        return self._each(lambda part: part.over(start, duration))
+
+    def counted(self, dt: float) -> AbstractInput:
+        return self._each(lambda part: part.counted(dt))
+
+    @property
+    def is_random(self) -> bool:
+        return any(part.is_random for part in self.parts.values())
+
+    @property
+    def event_channels(self) -> int | None:
+        return None if self.operation == "named" else self.parts["0"].event_channels
+
+    def step_faults(self, dt: ArrayLike) -> list[Fault]:
+        return [fault for part in self.parts.values() for fault in part.step_faults(dt)]
+
+    def sampler(self, dt: float) -> Sampler:
+        samplers = [part.sampler(dt) for part in self.parts.values()]
+        return lambda first, n: self._join([f(first, n).reshape(n, -1) for f in samplers])
+
+    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
+        return [x for part in self.parts.values() for x in part.sampling_faults(first, last, dt)]
+
+    def _each(self, change: Callable[[AbstractInput], AbstractInput]) -> "Combined":
+        return Combined(OrderedDict((n, change(x)) for n, x in self.parts.items()), self.operation)
+
+    def _join(self, values: list[Any]) -> Any:
+        if self.operation == "named":
+            return dict(zip(self.parts, values, strict=True))
+        try:
+            return functools.reduce(jnp.add if self.operation == "sum" else jnp.multiply, values)
+        except (TypeError, ValueError):
+            shapes = list(map(jnp.shape, values))
+            raise InputError(f"The inputs in a {self.operation} have shapes {shapes}.") from None
 
 
 def as_input(value: Any) -> AbstractInput:
@@ -323,39 +326,11 @@ def require_resolved(starts: Any, ends: Any, importance: Any = 1.0) -> None:
         )
 
 
-class _Counted(AbstractInput):
-    """A stepwise input whose times are step numbers, which stay exact however long a run is."""
-
-    source: AbstractInput
-
-    def __call__(self, t: Int[Array, ""]) -> Any:
-        return self.source(t)
-
-    def probe(self) -> Any:
-        return self.source.probe()
-
-    def sampler(self, dt: float) -> Sampler:
-        return lambda first, count: jax.vmap(self)(first + jnp.arange(count, dtype="int32"))
-
-    def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
-        starts, ends = self.source.stretches()
-        return [_lost((starts == ends) & (starts >= first) & (starts < last), dt)]
-
-
-def _lost(occurred: ArrayLike, dt: float) -> Fault:
+def lost_fault(occurred: ArrayLike, dt: float) -> Fault:
     cause = f"An input changes twice in one step of dt = {dt:g}, so part of it would be lost"
     return Fault(occurred, cause, "Use a smaller dt, or lengthen its briefest part.")
 
 
-def _step_of(times: Any, dt: float) -> Any:
+def step_of(times: Any, dt: float) -> Any:
     """The first step whose middle is not before each time."""
     return -((0.5 - times / dt) // 1)
-
-
-def _whole_step_of(times: Any, dt: float) -> Int[np.ndarray, "..."]:
-    steps = _step_of(np.clip(np.asarray(times, float), -NEVER * dt, NEVER * dt), dt)
-    return np.asarray(np.clip(steps, -NEVER, NEVER), "int32")
-
-
-def _is_none(value: Any) -> bool:
-    return value is None

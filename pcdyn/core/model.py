@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
+from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.parameters import Component
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.printing import brief
@@ -23,7 +24,8 @@ class State(eqx.Module):
 
     Attributes:
         flow: What is integrated: states, velocities, voltages, traces and rate filters.
-        held: What changes only at spikes: weights and per-synapse sums.
+        held: What is not integrated: a circuit's weights and per-synapse sums, or a hierarchy's
+            recent past and its source of noise.
         clock: The time of a continuous model. A spiking model counts whole steps of `dt` instead,
             because a float32 time cannot resolve a step late in a long run.
         dt: The step of a spiking model, otherwise None.
@@ -68,6 +70,30 @@ def as_state(state: Any) -> State:
     return state
 
 
+class Lag(NamedTuple):
+    """What a model needs of one earlier moment: variables by path, and perhaps the input."""
+
+    time: Float[Array, ""]
+    paths: tuple[str, ...]
+    reads_input: bool = False
+
+
+class Recalled(NamedTuple):
+    """The drive of a model with lags: the input now, and for each lag its variables and input."""
+
+    now: Any
+    past: dict[str, tuple[dict[str, Array], Any]]
+
+
+def instantly(lags: Mapping[str, Lag], flow: Any, level: Any) -> dict[str, Any]:
+    """What each lag would read if these had always been the variables and the input."""
+    variables = leaves_by_path(flow)
+    return {
+        name: ({path: variables[path] for path in lag.paths}, level if lag.reads_input else None)
+        for name, lag in lags.items()
+    }
+
+
 class AbstractModel(Component):
     """A system of differential equations with named observables. Subclass it to add your own."""
 
@@ -86,10 +112,30 @@ class AbstractModel(Component):
         """Everything that can be recorded, by path. By default, the variables themselves."""
         return leaves_by_path(flow)
 
+    def as_input(self, inputs: Any) -> AbstractInput:
+        """Check what the user gave as inputs, and wrap bare functions and constants."""
+        return as_input(inputs)
+
+    def lags(self) -> dict[str, Lag]:
+        """The earlier moments that the model reads, by name. With any, its drive is `Recalled`."""
+        return {}
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether the model has a `diffusion`."""
+        return type(self).diffusion is not AbstractModel.diffusion
+
+    def diffusion(self) -> PyTree[Array]:
+        """The size of the independent white noise on each variable's derivative."""
+        return jax.tree.map(lambda x: jnp.zeros_like(x, float), self.initial_flow())
+
     def probe(self, drive: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         flow = jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow())
-        return flow, self.vector_field(flow, drive), self.observables(flow, drive)
+        if lags := self.lags():
+            drive = Recalled(drive, instantly(lags, flow, drive))
+        extras = lags, self.diffusion()
+        return flow, self.vector_field(flow, drive), self.observables(flow, drive), extras
 
 
 class AbstractDampedModel(AbstractModel):

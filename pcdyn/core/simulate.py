@@ -10,7 +10,6 @@ from pcdyn.core import stepping
 from pcdyn.core.continuous import run as continuous
 from pcdyn.core.continuous.method import Method
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.inputs import as_input
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
 from pcdyn.core.paths import listed
 from pcdyn.core.result import Result
@@ -34,6 +33,8 @@ def simulate(
     atol: float | None = None,
     max_steps: int | None = None,
     mode: Literal["reverse", "forward"] = "reverse",
+    seed: Any = None,
+    history: int | None = None,
     reset_every: float | None = None,
     surrogate: float | None = None,
     engine: Literal["auto", "events", "masked"] = "auto",
@@ -43,7 +44,8 @@ def simulate(
     Args:
         model: A `Hierarchy`, a `Circuit`, or your own `AbstractModel`.
         inputs: An input, a function of time or a constant. A circuit takes a dictionary of them
-            by population name; a bare input goes to its first population.
+            by population name, and a hierarchy one by the names that its layers predict. A bare
+            input goes to the first population, or to a hierarchy's only input.
         until: The time at which to stop.
         duration: How long to run, in place of `until`.
         ts: The times at which to record. The run stops at the last, unless `until` is later.
@@ -63,6 +65,9 @@ def simulate(
         max_steps: Hierarchies: the most solver steps to allow.
         mode: "forward" lets `jax.jacfwd` and `jax.jvp` through a hierarchy. Circuits allow
             both kinds of derivative in either mode.
+        seed: Hierarchies with a temperature: picks the Brownian path. By default the state's, or 0.
+        history: Hierarchies with a delay: how many solver steps to remember. Outside `jit` and
+            `vmap`, this grows as needed.
         reset_every: Circuits: reset everything but the weights at each multiple of this time,
             so that one call runs many sequences.
         surrogate: Circuits: the width in mV of a surrogate derivative for the threshold. Without
@@ -91,7 +96,7 @@ def simulate(
         raise unknown("mode", mode, ("reverse", "forward"))
     state = None if state is None else as_state(state)
     times: dict[str, Any] = {"ts": ts, "until": until, "duration": duration, "every": every}
-    limits = {"rtol": rtol, "atol": atol, "max_steps": max_steps}
+    limits = {"rtol": rtol, "atol": atol, "max_steps": max_steps, "seed": seed, "history": history}
     spiking: dict[str, Any] = {"reset_every": reset_every, "surrogate": surrogate}
 
     if isinstance(model, AbstractSteppedModel):
@@ -101,7 +106,7 @@ def simulate(
     if isinstance(model, AbstractModel):
         _refuse("circuits", engine=None if engine == "auto" else engine, **spiking)
         method = Method.of(model, solver, stepsize_controller, adjoint, mode, dt=dt, **limits)
-        return continuous.integrate(model, as_input(inputs), method, state, record, **times)
+        return continuous.integrate(model, model.as_input(inputs), method, state, record, **times)
     raise InputError(
         f"Cannot simulate a {type(model).__name__}. Put layers in a Hierarchy, and neurons in a "
         "Circuit."

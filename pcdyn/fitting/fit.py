@@ -25,7 +25,7 @@ from pcdyn.predictive.learning import probe_optimizer
 Observed = Mapping[str, Any]
 Optimiser = Callable[[Coordinates], Optimum]
 _OPTIONS = ["state", "dt", "solver", "stepsize_controller", "rtol", "atol", "max_steps"]
-_OPTIONS += ["reset_every", "surrogate", "engine"]
+_OPTIONS += ["seed", "history", "reset_every", "surrogate", "engine"]
 
 
 def fit(
@@ -126,7 +126,8 @@ def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser
 def _explicitly_first(problem: Problem, steps: Any, space: Coordinates) -> Optimum:
     """Implicit steps take as long to compile as all the rest, so they wait until needed."""
     chosen = map(problem.options.get, ("dt", "solver", "stepsize_controller", "max_steps"))
-    if isinstance(problem.model, AbstractModel) and all(x is None for x in chosen):
+    is_smooth = isinstance(problem.model, AbstractModel) and not problem.model.is_stochastic
+    if is_smooth and all(x is None for x in chosen):
         stops = [x for stack in problem.stacks for x in jax.tree.leaves((stack.ts, stack.inputs))]
         budget = np.asarray(10_000 + 20 * sum(x[0].size for x in stops if eqx.is_array(x)))
         options = problem.options | {"solver": diffrax.Tsit5(), "max_steps": budget}
@@ -179,7 +180,8 @@ def _check_start(posed: Posed, optimum: Optimum) -> None:
             problem.run(posed.coordinates.start[one.places], one)
         raise SimulationError(
             "The loss or its gradient is not finite at the starting values. "
-            "Check the loss and the size of the data, or start elsewhere."
+            "Check the loss and the size of the data, or start elsewhere. Long delays may need "
+            "history=4096 or more."
         )
     if status == Status.NO_GRADIENT:
         remedy = "Free other parameters, or observe something that they affect."

@@ -11,10 +11,10 @@ import numpy as np
 
 from pcdyn.core.arrays import Unit, as_numbers
 from pcdyn.core.compiling import stamp
+from pcdyn.core.continuous.run import span
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
-from pcdyn.core.inputs import as_input
-from pcdyn.core.model import AbstractSteppedModel, State
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
 from pcdyn.core.parameters import domains, parameters
 from pcdyn.core.paths import listed, select
 from pcdyn.core.simulate import probe
@@ -67,7 +67,9 @@ def as_conditions(model: Any, inputs: Any, ts: Any, observed: Any) -> list[Condi
     if isinstance(model, AbstractSteppedModel):
         inputs, ts = map(model.as_inputs, inputs), [_series(row, "ts", "ms") for row in ts]
     else:
-        inputs, ts = map(as_input, inputs), [_series(row, "ts").astype(float) for row in ts]
+        if not isinstance(model, AbstractModel):
+            raise InputError(f"Cannot fit a {type(model).__name__}. Give a Hierarchy or a Circuit.")
+        inputs, ts = map(model.as_input, inputs), [_series(row, "ts").astype(float) for row in ts]
     if any(row.ndim > 1 or not row.size for row in ts):
         raise InputError("ts must be a list of times, or one list for each condition.")
     return list(map(Condition, inputs, ts, map(_signals, observed)))
@@ -98,6 +100,11 @@ def pose(
     is_circuit = isinstance(model, AbstractSteppedModel)
     if is_circuit and isinstance(state := options.get("state"), State) and state.dt is not None:
         options = options | {"state": dataclasses.replace(state, clock=int(state.clock))}
+    if not is_circuit:  # Inside the fit, times are traced.
+        spans = (span(options.get("state"), None, None, one.ts) for one in conditions)
+        conditions = [
+            x._replace(inputs=x.inputs.over(*y)) for x, y in zip(conditions, spans, strict=True)
+        ]
     coordinates, places = _laid_out(model, conditions, free)
     groups: dict[Any, list[int]] = {}
     for number, (inputs, ts, observed) in enumerate(conditions):

@@ -19,6 +19,8 @@ from pcdyn.core.parameters import as_floats
 from pcdyn.io.reading import shorten
 from pcdyn.io.vocabulary import OURS, name_of
 from pcdyn.io.wiring import build_wiring, check_projection, wiring_fields
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.wiring import Wiring
 
@@ -139,12 +141,16 @@ def _instance(kind: Any, fields: dict[str, Any]) -> Any:
     if kind is eqx.nn.WeightNorm:
         gain = fields.pop("g")
         return eqx.tree_at(lambda layer: layer.g, kind(**fields), gain)
+    if kind is Hierarchy:
+        rates = {path: x.rate for path, x in fields.get("adaptation", {}).items()}
+        return Hierarchy(**fields["parts"]).adapting(rates)
     if kind in OURS.values() or kind is eqx.nn.Shared:  # These take their fields, and check them.
-        return kind(**fields.get("parts", fields))
+        return kind(**fields["parts"] if kind is Circuit else fields)
     if issubclass(kind, tuple):
         return kind(**fields)  # pyright: ignore[reportCallIssue]
     # Other constructors take other arguments, such as a random key, so they are not called.
     declared = {field.name: field.default for field in dataclasses.fields(kind)}
+    declared |= {"adaptation": {}} if issubclass(kind, Hierarchy) else {}
     values = declared | fields
     if wrong := [k for k, x in values.items() if k not in declared or x is dataclasses.MISSING]:
         raise InputError(

@@ -14,12 +14,16 @@ import jax.numpy as jnp
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.events import Poisson
-from pcdyn.core.inputs import Sampled, Step
+from pcdyn.core.inputs import Combined, Constant
 from pcdyn.core.model import State
+from pcdyn.core.noise import Noise
+from pcdyn.core.steps import Sampled, Step
+from pcdyn.predictive.adaptation import Adaptation
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive, Massless, Motion
 from pcdyn.predictive.networks import Dense
 from pcdyn.predictive.predictions import Gain
+from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import LIF, Izhikevich, SpikeSource
@@ -28,15 +32,21 @@ from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.wiring import Wiring
 
 OURS: dict[str, type] = {
+    "pcdyn.Adaptation": Adaptation,
+    "pcdyn.Cauchy": Cauchy,
     "pcdyn.Circuit": Circuit,
+    "pcdyn.Combined": Combined,
+    "pcdyn.Constant": Constant,
     "pcdyn.Dense": Dense,
     "pcdyn.Gain": Gain,
+    "pcdyn.Gaussian": Gaussian,
     "pcdyn.Hierarchy": Hierarchy,
     "pcdyn.Izhikevich": Izhikevich,
     "pcdyn.LIF": LIF,
     "pcdyn.Massive": Massive,
     "pcdyn.Massless": Massless,
     "pcdyn.Motion": Motion,
+    "pcdyn.Noise": Noise,
     "pcdyn.PCL": PCL,
     "pcdyn.Poisson": Poisson,
     "pcdyn.STDP": STDP,

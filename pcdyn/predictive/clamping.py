@@ -1,6 +1,5 @@
 """A hierarchy whose ends are held at data: the problem that relaxation solves for each sample."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,35 +8,23 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from pcdyn.core.arrays import as_numbers
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.predictive import wiring
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer, Motion
+from pcdyn.predictive.priors import Gaussian
+from pcdyn.predictive.stand_ins import Held
 
 States = dict[str, Array]
 Scalar = Float[Array, ""]
 
 
 class Clamps(NamedTuple):
-    """The data of one sample, or of a batch along a first axis. An end that is None is free."""
+    """The data of one sample, or of a batch along a first axis, by name. All else is free."""
 
-    bottom: Any
-    top: Any
-    known: Any
+    bottom: dict[str, Any]
+    top: dict[str, Any]
+    known: dict[str, Any]
     start: dict[str, Any]
-
-
-class _Held(eqx.Module):
-    """A clamped layer. What it predicts cannot change, so that is computed once."""
-
-    layer: AbstractLayer
-    predicted: Array
-
-    def prediction(self, state: Array) -> Array:
-        return self.predicted
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "layer"), name)
 
 
 class Clamped(eqx.Module):
@@ -47,42 +34,55 @@ class Clamped(eqx.Module):
     clamps: Clamps
 
     def __init__(self, model: Hierarchy, clamps: Clamps) -> None:
-        if clamps.top is not None:
-            *_, (name, top) = model.parts.items()
-            held = _Held(top, top.prediction(clamps.top))
-            model = eqx.tree_at(lambda x: x.parts, model, model.parts | {name: held})
-        self.model, self.clamps = model, clamps
+        layers = model.parts
+        held = {n: Held(layers[n], layers[n].predictions(x)) for n, x in clamps.top.items()}
+        self.model, self.clamps = model.with_layers(held), clamps
 
     @property
     def free(self) -> dict[str, AbstractLayer]:
         """The layers that move, from the bottom up."""
-        return {n: layer for n, layer in self.model.parts.items() if not isinstance(layer, _Held)}
+        return {n: layer for n, layer in self.model.parts.items() if n not in self.clamps.top}
+
+    def predictors(self, level: str) -> list[tuple[str, int]]:
+        """The layers that predict a level, each with the number of that prediction."""
+        return [(n, below.index(level)) for n, below in self.model.below.items() if level in below]
 
     def feedforward(self, given: States) -> States:
-        """States that each equal the prediction from above, unless given. A free top is zero."""
-        states: States = {}
-        layers = list(self.model.parts.items())[::-1]
-        for (name, layer), above in zip(layers, [None, *layers], strict=False):
-            if name in given:
-                states[name] = given[name]
-            elif name in self.free:
-                expected = above and above[1].prediction(self._with_top(states)[above[0]])
-                states[name] = jnp.zeros(layer.size) if expected is None else expected
-        return states
+        """Unless given, states at the predictions from above, or else at the prior's mean or 0."""
+        states = self.clamps.top | given
+        for name, layer in reversed(self.free.items()):
+            if name not in states:
+                mean = layer.prior.mean if isinstance(layer.prior, Gaussian) else 0
+                expected = self._expected(name, states)
+                states[name] = jnp.zeros(layer.size) + mean if expected is None else expected
+        return {name: states[name] for name in self.free}
 
-    def whole(self, states: States) -> tuple[States, Array]:
-        """The states of all layers, and the level at the bottom."""
-        states = self._with_top(states)
-        bottom, known = self.clamps.bottom, self.clamps.known
-        if bottom is not None and known is None:
-            return states, bottom
-        # A free value at the bottom feels one force, towards its prediction, so it rests there.
-        name, layer = next(iter(self.model.parts.items()))
-        expected = layer.prediction(states[name])
-        return states, expected if bottom is None else jnp.where(known, bottom, expected)
+    def whole(self, states: States) -> tuple[States, Any]:
+        """The states of all layers, and the levels at the bottom."""
+        states, levels = self.clamps.top | states, {}
+        for name in wiring.input_names(self.model.parts):
+            data, known = self.clamps.bottom.get(name), self.clamps.known.get(name)
+            if data is not None and known is None:
+                levels[name] = data
+                continue
+            # A free value at the bottom is pulled only towards its predictions, so it rests there.
+            expected = self._expected(name, states)
+            levels[name] = expected if data is None else jnp.where(known, data, expected)  # pyright: ignore
+        return states, next(iter(levels.values())) if wiring.is_bare(self.model.parts) else levels
 
-    def _with_top(self, states: States) -> dict[str, Any]:
-        return dict.fromkeys(self.model.parts, self.clamps.top) | states
+    def _expected(self, level: str, states: States) -> Array | None:
+        """The precision-weighted mean of what the layers among `states` predict of a level."""
+        means, weights = [], []
+        for name, index in self.predictors(level):
+            if name in states:
+                layer = self.model.parts[name]
+                is_logits = level not in self.model.parts and getattr(layer, "is_logits", False)
+                made = layer.predictions(states[name])[index]
+                means.append(jax.nn.softmax(made) if is_logits else made)
+                weights.append(layer.sigma**-2)
+        if len(means) < 2:
+            return means[0] if means else None
+        return sum(map(jnp.multiply, means, weights)) / sum(weights)  # pyright: ignore[reportReturnType]
 
     def free_energy(self, states: States) -> Scalar:
         """F."""
@@ -104,12 +104,17 @@ class Clamped(eqx.Module):
         return {name: layer.pull(states[name], forces[name]) for name, layer in self.free.items()}
 
     def yields(self, pulls: States) -> States:
-        """How far each unit would move, against the precisions of its two errors."""
-        own = [layer.sigma**-2 for layer in self.model.parts.values()]
-        return {
-            name: pulls[name] / (jnp.mean(below) + above)
-            for name, below, above in zip(self.free, own, [*own[1:], 0.0], strict=False)
-        }
+        """How far each unit would move, against the precisions of the errors that it is in."""
+        layers, below = self.model.parts, self.model.below
+        stiffness = {n: len(below[n]) * jnp.mean(x.sigma**-2) for n, x in self.free.items()}
+        for name, layer in layers.items():
+            if name in stiffness and layer.prior is not None:
+                stiffness[name] += prior_curvature(layer, jnp.ones(layer.size)) / np.prod(
+                    layer.size
+                )
+            for level in stiffness.keys() & below[name]:
+                stiffness[level] += layer.sigma**-2
+        return {name: pulls[name] / jnp.where(x > 0, x, 1) for name, x in stiffness.items()}
 
     def strain(self, states: States, forces: States | None = None) -> Scalar:
         """How far the states are from rest."""
@@ -118,6 +123,13 @@ class Clamped(eqx.Module):
     def rounding(self, states: States) -> Scalar:
         """The strain that rounding errors alone can give near `states`."""
         return 3 * precision().eps * length((states, self.whole(states)[1]))
+
+
+def prior_curvature(layer: AbstractLayer, direction: Array, state: Array | None = None) -> Scalar:
+    """A prior's curvature along a direction, at a state or at 0, if that is above 0."""
+    state = jnp.zeros_like(direction) if state is None else state
+    change = jax.jvp(jax.grad(layer.prior_energy), (state,), (direction,))[1]
+    return jnp.maximum(jnp.nan_to_num(dot(direction, change), posinf=0), 0)
 
 
 def precision() -> Any:
@@ -134,75 +146,3 @@ def length(tree: Any) -> Scalar:
     """The Euclidean length of a pytree, as a measurement that takes no part in derivatives."""
     tree = jax.lax.stop_gradient(tree)
     return jnp.sqrt(dot(tree, tree))
-
-
-def as_batch(model: Any, bottom: Any, top: Any, known: Any, start: Any) -> tuple[Clamps, bool]:
-    """Check data against a model, and give every array the same batch axis.
-
-    Also returns whether any had a batch axis. If none had, the batch is one sample.
-    """
-    if not isinstance(model, Hierarchy):
-        raise InputError(f"Expected a Hierarchy, not a {type(model).__name__}.")
-    if type(model).vector_field is not Hierarchy.vector_field:
-        raise InputError(
-            f"{type(model).__name__} has a vector_field of its own, which cannot be clamped. "
-            "Put the change in its free_energy, or in a layer's vector_field."
-        )
-    if bottom is None and top is None:
-        raise InputError("Clamp at least one end, with bottom=... or top=....")
-    if bottom is None and known is not None:
-        raise InputError("known=... marks which values of bottom=... to clamp. Give both.")
-    if not isinstance(start, Mapping | None):
-        raise InputError("start must map layer names to states, as an earlier result's .states.")
-    start = start or {}
-    names, layers = list(model.parts), list(model.parts.values())
-    for name in start:
-        if name not in names:
-            raise unknown("layer", name, names)
-    free = names if top is None else names[:-1]
-    below = None if bottom is None else layers[0].prediction_shape()
-    given = {"bottom": (bottom, below), "top": (top, layers[-1].size), "known": (known, below)}
-    starts = {f"start[{name!r}]": name for name in free if name in start}
-    given |= {label: (start[name], model.parts[name].size) for label, name in starts.items()}
-
-    arrays, counts = {}, {}
-    for label, (value, shape) in given.items():
-        if value is not None:
-            arrays[label] = array = _as_array(label, value, shape)
-            if array.ndim > len(shape):
-                counts[label] = len(array)
-    if len(set(counts.values())) > 1 or 0 in counts.values():
-        found = ", ".join(f"{label} has {count}" for label, count in counts.items())
-        raise InputError(f"Give equally many samples of each kind, and at least one: {found}.")
-    count = next(iter(counts.values()), 1)
-    for label in arrays.keys() - counts.keys():
-        array = arrays[label]
-        arrays[label] = array.__array_namespace__().broadcast_to(array, (count, *array.shape))
-    states = {name: arrays[label] for label, name in starts.items()}
-    ends = (arrays.get(label) for label in ("bottom", "top", "known"))
-    return Clamps(*ends, start=states), bool(counts)
-
-
-def _as_array(label: str, value: Any, shape: tuple[int, ...]) -> Any:
-    array = as_numbers(value, label, gaps=label == "bottom")
-    if label == "known" and array.dtype != bool:
-        raise InputError(f"known must hold True and False, not {array.dtype}.")
-    if shape not in (array.shape, array.shape[1:]):
-        raise InputError(
-            f"{label} has shape {array.shape}, but the model needs {shape} for one sample, "
-            "or a batch of those along a first axis."
-        )
-    return array
-
-
-def as_floating(clamps: Clamps) -> Clamps:
-    """The same data in JAX's default float type."""
-    floating = jax.tree.map(lambda x: jnp.asarray(x, float), clamps._replace(known=None))
-    return floating._replace(known=clamps.known)
-
-
-def is_finite(clamps: Clamps) -> Array:
-    """Whether every value that is used is finite. An unknown one may be NaN."""
-    if clamps.known is not None:
-        clamps = clamps._replace(bottom=jnp.where(clamps.known, clamps.bottom, 0), known=None)
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(clamps)]).all()

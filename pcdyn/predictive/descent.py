@@ -4,14 +4,14 @@
 want the force (`probe`), and `advance` with it. `sweep` moves one layer after another.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pcdyn.predictive.clamping import Clamped, Scalar, States, dot
-from pcdyn.predictive.layers import Motion
+from pcdyn.predictive.clamping import Clamped, Scalar, States, dot, prior_curvature
+from pcdyn.predictive.layers import AbstractLayer, Motion
 
 # Stretching a step by more than 2 would amplify errors in the interpolated force. Such a step is
 # probed again instead, at up to 10 times its length.
@@ -121,19 +121,33 @@ def _among_neighbours(
     problem: Clamped, name: str, states: States, feedforward: bool
 ) -> tuple[Array, Scalar]:
     """A layer's force, and Gauss and Newton's curvature along it, from its own terms of F."""
-    model, names = problem.model, list(problem.model.parts)
-    terms = names[names.index(name) :][:2]
+    layers, layer = problem.model.parts, problem.model.parts[name]
+    own = [(name, index) for index in range(len(problem.model.below[name]))]
+    above = [term for term in problem.predictors(name) if term not in own]
 
-    def compared(state: Array) -> list[tuple[Array, Array]]:
-        whole = problem.whole(states | {name: state})
-        return [model.compared(term, *whole) for term in terms]
+    is_chain = all(x.below is None for x in layers.values())
 
-    def energy(pairs: list[tuple[Array, Array]]) -> Any:
-        return sum(model.parts[n].energy(*pair) for n, pair in zip(terms, pairs, strict=False))
+    def compared(state: Array, terms: list[tuple[str, int]]) -> list[tuple[Array, Array]]:
+        whole, bottom = problem.whole(states | {name: state})
+        levels = problem.model.levels(whole, bottom)
+        return [(levels[n][index], layers[n].predictions(whole[n])[index]) for n, index in terms]
 
-    # After a feedforward start, the error above a layer is zero until that layer moves.
-    force = -jax.grad(lambda u: energy(compared(u)[: 1 if feedforward else 2]))(states[name])
-    return force, 2 * energy(jax.jvp(compared, (states[name],), (force,))[1])
+    def energy(state: Array) -> Scalar:
+        # After a feedforward start, the error above a layer of a chain is zero until it moves.
+        terms = own if feedforward and is_chain else own + above
+        pairs = zip(terms, compared(state, terms), strict=True)
+        return sum((layers[n].energy(*pair) for (n, _), pair in pairs), layer.prior_energy(state))
+
+    force = -jax.grad(energy)(states[name])
+    changes = jax.jvp(lambda state: compared(state, own + above), (states[name],), (force,))[1]
+    # A cross-entropy curves less than the squared error that stands in for it here.
+    squared = [
+        AbstractLayer.energy(layers[n], *x) for (n, _), x in zip(own + above, changes, strict=True)
+    ]
+    curvature = 2 * sum(squared, jnp.zeros(()))
+    if layer.prior is not None:
+        curvature += jnp.maximum(*(prior_curvature(layer, force, u) for u in (None, states[name])))
+    return force, curvature
 
 
 def _in_whole_model(problem: Clamped, name: str, states: States) -> tuple[Array, Scalar]:

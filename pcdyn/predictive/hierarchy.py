@@ -1,42 +1,45 @@
-"""A stack of layers, each of which predicts the one below."""
+"""Layers that predict each other and their inputs, as a chain or as any graph."""
 
-import itertools
+import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.compiling import stamp
-from pcdyn.core.continuous.equilibrium import equilibrium, input_level
-from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
-from pcdyn.core.model import AbstractDampedModel, State
-from pcdyn.core.parameters import Domain, as_floats
-from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Units, fits
+from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.model import AbstractDampedModel, Lag, Recalled, State, as_state
+from pcdyn.core.parameters import parameters, replace
+from pcdyn.core.printing import brief
+from pcdyn.predictive import messages, wiring
+from pcdyn.predictive.adaptation import Adaptation, adaptations, having, log_scales
+from pcdyn.predictive.damping import as_ratio, critical_friction
+from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Units
 
-Flow = Mapping[str, Motion]
+Flow = Mapping[str, Any]
+"""Each layer's `Motion` by name, then any error neurons and adapting parameters by path."""
 States = Mapping[str, Units]
 
 
 class Hierarchy(AbstractDampedModel):
-    """Layers that move to lower one free energy, F = Σ |u_below − g(u)|² / (2σ²).
+    """Layers that move to lower one free energy, F = Σ |u_below − g(u)|² / (2σ²) + priors.
 
-    Name the layers from the bottom up. The first predicts the input.
+    Name the layers from the bottom up. Each predicts the one before it, and the first predicts the
+    input, unless its `below` says otherwise.
 
     Example:
         >>> model = Hierarchy(u1=Massive(mass=0.08), u2=Massive(mass=0.08, sigma=1.5))
     """
 
     parts: OrderedDict[str, AbstractLayer]
+    adaptation: dict[str, Adaptation]
 
     def __init__(self, **layers: AbstractLayer) -> None:
-        self.parts = OrderedDict(layers)
+        self.parts, self.adaptation = OrderedDict(layers), {}
 
     def check(self) -> None:
         if not self.parts:
@@ -46,94 +49,164 @@ class Hierarchy(AbstractDampedModel):
                 raise InputError(f"{name} must be a Massive or a Massless layer, not {layer!r}.")
             if not name.isidentifier():
                 raise InputError(f"Name layers with letters, digits and underscores, not {name!r}.")
-        for (lower, below), (name, layer) in itertools.pairwise(self.parts.items()):
-            if (predicted := layer.prediction_shape()) != below.size:
-                raise InputError(
-                    f"{name} predicts shape {predicted}, but {lower} below it has size "
-                    f"{below.size}. Give {name} a predict=... that maps one to the other."
-                )
+        wiring.input_shapes(self.parts)
 
-    def free_energy(self, states: States, drive: ArrayLike) -> Float[Array, ""]:
-        """F, given each layer's state by name and the input's value."""
-        terms = [
-            layer.energy(*self.compared(name, states, drive)) for name, layer in self.parts.items()
-        ]
+    @property
+    def below(self) -> dict[str, tuple[str, ...]]:
+        """For each layer, the layers and inputs that it predicts."""
+        return wiring.levels_below(self.parts)
+
+    def free_energy(self, states: States, drive: Any) -> Float[Array, ""]:
+        """F, given each layer's state by name, and the input's value or the inputs' by name."""
+        levels = self.levels(states, drive)
+        terms = [layer.term(states[name], levels[name]) for name, layer in self.parts.items()]
         return sum(terms[1:], terms[0])
 
-    def forces(self, states: States, drive: ArrayLike) -> dict[str, Units]:
+    def forces(self, states: States, drive: Any) -> dict[str, Units]:
         """−∂F/∂u for each layer."""
         return jax.grad(lambda u: -self.free_energy(u, drive))(dict(states))
 
-    def errors(self, states: States, drive: ArrayLike) -> dict[str, Array]:
-        """Each layer's precision-weighted error about the level below."""
-        return {n: layer.error(*self.compared(n, states, drive)) for n, layer in self.parts.items()}
+    def errors(self, states: States, drive: Any) -> dict[str, tuple[Array, ...]]:
+        """Each layer's precision-weighted errors about the levels below it."""
+        levels = self.levels(states, drive)
+        return {n: messages.errors(x, states[n], levels[n]) for n, x in self.parts.items()}
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether F and the motion are those of the built-in classes, whatever the predictions."""
-        owners = [type(self).free_energy, type(self).forces, type(self).vector_field]
-        owners += [x for part in self.parts.values() for x in (part.energy, part.vector_field)]
-        return all(method.__module__.startswith("pcdyn.") for method in owners)
+    def levels(self, states: States, drive: Any) -> dict[str, list[Array]]:
+        """For each layer, the values that it predicts."""
+        named = self._by_name(drive)
+        wiring.check_values(self.parts, named)
+        known = {**named, **states}
+        return {name: [known[level] for level in below] for name, below in self.below.items()}
 
     def initial_state(self) -> State:
         """The model at rest at 0, at time 0. Change it with `replace` to start elsewhere."""
         return State(self.initial_flow())
 
     def initial_flow(self) -> Flow:
-        return OrderedDict(
-            (name, layer.at_rest(jnp.zeros(layer.size))) for name, layer in self.parts.items()
-        )
+        flow: Any = OrderedDict((n, x.at_rest(jnp.zeros(x.size))) for n, x in self.parts.items())
+        for name, below in self.below.items():
+            flow |= messages.error_neurons(name, self.parts[name], below)
+        values = parameters(self.parts) if self.adaptation else {}
+        return flow | {path: values[path] for path in sorted(self.adaptation)}
 
-    def vector_field(self, flow: Flow, drive: ArrayLike) -> Flow:
-        forces = self.forces(_states(flow), drive)
-        return OrderedDict(
-            (name, layer.vector_field(flow[name], forces[name]))
-            for name, layer in self.parts.items()
-        )
+    def vector_field(self, flow: Flow, drive: Any) -> Flow:
+        _, now, relayed, slopes = self._moment(flow, drive)
+        forces = relayed.forces(states := self._states(flow), now)
+        slopes |= {n: layer.vector_field(flow[n], forces[n]) for n, layer in self.parts.items()}
+        if self.adaptation:
+            values = {path: flow[path] for path in self.adaptation}
+            pulls = jax.grad(lambda x: -having(self, x)._whole_energy(states, now))(values)
+            slopes |= {path: x.rate * pulls[path] for path, x in self.adaptation.items()}
+        return OrderedDict((key, slopes[key]) for key in flow)
 
-    def observables(self, flow: Flow, drive: ArrayLike) -> dict[str, Array]:
-        """The input, the two energies, and each layer's state, velocity, error and force."""
-        states = _states(flow)
-        forces, errors = self.forces(states, drive), self.errors(states, drive)
-        seen = {"input": jnp.asarray(drive)}
-        for name, layer in self.parts.items():
+    def observables(self, flow: Flow, drive: Any) -> dict[str, Array]:
+        """The inputs, two energies, each layer's motion, errors and force, and all that adapts."""
+        (model, now, relayed, _), states = self._moment(flow, drive), self._states(flow)
+        forces, errors = relayed.forces(states, now), model.errors(states, now)
+        named = self._by_name(now)
+        seen = {f"input.{name}": x for name, x in named.items()}
+        seen = {"input": next(iter(named.values()))} if wiring.is_bare(self.parts) else seen
+        for name, below in self.below.items():
+            sent = getattr(relayed.parts[name], "sent", errors[name])
             seen[f"{name}.state"] = states[name]
-            seen[f"{name}.velocity"] = layer.vector_field(flow[name], forces[name]).state
-            seen[f"{name}.error"] = errors[name]
+            seen[f"{name}.velocity"] = self.parts[name].vector_field(flow[name], forces[name]).state
+            seen |= zip(messages.error_paths(name, below), sent, strict=True)
             seen[f"{name}.force"] = forces[name]
         kinetic = sum(layer.kinetic_energy(flow[name]) for name, layer in self.parts.items())
-        seen["free_energy"] = self.free_energy(states, drive)
+        seen["free_energy"] = model._whole_energy(states, now)
         seen["total_energy"] = seen["free_energy"] + kinetic
-        return seen
+        return seen | {path: x for path, x in flow.items() if path not in self.parts}
+
+    def as_input(self, inputs: Any) -> AbstractInput:
+        return wiring.as_inputs(self.parts, inputs)
+
+    def lags(self) -> dict[str, Lag]:
+        found, adapting = {}, sorted(self.adaptation)
+        for name, below in self.below.items():
+            found |= messages.lags(name, self.parts[name], below, self.parts, adapting)
+        return found
+
+    @property
+    def is_stochastic(self) -> bool:
+        return any(layer.temperature is not None for layer in self.parts.values())
+
+    def diffusion(self) -> Flow:
+        return self._each(super().diffusion(), lambda layer, _: layer.diffusion())
 
     def positions(self) -> Flow:
-        return self._each(lambda _, x: x._replace(state=x.state + (x.velocity is not None)))
+        zeros = super().diffusion()
+        return self._each(zeros, lambda _, x: x._replace(state=x.state + (x.velocity is not None)))
 
     def coasting(self, flow: Flow) -> Flow:
-        return self._without_force(flow, lambda layer, *point: layer.vector_field(*point))
+        decayed = OrderedDict(
+            (key, x if key in self.parts else -x * self._decay(key)) for key, x in flow.items()
+        )
+        return self._each(decayed, lambda layer, x: _without_force(layer, layer.vector_field, x))
 
     def coast(self, flow: Flow, dt: Float[Array, ""]) -> Flow:
-        return self._without_force(flow, lambda layer, *point: layer.step(*point, dt))
+        decayed = OrderedDict(
+            (key, x if key in self.parts else x / (1 + dt * self._decay(key)))
+            for key, x in flow.items()
+        )
+        return self._each(
+            decayed, lambda layer, x: _without_force(layer, lambda *at: layer.step(*at, dt), x)
+        )
 
     def fastest_decay(self) -> Float[Array, ""]:
-        slopes = self.coasting(
-            self._each(lambda _, x: jax.tree.map(jnp.ones_like, x)._replace(state=x.state))
-        )
-        return jnp.array(
-            [0.0, *(-x.velocity.min() for x in slopes.values() if x.velocity is not None)]
-        ).max()
+        moving = jax.tree.map(lambda x: 1 - x, self.positions())
+        return jnp.array([-x.min() for x in jax.tree.leaves(self.coasting(moving))]).max()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether F and the motion are those of the built-in classes, whatever the predictions."""
+        owners = [type(self).free_energy, type(self).forces, type(self).vector_field]
+        for layer in self.parts.values():
+            kind = type(getattr(layer, "original", layer))
+            owners += [kind.term, kind.energy, kind.vector_field]
+        return all(method.__module__.startswith("pcdyn.") for method in owners)
+
+    def adapting(self, rates: Mapping[str, Any]) -> Self:
+        """A copy in which some parameters descend F during a run: θ̇ = −rate ∂F/∂θ.
+
+        They become variables, which can be recorded by path. F gains log σ for a σ that adapts.
+        Each rate is a parameter, with the path "adaptation.PATH.rate".
+
+        Args:
+            rates: By pattern, such as ``{"u1.predict.*": 0.01, "*.sigma": 0.001}``. They replace
+                any earlier ones, so ``{}`` stops all adaptation.
+        """
+        return eqx.tree_at(lambda model: model.adaptation, self, adaptations(self.parts, rates))
+
+    def learned(self, state: State) -> Self:
+        """A copy with the values that adapted in the run that gave `state`."""
+        known, variables = parameters(self.parts), as_state(state).variables()
+        if not (values := {path: x for path, x in variables.items() if path in known}):
+            raise InputError("Nothing adapted in that run. Simulate model.adapting({...}).")
+        return replace(self, values)
 
     def massless(self) -> Self:
         """The twin of this model that keeps its friction and has no mass."""
         layers = self.parts.copy()
         for name, layer in self.parts.items():
             if type(layer) is Massive:
-                layers[name] = Massless(layer.friction, layer.sigma, layer.size, layer.predict)
+                kept = (field.name for field in dataclasses.fields(Massless))
+                layers[name] = Massless(**{field: getattr(layer, field) for field in kept})
             elif layer.at_rest(jnp.zeros(layer.size)).velocity is not None:
-                raise InputError(
-                    f"{name} is a {type(layer).__name__}, whose twin is not known. Build it."
-                )
-        return eqx.tree_at(lambda model: model.parts, self, layers)
+                raise InputError(f"{name} is a {type(layer).__name__}, whose twin is not known.")
+        return self.with_layers(layers)
+
+    def instantaneous(self) -> Self:
+        """The twin with the same F, and no delays, error neurons, temperature or adaptation."""
+        timed = lambda x: (x.delay, x.error_time, x.temperature)  # noqa: E731
+        layers = {
+            name: eqx.tree_at(timed, layer, (None,) * 3, is_leaf=lambda x: x is None)
+            for name, layer in self.parts.items()
+        }
+        return self.with_layers(layers).adapting({})
+
+    def with_layers(self, layers: Mapping[str, Any]) -> Self:
+        """A copy with some layers replaced. Nothing is checked."""
+        return eqx.tree_at(lambda model: model.parts, self, self.parts | layers) if layers else self
 
     def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Units]:
         """The local ζ = γ / (2 √(m k)) of each massive layer's units, where k = ∂²F/∂u².
@@ -144,12 +217,10 @@ class Hierarchy(AbstractDampedModel):
             inputs: The constant input at whose equilibrium k is taken.
             state: Take k at this state instead. `inputs` may then vary in time.
         """
-        critical, diagnosis = _critical_friction(
-            self, level := input_level(inputs, state), state, stamp(type(self).probe, self, level)
-        )
+        critical = critical_friction(self, inputs, state)
         return {
             name: self.parts[name].friction / jnp.where(self.parts[name].friction > 0, friction, 1)
-            for name, friction in diagnosis.enforce(critical).items()
+            for name, friction in critical.items()
         }
 
     def with_damping(
@@ -166,106 +237,69 @@ class Hierarchy(AbstractDampedModel):
             inputs: As for `damping_ratios`.
             state: As for `damping_ratios`.
         """
-        critical, diagnosis = _critical_friction(
-            self, level := input_level(inputs, state), state, stamp(type(self).probe, self, level)
-        )
+        critical = critical_friction(self, inputs, state)
         if not critical:
             raise InputError("Only a Massive layer has a damping ratio, and this model has none.")
-        critical = diagnosis.enforce(critical)
         layers = self.parts.copy()
         for name, ratio in (
             zeta if isinstance(zeta, Mapping) else dict.fromkeys(critical, zeta)
         ).items():
             if name not in critical:
                 raise unknown("massive layer", name, critical)
-            friction = _as_ratio(ratio, layers[name].size) * critical[name]
+            friction = as_ratio(ratio, layers[name].size) * critical[name]
             layers[name] = eqx.tree_at(lambda layer: layer.friction, layers[name], friction)
-        return eqx.tree_at(lambda model: model.parts, self, layers)
+        return self.with_layers(layers)
 
     def __repr__(self) -> str:
         layers = "".join(f"    {name}={layer!r},\n" for name, layer in self.parts.items())
-        return f"Hierarchy(\n{layers})"
+        rates = ", ".join(f"{path!r}: {brief(x.rate)}" for path, x in self.adaptation.items())
+        return f"Hierarchy(\n{layers})" + f".adapting({{{rates}}})" * bool(rates)
 
-    def _each(self, change: Callable[[AbstractLayer, Motion], Motion]) -> Flow:
-        return OrderedDict((n, change(self.parts[n], x)) for n, x in self.initial_flow().items())
-
-    def _without_force(self, flow: Flow, move: Callable[..., Motion]) -> Flow:
-        """``move(layer, motion, force)`` for no force, linearised about rest."""
-
-        def moved(flow: Flow) -> Flow:
-            parts = self.parts.items()
-            return OrderedDict(
-                (n, move(layer, flow[n], jnp.zeros(layer.size))) for n, layer in parts
-            )
-
-        return jax.jvp(moved, (self.initial_flow(),), (flow,))[1]
-
-    def compared(self, name: str, states: States, drive: ArrayLike) -> tuple[Array, Array]:
-        """The level below a layer, and the layer's prediction of it."""
-        prediction = self.parts[name].prediction(states[name])
-        names = list(self.parts)
-        if level := names.index(name):
-            return states[names[level - 1]], prediction
-        if not fits(jnp.shape(drive), prediction.shape):
-            raise InputError(
-                f"The input has shape {jnp.shape(drive)}, but {name} predicts {prediction.shape}. "
-                "Give an input of that shape or one number, or change the layer's size."
-            )
-        return jnp.asarray(drive), prediction
-
-
-@eqx.filter_jit
-def _critical_friction(
-    model: Hierarchy, level: Array, state: State | None, code: Hashable
-) -> tuple[OrderedDict[str, Units], Diagnosis]:
-    """2 √(m k) for each massive layer."""
-    flow, faults, critical = starting_flow(model, state), [], OrderedDict()
-    # With elementwise predictions F is quadratic, so k is the same everywhere.
-    is_linear = model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
-    if state is None and not is_linear:
-        flow, unsettled = equilibrium(model, flow, level)
-        faults.append(unsettled)
-    for name, layer in model.parts.items():
-        if isinstance(layer, Massive):
-
-            def restoring(u: Units, name: str = name, layer: Massive = layer) -> Units:
-                slopes: Any = model.vector_field(
-                    OrderedDict(flow, **{name: layer.at_rest(u)}), level
+    def _moment(self, flow: Flow, drive: Any) -> tuple[Self, Any, Self, dict[str, Any]]:
+        """The adapted model, the input, the model with its errors in transit, and their slopes."""
+        now, past = drive if isinstance(drive, Recalled) else (drive, {})
+        model = having(self, {path: flow[path] for path in self.adaptation})
+        levels, relayed, slopes = self.levels(self._states(flow), now), {}, {}
+        for name, below in self.below.items():
+            layer, earlier = model.parts[name], None
+            if f"{name}.twice" in past:
+                values, level = past[f"{name}.once"]
+                named = {} if level is None else self._by_name(level)
+                then = [named[x] if x in named else values[f"{x}.state"] for x in below]
+                earlier = having(layer, values, f"{name}."), then
+            if layer.error_time is not None or earlier is not None:
+                relayed[name], own = messages.relayed(
+                    name, layer, below, flow, levels[name], past, earlier
                 )
-                return -layer.mass * slopes[name].velocity
+                slopes |= own
+        return model, now, model.with_layers(relayed), slopes
 
-            k = curvature(
-                restoring, flow[name].state, not (model.is_plain and layer.is_elementwise)
-            )
-            critical[name] = 2 * jnp.sqrt(layer.mass * k)
-            cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
-            faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))
-    return critical, diagnose(faults)
+    def _whole_energy(self, states: States, drive: Any) -> Float[Array, ""]:
+        return self.free_energy(states, drive) + log_scales(self.parts, self.adaptation)
 
+    def _states(self, flow: Flow) -> dict[str, Units]:
+        return {name: flow[name].state for name in self.parts}
 
-def curvature(restoring: Callable[[Units], Units], state: Units, coupled: bool) -> Units:
-    """k = ∂²F/∂u² for each unit of a layer, without forming the Hessian.
+    def _by_name(self, drive: Any) -> dict[str, Array]:
+        named = (
+            drive
+            if isinstance(drive, Mapping)
+            else dict.fromkeys(wiring.input_names(self.parts), drive)
+        )
+        return {name: jnp.asarray(x) for name, x in named.items()}
 
-    One product with it serves all units, unless they are `coupled` by what they predict.
-    """
-    _, multiply = jax.linearize(restoring, state)
-    if not coupled:
-        return multiply(jnp.ones_like(state))
+    def _each(self, flow: Flow, change: Callable[[AbstractLayer, Motion], Motion]) -> Flow:
+        return OrderedDict(
+            (key, change(self.parts[key], x) if key in self.parts else x) for key, x in flow.items()
+        )
 
-    def along(unit: Array) -> Array:
-        return multiply(jax.nn.one_hot(unit, state.size).reshape(state.shape)).ravel()[unit]
-
-    return jax.lax.map(along, jnp.arange(state.size), batch_size=64).reshape(state.shape)
-
-
-def _as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:
-    ratio = as_floats(zeta)
-    if ratio is None or not fits(ratio.shape, size):
-        raise InputError(f"Give one damping ratio, or one per unit of shape {size}, not {zeta!r}.")
-    if not is_traced(ratio) and not Domain(0).contains(np.asarray(ratio)).all():
-        raise InputError(f"A damping ratio must be {Domain(0)}, but got {zeta}.")
-    return ratio
+    def _decay(self, path: str) -> Any:
+        """The rate at which a variable that is no layer's motion decays by itself."""
+        time = None if path in self.adaptation else self.parts[path.partition(".")[0]].error_time
+        return 0 if time is None else 1 / time
 
 
-def _states(flow: Flow) -> dict[str, Units]:
-    return {name: motion.state for name, motion in flow.items()}
+def _without_force(layer: AbstractLayer, move: Callable[..., Motion], motion: Motion) -> Motion:
+    """``move(motion, force)`` for no force, linearised about rest."""
+    zero = jnp.zeros(layer.size)
+    return jax.jvp(lambda x: move(x, zero), (layer.at_rest(zero),), (motion,))[1]

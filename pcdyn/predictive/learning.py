@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -12,24 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
-from pcdyn.predictive.clamping import (
-    Clamped,
-    Clamps,
-    Scalar,
-    as_batch,
-    as_floating,
-    is_finite,
-    length,
-)
+from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
+from pcdyn.predictive.clamping import Clamped, Clamps, Scalar, length
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
-from pcdyn.predictive.relaxation import data_fault
+from pcdyn.predictive.relaxation import Data, data_fault
 
 Weights = dict[str, PyTree]
 
@@ -58,15 +51,16 @@ class Learned(NamedTuple):
 
 def learn(
     model: Hierarchy,
-    bottom: ArrayLike,
-    top: ArrayLike | None = None,
+    bottom: Data,
+    top: Data | None = None,
     *,
     optimizer: optax.GradientTransformation,
     epochs: int = 1,
     batch_size: int = 64,
     seed: int | np.random.Generator | None = 0,
     optimizer_state: optax.OptState | None = None,
-    known: ArrayLike | None = None,
+    known: Data | None = None,
+    loss: Literal["squared_error", "cross_entropy"] = "squared_error",
     steps: int | None = None,
     sweeps: int | None = None,
     duration: float | None = None,
@@ -84,7 +78,8 @@ def learn(
     Args:
         model: The hierarchy. It is left unchanged.
         bottom: What the first layer predicts, [sample, ...]: targets, or the data to generate.
-        top: The last layer's states, [sample, ...]: inputs or labels. If None, it is inferred.
+        top: The last layer's states, [sample, ...]: inputs or labels. A number holds them all at
+            that value. If None, they are inferred. Both ends take dictionaries, as in `relax`.
         optimizer: Any optax optimiser. Its parameters are a dictionary of predictions by layer
             name. Reuse one optimiser between calls, since each new one compiles again.
         epochs: How many times to pass through the data.
@@ -93,9 +88,11 @@ def learn(
             None to keep the data's order.
         optimizer_state: The state from an earlier call, to continue from.
         known: True where `bottom` is observed.
-        steps: As in `relax`. With a free top or a `dt`, the default is 20, or twice the depth if
-            that is more.
-        sweeps: As in `relax`. With both ends clamped, the default is one sweep.
+        loss: With "cross_entropy", `bottom` holds probabilities, such as one-hot labels, and the
+            first layer predicts their logits.
+        steps: As in `relax`. With a free top, a number as top, or a `dt`, the default is 20, or
+            twice the depth if that is more.
+        sweeps: As in `relax`. With data at both ends, the default is one sweep.
         duration: As in `relax`.
         dt: As in `relax`.
         solver: As in `relax`.
@@ -119,12 +116,14 @@ def learn(
     if not jax.tree.leaves(weights := weights_of(model)):
         raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
     if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
-        if top is not None and dt is None:
+        if top is not None and not isinstance(top, int | float) and dt is None:
             sweeps = 1
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))
     tolerance = TOLERANCE if tolerance is None else tolerance
     method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
+    method.check(model)
+    with_loss(model, loss, data)
     code = stamp(lambda m, o: (m.probe(0.0), probe_optimizer(o, weights_of(m))), model, optimizer)
 
     carry, energies = _starting(optimizer, weights, optimizer_state, code), []
@@ -134,7 +133,9 @@ def learn(
         coming = gatherer.submit(next, calls)
         while (gathered := coming.result()) is not None:
             coming = gatherer.submit(next, calls, None)
-            carry, energy, diagnosis = _updates((model, method, optimizer, *gathered, code), carry)
+            carry, energy, diagnosis = _updates(
+                (model, method, optimizer, *gathered, loss, code), carry
+            )
             energies.append(np.asarray(diagnosis.enforce(energy))[gathered[1].any(axis=1)])
     return Learned(_with_weights(model, carry[0]), carry[1], np.concatenate(energies))
 
@@ -176,7 +177,7 @@ def _starting(
 
 def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator[Any]:
     """The data for each compiled call, as [batch, sample, ...], and which are not padding."""
-    count = len(data.bottom)
+    count = len(jax.tree.leaves(data)[0])
     width = min(batch_size, max(count, _PADDED_BATCH))
     per_epoch = -(-count // width)
     batch_bytes = width * sum(x[:1].nbytes for x in jax.tree.leaves(data))
@@ -203,6 +204,7 @@ class _Report(NamedTuple):
 def _update(
     model: Hierarchy,
     method: AbstractRelaxation,
+    loss: str,
     optimizer: optax.GradientTransformation,
     batch: Clamps,
     used: Array,
@@ -210,11 +212,11 @@ def _update(
     state: optax.OptState,
 ) -> tuple[Weights, optax.OptState, _Report]:
     share = used / used.sum()
-    present = _with_weights(model, weights)
+    present = with_loss(_with_weights(model, weights), loss, batch)
     end = jax.vmap(lambda clamps: method.run(Clamped(present, clamps)))(batch)
 
     def free_energy(weights: Weights) -> Scalar:
-        changed = _with_weights(model, weights)
+        changed = with_loss(_with_weights(model, weights), loss, batch)
         each = jax.vmap(lambda clamps, states: Clamped(changed, clamps).free_energy(states))
         return jnp.sum(share * each(batch, end.states))
 
@@ -228,16 +230,16 @@ def _update(
 
 @eqx.filter_jit(donate="all-except-first")
 def _updates(
-    job: tuple[Hierarchy, AbstractRelaxation, Any, Clamps, Array, Hashable],
+    job: tuple[Hierarchy, AbstractRelaxation, Any, Clamps, Array, str, Hashable],
     carry: tuple[Weights, optax.OptState],
 ) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
-    model, method, optimizer, batches, used, _ = job
+    model, method, optimizer, batches, used, loss, _ = job
     batches = as_floating(batches)
 
     def update(index: Array, carry: Any) -> Any:
         *before, reports = carry
         batch = jax.tree.map(lambda x: x[index], batches)
-        *after, report = _update(model, method, optimizer, batch, used[index], *before)
+        *after, report = _update(model, method, loss, optimizer, batch, used[index], *before)
         return *after, jax.tree.map(lambda many, one: many.at[index].set(one), reports, report)
 
     blank = _Report(*(jnp.zeros(len(used), kind) for kind in (float, float, bool)))

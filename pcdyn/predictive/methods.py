@@ -20,6 +20,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision
 from pcdyn.predictive.descent import Conjugate, FixedStep, sweep
+from pcdyn.predictive.hierarchy import Hierarchy
 
 TOLERANCE = 1e-4
 MAX_STEPS = 10_000
@@ -68,6 +69,17 @@ class AbstractRelaxation(eqx.Module):
     @abc.abstractmethod
     def descend(self, problem: Clamped, start: States, small: Small) -> _Stop:
         """Move from `start` until this method's end."""
+
+    def check(self, model: Hierarchy) -> None:
+        """Refuse to follow a motion in time that leaves out part of the model's."""
+        is_timed = getattr(self, "dt", None) is not None or isinstance(self, Integration)
+        extras = [(x.delay, x.error_time, x.temperature) for x in model.parts.values()]
+        if is_timed and jax.tree.leaves((extras, model.adaptation)):
+            raise InputError(
+                "Relaxation leaves out delays, error neurons, temperature and adaptation, so its "
+                "path in time is not this model's. Leave out dt, duration and solver, pass "
+                "model.instantaneous(), or use simulate."
+            )
 
     def run(self, problem: Clamped) -> Descent:
         """Relax one sample."""

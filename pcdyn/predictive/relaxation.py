@@ -1,7 +1,7 @@
 """Inference: clamp the ends of a hierarchy, and let the states between them come to rest."""
 
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import diffrax
 import equinox as eqx
@@ -14,12 +14,15 @@ from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.core.printing import brief
-from pcdyn.predictive.clamping import Clamped, Clamps, as_batch, as_floating, is_finite
+from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
+from pcdyn.predictive.clamping import Clamped, Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Data = ArrayLike | Sequence[Any] | Mapping[str, Any]
 
 
 class Relaxed(eqx.Module):
@@ -27,8 +30,9 @@ class Relaxed(eqx.Module):
 
     Attributes:
         states: Each layer's state by name, with a clamped top layer.
-        errors: Each layer's precision-weighted error about the level below.
+        errors: Each layer's precision-weighted error about the level below, or by name of several.
         bottom: The bottom level: the data where it was clamped, and the prediction elsewhere.
+            For named inputs, a dictionary.
         free_energy: F at the end.
         force: The size of the remaining force, as a share of the first.
         converged: Whether that is within the tolerance, or as small as rounding allows.
@@ -37,8 +41,8 @@ class Relaxed(eqx.Module):
     """
 
     states: dict[str, Float[Array, "..."]]
-    errors: dict[str, Float[Array, "..."]]
-    bottom: Float[Array, "..."]
+    errors: dict[str, Any]
+    bottom: Any
     free_energy: Float[Array, "*batch"]
     force: Float[Array, "*batch"]
     converged: Bool[Array, "*batch"]
@@ -60,10 +64,11 @@ class Relaxed(eqx.Module):
 
 def relax(
     model: Hierarchy,
-    bottom: ArrayLike | None = None,
-    top: ArrayLike | None = None,
+    bottom: Data | None = None,
+    top: Data | None = None,
     *,
-    known: ArrayLike | None = None,
+    known: Data | None = None,
+    loss: Literal["squared_error", "cross_entropy"] = "squared_error",
     start: Mapping[str, ArrayLike] | None = None,
     steps: int | None = None,
     sweeps: int | None = None,
@@ -86,10 +91,13 @@ def relax(
     Args:
         model: The hierarchy.
         bottom: The level that the first layer predicts: one sample, or a batch along a first axis.
-        top: The state at which to hold the last layer: one sample or a batch.
+            For several inputs, a dictionary by name. One that is left out is free.
+        top: The state at which to hold the last layer: a number, one sample or a batch. A
+            dictionary by name holds any layers.
         known: True where `bottom` is clamped. Its other values are ignored, and filled in.
+        loss: With "cross_entropy", the bottom holds probabilities, and is predicted as logits.
         start: States to start from, by layer name. The other layers start at the prediction from
-            above, and a free top layer at zero. All start at rest.
+            above, or else at their prior's mean or at zero. All start at rest.
         steps: Stop after this many force evaluations.
         sweeps: Move the layers one at a time from the bottom up, this many times. Mass plays no
             part. It is the cheapest way to bring an error to every layer, as learning needs.
@@ -109,8 +117,11 @@ def relax(
     """
     clamps, batched = as_batch(model, bottom, top, known, start)
     method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
+    method.check(model)
     code = stamp(lambda model: model.probe(0.0), model)
-    relaxed, diagnosis = _relax(model, clamps, method, batched, bool(throw), code)
+    relaxed, diagnosis = _relax(
+        with_loss(model, loss, clamps), clamps, method, batched, bool(throw), code
+    )
     return diagnosis.enforce(relaxed)
 
 
@@ -137,7 +148,10 @@ def _relax(
         diverged = ((energy > end.ceiling) & ~end.converged) | ~jnp.isfinite(energy)
         relaxed = Relaxed(
             states=states,
-            errors=problem.model.errors(states, bottom),
+            errors={
+                name: x[0] if len(x) == 1 else dict(zip(model.below[name], x, strict=True))
+                for name, x in problem.model.errors(states, bottom).items()
+            },
             bottom=bottom,
             free_energy=energy,
             force=end.force,

@@ -12,7 +12,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.compiling import own_code
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.events import AbstractEventInput, Events, Poisson
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.parameters import as_floats
@@ -126,15 +125,15 @@ class Circuit(AbstractSteppedModel):
         checked = {name: as_input(given) for name, given in inputs.items()}
         for name, given in checked.items():
             population = _find(self.parts, name, AbstractPopulation, "population")
-            if isinstance(given, AbstractEventInput) != isinstance(population, SpikeSource):
+            if (given.event_channels is not None) != isinstance(population, SpikeSource):
                 raise InputError(
                     f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events or '
                     "Poisson, and neurons take currents, such as Step or Pulses(Events(...))."
                 )
-            if isinstance(given, Events | Poisson) and given.size != population.size:
+            if given.event_channels not in (None, population.size):
                 raise InputError(
-                    f'The input to "{name}" has {given.size} channels, but the population has '
-                    f"{population.size} units. Give the input size={population.size}."
+                    f'The input to "{name}" has {given.event_channels} channels, but the '
+                    f"population has {population.size} units. Give it size={population.size}."
                 )
         return checked
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.events import Poisson, uniform_per_step
+from pcdyn.core.events import uniform_per_step
 from pcdyn.core.faults import Fault
 from pcdyn.core.in_place import Arrays, get
 from pcdyn.core.inputs import AbstractInput
@@ -37,7 +37,7 @@ class CircuitStepper(CircuitVariables):
         super().__init__(parts, dt, solver, masked)
         self.inputs, self.surrogate = inputs, surrogate
         self.samplers = {
-            name: (given.for_population(name) if isinstance(given, Poisson) else given).sampler(dt)
+            name: given.aimed(name, self.populations[name].shape).sampler(dt)
             for name, given in inputs.items()
         }
         self.thinnings = {x.population: x for x in parts.values() if isinstance(x, Thinning)}

@@ -100,15 +100,12 @@ def ending_faults(progress: Progress, solver_failed: Array) -> list[Fault]:
     return [Fault(*reason, *where) for reason in reasons]
 
 
-class AbstractLanding(diffrax.AbstractAdaptiveStepSizeController):
-    """Cuts steps short at edges, and stops at `end`. Implicit solvers use the tolerances."""
+class AbstractLanding(diffrax.AbstractStepSizeController):
+    """Cuts steps short at edges, and stops the solve at `end`."""
 
     timetable: Timetable
     end: Scalar
     max_steps: Int[Array, ""]
-    rtol: Any
-    atol: Any
-    norm: ClassVar = staticmethod(optx.max_norm)
 
     @abc.abstractmethod
     def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
@@ -145,11 +142,13 @@ class AbstractLanding(diffrax.AbstractAdaptiveStepSizeController):
         return jnp.where(self.end <= stop, self.end, stop)
 
 
-class Adaptive(AbstractLanding):
+class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):
     """Takes the steps that one of diffrax's controllers chooses, as far as the clock allows.
 
     Attributes:
         controller: Judges each step's error.
+        rtol: Its relative tolerance, which implicit solvers use too.
+        atol: Its absolute one.
         first: The first step.
         longest: The longest step.
         resting: The longest step while nothing moves.
@@ -158,11 +157,14 @@ class Adaptive(AbstractLanding):
     """
 
     controller: diffrax.AbstractAdaptiveStepSizeController
+    rtol: Any
+    atol: Any
     first: Scalar
     longest: Scalar
     resting: Scalar
     samples: Float[Array, " samples"]
     land: bool = False
+    norm: ClassVar = staticmethod(optx.max_norm)
 
     def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
         t0_, end, first = jax.lax.stop_gradient(

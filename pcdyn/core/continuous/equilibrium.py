@@ -9,23 +9,25 @@ import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from pcdyn.core.continuous.flat import Field, Vector, flatten
 from pcdyn.core.derivatives import constant
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import Constant, as_input
+from pcdyn.core.inputs import AbstractInput, Combined, Constant
 from pcdyn.core.model import State
 
 MAX_LINEARISED_VARIABLES = 8192
 
 
-def input_level(inputs: Any, state: State | None) -> Float[Array, "..."]:
+def input_level(drive: AbstractInput, state: State | None) -> Any:
     """A constant input's value, or any input's value at the time of `state`."""
-    drive = as_input(inputs)
-    if isinstance(drive, Constant):
-        return drive.value
+    parts = jax.tree.leaves(
+        drive, is_leaf=lambda x: isinstance(x, AbstractInput) and not isinstance(x, Combined)
+    )
+    if all(isinstance(part, Constant) for part in parts):
+        return drive(jnp.zeros(()))
     if state is None:
         raise InputError(
             "An equilibrium needs a constant input. Give its level as a number, or give the "

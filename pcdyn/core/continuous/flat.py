@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import State
+from pcdyn.core.model import AbstractModel, Recalled, State, instantly
 from pcdyn.core.paths import leaves_by_path
 
 Scalar = Float[Array, ""]
@@ -30,7 +30,7 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
     y0, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> Vector:
-        slopes = model.vector_field(unravel(y), level)
+        slopes = model.vector_field(unravel(y), as_drive(model, unravel(y), level))
         try:
             slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
         except ValueError:
@@ -41,6 +41,13 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
         return ravel_pytree(slopes)[0].astype(y.dtype)
 
     return Flat(y0, unravel, slope)
+
+
+def as_drive(model: Any, flow: PyTree[Array], level: Any) -> Any:
+    """What a model takes beside its variables. Given only the input, its past is its present."""
+    if isinstance(level, Recalled) or not (isinstance(model, AbstractModel) and model.lags()):
+        return level
+    return Recalled(level, instantly(model.lags(), flow, level))
 
 
 def starting_flow(model: Any, state: State | None) -> PyTree[Array]:

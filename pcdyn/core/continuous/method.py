@@ -1,5 +1,6 @@
 """The arguments of `simulate` that say how to step through a continuous run."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +9,19 @@ import diffrax
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.continuous.flat import Scalar
 from pcdyn.core.continuous.solvers import check_solver
+from pcdyn.core.counts import as_count, as_seed
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel
 
 MAX_STEPS = 10**9
+MOST_HISTORY = 2**17
 _MOST_DIRECT_STEPS = 16**4
 
 
@@ -51,6 +54,10 @@ class Method(eqx.Module):
     rtol: Scalar | None
     atol: Scalar | None
     max_steps: Scalar | None
+    seed: Int[Array, ""] | None = None
+    history: int | None = None
+    finest: Scalar | None = None
+    """A bound on the default step of a noisy run, which an earlier attempt found too long."""
 
     @classmethod
     def of(
@@ -63,8 +70,15 @@ class Method(eqx.Module):
         **numbers: Any,
     ) -> "Method":
         """Check the arguments against each other and the model."""
+        seed, history, is_noisy = numbers.pop("seed"), numbers.pop("history"), model.is_stochastic
+        if history is not None and not model.lags():
+            raise InputError("history is for delays, and no layer has one. Leave it out.")
+        if seed is not None and not is_noisy:
+            raise InputError("seed is for a temperature, and no layer has one. Noise has its own.")
+        if is_noisy and any(x is not None for x in (controller, numbers["rtol"], numbers["atol"])):
+            raise InputError("A run with a temperature takes fixed steps. Give only dt, if any.")
         if solver is not None:
-            check_solver(solver, model)
+            check_solver(solver, model, is_noisy)
         if mode == "forward":
             if not isinstance(adjoint, diffrax.ForwardMode | diffrax.DirectAdjoint | None):
                 raise InputError('mode="forward" chooses the adjoint. Leave out one of the two.')
@@ -72,7 +86,12 @@ class Method(eqx.Module):
         method = cls(
             solver, controller, adjoint, **{n: as_number(n, x) for n, x in numbers.items()}
         )
-        method._check_steps()
+        if seed is not None or history is not None:
+            seed = None if seed is None else as_seed(seed)
+            history = None if history is None else as_count(history, "history", 2, MOST_HISTORY)
+            method = dataclasses.replace(method, seed=seed, history=history)
+        if not is_noisy:
+            method._check_steps()
         method._check_adjoint()
         return method
 

@@ -1,18 +1,20 @@
 """From `simulate`'s arguments to a result."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from pcdyn.core.compiling import stamp
-from pcdyn.core.continuous.flat import Scalar, starting_flow
-from pcdyn.core.continuous.method import MAX_STEPS, Method, as_number
-from pcdyn.core.continuous.solve import Run
+from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
+from pcdyn.core.continuous.method import MAX_STEPS, MOST_HISTORY, Method, as_number
+from pcdyn.core.continuous.solve import Run, Shortfall
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.inputs import MOST_BLUR, AbstractInput
@@ -22,6 +24,7 @@ from pcdyn.core.paths import select
 from pcdyn.core.result import Result, check_size
 
 DEFAULT_SAMPLES = 501
+_MOST_ATTEMPTS = 5
 
 
 class _Timing(NamedTuple):
@@ -51,15 +54,34 @@ def integrate(
     elif every is not None:
         start = 0 if state is None or until is None else state.time
         samples = _count_samples(start, duration if until is None else until, every)
-    drive.check_clock()
+    drive = drive.over(*span(state, until, duration, ts))
     timing, code = _Timing(until, duration, every, ts, samples), stamp(probe, model, drive)
-    try:
-        result, diagnosis = _run(model, drive, method, state, record, timing, code)
-    except TypeError as error:
-        if "forward-mode autodiff" in str(error):
-            error.add_note('Pass mode="forward" to simulate.')
-        raise
-    return diagnosis.enforce(result)
+    grows = method.history is None
+    for _ in range(_MOST_ATTEMPTS):
+        try:
+            result, diagnosis, short = _run(model, drive, method, state, record, timing, code)
+        except TypeError as error:
+            if "forward-mode autodiff" in str(error):
+                error.add_note('Pass mode="forward" to simulate.')
+            raise
+        if result.state.held is None or is_traced(short):
+            break
+        if short.forgot and grows:
+            steps = min(8 * len(result.state.held["past"]["starts"]), MOST_HISTORY)
+            method = dataclasses.replace(method, history=steps)
+        elif short.finest < np.inf:
+            method = dataclasses.replace(method, finest=short.finest)
+        else:
+            break
+    return diagnosis.enforce(result)  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def span(state: State | None, until: Any, duration: Any, ts: Any) -> tuple[Any, float | None]:
+    """When a run starts, and how long it is unless that is traced."""
+    start = 0.0 if state is None else state.time
+    if duration is None and not is_traced(start, until, ts if until is None else None):
+        duration = float(np.asarray(ts)[-1] if until is None else until) - float(start)
+    return start, None if duration is None or is_traced(duration) else max(float(duration), 0)
 
 
 def probe(model: Any, drive: AbstractInput) -> Any:
@@ -86,24 +108,25 @@ def _run(
     record: tuple[str, ...] | None,
     timing: _Timing,
     code: Hashable,
-) -> tuple[Result, Diagnosis]:
+) -> tuple[Result, Diagnosis, Shortfall]:
     flow = starting_flow(model, state)
     y0, unravel = ravel_pytree(flow)
     start = jnp.asarray(0 if state is None else state.time, float)
-    observe = jax.jit(lambda t, y: dict(model.observables(unravel(y), drive(t))))
-    seen = jax.eval_shape(observe, start, y0)
+    observe = jax.jit(
+        lambda y, x: dict(model.observables(unravel(y), as_drive(model, unravel(y), x)))
+    )
+    seen = jax.eval_shape(lambda: observe(y0, drive(start)))
     paths = select(model.default_record if record is None else record, seen, "observable")
     check_size(timing.samples, {"time": start} | {path: seen[path] for path in paths})
 
-    def chosen(t: Scalar, y: Array) -> dict[str, Array]:
-        return {path: x for path, x in observe(t, y).items() if path in paths}
+    def chosen(y: Array, level: Any) -> dict[str, Array]:
+        return {path: x for path, x in observe(y, level).items() if path in wanted}
 
+    wanted, held = set(paths), (state and state.held) or {}
     end, ts, timing_faults = _times(start, timing, method.dt)
-    # Observing all samples at once is faster, but needs every variable at each.
     in_bulk = y0.size <= 2 * sum(seen[path].size for path in paths) or y0.size * ts.size < 2**22
-    save = (lambda t, y: y) if in_bulk else chosen
-    solution = Run(model, drive, flow, start, end, ts, save, method).solve()
-    recordings = jax.vmap(chosen)(ts, solution.saved) if in_bulk else solution.saved
+    solution = Run(model, drive, flow, held, start, end, ts, chosen, in_bulk, method).solve()
+    recordings = solution.observed
 
     overflow = Fault(
         ~jnp.isfinite(ravel_pytree(recordings)[0]),
@@ -112,8 +135,8 @@ def _run(
     )
     faults = domain_faults(model) + domain_faults(drive, "The input's ") + domain_faults(flow)
     faults += [*timing_faults, *solution.faults, overflow]
-    final = State(unravel(solution.y), clock=end)
-    return Result(ts, recordings, final, solution.stats), diagnose(faults)
+    final = State(unravel(solution.y), solution.held or None, end)
+    return Result(ts, recordings, final, solution.stats), diagnose(faults), solution.shortfall
 
 
 def _times(

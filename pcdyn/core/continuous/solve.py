@@ -7,85 +7,137 @@ from typing import Any, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from pcdyn.core.continuous.brownian import USUAL_STEP, Endless, power_of_two
 from pcdyn.core.continuous.control import AbstractLanding, Adaptive, Fixed, Progress, ending_faults
-from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector, flatten
+from pcdyn.core.continuous.delays import FORGOT, History, Memory, Remembering
+from pcdyn.core.continuous.flat import Field, Scalar, Vector, flatten
 from pcdyn.core.continuous.method import MAX_STEPS, Method
-from pcdyn.core.continuous.solvers import Slope, WithinStep, with_root_finder, with_terms
-from pcdyn.core.continuous.stability import excess_growth, instability, resting_step
-from pcdyn.core.continuous.stiff import stiffness
+from pcdyn.core.continuous.solvers import SideSteps, WithinStep, with_root_finder, with_terms
+from pcdyn.core.continuous.stability import excess_growth, fastest_rate, instability, resting_step
+from pcdyn.core.continuous.stiff import LinearlyImplicit, stiffness
 from pcdyn.core.continuous.timetable import Timetable, Window
 from pcdyn.core.derivatives import constant
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput
-from pcdyn.core.model import AbstractModel
+from pcdyn.core.model import AbstractModel, Recalled
+
+Observe = Callable[[Vector, Any], PyTree[Array]]
+_MOST_NOISY_STEPS = 10**8
+
+
+class Shortfall(NamedTuple):
+    """Defaults that did not suffice: a longer history, or a shorter noisy step, would do."""
+
+    forgot: Any = False
+    finest: Any = jnp.inf
 
 
 class Solution(NamedTuple):
-    """What was saved at each sample, the last variables, and how the solve went."""
+    """What was observed at each sample, what a later run needs, and how the solve went."""
 
-    saved: PyTree[Array]
+    observed: PyTree[Array]
     y: Vector
+    held: dict[str, Any]
     stats: dict[str, Array]
     faults: list[Fault]
+    shortfall: Shortfall
 
 
 class _Path(NamedTuple):
     saved: PyTree[Array]
     y: Vector
+    history: History | None
     progress: Progress
     solver_failed: Array
+    forgot: Array
 
 
 @dataclasses.dataclass
 class Run:
-    """An initial value problem from `start` to `end`, with `save` applied at each of `ts`."""
+    """An initial value problem from `start` to `end`, observed at each of `ts`.
+
+    Observing all samples `in_bulk` is faster, but needs every variable at each.
+    """
 
     model: AbstractModel
     drive: AbstractInput
     flow: PyTree[Array]
+    held: dict[str, Any]
     start: Scalar
     end: Scalar
     ts: Float[Array, " samples"]
-    save: Callable[[Scalar, Vector], PyTree[Array]]
+    observe: Observe
+    in_bulk: bool
     method: Method
 
     def __post_init__(self) -> None:
-        self.flat: Flat = flatten(self.model, self.flow)
-        self.flat = self.flat._replace(slope=jax.jit(self.flat.slope))  # Traced once.
-        self.slope: Slope = jax.jit(lambda t, y, w: self.flat.slope(y, w.read(self.drive, t)))
-        self.timetable = Timetable.of(self.method.edges(self.drive), self.start)
+        flat = flatten(self.model, self.flow)
+        self.flat = flat._replace(slope=jax.jit(flat.slope))  # Each is traced only once.
+        self.slope = jax.jit(self._slope)
+        self.memory, sources, stops = None, [], jnp.zeros(0)
+        edges = self.method.edges(self.drive)
+        if lags := self.model.lags():
+            past, steps = self.held.get("past"), self.method.history
+            self.memory = Memory(lags, self.flat, self.drive, self.start, past, steps)
+            sources, stops = self.memory.edges(edges)
+        self.timetable = Timetable.of([(edges, 0), *sources], stops, self.start)
 
     def solve(self) -> Solution:
-        solver, limits = self.method.solver or diffrax.Tsit5(), self._limits()
-        if self.method.is_adaptive:
-            path, stiff = self._adaptive(solver, limits)
-            faults = []
+        held, stiff, dt, finest = {}, jnp.array(False), None, jnp.inf
+        if self.model.is_stochastic:
+            path, held["noise"], faults, finest = self._noisy()
+            dt = held["noise"]["dt"]
+        elif self.method.is_adaptive:
+            (path, stiff), faults = self._adaptive(), []
         else:
-            dt, grid = self.method.grid(self.start, self.end)
-            if isinstance(solver, diffrax.AbstractImplicitSolver):
-                atol = limits["atol"] / jax.lax.stop_gradient(dt)  # What it solves for is a slope.
-                solver = with_root_finder(solver, optx.Chord(limits["rtol"], atol))
-            path, stiff = self._path(solver, Fixed(**limits, grid=grid)), jnp.array(False)
-            faults = self.drive.step_faults(dt) + self._instability(solver, dt, path.y)
+            path, dt, faults = self._fixed()
+        if self.memory is not None and path.history is not None:
+            held["past"], steps = path.history._asdict(), len(path.history.starts)
+            cause = f"A delay reaches back over more than the {steps:,} steps that are remembered"
+            forgot = Fault(path.forgot, cause, f"Pass history={8 * steps}, or loosen rtol.")
+            faults = [*self.memory.faults(dt), forgot, *faults]
+        faults = ([] if dt is None else self.drive.step_faults(dt)) + faults
         faults += ending_faults(path.progress, path.solver_failed)
-        return Solution(path.saved, path.y, {"steps": path.progress.steps, "stiff": stiff}, faults)
+        observed = jax.vmap(self._observed)(self.ts, path.saved) if self.in_bulk else path.saved
+        stats = {"steps": path.progress.steps, "stiff": stiff}
+        return Solution(observed, path.y, held, stats, faults, Shortfall(path.forgot, finest))
 
-    def _adaptive(self, solver: diffrax.AbstractSolver, limits: Any) -> tuple[_Path, Array]:
-        level = self.drive(self.start)
-        duration = jax.lax.stop_gradient(self.end - self.start)
+    def _slope(self, t: Scalar, y: Vector, window: Window) -> Vector:
+        level = self.drive.between_edges(*self.timetable.inside(0, window.cursor, t))
+        if self.memory is not None:
+            level = Recalled(level, self.memory.past(self.timetable, window, t, y, level))
+        return self.flat.slope(y, level)
+
+    def _observed(self, t: Scalar, y: Vector) -> PyTree[Array]:
+        return self.observe(*self.memory.unpadded(t, y) if self.memory else (y, self.drive(t)))
+
+    def _adaptive(self) -> tuple[_Path, Array]:
+        solver, level = self.method.solver or diffrax.Tsit5(), self.drive(self.start)
+        duration, (rtol, atol) = jax.lax.stop_gradient(self.end - self.start), self._tolerances()
         longest = self.drive.longest_step(duration, self.ts.size)
-        usual = diffrax.PIDController(limits["rtol"], limits["atol"], norm=optx.max_norm)
-        first = duration / 1000 if self.method.dt is None else self.method.dt
+        longest = jnp.minimum(longest, self.memory.shortest) if self.memory else longest
         resting = jax.lax.stop_gradient(resting_step(self.model, self.flow, level, self.drive))
         implicit_resting = jnp.maximum(resting, duration / 500)
-        if isinstance(solver, diffrax.AbstractImplicitSolver):
-            resting = implicit_resting
-        limits |= {"first": first, "longest": longest, "resting": resting, "samples": self.ts}
-        controller = Adaptive(**limits, controller=self.method.controller or usual)
+        # By default, what a few seconds buy a small model, since nothing interrupts compiled code.
+        budget = max(10**7 // (1 + self.flat.y.size // 32), 10**5)
+        controller = Adaptive(
+            **self._limits(budget + 100 * (self.timetable.times.size + self.ts.size)),
+            controller=self.method.controller
+            or diffrax.PIDController(rtol, atol, norm=optx.max_norm),
+            rtol=rtol,
+            atol=atol,
+            first=duration / 1000 if self.method.dt is None else self.method.dt,
+            longest=longest,
+            resting=implicit_resting
+            if isinstance(solver, diffrax.AbstractImplicitSolver)
+            else resting,
+            samples=self.ts,
+        )
         if type(solver) is not diffrax.Tsit5 or not (
             fast := stiffness(self.model, self.flat, level)
         ):
@@ -93,12 +145,14 @@ class Run:
 
         # Explicit steps are stable up to about 3 / rate. An implicit one costs about ten.
         stable, stops = 3 / jax.lax.stop_gradient(abs(fast[0])), self.timetable.times < self.end
-        stiff = duration / stable > 10 * (
-            200 + self.ts.size + 10 * stops.sum() + duration / longest
-        )
         explicit = dataclasses.replace(controller, longest=jnp.minimum(longest, stable))
         if self.method.solver is not None:
             return self._path(solver, explicit), jnp.array(False)
+        stiff = duration / stable > 10 * (
+            200 + self.ts.size + 10 * stops.sum() + duration / longest
+        )
+        if self.memory is not None:
+            stiff |= self.memory.times.max() / stable > len(self.memory.first.starts) / 2
         implicit = dataclasses.replace(controller, resting=implicit_resting, land=True)
         # Under vmap both branches run, so each ends at once where it is not wanted.
         path = jax.lax.cond(
@@ -108,10 +162,70 @@ class Run:
         )
         return path, stiff
 
-    def _path(self, solver: diffrax.AbstractSolver, controller: AbstractLanding) -> _Path:
-        solver, terms = with_terms(solver, self.model, self.flat, self.slope)
-        samples = diffrax.SubSaveAt(ts=self.ts, fn=lambda t, y, _: self.save(t, y))
-        adjoint, max_steps = self.method.differentiation(self.flat.y.size)
+    def _fixed(self) -> tuple[_Path, Scalar, list[Fault]]:
+        solver = self.method.solver or diffrax.Tsit5()
+        dt, grid = self.method.grid(self.start, self.end)
+        if isinstance(solver, diffrax.AbstractImplicitSolver):
+            rtol, atol = self._tolerances()  # What it solves for is a slope.
+            solver = with_root_finder(solver, optx.Chord(rtol, atol / jax.lax.stop_gradient(dt)))
+        path = self._path(solver, Fixed(**self._limits(MAX_STEPS), grid=grid))
+        return path, dt, self._instability(solver, dt, path.y)
+
+    def _noisy(self) -> tuple[_Path, dict[str, Array], list[Fault], Any]:
+        """Fixed steps on the multiples of dt. A continued run keeps its step and its seed."""
+        method, earlier = self.method, self.held.get("noise", {})
+        seed = earlier.get("seed", jnp.uint32(0)) if method.seed is None else method.seed
+        duration = jax.lax.stop_gradient(self.end - self.start)
+        if (dt := method.dt) is None:
+            dt = USUAL_STEP / self._rate(self.start, self.flat.y)
+            dt = jnp.where(dt < jnp.inf, dt, duration / 1000 + (duration == 0))
+            dt = jnp.where(
+                earlier.get("dt", jnp.inf) < 4 * dt, earlier.get("dt", dt), power_of_two(dt)
+            )
+            bounds = [method.finest, self.memory and self.memory.shortest / 2]
+            bounds.append(self.drive.longest_step(duration, 1))
+            bound = jnp.array([x for x in bounds if x is not None]).min()
+            dt = jnp.where((dt > bound) & (bound > 0), power_of_two(bound), dt)
+        dt = jax.lax.stop_gradient(dt)
+        before = jnp.floor(jax.lax.stop_gradient(self.start) / dt + 1e-3)
+        most = MAX_STEPS if method.dt is not None else _MOST_NOISY_STEPS
+        too_long = duration / dt > (most if method.max_steps is None else method.max_steps)
+        too_long |= dt < 2 * jnp.finfo(dt.dtype).eps * abs(self.end)
+        limits = self._limits(MAX_STEPS) | {"end": jnp.where(too_long, self.start, self.end)}
+
+        size = lx.DiagonalLinearOperator(ravel_pytree(self.model.diffusion())[0].astype(float))
+        noise = diffrax.ControlTerm(lambda *_: size, Endless(seed, dt, self.flat.y.size))
+        solver = method.solver or diffrax.ShARK()
+        path = self._path(solver, Fixed(**limits, grid=lambda n: (before + n) * dt), noise)
+        remedy = (
+            "Use a shorter run, float64, a larger dt or max_steps, or Massless for a tiny mass."
+        )
+        cause = "This noisy run needs too many steps"
+        faults = [Fault(too_long, cause, remedy, "{:.3g} of {:g}", (duration / dt, dt))]
+        # The model's rates may have grown on the way. Each step is at least as stable as Euler's.
+        pace = dt * self._rate(self.end, path.y)
+        cause = "The step is too long for the rates that this noisy run has reached"
+        faults.append(Fault(~(pace < 1), cause, "Give a smaller dt.", "dt = {:g}", (dt,)))
+        finest = jnp.where(pace <= 4 * USUAL_STEP, jnp.inf, dt / 4)
+        return path, {"seed": seed, "dt": dt}, faults, finest if method.dt is None else jnp.inf
+
+    def _rate(self, t: Scalar, y: Vector) -> Scalar:
+        return constant(lambda: fastest_rate(lambda y: self.flat.slope(y, self.drive(t)), y))
+
+    def _path(self, solver: Any, controller: AbstractLanding, noise: Any = None) -> _Path:
+        memory, y0 = self.memory, self.flat.y
+        if noise is not None:
+            terms = diffrax.MultiTerm(diffrax.ODETerm(self.slope), noise)
+        else:
+            solver, terms = with_terms(solver, self.model, self.flat, self.slope)
+        if noise is not None or (memory and isinstance(solver, LinearlyImplicit)):
+            solver = SideSteps(solver, terms)
+        if memory is not None:
+            solver, y0 = Remembering(solver, memory, self.timetable), memory.padded(y0)
+        save = (lambda t, y, _: y) if self.in_bulk else (lambda t, y, _: self._observed(t, y))
+        saves = [diffrax.SubSaveAt(ts=self.ts, fn=save), diffrax.SubSaveAt(t1=True)]
+        carried = y0.size + (memory.first.values.size if memory else 0)
+        adjoint, max_steps = self.method.differentiation(carried)
         solution: Any = diffrax.diffeqsolve(
             terms,
             WithinStep(solver, self.timetable),
@@ -119,11 +233,9 @@ class Run:
             # The controller ends the run. diffrax would stretch a last step over any edge near t1.
             t1=float(jnp.finfo(self.start.dtype).max),
             dt0=None,
-            y0=self.flat.y,
-            args=self.timetable.window(self.timetable.first, self.start, self.start),
-            saveat=diffrax.SaveAt(
-                subs=[samples, diffrax.SubSaveAt(t1=True)], controller_state=True
-            ),
+            y0=y0,
+            args=Window(self.timetable.first),
+            saveat=diffrax.SaveAt(subs=saves, controller_state=True, solver_state=bool(memory)),
             stepsize_controller=controller,
             adjoint=adjoint,
             max_steps=max_steps,
@@ -132,27 +244,31 @@ class Run:
         )
         (saved, (y,)), result = solution.ys, solution.result
         failed = ~diffrax.is_okay(result) & (result != diffrax.RESULTS.max_steps_reached)
-        return _Path(saved, y, jax.lax.stop_gradient(solution.controller_state), failed)
+        history = solution.solver_state[1][0] if memory else None
+        progress = jax.lax.stop_gradient(solution.controller_state)
+        return _Path(saved, y[: self.flat.y.size], history, progress, failed, result == FORGOT)
 
-    def _limits(self) -> dict[str, Any]:
+    def _limits(self, usual_steps: int) -> dict[str, Any]:
+        given = self.method.max_steps
+        max_steps = jnp.asarray(min(usual_steps, MAX_STEPS) if given is None else given)
+        return {
+            "timetable": self.timetable,
+            "end": self.end,
+            "max_steps": max_steps.astype("int32"),
+        }
+
+    def _tolerances(self) -> tuple[Any, Any]:
         """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
-        y, edges, (rtol, atol) = self.flat.y, self.timetable.times, self.method.tolerances()
+        rtol, atol = self.method.tolerances()
         if atol is None:
-            probes = jnp.append(jnp.linspace(self.start, self.end, 16), edges[:16])
+            probes = jnp.append(jnp.linspace(self.start, self.end, 16), self.timetable.times[:16])
             levels = jax.vmap(self.drive)(jnp.clip(probes, self.start, self.end))
-            signal = abs(ravel_pytree((y, levels))[0]).max()
+            signal = abs(ravel_pytree((self.flat.y, levels))[0]).max()
             atol = rtol * jnp.where(signal > 0, jnp.clip(signal, 1e-20, 1), 1)
-        # By default, what a few seconds buy a small model, since nothing interrupts compiled code.
-        budget = max(10**7 // (1 + y.size // 32), 10**5) + 100 * (edges.size + self.ts.size)
-        if (max_steps := self.method.max_steps) is None:
-            max_steps = min(budget, MAX_STEPS) if self.method.is_adaptive else MAX_STEPS
-        limits = {"rtol": jnp.asarray(rtol, float), "atol": jnp.asarray(atol, float)}
-        limits["max_steps"] = jnp.asarray(max_steps).astype("int32")
-        return jax.lax.stop_gradient(limits) | {"timetable": self.timetable, "end": self.end}
+        return jax.lax.stop_gradient((jnp.asarray(rtol, float), jnp.asarray(atol, float)))
 
     def _instability(self, solver: diffrax.AbstractSolver, dt: Scalar, last: Vector) -> list[Fault]:
         """Test a fixed step where the run starts and where it ends."""
-        window = self.timetable.window(self.timetable.first, self.start, self.end)
         terms = with_terms(solver, self.model, self.flat, self.slope)[1]
         if isinstance(solver, diffrax.AbstractImplicitSolver) and isinstance(
             terms, diffrax.ODETerm
@@ -161,11 +277,12 @@ class Run:
 
         def step(linear: Field) -> Field:
             method, terms = with_terms(solver, self.model, self.flat, lambda t, y, _: linear(y))
-            begin = lambda y: method.init(terms, 0 * dt, dt, y, window)  # noqa: E731
-            return lambda y: method.step(terms, 0 * dt, dt, y, window, begin(y), True)[0]
+            begin = lambda y: method.init(terms, 0 * dt, dt, y, None)  # noqa: E731
+            return lambda y: method.step(terms, 0 * dt, dt, y, None, begin(y), True)[0]
 
-        def growth(point: tuple[Scalar, Vector], window: Window = window) -> Scalar:
-            return excess_growth(lambda y: self.slope(point[0], y, window), point[1], step, dt)
+        def growth(point: tuple[Scalar, Vector]) -> Scalar:
+            field = lambda y: self.flat.slope(y, self.drive(point[0]))  # noqa: E731
+            return excess_growth(field, point[1], step, dt)
 
         ends = jnp.stack([self.flat.y, jnp.where(jnp.isfinite(last).all(), last, self.flat.y)])
         growths = constant(lambda: jax.lax.map(growth, (jnp.stack([self.start, self.end]), ends)))

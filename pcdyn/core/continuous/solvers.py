@@ -6,7 +6,6 @@ from typing import Any, ClassVar, get_args, get_origin
 import diffrax
 import equinox as eqx
 import jax.numpy as jnp
-import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
@@ -18,12 +17,18 @@ from pcdyn.core.model import AbstractDampedModel
 Slope = Callable[[Any, Vector, Window], Vector]
 
 
-def check_solver(solver: Any, model: Any) -> None:
+def check_solver(solver: Any, model: Any, is_noisy: bool = False) -> None:
     """Refuse a solver that would fail, or give a wrong answer."""
     if not isinstance(solver, diffrax.AbstractSolver):
         raise InputError(f"solver must be a diffrax solver, like diffrax.Heun(), not {solver!r}.")
     if isinstance(solver, diffrax.LeapfrogMidpoint | diffrax.ReversibleHeun):
         reason = "has a second solution that grows wherever the true one decays"
+    elif isinstance(solver, diffrax.AbstractFosterLangevinSRK):
+        reason = "is for noise at one temperature under a constant input"
+    elif is_noisy:
+        if issubclass(type(solver), diffrax.AbstractItoSolver | diffrax.AbstractStratonovichSolver):
+            return
+        reason = "is not for equations with noise"
     elif isinstance(solver, diffrax.SemiImplicitEuler):
         if type(solver) is diffrax.SemiImplicitEuler and isinstance(model, AbstractDampedModel):
             return
@@ -65,7 +70,7 @@ def _count_terms(solver: diffrax.AbstractSolver) -> int:
 
 def with_root_finder(solver: diffrax.AbstractSolver, finder: Any) -> diffrax.AbstractSolver:
     """For fixed steps, since diffrax's default gives up early and counts on a shorter step."""
-    if not isinstance(_innermost(solver).root_finder, diffrax.VeryChord | optx.Chord):
+    if eqx.is_array_like(_innermost(solver).root_finder.rtol):  # The user has set it.
         return solver
     return eqx.tree_at(lambda x: _innermost(x).root_finder, solver, finder)
 
@@ -76,15 +81,18 @@ def _innermost(solver: Any) -> Any:
     return solver
 
 
-class WithinStep(diffrax.AbstractWrappedSolver):
-    """Passes each step's `Window` to the terms as `args`, so that no stage reads beyond an edge."""
+class AbstractAdapter(diffrax.AbstractWrappedSolver):
+    """A solver that is the one inside it, but for what a subclass changes."""
 
     solver: diffrax.AbstractSolver
-    timetable: Timetable
 
     @property
     def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.solver.term_structure
+
+    @property
+    def term_compatible_contr_kwargs(self) -> Any:
+        return self.solver.term_compatible_contr_kwargs
 
     @property
     def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -103,6 +111,18 @@ class WithinStep(diffrax.AbstractWrappedSolver):
         return self.solver.error_order(terms)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+        return self.solver.init(terms, t0, t1, y0, args)
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return self.solver.func(terms, t0, y0, args)
+
+
+class WithinStep(AbstractAdapter):
+    """Tells the terms which edge is next, so that no stage reads the input beyond one."""
+
+    timetable: Timetable
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
         return self.timetable.first, self.solver.init(terms, t0, t1, y0, args)
 
     @eqx.filter_jit  # diffrax would trace it several times.
@@ -110,12 +130,43 @@ class WithinStep(diffrax.AbstractWrappedSolver):
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         cursor, inner = solver_state
-        window = self.timetable.window(cursor, t0, t1)
-        *step, inner, result = self.solver.step(terms, t0, t1, y0, window, inner, made_jump)
+        *step, inner, result = self.solver.step(terms, t0, t1, y0, Window(cursor), inner, made_jump)
         return *step, (self.timetable.after(cursor, t1), inner), result
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        return self.solver.func(terms, t0, y0, args)
+
+class SideSteps(AbstractAdapter):
+    """Reaches a time inside a step by a shorter step from its start.
+
+    A straight line would be too rough for delays, and would shrink the variance of noise.
+    """
+
+    terms: Any
+
+    @property
+    def interpolation_cls(self) -> Any:
+        def curve(t0: Any, t1: Any, y0: Any, args: Any, state: Any) -> Curve:
+            return Curve(
+                t0, t1, lambda t: self.solver.step(self.terms, t0, t, y0, args, state, True)[0]
+            )
+
+        return curve
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        y1, error, _, *rest = self.solver.step(terms, t0, t1, y0, args, solver_state, made_jump)
+        return y1, error, {"y0": y0, "args": args, "state": solver_state}, *rest
+
+
+class Curve(diffrax.AbstractLocalInterpolation):
+    """Any function of time as the interpolation of a step."""
+
+    t0: Any
+    t1: Any
+    function: Callable[[Any], Vector]
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Vector:
+        return self.function(t0) if t1 is None else self.function(t1) - self.function(t0)
 
 
 class _VelocitiesFirst(diffrax.AbstractWrappedSolver):

@@ -30,9 +30,13 @@ def _half_the_shortest_time_scale(primals: tuple[Any, ...], tangents: Any) -> tu
     arrays, rest = eqx.partition(primals[:3], eqx.is_array)
     model, flow, level = eqx.combine(jax.lax.stop_gradient(arrays), rest)
     y, _, slope = flatten(model, flow)
-    _, growths = _powers(jax.linearize(lambda y: slope(y, level), y)[1], _random(y), 16)
-    step = jnp.exp(-growths[4:].mean()) / 2
+    step = 0.5 / fastest_rate(lambda y: slope(y, level), y)
     return jnp.where(step > 0, step, jnp.inf), None
+
+
+def fastest_rate(field: Field, y: Vector) -> Scalar:
+    """About the size of the largest pole at `y`."""
+    return jnp.exp(_powers(jax.linearize(field, y)[1], _random(y), 16)[1][4:].mean())
 
 
 def excess_growth(field: Field, y: Vector, step: Callable[[Field], Field], dt: Scalar) -> Scalar:

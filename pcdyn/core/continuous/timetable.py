@@ -1,5 +1,7 @@
 """The edges of an input in order, for a solver to land on one after another."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -8,62 +10,84 @@ from jaxtyping import Array, Float, Int
 
 from pcdyn.core.continuous.flat import Scalar
 from pcdyn.core.derivatives import is_differentiated
-from pcdyn.core.inputs import AbstractInput
 
 Cursor = Int[Array, ""]
+Times = Float[Array, " times"]
 
 
 class Window(NamedTuple):
-    """One solver step, and which edge was the last to pass at its very start, or else -1."""
+    """What the terms know of a solver step: the next edge, and any `History` before it."""
 
-    start: Scalar
-    end: Scalar
-    edge: Int[Array, ""]
+    cursor: Cursor
+    history: Any = None
 
-    def read(self, drive: AbstractInput, t: Scalar) -> Any:
-        """The input at `t`, as seen from inside the step.
 
-        A stage that read the level beyond an edge at either end would cut any solver to first
-        order. So `t` moves inwards by a rounding unit, and keeps its derivative.
-        """
-        limits = jnp.finfo(t.dtype)
-        first, last = (jnp.maximum(0.6 * limits.eps * abs(x), limits.tiny) for x in self[:2])
-        moved = jnp.minimum(jnp.maximum(t, self.start + first), self.end - last)
-        moved = jnp.where(self.edge < 0, moved, jnp.maximum(moved, self.start))
-        return drive.between_edges(t + jax.lax.stop_gradient(moved - t), self.edge)
+class Between(NamedTuple):
+    """For each place in a timetable, the edges of one source on either side, on its own clock.
+
+    Attributes:
+        earliest: The last edge that has passed.
+        latest: The last time before the next.
+        edge: The number of the one that has passed, or -1.
+    """
+
+    earliest: Times
+    latest: Times
+    edge: Int[Array, " times"]
 
 
 class Timetable(NamedTuple):
-    """Sorted edges, which end with infinity.
+    """Sorted times at which steps end. The last is infinity.
 
     A step that ends on an edge carries its derivative. So where edges are differentiated, one at
     the start of the run, or tied with another, gets a step of no length to itself.
 
     Attributes:
-        times: The edges.
-        order: The place of each in the input's own list.
-        following: The next edge to land on after each.
+        times: The edges, each as late as it acts.
+        following: The next to land on after each.
         first: The first to land on.
+        sources: Where each source of edges stands at each.
     """
 
-    times: Float[Array, " edges"]
-    order: Int[Array, " edges"]
-    following: Int[Array, " edges"]
+    times: Times
+    following: Int[Array, " times"]
     first: Cursor
+    sources: list[Between]
 
     @classmethod
-    def of(cls, edges: Float[Array, " edges"], start: Scalar) -> "Timetable":
-        edges = jnp.append(edges.astype(start.dtype), jnp.inf)
-        order, each = jnp.argsort(jax.lax.stop_gradient(edges)), is_differentiated(edges)
-        times, index = edges[order], jnp.arange(edges.size)
+    def of(cls, sources: Sequence[tuple[Times, Any]], stops: Times, start: Scalar) -> "Timetable":
+        """From sources of edges, each with the lag after which they act, and any other stops."""
+        listed = [edges + lag for edges, lag in sources]
+        listed = jnp.concatenate([*listed, stops, jnp.array([jnp.inf])]).astype(start.dtype)
+        order, each = jnp.argsort(jax.lax.stop_gradient(listed)), is_differentiated(listed)
+        times, index = listed[order], jnp.arange(listed.size)
         distinct = each | (times != jnp.roll(times, 1))
         following = jax.lax.cummin(jnp.where(distinct, index, index[-1]), reverse=True)
         first = jnp.sum(jnp.where(each, times < start, times <= start))
-        return cls(times, order, jnp.roll(following, -1), first)
+        offsets = accumulate((edges.size for edges, _ in sources), initial=0)
+        sides = [_between(x, order - n) for (x, _), n in zip(sources, offsets, strict=False)]
+        return cls(times, jnp.roll(following, -1), first, sides)
 
     def after(self, cursor: Cursor, t: Scalar) -> Cursor:
         """The next edge, once a step towards the edge at `cursor` has reached `t`."""
         return jnp.where(self.times[cursor] <= t, self.following[cursor], cursor)
 
-    def window(self, cursor: Cursor, t0: Scalar, t1: Scalar) -> Window:
-        return Window(t0, t1, jnp.where(self.times[cursor - 1] == t0, self.order[cursor - 1], -1))
+    def inside(self, source: int, cursor: Cursor, t: Scalar) -> tuple[Scalar, Int[Array, ""]]:
+        """`t` on a source's clock, kept between its edges, and the one that has passed.
+
+        A stage that read the level beyond an edge would cut any solver to first order.
+        """
+        earliest, latest, edge = (x[cursor] for x in self.sources[source])
+        return t + jax.lax.stop_gradient(jnp.maximum(jnp.minimum(t, latest), earliest) - t), edge
+
+
+def _between(edges: Times, numbers: Int[Array, " times"]) -> Between:
+    """`numbers` gives, for each place, the number of the edge there if it is one of these."""
+    edges = jnp.append(jax.lax.stop_gradient(edges), jnp.inf).astype(float)
+    is_own, index = (numbers >= 0) & (numbers < edges.size - 1), jnp.arange(numbers.size)
+    own = edges[jnp.where(is_own, numbers, -1)]
+    passed = jnp.append(-1, jax.lax.cummax(jnp.where(is_own, index, -1))[:-1])
+    coming, limits = jax.lax.cummin(own, reverse=True), jnp.finfo(edges.dtype)
+    margin = jnp.maximum(0.6 * limits.eps * jnp.minimum(abs(coming), limits.max), limits.tiny)
+    earliest = jnp.where(passed < 0, -jnp.inf, own[passed])
+    return Between(earliest, coming - margin, jnp.where(passed < 0, -1, numbers[passed]))
