@@ -24,7 +24,7 @@ from scipy.optimize import least_squares
 import pcdyn as pc
 from benchmarks import harness
 from benchmarks.step_response import with_diffrax
-from pcdyn.studies.circuit_protocol import CircuitProtocol
+from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 
 TOLERANCE = 1e-8
 TS = np.linspace(0, 6, 301)

@@ -7,6 +7,8 @@ from .analysis import frequency_response as frequency_response
 from .analysis import measured_spectrum as measured_spectrum
 from .analysis import modes as modes
 from .analysis import predicted_spectrum as predicted_spectrum
+from .camera.encoding import encode as encode
+from .camera.training import train as train
 from .core.errors import InputError as InputError
 from .core.errors import SimulationError as SimulationError
 from .core.events import Events as Events
@@ -25,9 +27,9 @@ from .core.simulate import simulate as simulate
 from .core.steps import Sampled as Sampled
 from .core.steps import Step as Step
 from .fitting.classifier import PCClassifier as PCClassifier
-from .fitting.comparison import compare as compare
 from .fitting.fit import fit as fit
 from .fitting.result import Fit as Fit
+from .inertia.comparison import compare as compare
 from .io import load as load
 from .io import read_events as read_events
 from .io import read_response as read_response
@@ -65,5 +67,3 @@ from .spiking.rules import STDP as STDP
 from .spiking.rules import AbstractRule as AbstractRule
 from .spiking.rules import Synapse as Synapse
 from .spiking.rules import Trace as Trace
-from .studies.camera_encoding import encode as encode
-from .studies.camera_training import train as train

@@ -29,9 +29,9 @@ def command(
 
     Example: pcdyn encode column.pcdyn digits/ --out encoded
     """
+    from pcdyn.camera.encoding import encode
     from pcdyn.core.files import claim_folder
     from pcdyn.core.plain import to_json
-    from pcdyn.studies.camera_encoding import encode
 
     if out is not None:
         claim_folder(out, report_by="encode")

@@ -1,6 +1,5 @@
 """`pcdyn explore`."""
 
-import pkgutil
 import threading
 import webbrowser
 from typing import Annotated
@@ -24,8 +23,7 @@ def command(
     """
     import_extra("bokeh", "explore")
     typer.echo("Compiling the model…", err=True)
-    # By name, since the command line and the explorer are peers that do not import each other.
-    serve = pkgutil.resolve_name("pcdyn.explorer.server:serve")
+    from pcdyn.explorer.server import serve
 
     def announce(url: str) -> None:
         typer.echo(f"The explorer is at {url} (Ctrl-C stops it)")

@@ -51,7 +51,7 @@ def command(
     """
     from pcdyn.core.files import claim_folder
     from pcdyn.core.plain import to_json
-    from pcdyn.fitting.comparison import compare
+    from pcdyn.inertia.comparison import compare
     from pcdyn.io import read_response
 
     if out is not None:

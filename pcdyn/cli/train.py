@@ -33,9 +33,9 @@ def command(
 
     Example: pcdyn train recordings/ --save column.pcdyn
     """
+    from pcdyn.camera.streaming import input_sensor
+    from pcdyn.camera.training import train
     from pcdyn.core.plain import to_json
-    from pcdyn.studies.camera import input_sensor
-    from pcdyn.studies.camera_training import train
 
     options: dict[str, Any] = {"column": column, "epochs": epochs, "seed": seed}
     options |= {"resume": resume, "overwrite": overwrite, "save_every": save_every}

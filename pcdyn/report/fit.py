@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcdyn.fitting import verdict
-from pcdyn.fitting.comparison import Comparison
+from pcdyn.inertia import verdict
+from pcdyn.inertia.comparison import Comparison
 from pcdyn.io import Response
 from pcdyn.plot.style import BLUE, GREY, INK, ORANGE, styled
 from pcdyn.report.page import figure_uri, render

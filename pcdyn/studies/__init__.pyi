@@ -1,11 +1,11 @@
 from .catalogue import DEFAULT as DEFAULT
 from .catalogue import get as get
+from .protocols.scenes import Camera as Camera
+from .protocols.scenes import drifting_gratings as drifting_gratings
+from .protocols.scenes import drifting_photographs as drifting_photographs
+from .protocols.stimuli import drifting_bars as drifting_bars
 from .results import Results as Results
 from .runner import run as run
-from .scenes import Camera as Camera
-from .scenes import drifting_gratings as drifting_gratings
-from .scenes import drifting_photographs as drifting_photographs
-from .stimuli import drifting_bars as drifting_bars
 from .study import Criterion as Criterion
 from .study import Measure as Measure
 from .study import Study as Study

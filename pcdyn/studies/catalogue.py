@@ -27,4 +27,4 @@ def get(name: str) -> Study:
     """The built-in study of this name."""
     if name not in _ALL:
         raise unknown("study", name, _ALL)
-    return pkgutil.resolve_name(f"pcdyn.studies.{_ALL[name]}")
+    return pkgutil.resolve_name(f"pcdyn.studies.protocols.{_ALL[name]}")

@@ -5,11 +5,11 @@ import pytest
 
 import pcdyn as pc
 from pcdyn.report.studies import write_studies
-from pcdyn.studies import column_protocol
-from pcdyn.studies.circuit_protocol import CircuitProtocol
-from pcdyn.studies.oriented import oriented_kernels
-from pcdyn.studies.rounding import PerSynapsePCL
-from pcdyn.studies.surprise import stays_positive_from, trailing_mean
+from pcdyn.studies.protocols import column_protocol
+from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
+from pcdyn.studies.protocols.oriented import oriented_kernels
+from pcdyn.studies.protocols.rounding import PerSynapsePCL
+from pcdyn.studies.protocols.surprise import stays_positive_from, trailing_mean
 
 SHORT = {"phase1": 40, "phase2": 40, "repeats": 10}
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Inexact
 from scipy.linalg import get_blas_funcs
 
-from pcdyn.fitting.recording import Steps
+from pcdyn.inertia.recording import Steps
 
 Batch = Float[np.ndarray, " batch"]
 Modal = Inexact[np.ndarray, "batch poles"]

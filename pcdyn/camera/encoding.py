@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import pcdyn as pc
+from pcdyn.camera import streaming
+from pcdyn.camera.training import training_notes
 from pcdyn.core.files import atomic_write, claim_folder
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
-from pcdyn.studies import camera
-from pcdyn.studies.camera_training import training_notes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -96,11 +96,11 @@ class Encoding:
 
 def encode(
     column: pc.Circuit | FilePath,
-    recordings: camera.Sources,
+    recordings: streaming.Sources,
     out: FilePath | None = None,
     *,
     labels: Sequence[Any] | None = None,
-    progress: camera.Progress | None = None,
+    progress: streaming.Progress | None = None,
     **reading: Any,
 ) -> Encoding:
     """Run a column on event recordings, with learning off. The cells start each one at rest.
@@ -119,14 +119,14 @@ def encode(
     training, done = {}, {}
     if isinstance(column, str | os.PathLike):
         model, state = pc.load(column)
-        camera.input_sensor(model)
+        streaming.input_sensor(model)
         training, done = training_notes(column)
         column = model if state is None else model.learned(state)
-    sensor = camera.input_sensor(column)
+    sensor = streaming.input_sensor(column)
     assert isinstance(column, pc.Circuit)
-    sources = camera.as_sources(recordings)
+    sources = streaming.as_sources(recordings)
     opened = [_open(source, training, reading) for source in sources]
-    camera.require_sensor(opened, sensor)
+    streaming.require_sensor(opened, sensor)
     names = [recording.name for recording in opened]
     labels = _folders(sources) if labels is None else np.atleast_1d(labels).tolist()
     if labels is not None and len(labels) != len(names):
@@ -161,7 +161,7 @@ def encode(
         counts,
         decoding=_decode([counts[name] for name in cells], labels),
         decoding_input=_decode([counts["input"]], labels),
-        trained_on=sum(camera.digest(x) in known for x in sources) if known else None,
+        trained_on=sum(streaming.digest(x) in known for x in sources) if known else None,
         unfinished=done.get("shown") != done.get("of"),
     )
 
@@ -185,17 +185,17 @@ def _run(
     cells = {name: totals for name, totals in counts.items() if name != "input"}
     state, record = None, [f"{name}.spikes" for name in cells]
     heard = counts["input"][number].reshape(-1)
-    for block in camera.blocks(recording):
+    for block in streaming.blocks(recording):
         heard += np.bincount(block.channels, minlength=len(heard))
-        every = camera.DT if writers else block.duration
-        run = camera.present(column, block, state, record=record, every=every)
+        every = streaming.DT if writers else block.duration
+        run = streaming.present(column, block, state, record=record, every=every)
         state = run.state
         for name, totals in cells.items():
             fired = np.asarray(run[f"{name}.spikes"])
             totals[number] += fired.sum(axis=0).astype(np.int32)
             if name in writers:
                 step, cell = np.divmod(np.flatnonzero(fired > 0), fired[0].size)
-                t = block.start_us + (step + 1) * round(1000 * camera.DT)
+                t = block.start_us + (step + 1) * round(1000 * streaming.DT)
                 writers[name](np.rec.fromarrays([np.full(len(t), number), t, cell], SPIKE))
 
 

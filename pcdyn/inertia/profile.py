@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pcdyn.fitting.landscape import DELAY, FRICTION, MASS, Candidate, Landscape, Point
 from pcdyn.fitting.noise import CRITICAL, Noise
+from pcdyn.inertia.landscape import DELAY, FRICTION, MASS, Candidate, Landscape, Point
 
 # Each quantity's log as a function of a point, up to a constant, and a direction that keeps it.
 _QUANTITIES = {

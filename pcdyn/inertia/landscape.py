@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from pcdyn.fitting.noise import Noise
-from pcdyn.fitting.propagator import poles, propagate
-from pcdyn.fitting.recording import Recording
+from pcdyn.inertia.propagator import poles, propagate
+from pcdyn.inertia.recording import Recording
 
 Point = Float[np.ndarray, "3"]
 Directions = Float[np.ndarray, "free 3"]

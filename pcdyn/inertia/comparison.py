@@ -8,13 +8,13 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.fitting import verdict as verdicts
-from pcdyn.fitting.landscape import DELAY, READOUTS, Candidate, Landscape
-from pcdyn.fitting.profile import Profile
-from pcdyn.fitting.propagator import stiffness
-from pcdyn.fitting.recording import Conditions
-from pcdyn.fitting.search import search
 from pcdyn.fitting.table import aligned, paragraph, with_interval
+from pcdyn.inertia import verdict as verdicts
+from pcdyn.inertia.landscape import DELAY, READOUTS, Candidate, Landscape
+from pcdyn.inertia.profile import Profile
+from pcdyn.inertia.propagator import stiffness
+from pcdyn.inertia.recording import Conditions
+from pcdyn.inertia.search import search
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, ORANGE
 from pcdyn.spiking.column import PREDICTIVE
-from pcdyn.studies.column_protocol import ORIENTATIONS, Experiment, Protocol
-from pcdyn.studies.columns import LEAST_OSI
-from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, Experiment, Protocol
+from pcdyn.studies.protocols.columns import LEAST_OSI
+from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 

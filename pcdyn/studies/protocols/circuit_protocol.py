@@ -7,7 +7,7 @@ import numpy as np
 
 import pcdyn as pc
 from pcdyn.spiking.calibration import calibrate
-from pcdyn.studies.stimuli import Seed, copied_trains
+from pcdyn.studies.protocols.stimuli import Seed, copied_trains
 
 _SAMPLE_MS, _PAUSE_MS, _JUMP_MV = 1000.0, 50.0, 15.0
 

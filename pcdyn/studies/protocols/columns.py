@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, GREY, ORANGE
-from pcdyn.studies.column_protocol import ORIENTATIONS, Protocol, experiment
-from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, Protocol, experiment
+from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 LEAST_OSI = 0.3

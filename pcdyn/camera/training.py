@@ -16,12 +16,12 @@ import equinox as eqx
 import numpy as np
 
 import pcdyn as pc
+from pcdyn.camera import streaming
 from pcdyn.core.counts import as_count, as_seed
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.spiking.column import PREDICTIVE
 from pcdyn.spiking.projection import Synapses
-from pcdyn.studies import camera
 
 # Both keep a column to about 100 million synapses, which take 4 GB while they learn.
 _MOST_PIXELS = {"paper": 150 * 150, "small": 346 * 260}
@@ -63,7 +63,7 @@ class _Place(NamedTuple):
 
 
 def train(
-    recordings: camera.Sources,
+    recordings: streaming.Sources,
     save: FilePath | None = None,
     *,
     column: Literal["paper", "small"] | pc.Circuit = "paper",
@@ -72,7 +72,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     save_every: float = 30.0,
-    progress: camera.Progress | None = None,
+    progress: streaming.Progress | None = None,
     **reading: Any,
 ) -> Training:
     """Train a PCL column on event recordings.
@@ -98,7 +98,7 @@ def train(
     if not (isinstance(save_every, numbers.Real) and save_every >= 0):
         raise pc.InputError(f"--save-every must be at least 0 seconds, but got {save_every!r}.")
     resumed = _is_resumed(save, resume, overwrite)
-    sources = camera.as_sources(recordings)
+    sources = streaming.as_sources(recordings)
     opened = _open(sources, reading, shrink=isinstance(column, str))
     first = opened[0]
     plan = {
@@ -110,13 +110,13 @@ def train(
         "downsample": first.downsample,
         "time_unit": reading.get("time_unit"),
         "camera": reading.get("camera"),
-        "recordings": [camera.digest(source) for source in sources],
+        "recordings": [streaming.digest(source) for source in sources],
     }
     if resumed and save is not None:
         place = _restored(save, plan)
     else:
         place = _Place(_new_column(column, first, seed) if isinstance(column, str) else column)
-    camera.require_sensor(opened, camera.input_sensor(place.column))
+    streaming.require_sensor(opened, streaming.input_sensor(place.column))
     total = (2 if _predictive(place.column) else 1) * epochs * len(opened)
 
     def checkpoint() -> float:
@@ -156,8 +156,8 @@ def _advance(
         column = place.column
         learner = column.without(*predictive) if number < epochs else column.freeze(*features)
         for index in np.random.default_rng([seed, number]).permutation(len(recordings))[turn:]:
-            for block in itertools.islice(camera.blocks(recordings[index]), place.blocks, None):
-                state = camera.present(learner, block, place.state).state
+            for block in itertools.islice(streaming.blocks(recordings[index]), place.blocks, None):
+                state = streaming.present(learner, block, place.state).state
                 learner, column = _with_weights(state, learner, column)
                 events = place.events + len(block.channels)
                 yield (place := _Place(column, state, place.shown, place.blocks + 1, events))
@@ -204,7 +204,7 @@ def _new_column(size: Any, recording: EventRecording, seed: int) -> pc.Circuit:
 
 
 def _fingerprint(column: pc.Circuit) -> str:
-    camera.input_sensor(column)
+    streaming.input_sensor(column)
     found = hashlib.sha256()
     for path, value in pc.parameters(column).items():
         found.update(path.encode() + np.asarray(value).tobytes())

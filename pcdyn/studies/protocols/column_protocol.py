@@ -10,7 +10,7 @@ import numpy as np
 import pcdyn as pc
 from pcdyn.spiking.calibration import calibrate
 from pcdyn.spiking.column import FEEDFORWARD, PREDICTIVE
-from pcdyn.studies.stimuli import drifting_bars
+from pcdyn.studies.protocols.stimuli import drifting_bars
 
 ORIENTATIONS = 8
 Counts = dict[str, np.ndarray]

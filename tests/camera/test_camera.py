@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 import pcdyn as pc
+from pcdyn.camera import streaming
 from pcdyn.cli import app
-from pcdyn.studies import camera
 
 SENSOR = (4, 4)
 
@@ -167,7 +167,7 @@ def test_encoding_reads_times_as_training_did(tmp_path):
 
 def test_a_long_silence_is_skipped_and_keeps_the_clock():
     events = np.rec.fromarrays([[7, 10**12], [0, 0], [0, 0], [1, 1]], names="t,x,y,p")
-    first, silent, last = camera.blocks(pc.read_events(events, sensor=SENSOR))
+    first, silent, last = streaming.blocks(pc.read_events(events, sensor=SENSOR))
     assert [len(block.channels) for block in (first, silent, last)] == [1, 0, 1]
     into_block = last.input.times()[0] - first.duration - silent.duration
     assert 1000 * into_block == pytest.approx(10**12 - last.start_us, abs=1)

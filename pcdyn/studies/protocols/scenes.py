@@ -12,7 +12,7 @@ from scipy.ndimage import gaussian_filter
 
 import pcdyn as pc
 from pcdyn.core.arrays import as_doubles
-from pcdyn.studies.stimuli import Seed
+from pcdyn.studies.protocols.stimuli import Seed
 
 Frames = Float[np.ndarray, "sequences height width"]
 _MOST_PIXELS = 20_000_000

@@ -1,6 +1,6 @@
 import numpy as np
 
-from pcdyn.studies.camera_encoding import Encoding
+from pcdyn.camera.encoding import Encoding
 
 
 def test_an_encoding_prints_its_summary_and_converts_to_a_table():

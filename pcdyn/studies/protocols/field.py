@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, GREY, ORANGE
 from pcdyn.spiking.column import PREDICTIVE
-from pcdyn.studies.column_protocol import ORIENTATIONS, experiment
-from pcdyn.studies.columns import COLUMN_IZHIKEVICH
-from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, experiment
+from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH
+from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, GREY, ORANGE
-from pcdyn.studies.circuit_protocol import CircuitProtocol
-from pcdyn.studies.figures import entitle, mark_level, panels
+from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
+from pcdyn.studies.protocols.figures import entitle, mark_level, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _EVERY_MS = 10.0

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, GREEN, GREY, ORANGE, PINK
 from pcdyn.spiking.rules import Changes, Scalar, Synapse
-from pcdyn.studies.column_protocol import experiment
-from pcdyn.studies.columns import COLUMN_IZHIKEVICH, CRITERIA
-from pcdyn.studies.figures import across, entitle, mark_level, panels
+from pcdyn.studies.protocols.column_protocol import experiment
+from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CRITERIA
+from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _DECODINGS = {

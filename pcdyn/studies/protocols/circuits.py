@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.studies.circuit_protocol import CircuitProtocol
-from pcdyn.studies.figures import entitle, panels
+from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
+from pcdyn.studies.protocols.figures import entitle, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _EVERY_MS = 50.0

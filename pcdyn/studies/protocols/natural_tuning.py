@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot.style import BLUE, GREY, ORANGE
 from pcdyn.spiking.column import PREDICTIVE
-from pcdyn.studies.column_protocol import ORIENTATIONS
-from pcdyn.studies.columns import LEAST_OSI
-from pcdyn.studies.figures import across, entitle, mark_level, panels
-from pcdyn.studies.scenes import Camera, drifting_gratings, drifting_photographs
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
+from pcdyn.studies.protocols.columns import LEAST_OSI
+from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
+from pcdyn.studies.protocols.scenes import Camera, drifting_gratings, drifting_photographs
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 DT = 0.5

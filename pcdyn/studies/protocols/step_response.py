@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.studies.figures import entitle, panels
+from pcdyn.studies.protocols.figures import entitle, panels
 from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _TRACES = ("input", "u1.state", "u1.velocity", "u1.error")

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from pcdyn.fitting.landscape import Candidate, Landscape
 from pcdyn.fitting.noise import CRITICAL, Noise
-from pcdyn.fitting.propagator import poles
-from pcdyn.fitting.recording import Recording
+from pcdyn.inertia.landscape import Candidate, Landscape
+from pcdyn.inertia.propagator import poles
+from pcdyn.inertia.recording import Recording
 
 SIGNIFICANT = 3.0
 """The z-score of a significant gain. It exceeds 1.96 because mass can take any time scale."""

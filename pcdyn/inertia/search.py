@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from pcdyn.fitting.landscape import Candidate, Landscape, Point
 from pcdyn.fitting.noise import fast_length
+from pcdyn.inertia.landscape import Candidate, Landscape, Point
 
 _MOST_BINS = 16_384
 _MOST_EXPLORED = 30_000

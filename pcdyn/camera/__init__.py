@@ -1,0 +1,1 @@
+"""Training a column on event-camera recordings, and encoding them with it."""

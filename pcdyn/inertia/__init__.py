@@ -1,0 +1,1 @@
+"""The verdict on a recording: does its response have inertia?"""
