@@ -1,10 +1,12 @@
 """Controls that delete spikes at random, to match the count of another condition."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
+from scipy.optimize import brentq
 
 from pcdyn.analysis.trials import as_counts
 from pcdyn.core.errors import InputError, SimulationError
@@ -32,7 +34,7 @@ def matching_keep(
     """The probability of keeping a spike at which a thinned run fires `target` spikes.
 
     Deleting spikes during a run also lifts the inhibition that they would have caused, so the
-    ratio of two counts is too high. This searches by false position, in the Illinois variant.
+    ratio of two counts is too high. This searches by Brent's method.
 
     Args:
         count: Runs with a given probability of keeping each spike, and returns the spike count.
@@ -43,20 +45,21 @@ def matching_keep(
         raise InputError(f"The count to match must be finite and at least 0, but got {target}.")
     if target == 0:
         return 0.0
-    far, far_excess = 0.0, -1.0
-    keep, excess = 1.0, count(1.0) / target - 1
-    if excess < -tolerance:
+
+    @functools.cache
+    def excess(keep: float) -> float:
+        """0 within the tolerance, which ends the search."""
+        share = count(keep) / target - 1 if keep else -1.0
+        return 0.0 if abs(share) <= tolerance else share
+
+    if excess(1.0) < 0:
         raise InputError(
-            f"The run has {-excess:.0%} fewer spikes than the {target:g} to match, with none "
+            f"The run has {-excess(1.0):.0%} fewer spikes than the {target:g} to match, with none "
             "deleted. Thin the condition that has more."
         )
-    for _ in range(_MOST_TRIALS):
-        if abs(excess) <= tolerance:
-            return float(keep)
-        trial = keep - excess * (keep - far) / (excess - far_excess)
-        trial_excess = count(trial) / target - 1
-        far, far_excess = (keep, excess) if trial_excess * excess < 0 else (far, far_excess / 2)
-        keep, excess = trial, trial_excess
+    keep, _ = brentq(excess, 0.0, 1.0, maxiter=_MOST_TRIALS, full_output=True, disp=False)
+    if not excess(keep):
+        return keep
     raise SimulationError(
         f"No probability matched {target:g} spikes within {tolerance:.1%} in {_MOST_TRIALS} runs. "
         "Use longer runs, or a wider tolerance."
