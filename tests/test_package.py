@@ -1,7 +1,13 @@
+import inspect
+import re
 import subprocess
 import sys
+import typing
+from pathlib import Path
 
 import pytest
+
+import pcdyn as pc
 
 
 def loaded_after(code):
@@ -30,3 +36,21 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "faery", None)
     with pytest.raises(InputError, match=r'pip install "\.\[events\]"'):
         import_extra("faery", "events")
+
+
+def test_every_type_that_a_public_function_takes_or_returns_is_exported():
+    modules = [pc, *filter(inspect.ismodule, (getattr(pc, name) for name in pc.__all__))]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    hints = [x for f in filter(inspect.isfunction, public) for x in f.__annotations__.values()]
+    for hint in hints:
+        hints.extend(hint if isinstance(hint, list) else typing.get_args(hint))
+    ours = {x for x in hints if inspect.isclass(x) and x.__module__.startswith("pcdyn")}
+    assert pc.Comparison in ours
+    assert ours <= set(filter(inspect.isclass, public))
+
+
+def test_only_the_command_line_names_flags():
+    package = Path(pc.__file__).parent
+    files = [*package.rglob("*.py"), *package.rglob("*.html")]
+    naming = {x.parent.name for x in files if re.search(r"(?<!-)--[a-z]", x.read_text("utf-8"))}
+    assert naming == {"cli"}

@@ -2,6 +2,7 @@ from .decoding import decode as decode
 from .field import current_source_density as current_source_density
 from .field import field_sources as field_sources
 from .field import laminar_field as laminar_field
+from .modal import Modes as Modes
 from .modal import modes as modes
 from .response import frequency_response as frequency_response
 from .response import predicted_spectrum as predicted_spectrum

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -18,6 +18,9 @@ from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.neurons import AbstractNeuron
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 PerMode = Float[np.ndarray, " modes"]
 
@@ -46,6 +49,14 @@ class Modes:
     damping_ratios: PerMode | None = None
     mass: PerMode | None = None
     friction: PerMode | None = None
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each oscillator or, where the motions do not split into those, each pole."""
+        import pandas as pd
+
+        names = ("natural_frequencies", "damping_ratios", "mass", "friction")
+        shown = ("poles",) if self.mass is None else names
+        return pd.DataFrame({name: getattr(self, name) for name in shown})
 
     def __repr__(self) -> str:
         names = ("poles", "natural_frequencies", "damping_ratios", "mass", "friction")

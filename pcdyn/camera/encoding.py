@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 import pcdyn as pc
 from pcdyn.camera import streaming
 from pcdyn.camera.training import training_notes
-from pcdyn.core.files import atomic_write, claim_folder
+from pcdyn.core.errors import Message
+from pcdyn.core.files import atomic_write, output_folder
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 
@@ -79,7 +80,7 @@ class Encoding:
         elif self.labels is not None:
             lines.append(f"Decoding needs two classes, and {_FOLDS} recordings of each class.")
         if self.unfinished:
-            lines.append("The column's training is unfinished. Continue it with --resume.")
+            lines.append(Message("The column's training is unfinished. Continue with resume=True."))
         return lines
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -100,7 +101,7 @@ def encode(
     out: FilePath | None = None,
     *,
     labels: Sequence[Any] | None = None,
-    progress: streaming.Progress | None = None,
+    progress: streaming.OnProgress | None = None,
     **reading: Any,
 ) -> Encoding:
     """Run a column on event recordings, with learning off. The cells start each one at rest.
@@ -138,20 +139,19 @@ def encode(
         raise pc.InputError(f"That needs over {_MOST_COUNTS:,} counts. Encode fewer at a time.")
     counts = {n: np.zeros((len(names), *x.shape), np.int32) for n, x in populations.items()}
     files = {name: f"{name}_spikes.npy" for name in cells}
-    folder = None if out is None else claim_folder(out, "counts.npz", *files.values())
 
-    with contextlib.ExitStack() as stack:
+    with output_folder(out, "counts.npz", *files.values()), contextlib.ExitStack() as stack:
         writers = {}
-        if folder is not None:
-            writers = {n: stack.enter_context(_spike_file(folder / x)) for n, x in files.items()}
+        if out is not None:
+            writers = {n: stack.enter_context(_spike_file(Path(out, x))) for n, x in files.items()}
         frozen = column.freeze()
         for number, recording in enumerate(opened):
             _run(frozen, recording, number, counts, writers)
             if progress:
                 progress(number + 1, len(opened))
-        if folder is not None:
+        if out is not None:
             tables = {"names": names, **({} if labels is None else {"labels": labels}), **counts}
-            with atomic_write(folder / "counts.npz") as file:
+            with atomic_write(Path(out, "counts.npz")) as file:
                 np.savez_compressed(file, **tables)
 
     known = set(training.get("recordings", ()))
@@ -180,7 +180,7 @@ def _run(
     recording: EventRecording,
     number: int,
     counts: dict[str, np.ndarray],
-    writers: dict[str, Callable[[np.ndarray], None]],
+    writers: dict[str, BinaryIO],
 ) -> None:
     cells = {name: totals for name, totals in counts.items() if name != "input"}
     state, record = None, [f"{name}.spikes" for name in cells]
@@ -196,11 +196,12 @@ def _run(
             if name in writers:
                 step, cell = np.divmod(np.flatnonzero(fired > 0), fired[0].size)
                 t = block.start_us + (step + 1) * round(1000 * streaming.DT)
-                writers[name](np.rec.fromarrays([np.full(len(t), number), t, cell], SPIKE))
+                spikes = np.rec.fromarrays([np.full(len(t), number), t, cell], SPIKE)
+                writers[name].write(spikes.tobytes())
 
 
 @contextlib.contextmanager
-def _spike_file(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
+def _spike_file(path: Path) -> Iterator[BinaryIO]:
     """A .npy file that grows. NumPy pads its header so that the length can be filled in later."""
     with atomic_write(path) as file:
 
@@ -208,12 +209,9 @@ def _spike_file(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
             header = {"descr": SPIKE.descr, "fortran_order": False, "shape": (length,)}
             np.lib.format.write_array_header_1_0(file, header)
 
-        def append(spikes: np.ndarray) -> None:
-            file.write(spikes.tobytes())
-
         write_header(0)
         start = file.tell()
-        yield append
+        yield file
         length = (file.tell() - start) // SPIKE.itemsize
         file.seek(0)
         write_header(length)

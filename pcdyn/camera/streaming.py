@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pcdyn as pc
+from pcdyn.core.errors import option_error
 from pcdyn.io.events.recording import EventRecording, event_files
 from pcdyn.io.reading import FilePath
 
@@ -20,7 +21,7 @@ _CAPACITIES = [1 << bits for bits in (14, 17, 20, 22, 24, 25, 26)]
 _MOST_PER_BLOCK = _CAPACITIES[-1]
 
 Sources = FilePath | np.ndarray | Iterable[FilePath | np.ndarray]
-Progress = Callable[[float, float | None], None]
+OnProgress = Callable[[float, float | None], None]
 
 
 class Block(NamedTuple):
@@ -76,9 +77,11 @@ def require_sensor(recordings: Iterable[EventRecording], sensor: tuple[int, int]
     """Refuse any recording that does not fit the column."""
     for recording in recordings:
         if (found := recording.known_sensor()) != sensor:
-            raise pc.InputError(
-                f"{recording.name} gives {found[1]}x{found[0]} pixels, but the column takes "
-                f"{sensor[1]}x{sensor[0]}. Make them match with --crop and --downsample."
+            gives = f"{recording.name} gives {found[1]}x{found[0]} pixels"
+            raise option_error(
+                "{0}, but the column takes {2}x{1}. Make them match with crop= and downsample=.",
+                gives,
+                *sensor,
             )
 
 
@@ -106,10 +109,8 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
             times.append(elapsed + (events["t"] - start_us) / 1000)
             channels.append(recording.channels(events))
             if (count := count + len(events)) > _MOST_PER_BLOCK:
-                raise pc.InputError(
-                    f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {duration:g} ms. "
-                    "Check --time-unit, or use --crop."
-                )
+                cause = f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {duration:g} ms."
+                raise option_error("{} Check time_unit=, or use crop=.", cause)
         elapsed += duration
         # Each length of list compiles anew, so fill up to one of few, with events after the block.
         capacity = next(n for n in _CAPACITIES[bool(index) :] if n >= max(count, capacity))

@@ -10,25 +10,30 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import equinox as eqx
 import numpy as np
 
 import pcdyn as pc
 from pcdyn.camera import streaming
-from pcdyn.core.counts import as_count, as_seed
+from pcdyn.core.counts import as_seed
+from pcdyn.core.errors import option_error
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.spiking.column import PREDICTIVE
 from pcdyn.spiking.projection import Synapses
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 # Both keep a column to about 100 million synapses, which take 4 GB while they learn.
 _MOST_PIXELS = {"paper": 150 * 150, "small": 346 * 260}
 _USUAL_PIXELS = 5_000
+_COUNTERS = ("shown", "blocks", "events")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Training:
     """What `train` returns.
 
@@ -45,6 +50,27 @@ class Training:
     events: int
     downsample: int
     resumed: bool
+
+    def summary(self) -> dict[str, Any]:
+        """The column's width and height in pixels, and the other attributes, as plain values."""
+        height, width = streaming.input_sensor(self.column)
+        facts = {key: value for key, value in vars(self).items() if key != "column"}
+        return {"width": width, "height": height, **facts}
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """The summary as a table of one row."""
+        import pandas as pd
+
+        return pd.DataFrame([self.summary()])
+
+    def __repr__(self) -> str:
+        height, width = streaming.input_sensor(self.column)
+        shrunk = f", downsampled by {self.downsample}" if self.downsample > 1 else ""
+        return (
+            f"{'Resumed' if self.resumed else 'Trained'} a column of {width}x{height} pixels"
+            f"{shrunk}.\nRecordings: {self.recordings:,}. "
+            f"Events shown, over all passes: {self.events:,}."
+        )
 
 
 class _Place(NamedTuple):
@@ -72,7 +98,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     save_every: float = 30.0,
-    progress: streaming.Progress | None = None,
+    progress: streaming.OnProgress | None = None,
     **reading: Any,
 ) -> Training:
     """Train a PCL column on event recordings.
@@ -94,9 +120,11 @@ def train(
         **reading: Options of `read_events`. Without `crop` or `downsample`, a large sensor is
             downsampled to at most 5,000 pixels, about as many as the paper's.
     """
-    epochs, seed = as_count(epochs, "--epochs"), int(as_seed(seed))
+    if not isinstance(epochs, int | np.integer) or not 1 <= epochs < 2**31:
+        raise option_error("epochs= must be a whole number from 1, but got {!r}.", epochs)
+    epochs, seed = int(epochs), int(as_seed(seed))
     if not (isinstance(save_every, numbers.Real) and save_every >= 0):
-        raise pc.InputError(f"--save-every must be at least 0 seconds, but got {save_every!r}.")
+        raise option_error("save_every= must be at least 0 seconds, but got {!r}.", save_every)
     resumed = _is_resumed(save, resume, overwrite)
     sources = streaming.as_sources(recordings)
     opened = _open(sources, reading, shrink=isinstance(column, str))
@@ -121,12 +149,7 @@ def train(
 
     def checkpoint() -> float:
         if save is not None:
-            done = {
-                "shown": place.shown,
-                "of": total,
-                "blocks": place.blocks,
-                "events": place.events,
-            }
+            done = {key: getattr(place, key) for key in _COUNTERS} | {"of": total}
             pc.save(save, place.column, place.state, notes={"training": plan, "progress": done})
         return time.monotonic()
 
@@ -141,7 +164,7 @@ def train(
         if place.events and saved != (place.shown, place.blocks):
             checkpoint()
     if not place.events:
-        raise pc.InputError("The recordings hold no events. Check them, and --crop.")
+        raise option_error("The recordings hold no events. Check them, and crop=.")
     return Training(place.column, len(opened), place.events, first.downsample, resumed)
 
 
@@ -192,15 +215,13 @@ def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[Eve
 def _new_column(size: Any, recording: EventRecording, seed: int) -> pc.Circuit:
     height, width = recording.known_sensor()
     if height * width > _MOST_PIXELS.get(size, math.inf):
-        raise pc.InputError(
-            f"A {size} column takes up to {_MOST_PIXELS[size]:,} pixels, and {width}x{height} is "
-            "more. Use --downsample or --crop."
-        )
+        cause = f"A {size} column takes up to {_MOST_PIXELS[size]:,} pixels, not {width}x{height}."
+        raise option_error("{} Use downsample= or crop=.", cause)
     try:
         return pc.column("lif", size, sensor=(height, width), seed=seed)
     except pc.InputError as error:
-        hint = " Downsample less, or use --column small." if size == "paper" else ""
-        raise pc.InputError(f"{error}{hint}") from None
+        hint = ' Downsample less, or use column="small".' if size == "paper" else ""
+        raise option_error("{}" + hint, str(error)) from None
 
 
 def _fingerprint(column: pc.Circuit) -> str:
@@ -213,7 +234,7 @@ def _fingerprint(column: pc.Circuit) -> str:
 
 def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
     if resume and (overwrite or save is None):
-        raise pc.InputError("--resume needs --save, and cannot go with --overwrite.")
+        raise option_error("resume=True needs save=, and cannot go with overwrite=True.")
     if save is None:
         return False
     folder = Path(save).resolve().parent
@@ -222,9 +243,10 @@ def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
     if not Path(save).exists():
         return False
     if not (resume or overwrite):
-        raise pc.InputError(
-            f"{save} exists. Continue it with --resume, replace it with --overwrite, "
-            "or save to another file."
+        raise option_error(
+            "{} exists. Continue it with resume=True, replace it with overwrite=True, "
+            "or save to another file.",
+            save,
         )
     return resume
 
@@ -241,7 +263,7 @@ def _restored(save: FilePath, plan: dict[str, Any]) -> _Place:
                 "or save to another file."
             )
     column, state = pc.load(save)
-    return _Place(column, state, *(done[key] for key in ("shown", "blocks", "events")))
+    return _Place(column, state, *(done[key] for key in _COUNTERS))
 
 
 def training_notes(path: FilePath) -> tuple[dict[str, Any], dict[str, int]]:

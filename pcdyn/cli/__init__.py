@@ -7,6 +7,7 @@ import typer
 
 from pcdyn.cli import encode, explore, fit, info, reproduce, train
 from pcdyn.cli.common import keep_interrupts, printable, use_compilation_cache
+from pcdyn.cli.options import with_flags
 from pcdyn.core.errors import InputError, SimulationError
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ def main() -> None:
     try:
         app()
     except (InputError, SimulationError) as error:
-        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        _fail(with_flags(error.args[0]), 2 if isinstance(error, InputError) else 1)
     except OSError as error:
         _fail(f"{error}. Check the path, its permissions and the free space.", 2)
 

@@ -1,20 +1,12 @@
-"""What the commands share: options, progress and the compilation cache."""
+"""What the commands share: progress, interrupts and the compilation cache."""
 
 import _thread
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated
 
 import platformdirs
-import typer
-
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-OutOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write report.html and results.json here.")
-]
 
 
 def use_compilation_cache() -> None:

@@ -1,26 +1,26 @@
 """`pcdyn encode`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pcdyn.cli.common import JsonOption, progress
-from pcdyn.cli.event_options import Camera, Crop, Downsample, Events, Sensor, TimeUnit, given
+import pcdyn as pc
+from pcdyn.cli.common import progress
+from pcdyn.cli.options import EventFiles, JsonOption, reads_events, with_flags
+from pcdyn.core.files import output_folder
+from pcdyn.core.plain import to_json
 
 
+@reads_events
 def command(
     file: Annotated[Path, typer.Argument(help="A column from `pcdyn train`.")],
-    events: Events,
+    events: EventFiles,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the spikes, counts and a report here.")
     ] = None,
-    sensor: Sensor = None,
-    crop: Crop = None,
-    downsample: Downsample = None,
-    time_unit: TimeUnit = None,
-    camera: Camera = None,
     json: JsonOption = False,
+    **reading: Any,
 ) -> None:
     """Run a saved column on event recordings.
 
@@ -29,21 +29,13 @@ def command(
 
     Example: pcdyn encode column.pcdyn digits/ --out encoded
     """
-    from pcdyn.camera.encoding import encode
-    from pcdyn.core.files import claim_folder
-    from pcdyn.core.plain import to_json
-
-    if out is not None:
-        claim_folder(out, report_by="encode")
-    reading = given(sensor, crop, downsample, time_unit, camera)
-    with progress("Encoding") as update:
-        encoding = encode(file, events, out, progress=update, **reading)
-    summary, sentences = encoding.summary(), encoding.sentences()
+    with output_folder(out, report_by="encode"), progress("Encoding") as update:
+        encoding = pc.encode(file, events, out, progress=update, **reading)
+    summary, sentences = encoding.summary(), list(map(with_flags, encoding.sentences()))
     closing = "To keep the spikes and counts, add --out DIR."
     if out is not None:
-        from pcdyn.report.encoding import encoding_page
-        from pcdyn.report.page import write_report
+        from pcdyn.report.encoding import write_encoding
 
-        page = encoding_page(file.name, sentences, encoding.names, encoding.labels, encoding.counts)
-        closing = f"Wrote the spikes, the counts and {write_report(out, page, summary, 'encode')}"
+        page = write_encoding(out, encoding, file.name, sentences)
+        closing = f"Wrote the spikes, the counts and {page}"
     print(to_json(summary) if json else "\n".join([*sentences, closing]))

@@ -1,47 +1,44 @@
 """`pcdyn fit`: does a recorded response have inertia?"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pcdyn.cli.common import JsonOption, OutOption, progress
+import pcdyn as pc
+from pcdyn.cli.common import progress
+from pcdyn.cli.options import JsonOption, OutOption, passing_on
+from pcdyn.core.files import output_folder
+from pcdyn.core.plain import to_json
 
 
-def _option(metavar: str, text: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar=metavar, help=text)
-
-
+@passing_on(
+    time=(str, "COLUMN", "A name, or a number from 1."),
+    stimulus=(str, "COLUMN", "A column, channel or output."),
+    response=(str, "COLUMNS", "A column or a channel. For trials: a,b or 'trial*'."),
+    time_unit=(str, "s|ms|us|ns|min", "The unit of the time column."),
+    sweep=(str, "N", "A sweep from 0, several as 0,2, or all."),
+    sweep_number=(str, "N", "In place of --sweep, an NWB file's own numbers: 7 or 7,9."),
+    sheet=(str, "NAME", "The sheet of a workbook."),
+    on=(float, "SECONDS", "When a step starts, if the file has no stimulus."),
+    off=(float, "SECONDS", "When that step ends."),
+)
 def command(
     file: Annotated[Path, typer.Argument(help="A CSV, TSV, text, xlsx, ABF or NWB file.")],
     readout: Annotated[
         str,
-        _option(
-            "mixed|state|rectified",
-            "What was recorded: the state and its velocity, the state alone, or the state with "
-            "the velocity's rise and fall apart.",
+        typer.Option(
+            metavar="mixed|state|rectified",
+            help="What was recorded: the state and its velocity, the state alone, or the state "
+            "with the velocity's rise and fall apart.",
         ),
     ] = "mixed",
-    layers: Annotated[int, _option("N", "Layers, which share one mass and one friction.")] = 1,
-    time: Annotated[str | None, _option("COLUMN", "A name, or a number from 1.")] = None,
-    stimulus: Annotated[str | None, _option("COLUMN", "A column, channel or output.")] = None,
-    response: Annotated[
-        str | None, _option("COLUMNS", "A column or a channel. For trials: a,b or 'trial*'.")
-    ] = None,
-    time_unit: Annotated[
-        str | None, _option("s|ms|us|ns|min", "The unit of the time column.")
-    ] = None,
-    sweep: Annotated[str | None, _option("N", "A sweep from 0, several as 0,2, or all.")] = None,
-    sweep_number: Annotated[
-        str | None, _option("N", "In place of --sweep, an NWB file's own numbers: 7 or 7,9.")
-    ] = None,
-    sheet: Annotated[str | None, _option("NAME", "The sheet of a workbook.")] = None,
-    on: Annotated[
-        float | None, _option("SECONDS", "When a step starts, if the file has no stimulus.")
-    ] = None,
-    off: Annotated[float | None, _option("SECONDS", "When that step ends.")] = None,
+    layers: Annotated[
+        int, typer.Option(metavar="N", help="Layers, which share one mass and one friction.")
+    ] = 1,
     out: OutOption = None,
     as_json: JsonOption = False,
+    **reading: Any,
 ) -> None:
     """Fit a recorded response with and without mass, and say which the data support.
 
@@ -49,27 +46,9 @@ def command(
 
     Example: pcdyn fit cell.abf --sweep 0 --out cell-fit
     """
-    from pcdyn.core.files import claim_folder
-    from pcdyn.core.plain import to_json
-    from pcdyn.inertia.comparison import compare
-    from pcdyn.io import read_response
-
-    if out is not None:
-        claim_folder(out, report_by="fit")
-    with progress(f"Fitting {file.name}"):
-        data = read_response(
-            file,
-            time=time,
-            stimulus=stimulus,
-            response=response,
-            time_unit=time_unit,
-            sweep=sweep,
-            sweep_number=sweep_number,
-            sheet=sheet,
-            on=on,
-            off=off,
-        )
-        result = compare(data.time, data.stimulus, data.response, readout=readout, layers=layers)  # pyright: ignore[reportArgumentType]
+    with output_folder(out, report_by="fit"), progress(f"Fitting {file.name}"):
+        data = pc.read_response(file, **reading)
+        result = pc.compare(data.time, data.stimulus, data.response, readout=readout, layers=layers)  # pyright: ignore[reportArgumentType]
         results = result.to_dict() | {
             "file": file.name,
             "samples": len(data.time),
@@ -80,9 +59,7 @@ def command(
         }
         summary = result.summary(time_unit="s")
         if out is not None:
-            from pcdyn.report.fit import fit_page
-            from pcdyn.report.page import write_report
+            from pcdyn.report.fit import write_fit
 
-            page = write_report(out, fit_page(result, data, file.name), results, "fit")
-            summary += f"\n\nReport: {page}"
+            summary += f"\n\nReport: {write_fit(out, result, data, results)}"
     print(to_json(results) if as_json else summary)

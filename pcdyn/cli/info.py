@@ -5,29 +5,24 @@ from typing import Annotated, Any
 
 import typer
 
-from pcdyn.cli.common import JsonOption, printable, progress
-from pcdyn.cli.event_options import Camera, Crop, Downsample, Sensor, TimeUnit, given
+import pcdyn as pc
+from pcdyn.cli.common import printable, progress
+from pcdyn.cli.options import JsonOption, reads_events, with_flags
+from pcdyn.core.plain import to_json
 
 
+@reads_events
 def command(
     file: Annotated[Path, typer.Argument(help="A recording, a folder of events, or a model.")],
-    sensor: Sensor = None,
-    crop: Crop = None,
-    downsample: Downsample = None,
-    time_unit: TimeUnit = None,
-    camera: Camera = None,
     json: JsonOption = False,
+    **reading: Any,
 ) -> None:
     """Describe an event recording, a recorded response or a saved model.
 
     Example: pcdyn info recording.aedat4
     """
-    from pcdyn.core.plain import to_json
-    from pcdyn.io import describe
-
-    options = given(sensor, crop, downsample, time_unit, camera)
     with progress("Reading"):
-        found = describe(file, **options)
+        found = {key: with_flags(value) for key, value in pc.io.describe(file, **reading).items()}
     if json:
         print(to_json(found))
         return

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
-from pcdyn.cli.common import JsonOption, OutOption, progress
+import pcdyn as pc
+from pcdyn.cli.common import progress
+from pcdyn.cli.options import JsonOption, OutOption
 from pcdyn.core.errors import InputError
-from pcdyn.core.files import claim_folder
+from pcdyn.core.files import output_folder
 from pcdyn.core.plain import to_json
 
 _MOST_DEFAULT_JOBS = 4  # A worker takes about 1.5 GB.
@@ -43,14 +45,10 @@ def command(
     """
     import joblib
 
-    from pcdyn.studies import DEFAULT, runner
-
     jobs = min(joblib.cpu_count(), _MOST_DEFAULT_JOBS) if jobs is None else jobs
-    studies, numbers, jobs = runner.checked(names or DEFAULT, _parse_seeds(seeds), jobs)
-    if out is not None:
-        claim_folder(out, report_by="reproduce")
-    with progress("Running studies") as update:
-        results = runner.run(
+    studies, numbers = names or pc.studies.DEFAULT, _parse_seeds(seeds)
+    with output_folder(out, report_by="reproduce"), progress("Running studies") as update:
+        results = pc.studies.run(
             studies, numbers, jobs=jobs, folder=out, scheduler=scheduler, progress=update
         )
     summary = results.to_dict()

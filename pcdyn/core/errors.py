@@ -4,7 +4,7 @@ import difflib
 import importlib
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, LiteralString, Self
 
 
 class InputError(ValueError):
@@ -13,6 +13,29 @@ class InputError(ValueError):
 
 class SimulationError(RuntimeError):
     """A run failed or became unstable. The message gives the cause and the remedy."""
+
+
+class Message(str):
+    """Text that names arguments, as `sweep=` or `time_unit="ms"`, in a template for `str.format`.
+
+    The command line rewords the template. All that may come from a user goes in the values.
+    """
+
+    template: str
+    values: tuple[Any, ...]
+
+    def __new__(cls, template: LiteralString, *values: Any) -> Self:
+        self = super().__new__(cls, template.format(*values))
+        self.template, self.values = template, values
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.template, *self.values
+
+
+def option_error(template: LiteralString, *values: Any) -> InputError:
+    """The error for input that another choice of arguments can put right. See `Message`."""
+    return InputError(Message(template, *values))
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

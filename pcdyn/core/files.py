@@ -73,6 +73,32 @@ def claim_folder(path: str | os.PathLike[str], *names: str, report_by: str | Non
     return folder
 
 
+@contextmanager
+def output_folder(
+    path: str | os.PathLike[str] | None, *names: str, report_by: str | None = None
+) -> Iterator[None]:
+    """Make a folder, if `path` is not None, for work that writes `names`, or else a report.
+
+    It is refused at once if that would replace files that pcdyn did not write, or the report of a
+    command other than `report_by`. Work that fails before it writes anything leaves nothing.
+    """
+    if path is None:
+        yield
+        return
+    marker = Path(path, _MARKER)
+    made = [x for x in (marker, *marker.parents) if not os.path.lexists(x)]
+    before = set(claim_folder(path, *names, report_by=report_by).iterdir())
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if made and set(marker.parent.iterdir()) == before:
+                marker.unlink()
+                for folder in made[1:]:
+                    folder.rmdir()
+        raise
+
+
 def _unmarked_owner(folder: Path) -> str | None:
     """The command of a report from pcdyn 0.1, which only the keys of its results show."""
     commands = {"criteria": "reproduce", "verdict": "fit", "spikes": "encode"}

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 import pcdyn as pc
-
-Columns = dict[str, np.ndarray]
+from pcdyn.plot.responses import QUANTITIES
 
 LAYERS = ("u1", "u2")
-QUANTITIES = ("state", "velocity", "error")
 FREQUENCIES = np.geomspace(0.01, 100, 241)
 ON, OFF, UNTIL, EVERY = 1.0, 3.5, 6.0, 0.005
 
@@ -55,8 +53,8 @@ PRESETS = {
 class Curves(NamedTuple):
     """Columns such as "massive.u1.state" over time and over frequency, and the damping ratios."""
 
-    response: Columns
-    gain: Columns
+    response: dict[str, np.ndarray]
+    gain: dict[str, np.ndarray]
     local_ratio: float
     modal_ratios: list[float]
 
@@ -64,8 +62,8 @@ class Curves(NamedTuple):
 def curves(settings: Settings) -> Curves:
     """Simulate and analyse the model and its massless twin."""
     massive, step = settings.model(), pc.Step(ON, OFF)
-    response: Columns = {}
-    gain: Columns = {"frequency": FREQUENCIES}
+    response: dict[str, np.ndarray] = {}
+    gain: dict[str, np.ndarray] = {"frequency": FREQUENCIES}
     for kind, model in {"massive": massive, "massless": massive.massless()}.items():
         run = pc.simulate(model, step, until=UNTIL, every=EVERY)
         transfer = pc.frequency_response(model, FREQUENCIES, record="*.state")

@@ -11,7 +11,7 @@ from bokeh.plotting import figure
 from pcdyn.explorer.curves import LAYERS, PRESETS, UNTIL, Curves, Settings, curves, regime
 from pcdyn.plot.style import BLUE, GREY, ORANGE
 
-COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
+LAYER_COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
 STROKES = {"massive": {"line_width": 2}, "massless": {"line_width": 1, "line_dash": [5, 3]}}
 
 
@@ -115,7 +115,7 @@ def _plot(title: str, height: int, **options: Any) -> figure:
 def _draw(plot: figure, source: ColumnDataSource, x: str, y: str, legend: bool = False) -> None:
     """One line for each layer of each model. A * in a column's name stands for the two."""
     for kind, stroke in STROKES.items():
-        for layer, colour in COLOURS.items():
+        for layer, colour in LAYER_COLOURS.items():
             columns = (name.replace("*", f"{kind}.{layer}") for name in (x, y))
             label = {"legend_label": f"{layer} {kind}"} if legend else {}
             plot.line(*columns, source=source, color=colour, **stroke, **label)

@@ -11,7 +11,7 @@ from tornado.httpserver import HTTPServer
 from tornado.ioloop import IOLoop
 from tornado.netutil import bind_sockets
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import option_error
 from pcdyn.explorer.curves import Settings, curves
 from pcdyn.explorer.page import build
 
@@ -23,8 +23,8 @@ def serve(port: int, on_ready: Callable[[str], None]) -> None:
     try:
         sockets = bind_sockets(port, LOOPBACK)
     except OSError as error:
-        raise InputError(
-            f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
+        raise option_error(
+            "Cannot listen on port {}: {}. Choose another with port=.", port, error.strerror
         ) from error
     port = sockets[0].getsockname()[1]
     curves(Settings())  # Compile before the first visitor waits for it.

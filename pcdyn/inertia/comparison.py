@@ -13,7 +13,7 @@ from pcdyn.inertia import verdict as verdicts
 from pcdyn.inertia.landscape import DELAY, READOUTS, Candidate, Landscape
 from pcdyn.inertia.profile import Profile
 from pcdyn.inertia.propagator import stiffness
-from pcdyn.inertia.recording import Conditions
+from pcdyn.inertia.recording import Averages
 from pcdyn.inertia.search import search
 
 if TYPE_CHECKING:
@@ -100,8 +100,14 @@ class Comparison:
         """What else could explain this result."""
         return verdicts.notes(self.evidence, *self.massive.intervals["damping_ratio"])
 
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """What the verdict and `poor_fit` hold the evidence against."""
+        names = "significant", "visible", "resolved", "poor", "detected"
+        return {name: getattr(verdicts, name.upper()) for name in names}
+
     def to_dict(self) -> dict[str, Any]:
-        """The result without its curves, under the keys of ``pcdyn fit --json``."""
+        """The result without its curves, under the keys of the JSON of `pcdyn fit`."""
         shared = "friction", "delay", "r2", "intervals", "baseline", "gains"
         return {
             "verdict": self.verdict,
@@ -184,7 +190,7 @@ def compare(
         raise unknown("readout", readout, READOUTS)
     if not isinstance(layers, int | np.integer) or not 1 <= layers <= MOST_LAYERS:
         raise InputError(f"layers must be a whole number from 1 to {MOST_LAYERS}, not {layers!r}.")
-    data = Conditions.of(time, stimulus, response)
+    data = Averages.of(time, stimulus, response)
     landscape = Landscape(data.recording(), readout, int(layers))
     massless, massive, others = search(landscape)
 
@@ -223,7 +229,7 @@ def compare(
 
 
 def _estimate(
-    data: Conditions,
+    data: Averages,
     landscape: Landscape,
     best: Candidate,
     centre: Candidate,

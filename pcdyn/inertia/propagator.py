@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Inexact
 from scipy.linalg import get_blas_funcs
 
-from pcdyn.inertia.recording import Steps
+from pcdyn.inertia.recording import Jumps
 
 Batch = Float[np.ndarray, " batch"]
 Modal = Inexact[np.ndarray, "batch poles"]
@@ -47,7 +47,7 @@ def poles(mass: Batch, friction: Batch, layers: int) -> tuple[Modal, Modal]:
 
 
 def propagate(
-    rates: Modal, amplitudes: Modal, steps: Steps, time: Float[np.ndarray, " n"]
+    rates: Modal, amplitudes: Modal, steps: Jumps, time: Float[np.ndarray, " n"]
 ) -> Float[np.ndarray, "batch 2 n"]:
     """The first layer's state and velocity at each time, for each row of poles."""
     latest = steps.latest(time)
@@ -61,7 +61,7 @@ def propagate(
     return motion
 
 
-def _carried(rate: Inexact[np.ndarray, "batch 1"], steps: Steps) -> np.ndarray:
+def _carried(rate: Inexact[np.ndarray, "batch 1"], steps: Jumps) -> np.ndarray:
     """At each edge, z = Σ jump · exp(λ · age) over all edges so far.
 
     The recurrence z[j] = decay[j] z[j − 1] + jump[j] is a bidiagonal system, which BLAS solves.

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from pcdyn.core.arrays import as_doubles
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 
 FEWEST_SAMPLES = 20
 FEWEST_AFTER_ONSET = 10
@@ -16,7 +16,7 @@ MOST_SAMPLES = 5_000_000
 
 
 @dataclass(frozen=True)
-class Steps:
+class Jumps:
     """A stimulus that holds each `level` from its `time` to the next.
 
     Where `fresh` is set a condition begins, with the model at rest at that level.
@@ -50,7 +50,7 @@ class Recording:
     time: Float[np.ndarray, " n"]
     response: Float[np.ndarray, " n"]
     weight: Float[np.ndarray, " n"]
-    steps: Steps
+    steps: Jumps
     duration: float
     longest_delay: float
     even: bool
@@ -89,7 +89,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Conditions:
+class Averages:
     """The user's data in the user's units, with trials that share a stimulus averaged."""
 
     time: Float[np.ndarray, " n"]
@@ -98,7 +98,7 @@ class Conditions:
     count: Int[np.ndarray, "conditions n"]
 
     @classmethod
-    def of(cls, time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> "Conditions":
+    def of(cls, time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> "Averages":
         """Check the arrays, and group their trials."""
         time, stimulus, response = _checked(time, stimulus, response)
         groups: dict[bytes, list[int]] = {}
@@ -136,9 +136,9 @@ class Conditions:
             )
         changes = np.diff(self.stimulus, prepend=self.stimulus[:, :1]) != 0
         if not changes.any():
-            raise InputError(
+            raise option_error(
                 "The stimulus is constant, so the response shows no dynamics. "
-                "Give a recording that starts before the stimulus changes, or its onset with --on."
+                "Give a recording that starts before the stimulus changes, or its onset as on=."
             )
         mean, deviation = self.moments
         if deviation <= 1e-12 * abs(mean):
@@ -160,7 +160,7 @@ class Conditions:
         fresh = np.zeros_like(changes)
         fresh[:, 0] = True
         edges = changes | fresh
-        steps = Steps(
+        steps = Jumps(
             time=(axis - fresh * (longest_delay + 1))[edges],
             level=(self.stimulus[edges] - self.stimulus[0, 0]) / np.ptp(self.stimulus),
             fresh=fresh[edges],

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pcdyn.core.errors import InputError, import_extra
+from pcdyn.core.errors import InputError, import_extra, option_error
 from pcdyn.io.abf_command import commands, uncertain, varies
 from pcdyn.io.abf_header import Header, read_header
 from pcdyn.io.trials import (
@@ -37,14 +37,9 @@ def open_abf(path: Path) -> tuple[Any, Header]:
     return abf, header
 
 
-def channel_names(abf: Any) -> list[str]:
+def channel_names(header: Header) -> list[str]:
     """The recorded channels, with their units."""
-    pairs = zip(abf.adcNames, abf.adcUnits, strict=True)
-    return [f"{_clean(name)} ({_clean(unit)})" for name, unit in pairs]
-
-
-def _clean(text: str | None) -> str:
-    return (text or "").strip("\0 ?")
+    return [f"{channel.name} ({channel.unit})" for channel in header.channels]
 
 
 def abf_trials(
@@ -56,19 +51,19 @@ def abf_trials(
 ) -> list[Trial]:
     """The chosen sweeps. Their stimulus is an output's command, or another recorded channel."""
     abf, header = open_abf(path)
-    names, episodic = channel_names(abf), header.protocol.mode == _EPISODIC
+    names, episodic = channel_names(header), header.protocol.mode == _EPISODIC
     outputs = [x for x in header.outputs if episodic and x.enabled and x.source]
     sources = names + [f"{x.name} (output, {x.unit})" for x in outputs]
-    drive = None if stimulus is None else choose_one(stimulus, sources, "--stimulus")
+    drive = None if stimulus is None else choose_one(stimulus, sources, "stimulus=")
     others = [channel for channel in range(len(names)) if channel != drive]
     if response is None and len(others) != 1:
-        raise InputError(f"Choose the recorded channel with --response: {listing(names)}.")
-    channel = others[0] if response is None else choose_one(response, names, "--response")
+        raise option_error("Choose the recorded channel with response=: {}.", listing(names))
+    channel = others[0] if response is None else choose_one(response, names, "response=")
 
     sweeps = _sweeps(abf, header)
     stimuli, unit = [None] * len(sweeps), ""
     if drive is not None and drive < len(names):
-        stimuli, unit = [x[drive].astype(float) for x in sweeps], _clean(abf.adcUnits[drive])
+        stimuli, unit = [x[drive].astype(float) for x in sweeps], header.channels[drive].unit
     else:
         chosen = outputs if drive is None else [outputs[drive - len(names)]]
         try:
@@ -82,7 +77,7 @@ def abf_trials(
     def read(number: int) -> Trial:
         values = sweeps[number][channel].astype(float)
         time = np.arange(len(values)) * header.protocol.interval / 1e6
-        own_unit = _clean(abf.adcUnits[channel])
+        own_unit = header.channels[channel].unit
         return Trial(f"sweep {number}", time, values, own_unit, stimuli[number], unit)
 
     return [read(number) for number in choose_sweeps(sweep, len(sweeps))]
@@ -111,7 +106,7 @@ def _command(
     samples, *other_lengths = {sweep.shape[1] for sweep in sweeps}
     if outputs and other_lengths:
         raise uncertain("its sweeps differ in length")
-    several = InputError(f"Several outputs are on. Choose with --stimulus: {listing(sources)}.")
+    several = option_error("Several outputs are on. Choose with stimulus=: {}.", listing(sources))
     try:
         found = ((commands(path, header, x, len(sweeps), samples), x.unit) for x in outputs)
         changing = [(rows, unit) for rows, unit in found if np.ptp(rows) != 0]

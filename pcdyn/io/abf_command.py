@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 from jaxtyping import Float
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.abf_header import BLOCK, Header
 from pcdyn.io.reading import shorten
 
@@ -19,9 +19,10 @@ _LISTED_FOR_EPOCH = dict(enumerate(("digital", "level", "duration", "period", "w
 
 def uncertain(cause: str) -> InputError:
     """The error for a command that cannot be rebuilt for certain."""
-    return InputError(
-        f"The stimulus is uncertain: {cause}. Name a channel that recorded it with --stimulus, "
-        "or give a step's times in seconds with --on and --off."
+    return option_error(
+        "The stimulus is uncertain: {}. Name a channel that recorded it with stimulus=, "
+        "or give a step's times in seconds with on= and off=.",
+        cause,
     )
 
 

@@ -1,4 +1,4 @@
-"""What pyabf keeps private of an ABF header: the exact clock, and the protocol of each output.
+"""What pyabf drops or keeps private of an ABF header: the exact clock, µ, and the protocols.
 
 The offsets are those of Axon's File Support Pack, in abfheadr.h and ProtocolStructs.h.
 """
@@ -11,7 +11,7 @@ BLOCK = 512
 _MOST_SWEEPS = 100_000
 _ABF1_OUTPUTS, _ABF1_EPOCHS = 2, 10
 # Places in the table of sections of ABF 2.
-_PROTOCOL, _OUTPUTS, _EPOCHS, _LISTS, _STRINGS, _SYNCH = 0, 2, 5, 6, 9, 15
+_PROTOCOL, _CHANNELS, _OUTPUTS, _EPOCHS, _LISTS, _STRINGS, _SYNCH = 0, 1, 2, 5, 6, 9, 15
 
 # A field's format, its offset in the ABF 1 header, and its offset in a record of ABF 2. ABF 1 has
 # an array for each field. For text, ABF 2 has an index into its strings.
@@ -24,6 +24,7 @@ _PROTOCOL_FIELDS: _Fields = {
     "output_steps": ("i", 256, 122),
     "alternates": ("h", 5876, 182),
 }
+_CHANNEL_FIELDS: _Fields = {"name": ("10s", 442, 74), "unit": ("8s", 602, 78)}
 _OUTPUT_FIELDS: _Fields = {
     "name": ("10s", 1306, 24),
     "unit": ("8s", 1346, 28),
@@ -62,6 +63,7 @@ class Header(NamedTuple):
     Attributes:
         version: Such as 1.83 or 2.9.
         protocol: The fields of the protocol. Its `interval` is in µs, for one channel.
+        channels: The `name` and `unit` of each recorded channel.
         outputs: The fields of each output, with its `number`, its `epochs` by number, and its
             `user_list` or None.
         lengths: The samples of all channels in each sweep, if the file lists them.
@@ -69,6 +71,7 @@ class Header(NamedTuple):
 
     version: float
     protocol: SimpleNamespace
+    channels: list[SimpleNamespace]
     outputs: list[SimpleNamespace]
     lengths: list[int]
 
@@ -113,14 +116,16 @@ def _version_1(data: Any) -> Header:
 
     protocol = record(_PROTOCOL_FIELDS, 0)
     protocol.split_clock = _number(header, "f", 126) not in (0, protocol.interval)
-    protocol.interval *= _number(header, "h", 120)  # Channels are sampled in turn.
+    sampled = struct.unpack_from("<16h", header, 410)[: _number(header, "h", 120)]
+    channels = [record(_CHANNEL_FIELDS, n) for n in sampled]
+    protocol.interval *= len(channels)  # They are sampled in turn.
     outputs = [record(_OUTPUT_FIELDS, n) for n in range(_ABF1_OUTPUTS)]
     for n, output in enumerate(outputs):
         epochs = (record(_EPOCH_FIELDS, n * _ABF1_EPOCHS + e) for e in range(_ABF1_EPOCHS))
         output.number, output.epochs = n, dict(enumerate(epochs))
         output.user_list = record(_LIST_FIELDS, n) if _number(header, "h", 3360 + 2 * n) else None
     lengths = [_number(data, "i", synch_block * BLOCK + 8 * n + 4) for n in range(synchs)]
-    return Header(round(version, 2), protocol, outputs, lengths)
+    return Header(round(version, 2), protocol, channels, outputs, lengths)
 
 
 def _version_2(data: Any) -> Header:
@@ -144,6 +149,7 @@ def _version_2(data: Any) -> Header:
 
     protocol = record(_PROTOCOL_FIELDS, starts(_PROTOCOL)[0])
     protocol.split_clock = False
+    channels = [record(_CHANNEL_FIELDS, at) for at in starts(_CHANNELS)]
     # Records begin with their own number, and an epoch's goes on with that of its output.
     lists = {_number(data, "h", at): record(_LIST_FIELDS, at) for at in starts(_LISTS)}
     epochs = {struct.unpack_from("<2h", data, at): at for at in starts(_EPOCHS)}
@@ -154,4 +160,4 @@ def _version_2(data: Any) -> Header:
         output.epochs = {e: record(_EPOCH_FIELDS, at) for (e, of), at in epochs.items() if of == n}
         output.user_list = lists.get(n)
     lengths = [_number(data, "i", at + 4) for at in starts(_SYNCH)]
-    return Header(2 + data[6] / 10, protocol, outputs, lengths)
+    return Header(2 + data[6] / 10, protocol, channels, outputs, lengths)

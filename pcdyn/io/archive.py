@@ -12,7 +12,7 @@ import numpy as np
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.files import atomic_write
-from pcdyn.io.npy import read_header
+from pcdyn.io.npy import npy_header
 from pcdyn.io.reading import FilePath, existing_file, reading
 
 FORMAT = 1
@@ -54,7 +54,7 @@ def open_archive(path: FilePath) -> Iterator[tuple[dict[str, Any], Callable[[int
 
         def read_array(number: int) -> np.ndarray:
             with archive.open(f"{number:d}.npy") as member:
-                shape, dtype = read_header(member)
+                shape, dtype = npy_header(member)
                 size = archive.getinfo(member.name).file_size - member.tell()
                 if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != size:
                     raise ValueError(f"{member.name} does not hold the numbers that it declares")

@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import replace
+from typing import LiteralString
 
 import numpy as np
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
 from pcdyn.io.table import Table
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
@@ -54,9 +55,10 @@ def _seconds_per_unit(name: str, time_unit: str | None) -> float:
     # A number beside the unit, as in "time (10 ms)", may be a scale.
     stated = {SECONDS[word] for word in _words(name) if word in SECONDS}
     if len(stated) != 1 or re.search(r"\d", name):
-        raise InputError(
-            f"The name of column {shorten(name)!r} does not settle the unit of time. "
-            "Give --time-unit s or --time-unit ms."
+        raise option_error(
+            "The name of column {!r} does not settle the unit of time. "
+            'Give time_unit="s" or time_unit="ms".',
+            shorten(name),
         )
     return stated.pop()
 
@@ -72,13 +74,13 @@ def table_trials(
     """The trials in a table: one per response column, or per label in a "trial" column."""
     table, names = _samples(table), table.names
     chosen = {
-        "time": [] if time is None else [choose_one(time, names, "--time")],
-        "stimulus": [] if stimulus is None else choose(stimulus, names, "--stimulus"),
-        "response": [] if response is None else choose(response, names, "--response"),
+        "time": [] if time is None else [choose_one(time, names, "time=")],
+        "stimulus": [] if stimulus is None else choose(stimulus, names, "stimulus="),
+        "response": [] if response is None else choose(response, names, "response="),
     }
     taken = [c for columns in chosen.values() for c in columns]
     if len(set(taken)) < len(taken):
-        raise InputError("--time, --stimulus and --response must name different columns.")
+        raise option_error("time=, stimulus= and response= must name different columns.")
     free = [c for c in range(len(names)) if c not in taken]
     labels = [c for c in free if _TRIAL_LABEL.fullmatch(names[c]) and c in table.cells]
     free = [c for c in free if c not in labels]
@@ -91,11 +93,9 @@ def table_trials(
     if response is None:  # A trial that was never filled in is no trial.
         responses = [c for c in responses if c in table.cells] or responses
 
-    def unclear(role: str, other_remedy: str = "") -> InputError:
-        return InputError(
-            f"Cannot tell which column is the {role}. Choose with --{role}{other_remedy}. "
-            f"The columns are {listing(names)}."
-        )
+    def unclear(role: LiteralString, other_remedy: LiteralString = "") -> InputError:
+        remedy = f"Choose with {role}={other_remedy}. The columns are {{}}."
+        return option_error(f"Cannot tell which column is the {role}. {remedy}", listing(names))
 
     if len(times) != 1:
         raise unclear("time")
@@ -103,7 +103,7 @@ def table_trials(
         stimulus is not None or _are_repeats([names[c] for c in stimuli])
     )
     if needs_stimulus and len(stimuli) != 1 and not (stimuli and paired):
-        raise unclear("stimulus", ", or give its times in seconds with --on and --off")
+        raise unclear("stimulus", ", or give its times in seconds with on= and off=")
     if response is None and not _are_repeats([names[c] for c in responses]):
         raise unclear("response", " (several for trials)")
 
@@ -148,18 +148,21 @@ def _trial(
     lines, name = table.cells.index, table.names[column]
     if len(back := np.flatnonzero(np.diff(seconds[rows]) <= 0)):
         before, after = rows[back[0]], rows[back[0] + 1]
-        remedy = "Sort it, keep more digits, or give each trial a column and each sample a row."
+        cause = (
+            f"Time repeats or runs backwards at {table.line} {lines[after]}: "
+            f"{seconds[after]:g} s follows {seconds[before]:g} s."
+        )
         so_far = table.cells.iloc[rows[: back[0] + 2]]
         labels = [c for c, x in so_far.items() if x.iloc[:-1].nunique() == 1 < x.nunique()]
         if labels and back[0]:
-            label = shorten(table.names[labels[0]])  # pyright: ignore
-            remedy = (
-                f"{label!r} changes there, so the table holds several recordings. "
-                "Label each in one column named trial, and choose among them with --sweep."
+            raise option_error(
+                "{} {!r} changes there, so the table holds several recordings. "
+                "Label each in one column named trial, and choose among them with sweep=.",
+                cause,
+                shorten(table.names[labels[0]]),  # pyright: ignore
             )
         raise InputError(
-            f"Time repeats or runs backwards at {table.line} {lines[after]}: "
-            f"{seconds[after]:g} s follows {seconds[before]:g} s. {remedy}"
+            f"{cause} Sort it, keep more digits, or give each trial a column and each sample a row."
         )
     response = table.numbers(column)
     if drive is None:
@@ -168,9 +171,10 @@ def _trial(
     empty = np.isnan(stimulus[rows])
     lost = empty & ~np.isnan(response[rows])
     if lost.sum() > max(1, _MOST_EMPTY_STIMULUS * len(rows)):
-        raise InputError(
-            f"The stimulus is empty at {lost.sum():,} times, from {table.line} "
-            f"{lines[rows[lost][0]]}. Fill it in, with 0 where it was off, or use --on and --off."
+        where = f"at {lost.sum():,} times, from {table.line} {lines[rows[lost][0]]}"
+        raise option_error(
+            "The stimulus is empty {}. Fill it in, with 0 where it was off, or use on= and off=.",
+            where,
         )
     rows, unit = rows[~empty], unit_of(table.names[drive])
     return Trial(name + label, seconds[rows], response[rows], unit_of(name), stimulus[rows], unit)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, Message
 from pcdyn.io.archive import describe_saved, is_saved_model
 from pcdyn.io.events.recording import SUFFIXES, TEXT_SUFFIXES, event_files, read_events
 from pcdyn.io.reading import FilePath, existing_file, reading
@@ -70,22 +70,21 @@ def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, An
 def _describe_response(path: Path) -> dict[str, Any]:
     from pcdyn.io.responses import read_response, response_contents
 
-    kind, channels, sweeps = "table", None, []
+    kind, channels, sweeps, needs = "table", None, [], None
     keys = ("trials", "samples", "first_s", "last_s", "missing", "stimulus_unit", "response_unit")
     try:
         kind, channels, sweeps = response_contents(path)
         found = read_response(path, sweep="all")
     except InputError as error:
-        needs = str(error).removeprefix(f"{path}: ")
-        some_may_do = len(sweeps) > 1 and error.__cause__ is None
-        if "--" not in needs and not some_may_do:
+        if error.__cause__ is not None:  # The file could not be parsed at all.
             raise
-        values = (None,) * len(keys)  # The file is sound, but an option must say how to read it.
+        _, needs = error.args[0].values  # `reading` put the path first.
+        if not isinstance(needs, Message) and len(sweeps) < 2:  # No option can help.
+            raise
+        details: dict[str, Any] = dict.fromkeys(keys) | {"trials": len(sweeps) or None}
     else:
         values = (*found.response.shape, *found.time[[0, -1]].tolist())
         values += (int(np.isnan(found.response).sum()), found.stimulus_unit, found.response_unit)
-        needs = None
-    details: dict[str, Any] = dict(zip(keys, values, strict=True))
-    details["trials"] = details["trials"] or len(sweeps) or None
-    details["sweep_numbers"] = sweeps if set(sweeps) - {None} else None
-    return {"kind": "response", "format": kind, "channels": channels, **details, "needs": needs}
+        details = dict(zip(keys, values, strict=True))
+    details |= {"sweep_numbers": sweeps if set(sweeps) - {None} else None, "needs": needs}
+    return {"kind": "response", "format": kind, "channels": channels, **details}

@@ -9,7 +9,7 @@ from pcdyn.core.errors import InputError
 _LARGEST_ITEM = 256
 
 
-def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and type of the array that follows, which holds plain numbers."""
     npy = np.lib.format
     read = (

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pcdyn.core.errors import InputError, import_extra
+from pcdyn.core.errors import InputError, import_extra, option_error
 from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps
-from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing
+from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing, numbers_among
 
 _MOST_COLUMNS = 100_000
 
@@ -75,7 +75,7 @@ def nwb_trials(
         responses = _responses(file, response)
         for series in responses:
             if (sweep, sweep_number) == (None, None) and (width := _columns(series)) > 1:
-                raise InputError(f"{series.name!r} has {width} columns. Choose with --sweep N.")
+                raise option_error("{!r} has {} columns. Choose with sweep=N.", series.name, width)
         sweeps = _sweeps(file, responses)
         if sweep_number is None:
             sweeps = [sweeps[position] for position in choose_sweeps(sweep, len(sweeps))]
@@ -83,26 +83,25 @@ def nwb_trials(
             sweeps = _numbered(sweeps, sweep_number)
         if stimulus is not None:
             known = file.stimuli + file.recorded + file.templates
-            series = known[choose_one(stimulus, [x.name for x in known], "--stimulus")]
+            series = known[choose_one(stimulus, [x.name for x in known], "stimulus=")]
             sweeps = [Sweep(x.response, file.stretch(series)) for x in sweeps]
         return read_sweeps(sweeps, needs_stimulus)
 
 
 def _numbered(sweeps: list[Sweep], choice: Choice) -> list[Sweep]:
-    """The sweeps that `--sweep-number` selects."""
+    """The sweeps that `sweep_number` selects."""
     known = defaultdict(list)
     for sweep in sweeps:
         if sweep.number is not None:
             known[sweep.number].append(sweep)
     if not known:
-        raise InputError("Its series have no sweep_number. Choose by position, with --sweep.")
+        raise option_error("Its series have no sweep_number. Choose by position, with sweep=.")
     if choice == "all":
         return sweeps
-    parts = choice if isinstance(choice, list | tuple | range) else str(choice).split(",")
-    if not parts or not all(str(n).strip().isdecimal() and int(n) in known for n in parts):
+    if not (chosen := numbers_among(choice, known)):
         numbers = ", ".join(map(str, sorted(known)[:30])) + f", … {max(known)}" * (len(known) > 30)
-        raise InputError(f"--sweep-number must be among {numbers}, but got {choice!r}.")
-    return [sweep for number in dict.fromkeys(map(int, parts)) for sweep in known[number]]
+        raise option_error("sweep_number= must be among {}, but got {!r}.", numbers, choice)
+    return [sweep for number in chosen for sweep in known[number]]
 
 
 def _responses(file: _File, response: Choice | None) -> list[Any]:
@@ -110,12 +109,12 @@ def _responses(file: _File, response: Choice | None) -> list[Any]:
     if not recorded:
         raise InputError("The file holds no recorded time series. Export the response as CSV.")
     if response is not None:
-        return [recorded[i] for i in choose(response, names, "--response")]
+        return [recorded[i] for i in choose(response, names, "response=")]
     patched = [series for series in recorded if electrode(series)]
     if len(set(map(electrode, patched))) == 1:
         return patched
     if len(recorded) > 1:
-        raise InputError(f"Choose the time series with --response: {listing(names)}.")
+        raise option_error("Choose the time series with response=: {}.", listing(names))
     return recorded
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.trials import ROUNDING, Trial, aligned, held, require_samples, snapped
+from pcdyn.core.errors import InputError, import_extra, option_error
+from pcdyn.io.trials import SAME_TIME, Trial, held, on_one_axis, require_samples, snapped
 
 # One clock drives all of an amplifier's samples, so times under half a step apart are the same.
 _SAME_SAMPLE = 0.5
@@ -79,15 +79,12 @@ class Sweep(NamedTuple):
 
 def read_sweeps(sweeps: list[Sweep], needs_stimulus: bool) -> list[Trial]:
     """The sweeps as trials. Those of an electrode share an axis that starts with each of them."""
-    require_samples(
-        sum(len(sweep.response.samples) for sweep in sweeps),
-        "Choose fewer sweeps with --sweep, or export the part that you need.",
-    )
+    require_samples(sum(len(sweep.response.samples) for sweep in sweeps), of_sweeps=True)
     trials = [_trial(sweep, needs_stimulus) for sweep in sweeps]
     if not all(electrode(sweep.response.series) for sweep in sweeps):
         return trials
     if any(sweep.response.series.rate is None for sweep in sweeps):
-        trials = aligned(trials, _SAME_SAMPLE)
+        trials = on_one_axis(trials, _SAME_SAMPLE)
     whole = max(trials, key=lambda trial: _recorded(trial.response))
     return [_completed(trial, whole) for trial in trials]
 
@@ -122,12 +119,13 @@ def _stimulus(drive: Stretch, response: Any, time: np.ndarray) -> np.ndarray:
         sampled = drive.series.rate is not None or len(given) == len(time)
         given = given - (given[:1] if sampled else 0) + time[0]
     patched = electrode(response) and electrode(drive.series)
-    given = snapped(given, time, _SAME_SAMPLE if patched else ROUNDING)
+    given = snapped(given, time, _SAME_SAMPLE if patched else SAME_TIME)
     overlaps = len(given) and given[0] <= time[-1] and given[-1] >= time[0]
     if not (overlaps and (np.diff(given) > 0).all()):
-        raise InputError(
-            f"The times of {drive.series.name!r} do not match those of {response.name!r}. "
-            "Choose another stimulus with --stimulus."
+        raise option_error(
+            "The times of {!r} do not match those of {!r}. Choose another with stimulus=.",
+            drive.series.name,
+            response.name,
         )
     # Before its first sample, a stimulus had not begun.
     return held(np.r_[min(time[0], given[0]) - 1e-9, given], np.r_[0, levels], time)
@@ -138,9 +136,10 @@ def _intervals(name: str, time: np.ndarray, marks: np.ndarray) -> tuple[np.ndarr
     time, place = np.unique(time, return_inverse=True)
     still_open = np.cumsum(np.bincount(place, np.sign(marks)))
     if len(set(abs(marks)) - {0}) > 1 or (still_open < 0).any():
-        raise InputError(
-            f"{name!r} holds intervals of several kinds, or an end without a start. "
-            "Give the stimulus's times in seconds with --on and --off."
+        raise option_error(
+            "{!r} holds intervals of several kinds, or an end without a start. "
+            "Give the stimulus's times in seconds with on= and off=.",
+            name,
         )
     return time, (still_open > 0).astype(float)
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, Message, option_error
 
 FilePath = str | os.PathLike[str]
 
@@ -20,9 +20,9 @@ SECONDS = {
 
 
 def seconds_per(time_unit: str) -> float:
-    """The length of the unit that `--time-unit` names."""
+    """The length of the unit that `time_unit` names."""
     if str(time_unit).lower() not in SECONDS:
-        raise InputError(f"--time-unit must be s, ms, us, ns or min, but got {time_unit!r}.")
+        raise option_error("time_unit= must be s, ms, us, ns or min, but got {!r}.", time_unit)
     return SECONDS[time_unit.lower()]
 
 
@@ -57,7 +57,7 @@ def reading(path: object, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error.__cause__
+        raise InputError(Message("{}: {}", path, error.args[0])) from error.__cause__
     except PermissionError as error:
         raise InputError(f"{path}: Permission to read it was denied.") from error
     except BaseException as error:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.abf import abf_trials, channel_names, open_abf
 from pcdyn.io.columns import table_trials
 from pcdyn.io.nwb import nwb_contents, nwb_trials
@@ -13,11 +13,11 @@ from pcdyn.io.trials import Choice, Response, assemble, choose_sweeps, different
 
 def _format(path: Path) -> str:
     """One of "ABF", "NWB" and "a table", by the file's first bytes and its suffix."""
+    suffix, unread = path.suffix.lower(), (".xls", ".ods", ".mat", ".numbers")
     with reading(path, "a file"), path.open("rb") as file:
         start = file.read(4)
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".ods", ".mat", ".numbers") and start[:2] in (b"PK", b"\xd0\xcf", b"MA"):
-        raise InputError(f"{path}: pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
+        if suffix in unread and start[:2] in (b"PK", b"\xd0\xcf", b"MA"):
+            raise InputError(f"pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
     if suffix == ".abf" or start == b"ABF2":
         return "ABF"
     return "NWB" if suffix == ".nwb" or start == b"\x89HDF" else "a table"
@@ -28,7 +28,7 @@ def response_contents(path: Path) -> tuple[str, list[str], list[int | None]]:
     kind = _format(path)
     with reading(path, kind):
         if kind == "ABF":
-            return kind, channel_names(open_abf(path)[0]), []
+            return kind, channel_names(open_abf(path)[1]), []
         if kind == "NWB":
             return kind, *nwb_contents(path)
         return "table", read_table(path).names, []
@@ -70,22 +70,24 @@ def read_response(
         InputError: If the file is unreadable, ambiguous or too large.
     """
     if on is None and off is not None:
-        raise InputError("--off needs --on.")
+        raise option_error("off= needs on=.")
     if on is not None and stimulus is not None:
-        raise InputError("Give either --stimulus or --on, not both.")
+        raise option_error("Give either stimulus= or on=, not both.")
     if sweep is not None and sweep_number is not None:
-        raise InputError("Give either --sweep or --sweep-number, not both.")
+        raise option_error("Give either sweep= or sweep_number=, not both.")
     path = existing_file(path)
     kind = _format(path)
     with reading(path, kind):
         if sweep_number is not None and kind != "NWB":
-            raise InputError(f"--sweep-number is for NWB, and this is {kind}. Use --sweep, from 0.")
+            raise option_error(
+                "sweep_number= is for NWB, and this is {}. Use sweep=, from 0.", kind
+            )
         if kind == "a table":
             table = read_table(path, sheet)
             trials = table_trials(table, time, stimulus, response, time_unit, on is None)
             return assemble([trials[n] for n in choose_sweeps(sweep, len(trials))], on, off)
         if (time, time_unit, sheet) != (None, None, None):
-            raise InputError(f"--time, --time-unit and --sheet are for tables, and this is {kind}.")
+            raise option_error("time=, time_unit= and sheet= are for tables, and this is {}.", kind)
         if kind == "ABF":
             trials = abf_trials(path, stimulus, response, sweep, on is None)
         else:

@@ -16,7 +16,7 @@ from pcdyn.core.parameters import parameters
 from pcdyn.core.plain import plain
 from pcdyn.io.archive import open_archive, write_archive
 from pcdyn.io.reading import FilePath
-from pcdyn.io.trees import Encoder, decode
+from pcdyn.io.trees import Encoder, rebuild
 from pcdyn.io.vocabulary import allowed
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
@@ -99,7 +99,7 @@ def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
 
 
 def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: Any) -> Saved:
-    model, state = (decode(trees[key], array, known) for key in ("model", "state"))
+    model, state = (rebuild(trees[key], array, known) for key in ("model", "state"))
     if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
         raise ValueError("it holds something other than a model and its state")
     return Saved(model, state)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.reading import SECONDS, require_table_size, shorten
 from pcdyn.io.workbook import sheet_rows
 
@@ -58,7 +58,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """How a table is written, as its first `rows` show. The data follow `start` other lines."""
 
     rows: list[list[str]]
@@ -118,7 +118,7 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
     elif sheet is None:
         text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read().lstrip("\ufeff")
     else:
-        raise InputError("Only an xlsx workbook has sheets. Leave out --sheet.")
+        raise option_error("Only an xlsx workbook has sheets. Leave out sheet=.")
     layout, line = find_layout(text), "line"
     labels = {i: row[0].lower() for i, row in enumerate(layout.rows) if _count(row[1:]) > 1}
     wide = min(labels) if 0 < len(labels) < layout.width and not layout.header else None
@@ -140,7 +140,7 @@ def encoding_of(data: bytes) -> str:
     return match.encoding
 
 
-def find_layout(text: str) -> Layout:
+def find_layout(text: str) -> TableLayout:
     """Find the separator, the header and the decimal mark from the start of a table."""
     lines = text[:_HEAD_CHARACTERS].lstrip("\ufeff").split("\n")[:_HEAD_LINES]
     # The later separators can also stand inside a cell, which misleads csv.Sniffer, as titles do.
@@ -162,7 +162,7 @@ def find_layout(text: str) -> Layout:
         "," in x and not re.fullmatch(r"\D?[1-9]\d?\d?(,\d{3})+(\..*)?", x) for x in numbers
     )
     comma |= separator == ";" and "." not in "".join(numbers)
-    return Layout(rows, header, start, separator, "," if comma else ".")
+    return TableLayout(rows, header, start, separator, "," if comma else ".")
 
 
 def _find_header(rows: list[list[str]], data: list[int], spaced: bool) -> tuple[list[str], int]:

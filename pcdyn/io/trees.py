@@ -98,7 +98,7 @@ def _fields(node: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def decode(node: Any, read_array: Callable[[int, bool], Any], known: Mapping[str, Any]) -> Any:
+def rebuild(node: Any, read_array: Callable[[int, bool], Any], known: Mapping[str, Any]) -> Any:
     """The tree that `Encoder.encode` described, made only of what is `known`."""
 
     def look_up(name: str) -> Any:

@@ -2,18 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import LiteralString
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.reading import shorten
 
 MOST_SAMPLES = 50_000_000
-ROUNDING = 1e-2
+SAME_TIME = 1e-2
 """The share of a step by which two times can differ and still be one."""
 Choice = str | int | Sequence[str | int]
 
@@ -40,6 +42,14 @@ class Response:
     trials: tuple[str, ...]
     sweep_numbers: tuple[int | None, ...] | None = None
 
+    def to_pandas(self) -> pd.DataFrame:
+        """The stimulus and the response, with a row for each trial and time."""
+        index = pd.MultiIndex.from_product([self.trials, self.time], names=["trial", "time"])
+        stimulus = np.broadcast_to(self.stimulus, self.response.shape)
+        return pd.DataFrame(
+            {"stimulus": stimulus.ravel(), "response": self.response.ravel()}, index
+        )
+
     def __repr__(self) -> str:
         return (
             f"Response({len(self.trials)} × {len(self.time):,} samples, "
@@ -61,12 +71,13 @@ class Trial:
     sweep_number: int | None = None
 
 
-def require_samples(count: int, remedy: str = "Export the part that you need.") -> None:
+def require_samples(count: int, of_sweeps: bool = False) -> None:
     """Refuse a recording that is too large to hold."""
     if count > MOST_SAMPLES:
-        raise InputError(
-            f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}. {remedy}"
-        )
+        cause = f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}."
+        if of_sweeps:
+            raise option_error("{} Choose fewer with sweep=, or export what you need.", cause)
+        raise InputError(f"{cause} Export the part that you need.")
 
 
 def listing(names: Sequence[str]) -> str:
@@ -75,11 +86,11 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(shown) + (", …" if len(names) > 12 else "")
 
 
-def choose(choice: Choice, names: Sequence[str], option: str) -> list[int]:
+def choose(choice: Choice, names: Sequence[str], option: LiteralString) -> list[int]:
     """The positions that an option selects: by name, by pattern, or by number from 1."""
     if isinstance(choice, list | tuple | range) and len(choice):
         return list(dict.fromkeys(i for part in choice for i in choose(part, names, option)))
-    wanted, plain = str(choice).strip().lower(), [name.lower() for name in names]
+    wanted, plain = _folded(str(choice).strip()), [_folded(name) for name in names]
     if isinstance(choice, str) and wanted in plain:
         return [i for i, name in enumerate(plain) if name == wanted]
     if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
@@ -90,34 +101,44 @@ def choose(choice: Choice, names: Sequence[str], option: str) -> list[int]:
         found = [i for i, name in enumerate(plain) if fnmatchcase(name, pattern)]
         if len(found) == 1 or (found and "*" in wanted):
             return found
-    raise InputError(f"{option} {choice!r} names none of these, or several: {listing(names)}.")
+    raise option_error(option + "{!r} names none of these, or several: {}.", choice, listing(names))
 
 
-def choose_one(choice: Choice, names: Sequence[str], option: str) -> int:
+def _folded(name: str) -> str:
+    return name.lower().replace("µ", "u")
+
+
+def choose_one(choice: Choice, names: Sequence[str], option: LiteralString) -> int:
     """As `choose`, for an option that takes a single name."""
     first, *others = choose(choice, names, option)
     if others:
-        raise InputError(f"{option} {choice!r} matches several. Give a number: {listing(names)}.")
+        raise option_error(
+            option + "{!r} matches several. Give a number: {}.", choice, listing(names)
+        )
     return first
 
 
+def numbers_among(choice: Choice, known: Container[int]) -> list[int]:
+    """The distinct numbers of a list or of text such as "0,2". Empty if any is not `known`."""
+    parts = choice if isinstance(choice, list | tuple | range) else str(choice).split(",")
+    valid = all(str(n).strip().isdecimal() and int(n) in known for n in parts)
+    return list(dict.fromkeys(map(int, parts))) if valid else []
+
+
 def choose_sweeps(sweep: Choice | None, count: int) -> list[int]:
-    """The sweeps that `--sweep` selects, from 0."""
+    """The sweeps that `sweep` selects, from 0."""
     if sweep is None or sweep == "all":
         return list(range(count))
-    parts = sweep if isinstance(sweep, list | tuple | range) else str(sweep).split(",")
-    if not parts or not all(str(n).strip().isdecimal() and int(n) < count for n in parts):
-        raise InputError(f"--sweep must be from 0 to {count - 1}, or 'all', but got {sweep!r}.")
-    return list(dict.fromkeys(int(n) for n in parts))
+    if chosen := numbers_among(sweep, range(count)):
+        return chosen
+    raise option_error("sweep= must be from 0 to {}, or 'all', but got {!r}.", count - 1, sweep)
 
 
 def different_stimuli(sweeps: int, numbered: bool = False) -> InputError:
     """The error for a family of sweeps from which none was chosen."""
-    return InputError(
-        f"Its {sweeps} sweeps have different stimuli. Choose one with --sweep N, from 0 to "
-        f"{sweeps - 1}{', or with --sweep-number' * numbered}, or take them together with "
-        "--sweep all."
-    )
+    one = "Choose one with sweep=N, from 0 to {}" + (", or with sweep_number=" if numbered else "")
+    remedy = f'{one}, or take them together with sweep="all".'
+    return option_error("Its {} sweeps have different stimuli. " + remedy, sweeps, sweeps - 1)
 
 
 def held(time: np.ndarray, values: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -138,7 +159,7 @@ def snapped(time: np.ndarray, axis: np.ndarray, share: float) -> np.ndarray:
     return np.where(abs(nearest - time) < reach, nearest, time)
 
 
-def aligned(trials: Sequence[Trial], share: float) -> list[Trial]:
+def on_one_axis(trials: Sequence[Trial], share: float) -> list[Trial]:
     """The trials, with their times snapped to those of the longest."""
     axis = max((trial.time for trial in trials), key=len)
     return [replace(trial, time=snapped(trial.time, axis, share)) for trial in trials]
@@ -155,10 +176,10 @@ def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Re
         if np.isinf(trial.response).any():
             raise InputError(f"{shorten(trial.name)!r} has infinite values. Choose another.")
     if len(units := {trial.response_unit for trial in trials}) > 1:
-        raise InputError(
-            f"The trials differ in unit: {sorted(units)}. Choose with --response or --sweep."
+        raise option_error(
+            "The trials differ in unit: {}. Choose with response= or sweep=.", sorted(units)
         )
-    trials = aligned(trials, ROUNDING)
+    trials = on_one_axis(trials, SAME_TIME)
     time = np.unique(np.concatenate([trial.time for trial in trials]))
     time, step = (time, None) if on is None else _step(time, on, off)
     require_samples(len(time) * len(trials))
@@ -178,9 +199,10 @@ def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:
     rows = []
     for trial in trials:
         if trial.stimulus is None or not np.isfinite(trial.stimulus).all():
-            raise InputError(
-                f"The file holds no stimulus for {shorten(trial.name)!r}. Give its times in "
-                "seconds with --on and --off, or name the column or channel with --stimulus."
+            raise option_error(
+                "The file holds no stimulus for {!r}. Give its times in seconds with on= and off=, "
+                "or name the column or channel with stimulus=.",
+                shorten(trial.name),
             )
         rows.append(held(trial.time, trial.stimulus, time))
     return rows[0] if all(np.array_equal(row, rows[0]) for row in rows) else np.stack(rows)
@@ -190,7 +212,7 @@ def _step(time: np.ndarray, on: float, off: float | None) -> tuple[np.ndarray, n
     """The times and a unit step. An epoch with nothing before its onset gains a time at rest."""
     off = math.inf if off is None else off
     if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
-        raise InputError(f"--on and --off must be increasing times, but got {on!r} and {off!r}.")
+        raise option_error("on= and off= must be increasing times, but got {!r} and {!r}.", on, off)
     lead = time[0] - on
     if -_slack(time) <= lead <= np.ptp(time) / 2 and off > time[0]:
         start = [on, time[0]] if lead > _slack(time) else [time[0]]
@@ -198,8 +220,10 @@ def _step(time: np.ndarray, on: float, off: float | None) -> tuple[np.ndarray, n
     late = time + _slack(time)
     step = (late >= on) & (late < off)
     if step.all() or not step.any():
-        raise InputError(
-            f"With --on {on:g}, the stimulus never changes between {time[0]:g} and {time[-1]:g} s. "
-            "Give --on and --off in seconds, inside the recording."
+        raise option_error(
+            "With on={:g}, the stimulus never changes between {:g} and {:g} s. "
+            "Give on= and off= in seconds, inside the recording.",
+            on,
+            *time[[0, -1]],
         )
     return time, step.astype(float)

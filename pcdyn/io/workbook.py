@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import option_error, unknown
 from pcdyn.io.reading import require_table_size
 
 _HEAD_ROWS, _MOST_ROWS = 500, 1_048_576
@@ -26,7 +26,9 @@ def sheet_rows(
         if name is None:
             found = [x for x in sheets if any(map(is_data, _rows(sheets[x], _HEAD_ROWS)))]
             if len(found) > 1:
-                raise InputError(f"Several sheets hold numbers: {found}. Choose one with --sheet.")
+                raise option_error(
+                    "Several sheets hold numbers: {}. Choose one with sheet=.", found
+                )
             name = (found or list(sheets))[0]
         if name not in sheets:
             raise unknown("sheet", name, sheets)

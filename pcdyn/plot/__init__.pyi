@@ -6,4 +6,10 @@ from .spikes import kernels as kernels
 from .spikes import raster as raster
 from .spikes import tuning as tuning
 from .spikes import weights as weights
+from .style import BLUE as BLUE
+from .style import GREEN as GREEN
+from .style import GREY as GREY
+from .style import INK as INK
+from .style import ORANGE as ORANGE
+from .style import PINK as PINK
 from .style import styled as styled

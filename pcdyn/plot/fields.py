@@ -34,11 +34,8 @@ def field(
     if values.ndim != 2:
         raise InputError(f"Give the field as [time, contacts], not in shape {values.shape}.")
     ax = axes_or_new(ax)
-    depths = (
-        np.linspace(0, 1, values.shape[1])
-        if contacts is None
-        else as_doubles(contacts, "contacts", "any")
-    )
+    even = np.linspace(0, 1, values.shape[1])
+    depths = even if contacts is None else as_doubles(contacts, "contacts", "any")
     limit = float(limit or np.nanmax(np.abs(values)) or 1.0)
     times = np.convolve(sample_edges(dt, len(values)), [0.5, 0.5], "valid")
     mesh = ax.pcolormesh(
@@ -54,10 +51,8 @@ def field(
 def spectrum(frequencies: ArrayLike, power: ArrayLike, ax: Axes | None = None, **line: Any) -> Axes:
     """What `analysis.power_spectrum` returns, on logarithmic axes. `line` goes to `Axes.plot`."""
     ax = axes_or_new(ax)
-    frequencies, power = (
-        as_doubles(frequencies, "frequencies"),
-        as_doubles(power, "power", "any", gaps=True),
-    )
+    frequencies = as_doubles(frequencies, "frequencies")
+    power = as_doubles(power, "power", "any", gaps=True)
     ax.loglog(frequencies[frequencies > 0], power[frequencies > 0], **line)
     ax.set(xlabel="Frequency (Hz)", ylabel="Power per Hz")
     return ax

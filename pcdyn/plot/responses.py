@@ -28,7 +28,8 @@ def response(
         axes: Where to draw, one for each quantity.
         layer: The layer's name. By default, the first in alphabetical order.
     """
-    layers = sorted({path.rpartition(".")[0] for path in run.recordings if _is_quantity(path)})
+    paths = (path.rpartition(".") for path in run.recordings)
+    layers = sorted({name for name, _, quantity in paths if name and quantity in QUANTITIES})
     if not layers or run.ts.ndim != 1:
         raise InputError("Give one run of a hierarchy that recorded a state, velocity or error.")
     if (layer := layer or layers[0]) not in layers:
@@ -56,10 +57,6 @@ def response(
     axes[0].legend(loc="upper right")
     axes[-1].set_xlabel("Time")
     return axes
-
-
-def _is_quantity(path: str) -> bool:
-    return "." in path and path.rpartition(".")[2] in QUANTITIES
 
 
 def _trace(ax: Axes, ts: ArrayLike, values: ArrayLike, label: str, style: Mapping) -> None:

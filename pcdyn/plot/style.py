@@ -12,14 +12,8 @@ from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
 # Okabe and Ito's palette, which readers with any colour vision can tell apart.
-BLUE, ORANGE, GREEN, PINK, SKY, AMBER = COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#E69F00",
-)
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#E69F00")
+BLUE, ORANGE, GREEN, PINK = COLOURS[:4]
 GREY, INK = "#8A8A8A", "#222222"
 
 _STYLE: Any = {

@@ -1,38 +1,22 @@
 """The page that `pcdyn encode` writes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from pcdyn.plot.style import styled
-from pcdyn.report.page import figure_uri, render
+from pcdyn import Encoding
+from pcdyn.plot import styled
+from pcdyn.report.page import write_report
 
-_MOST_ROWS = 200
 
-
-def encoding_page(
-    column: str,
-    sentences: Sequence[str],
-    names: Sequence[str],
-    labels: Sequence[Any] | None,
-    counts: Mapping[str, np.ndarray],
-) -> str:
+def write_encoding(folder: Path, encoding: Encoding, column: str, sentences: list[str]) -> Path:
     """The summary, a map of each population's activity, and the totals of each recording."""
-    totals = np.transpose([x.reshape(len(x), -1).sum(axis=1) for x in counts.values()]).tolist()
-    rows = list(zip(names, labels or [""] * len(names), totals, strict=True))
+    page = {"column": column, "sentences": sentences, "encoding": encoding}
     with styled():
-        image = figure_uri(_maps({name: x for name, x in counts.items() if x.ndim == 4}))
-    return render(
-        "encoding.html",
-        column=column,
-        sentences=sentences,
-        image=image,
-        populations=list(counts),
-        rows=rows[:_MOST_ROWS],
-        hidden=max(len(rows) - _MOST_ROWS, 0),
-    )
+        maps = _maps({name: x for name, x in encoding.counts.items() if x.ndim == 4})
+        return write_report(folder, "encode", encoding.summary(), {"maps": maps}, **page)
 
 
 def _maps(counts: Mapping[str, np.ndarray]) -> Figure:

@@ -1,35 +1,27 @@
 """The page that `pcdyn fit` writes."""
 
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcdyn.inertia import verdict
-from pcdyn.inertia.comparison import Comparison
+from pcdyn import Comparison
 from pcdyn.io import Response
-from pcdyn.plot.style import BLUE, GREY, INK, ORANGE, styled
-from pcdyn.report.page import figure_uri, render
+from pcdyn.plot import BLUE, GREY, INK, ORANGE, styled
+from pcdyn.report.page import write_report
 
 _COLOURS = {"massless": ORANGE, "massive": BLUE}
 
 
-def fit_page(result: Comparison, data: Response, name: str) -> str:
+def write_fit(folder: Path, result: Comparison, data: Response, results: dict[str, Any]) -> Path:
     """The verdict, the data with both fits, their residuals, and ζ with its interval."""
+    page = {"name": results["file"], "result": result, "data": data, "version": version("pcdyn")}
     with styled():
-        images = {"fits": _fits(result, data), "damping": _damping(result)}
-        images = {key: figure_uri(figure) for key, figure in images.items()}
-    return render(
-        "fit.html",
-        name=name,
-        result=result,
-        data=data,
-        rows=result.table(time_unit="s"),
-        images=images,
-        thresholds=verdict,
-        version=version("pcdyn"),
-    )
+        figures = {"fits": _fits(result, data), "damping": _damping(result)}
+        return write_report(folder, "fit", results, figures, **page)
 
 
 def _fits(result: Comparison, data: Response) -> Figure:

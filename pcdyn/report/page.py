@@ -3,14 +3,14 @@
 import base64
 import io
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
-from pcdyn.core.files import atomic_write, claim_folder
-from pcdyn.core.plain import to_json
+from pcdyn.support import atomic_write, output_folder, to_json
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("pcdyn.report"),
@@ -21,27 +21,30 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def render(template: str, **context: Any) -> str:
-    """Fill a template that extends base.html. Every value is escaped, so text stays text."""
-    return _TEMPLATES.get_template(template).render(**context)
-
-
-def figure_uri(figure: Figure) -> str:
+def _figure_uri(figure: Figure) -> str:
     """A figure as the source of an image tag, so that the page needs no other file."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=180, bbox_inches="tight")
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def write_report(folder: str | os.PathLike[str], html: str, results: Any, command: str) -> Path:
-    """Write results.json and report.html, and return the path of the page."""
-    folder = claim_folder(folder, report_by=command)
+def write_report(
+    folder: str | os.PathLike[str],
+    command: str,
+    results: Any,
+    figures: Mapping[str, Figure],
+    **context: Any,
+) -> Path:
+    """Write results.json, and report.html from a command's template. Return the page's path."""
+    images = {name: _figure_uri(figure) for name, figure in figures.items()}
+    html = _TEMPLATES.get_template(f"{command}.html").render(images=images, **context)
     # Both are written out before either replaces its old version, so that they stay a pair.
     with (
-        atomic_write(folder / "results.json") as data,
-        atomic_write(folder / "report.html") as page,
+        output_folder(folder, report_by=command),
+        atomic_write(Path(folder, "results.json")) as data,
+        atomic_write(Path(folder, "report.html")) as page,
     ):
         data.write(to_json(results).encode())
         data.flush()
         page.write(html.encode())
-    return folder / "report.html"
+    return Path(folder, "report.html")

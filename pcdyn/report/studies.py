@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pcdyn.report.page import figure_uri, render, write_report
+from pcdyn.report.page import write_report
 
 
 def write_studies(
@@ -20,6 +20,4 @@ def write_studies(
         results: What `Results.to_dict` returns.
         figures: What `Results.figures` returns.
     """
-    images = {name: figure_uri(figure) for name, figure in figures.items()}
-    page = render("studies.html", **results, images=images)
-    return write_report(folder, page, results, "reproduce")
+    return write_report(folder, "reproduce", results, figures, **results)

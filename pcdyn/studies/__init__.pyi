@@ -8,4 +8,5 @@ from .results import Results as Results
 from .runner import run as run
 from .study import Criterion as Criterion
 from .study import Measure as Measure
+from .study import Run as Run
 from .study import Study as Study

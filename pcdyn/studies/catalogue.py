@@ -2,8 +2,8 @@
 
 import pkgutil
 
-from pcdyn.core.errors import unknown
 from pcdyn.studies.study import Study
+from pcdyn.support import unknown
 
 _DEFAULT = {
     "step-response": "step_response:STEP_RESPONSE",

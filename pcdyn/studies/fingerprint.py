@@ -1,6 +1,7 @@
 """A hash of all that a run depends on, so that a saved run is reused only when it still stands."""
 
-import dis
+import abc
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -10,18 +11,20 @@ import platform
 import site
 import sys
 import sysconfig
+import uuid
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from pcdyn.core.errors import InputError
+import cloudpickle
+
 from pcdyn.studies.study import Study
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("pcdyn", "jax", "jaxlib", "equinox", "diffrax", "numpy", "scipy", "scikit-learn")
-_CACHED_FUNCTION = type(functools.cache(print))
 _INSTALLED = (
     _PACKAGE,
     sysconfig.get_path("stdlib"),
@@ -48,16 +51,18 @@ def fingerprint(study: Study) -> str:
     try:
         return _hash((versions(), sorted(study.settings.items()), study.x64, study.run), {})
     except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot tell whether saved runs of {study.name!r} still stand, because it refers to "
-            f"something that cannot be pickled ({error.args[0]}). Create that inside its run."
-        ) from error
+        warnings.warn(
+            f"No saved run of {study.name!r} can be reused, because it refers to something that "
+            f"cannot be pickled ({error}). Create that inside its run.",
+            stacklevel=2,
+        )
+        return uuid.uuid4().hex
 
 
 def _hash(thing: Any, seen: dict[int, tuple[int, Any]]) -> str:
     """The hash of a pickle that is the same in every process, and has the user's code in full."""
 
-    class Hasher(pickle.Pickler):
+    class Hasher(cloudpickle.Pickler):
         def persistent_id(self, obj: Any) -> Any:
             if type(obj) is str:  # pickle would note which equal strings are one object.
                 return int.from_bytes(b"\1" + obj.encode(errors="surrogatepass"))
@@ -74,45 +79,43 @@ def _hash(thing: Any, seen: dict[int, tuple[int, Any]]) -> str:
 
 
 def _content(thing: Any) -> Any:
-    if isinstance(thing, CodeType):
-        return thing.co_code, thing.co_consts, thing.co_names, thing.co_varnames
+    """What stands for a thing where cloudpickle would keep too little of it, or too much."""
+    if isinstance(thing, CodeType) and thing.co_filename:  # Its place makes no difference.
+        return (thing.replace(co_filename="", co_firstlineno=1),)
     if isinstance(thing, FunctionType):
-        cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        if _is_installed(thing.__globals__.get("__name__")):
+        if _is_installed(module := thing.__globals__.get("__name__", "")):
             local = "<locals>" in thing.__qualname__ or not _is_installed(thing.__module__)
-            return thing.__module__, thing.__qualname__, cells if local else None
-        used = {name: thing.__globals__.get(name) for name in _names(thing.__code__)}
-        return thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
+            return sys.modules[module], thing.__qualname__, thing.__closure__ if local else None
+        used = {x: thing.__globals__[x] for x in _names(thing.__code__) if x in thing.__globals__}
+        defaults = thing.__defaults__, thing.__kwdefaults__
+        return thing.__code__, defaults, thing.__closure__, vars(thing), used
     if isinstance(thing, ModuleType | type):
         module = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
         if _is_installed(module):
             package = sys.modules.get(module.partition(".")[0])
             return module, thing.__name__, str(getattr(package, "__dict__", {}).get("__version__"))
-        return getattr(thing, "__bases__", ()), {
+        fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
+        members = {
             name: value
             for name, value in vars(thing).items()
-            if not name.startswith(("__", "_abc_")) or inspect.isfunction(value)
+            if inspect.isfunction(value) or not (name.startswith("__") or name in vars(abc.ABC))
         }
-    if isinstance(thing, property):
-        return (thing.fget,)
+        return getattr(thing, "__bases__", ()), members, [field.metadata for field in fields]
     if isinstance(thing, functools.cached_property):
         return (thing.func,)
-    if isinstance(thing, staticmethod | classmethod | _CACHED_FUNCTION):
-        return (thing.__wrapped__,)
-    return dict(thing) if isinstance(thing, MappingProxyType) else thing
+    cached = hasattr(type(thing), "cache_info")
+    return (vars(thing)["__wrapped__"],) if cached else thing
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    """The global names that some code reads."""
-    steps = dis.get_instructions(code)
-    yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+    """Every name that some code uses. Those of the globals that it reads are among them."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names(inner)
 
 
-def _is_installed(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
     if file is None:
         return module in sys.modules and module != "__main__"
     return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)

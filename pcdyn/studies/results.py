@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import stdtrit
 
-from pcdyn.core.errors import unknown
-from pcdyn.core.plain import plain
 from pcdyn.studies.fingerprint import versions
 from pcdyn.studies.study import Criterion, Measure, Run, Study
+from pcdyn.support import plain, unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,14 +119,8 @@ def _estimate(measure: Measure, runs: Sequence[Run]) -> dict[str, Any]:
             text = f"{mean:{style}} [{interval[0]:{style}}, {interval[1]:{style}}]"
     if 0 < count < len(runs):
         text += f" ({count} of {len(runs)} seeds)"
-    return {
-        **vars(measure),
-        "mean": mean,
-        "sd": sd,
-        "interval": interval,
-        "seeds": count,
-        "text": text,
-    }
+    estimate = {"mean": mean, "sd": sd, "interval": interval, "seeds": count, "text": text}
+    return vars(measure) | estimate
 
 
 def _verdict(study: Study, criterion: Criterion, runs: Sequence[Run]) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from numbers import Integral
 import joblib
 import numpy as np
 
-from pcdyn.core.errors import InputError, SimulationError, import_extra
-from pcdyn.core.plain import to_json
+from pcdyn import InputError, SimulationError
 from pcdyn.studies.catalogue import DEFAULT, get
 from pcdyn.studies.fingerprint import versions
 from pcdyn.studies.results import Results
 from pcdyn.studies.store import Store
 from pcdyn.studies.study import Run, Study
+from pcdyn.support import import_extra, output_folder, to_json
 
 MOST_SEEDS = 10_000
 _CONNECT_SECONDS = 10
@@ -44,7 +44,9 @@ def run(
         scheduler: The address of a Dask scheduler, whose workers then do the runs.
         progress: Called with the number of finished runs and their total.
     """
-    chosen, seeds, jobs = checked(studies, seeds, jobs)
+    if not isinstance(jobs, Integral) or jobs < 1:
+        raise InputError(f"jobs must be a whole number of at least 1, but got {jobs!r}.")
+    seeds, chosen = _checked_seeds(seeds), _checked_studies(studies)
     store = None if folder is None else Store(folder, chosen)
 
     finished: dict[tuple[str, int], Run] = {}
@@ -61,11 +63,11 @@ def run(
     progress = progress or (lambda done, total: None)
     progress(reused, total)
     if tasks:
-        with _workers(min(jobs, len(tasks)), scheduler) as parallel:
-            calls = (
-                joblib.delayed(_run_group)(tuple(group), seed, versions())
-                for (seed, _), group in tasks.items()
-            )
+        calls = (
+            joblib.delayed(_run_group)(tuple(group), seed, versions())
+            for (seed, _), group in tasks.items()
+        )
+        with output_folder(folder, "runs"), _workers(min(jobs, len(tasks)), scheduler) as parallel:
             for runs in parallel(calls):
                 for one in runs:  # pyright: ignore[reportOptionalIterable]
                     if store:
@@ -74,16 +76,6 @@ def run(
                 progress(len(finished), total)
     runs = {study.name: [finished[study.name, seed] for seed in seeds] for study in chosen}
     return Results(chosen, seeds, runs, reused)
-
-
-def checked(
-    studies: Study | str | Iterable[Study | str], seeds: Iterable[int], jobs: int
-) -> tuple[tuple[Study, ...], tuple[int, ...], int]:
-    """The arguments of `run` in their standard form, or an `InputError`."""
-    if not isinstance(jobs, Integral) or jobs < 1:
-        raise InputError(f"jobs must be a whole number of at least 1, but got {jobs!r}.")
-    seeds = _checked_seeds(seeds)
-    return _checked_studies(studies), seeds, jobs
 
 
 def _checked_studies(studies: Study | str | Iterable[Study | str]) -> tuple[Study, ...]:

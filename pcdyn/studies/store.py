@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pcdyn.core.files import atomic_write, claim_folder
-from pcdyn.core.plain import to_json
 from pcdyn.studies.fingerprint import fingerprint
 from pcdyn.studies.study import Run, Study
+from pcdyn.support import atomic_write, to_json
 
 _SEAL_BYTES = 32
 
@@ -22,8 +21,7 @@ class Store:
 
     def __init__(self, folder: str | os.PathLike[str], studies: Sequence[Study]) -> None:
         self._fingerprints = {study.name: fingerprint(study) for study in studies}
-        self._folder = claim_folder(folder, "runs") / "runs"
-        self._folder.mkdir(exist_ok=True)
+        self._folder = Path(folder, "runs")
 
     def save(self, run: Run) -> None:
         """Write one run, whole or not at all."""
@@ -31,6 +29,7 @@ class Store:
         details = {f"details/{name}": array for name, array in run["details"].items()}
         path = self._path(run["study"], run["seed"])
         np.savez_compressed(archive := io.BytesIO(), record=to_json(record), **details)
+        self._folder.mkdir(exist_ok=True)
         with atomic_write(path) as file:
             file.write(_sealed(archive.getvalue(), path))
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn import InputError
+from pcdyn.support import unknown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

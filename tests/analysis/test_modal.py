@@ -108,3 +108,10 @@ def test_impedance_of_a_cell():
 def test_refusals(call, message):
     with pytest.raises(pc.InputError, match=message):
         call()
+
+
+def test_modes_convert_to_a_table_of_oscillators_or_of_poles():
+    model = pc.Hierarchy(u1=pc.Massive(mass=0.25, friction=0.5))
+    expected = {"natural_frequencies": 2, "damping_ratios": 0.5, "mass": 0.25, "friction": 0.5}
+    assert pc.modes(model).to_pandas().iloc[0].to_dict() == pytest.approx(expected)
+    assert pc.modes(model.massless()).to_pandas()["poles"].tolist() == pytest.approx([-2])

@@ -62,7 +62,8 @@ def test_streaming_learns_what_one_run_of_each_phase_does():
     second = pc.simulate(column.freeze("input_simple"), events, until=3000.0, dt=0.5)
     done = train(recordings=RECORDINGS[0])
     assert eqx.tree_equal(done.column, column.learned(second.state))
-    assert done.events == 2 * len(RECORDINGS[0])
+    assert done.events == done.to_pandas()["events"].item() == 2 * len(RECORDINGS[0])
+    assert repr(done).startswith("Trained a column of 4x4 pixels.\nRecordings: 1.")
     assert (done.column.weights("simple_distant") != column.weights("simple_distant")).any()
 
 
@@ -103,7 +104,7 @@ def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
     train(path)
     before = path.read_bytes()
     for options, message in [
-        ({}, "--resume.*--overwrite"),
+        ({}, "resume=.*overwrite="),
         ({"resume": True, "seed": 1}, "seed 0, not 1"),
         ({"resume": True, "recordings": RECORDINGS[:1]}, "other recordings"),
         ({"overwrite": True, "recordings": recording(0, 9, (5, 9))}, "outside"),
@@ -117,11 +118,11 @@ def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--sensor"),
-        ({"sensor": "640x480", "downsample": 1}, "--downsample or --crop"),
-        ({"sensor": "16x16"}, "--column small"),
+        ({}, "sensor="),
+        ({"sensor": "640x480", "downsample": 1}, "downsample= or crop="),
+        ({"sensor": "16x16"}, 'column="small"'),
         ({"sensor": "5x4", "column": tiny_column()}, "gives 5x4 pixels.*takes 4x4"),
-        ({"sensor": "4x4", "epochs": 0}, "--epochs"),
+        ({"sensor": "4x4", "epochs": 0}, "epochs="),
     ],
 )
 def test_training_that_cannot_start(options, message):
@@ -142,6 +143,12 @@ def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
     assert len(spikes) > 100
     np.testing.assert_array_equal(spikes["t"] - events.t[0], 1000 * np.asarray(run.ts)[step])
     np.testing.assert_array_equal(spikes["cell"], cell)
+
+
+def test_encoding_that_finds_damage_leaves_no_folder(tmp_path, trained):
+    with pytest.raises(pc.InputError, match="outside"):
+        pc.encode(trained, recording(0, 9, (5, 9)), tmp_path / "out", sensor=SENSOR)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_damaged_checkpoint_or_a_users_own_notes_are_not_resumed(tmp_path, trained):

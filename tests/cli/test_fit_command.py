@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pcdyn.cli import main
-from pcdyn.report.page import write_report
+from pcdyn.core.files import claim_folder
 
 
 @pytest.fixture
@@ -72,7 +72,8 @@ def test_the_report_shows_the_fit_and_keeps_text_as_text(pcdyn_fit, tmp_path, br
 
 
 def test_the_report_of_another_command_is_refused_before_any_work(pcdyn_fit, tmp_path):
-    page = write_report(tmp_path, "studies", {}, "reproduce")
+    page = claim_folder(tmp_path, report_by="reproduce") / "report.html"
+    page.write_text("studies")
     status, _, error = pcdyn_fit(tmp_path / "never read.csv", "--out", tmp_path)
     assert (status, page.read_text()) == (2, "studies")
     assert "report of pcdyn reproduce" in error
@@ -91,3 +92,43 @@ def test_a_real_neuron_is_massive(pcdyn_fit, shared, file):
     assert result["verdict"] == "massive"
     assert result["massive"]["r2"] >= 0.9934
     assert result["massive"]["damping_ratio"] == pytest.approx(1.34, abs=0.01)
+
+
+def test_bad_input_leaves_no_folder_and_keeps_one_that_was_there(pcdyn_fit, tmp_path):
+    (tmp_path / "mine").mkdir()
+    for out in "new/deeper", "mine", "mine/new":
+        assert pcdyn_fit(tmp_path / "absent.csv", "--out", tmp_path / out)[0] == 2
+    assert [path.name for path in tmp_path.rglob("*")] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "expected"),
+    [
+        (
+            "time {0} on=1,stim,v",
+            [],
+            "'time {0} on=1' does not settle the unit of time. "
+            "Give --time-unit s or --time-unit ms.",
+        ),
+        (
+            "time_s,off=,v",
+            [],
+            "--stimulus, or give its times in seconds with --on and --off. "
+            "The columns are 1: 'time_s', 2: 'off=', 3: 'v'.",
+        ),
+        (
+            "time_s,stim,v",
+            ["--sweep", "sweep=3"],
+            "--sweep must be from 0 to 0, or 'all', but got 'sweep=3'.",
+        ),
+        ("time_s,stim,v", ["--response", "x"], "--response 'x' names none"),
+        ("time_s,stim,response", ["--on", 500], "With --on 500, the stimulus never"),
+    ],
+)
+def test_arguments_become_flags_and_the_users_text_stays(
+    pcdyn_fit, tmp_path, header, options, expected
+):
+    file = write(tmp_path / "sweep=2 {}.csv", header, MS, MS >= 50, RINGING)
+    error = pcdyn_fit(file, *options)[2]
+    assert error.startswith(f"Error: {file}: ")
+    assert expected in error

@@ -115,5 +115,5 @@ def test_a_busy_port_is_named():
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(InputError, match=f"port {port}.*--port"):
+        with pytest.raises(InputError, match=f"port {port}.*port="):
             serve(port, print)

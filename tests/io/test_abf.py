@@ -68,6 +68,7 @@ def fill_abf1(put, version, outputs, sweeps, size, synchs, mode, interval, plann
     put("hf", 120, 1, interval)
     put("i", 146, planned)
     put("ffii", 244, 32768, 8, 32768, 32768)
+    put("10s", 442, b"IN 0")
     put("8s", 602, b"mV")
     put("h", 5876, alternates)
     for gain in (730, 922, 1050):
@@ -148,7 +149,7 @@ def test_sweeps_with_their_stored_stimulus(abf):
 
     path = abf([output(epoch(-50, 20, level_step=10))])
     for options in {}, {"on": 0.002}, {"sweep_number": 1}:
-        with pytest.raises(InputError, match="--sweep"):
+        with pytest.raises(InputError, match="sweep="):
             read_response(path, **options)
     np.testing.assert_array_equal(read_response(path, sweep=1).stimulus, wave((0, HOLD), (-40, 20)))
     path.write_bytes(path.read_bytes()[:-10])
@@ -216,7 +217,7 @@ def test_pclamp_11_numbers_its_user_lists_for_50_epochs(tmp_path):
 
 def test_two_outputs_need_a_choice(abf):
     path = abf([output(STEP), output(epoch(3, 20), unit=b"\xb5m")], alternates=1)
-    with pytest.raises(InputError, match=r"--stimulus.*Cmd 1 \(output, µm\)"):
+    with pytest.raises(InputError, match=r"stimulus=.*Cmd 1 \(output, µm\)"):
         read_response(path, sweep=0)
     with pytest.raises(InputError, match="different stimuli"):
         read_response(path, on=0.01)
@@ -242,7 +243,7 @@ def test_two_outputs_need_a_choice(abf):
 )
 def test_an_uncertain_command_is_refused(abf, active, protocol, cause):
     path = abf([active], **protocol)
-    with pytest.raises(InputError, match=f"{cause}.*--on"):
+    with pytest.raises(InputError, match=f"{cause}.*on="):
         read_response(path, sweep=0)
     assert read_response(path, sweep=0, on=0.002, off=0.022).stimulus.sum() == 20
     assert cause in describe(path)["needs"]
@@ -251,7 +252,7 @@ def test_an_uncertain_command_is_refused(abf, active, protocol, cause):
 def test_what_only_abf1_has(tmp_path):
     with pytest.raises(InputError, match="rate changes"):
         read_response(write(tmp_path / "a.abf", 1, [output(STEP)], extra=[("f", 126, 5000)]))
-    with pytest.raises(InputError, match=r"older.*--on"):
+    with pytest.raises(InputError, match=r"older.*on="):
         read_response(write(tmp_path / "a.abf", 1.5, [output(STEP)]))
 
 
@@ -336,3 +337,11 @@ def test_readers_load_no_jax_and_change_no_numpy_setting(tmp_path):
         "assert 'jax' not in sys.modules and numpy.get_printoptions() == before"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "cell.abf"], check=True)
+
+
+def test_a_channels_unit_keeps_its_micro(abf):
+    path = abf([output(STEP)])
+    path.write_bytes(path.read_bytes().replace(b"mV\0", b"\xb5V\0"))
+    assert read_response(path).response_unit == "µV"
+    (name,) = describe(path)["channels"]
+    assert read_response(path, response=name.replace("µ", "u")).response_unit == "µV"

@@ -1,4 +1,7 @@
+import json
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import h5py
@@ -267,7 +270,7 @@ def test_memory_does_not_grow_with_length(tmp_path):
 
 def test_two_cameras_need_a_choice(tmp_path):
     np.savez(tmp_path / "stereo.npz", T, X, Y, P, T % 2)
-    with pytest.raises(InputError, match="--camera"):
+    with pytest.raises(InputError, match="camera="):
         read_events(tmp_path / "stereo.npz").summary()
     right = read_events(tmp_path / "stereo.npz", camera=1).to_array()
     assert right.tolist() == [event for event in EVENTS if event[0] % 2]
@@ -282,12 +285,12 @@ def test_two_cameras_need_a_choice(tmp_path):
         (structured(p=2 * P), {}, "Polarity"),
         (structured(t=T * np.nan), {}, "finite"),
         (structured(t=-100 * T), {}, "Time goes back"),
-        (structured(t=T / 1000), {}, "--time-unit"),
-        (structured(t=T + 1589163147368868000), {}, "--time-unit"),
+        (structured(t=T / 1000), {}, "time_unit="),
+        (structured(t=T + 1589163147368868000), {}, "time_unit="),
         (structured(), {"camera": 1}, "no events from camera 1"),
         (structured(), {"sensor": "640"}, "WIDTHxHEIGHT"),
         (structured(), {"sensor": "30x20", "crop": "10x10+21+0"}, "outside the 30x20"),
-        (structured(), {"downsample": 0}, "--downsample"),
+        (structured(), {"downsample": 0}, "downsample="),
         (np.zeros((5, 4)), {}, "fields named"),
         ([1, 2], {}, "path of a file"),
     ],
@@ -323,7 +326,7 @@ def test_a_response_is_not_taken_for_events(tmp_path, line, header):
 def test_a_sensor_size_is_never_invented(tmp_path):
     found = read_events(written(tmp_path, "sizeless.raw"))
     assert (found.summary()["width"], found.summary()["extent_width"]) == (None, WIDTH)
-    with pytest.raises(InputError, match="--sensor"):
+    with pytest.raises(InputError, match="sensor="):
         found.to_input()
     with pytest.raises(InputError, match="Its sensor is 30x20"):
         read_events(written(tmp_path, "evt2.raw"), sensor="640x480")
@@ -357,3 +360,20 @@ def test_files_that_promise_what_they_do_not_hold(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MOST_IN_MEMORY", 100)
     with pytest.raises(InputError, match="chunks"):
         read_events(structured()).to_array()
+
+
+def test_a_blosc_compressed_file_is_read_by_the_command_line(tmp_path):
+    hdf5plugin = pytest.importorskip("hdf5plugin")
+    path, t = tmp_path / "dsec.h5", np.arange(5000)
+    with h5py.File(path, "w") as file:
+        for name, values in {"t": t, "x": t % 7, "y": t % 5, "p": t % 2}.items():
+            file.create_dataset(f"events/{name}", data=values, **hdf5plugin.Blosc(cname="zstd"))
+    command = [sys.executable, "-c", "from pcdyn.cli import main; main()", "info", path, "--json"]
+    found = json.loads(subprocess.check_output(command))
+    assert [found[key] for key in ("events", "on_events", "last_us")] == [5000, 2500, 4999]
+
+
+def test_events_convert_to_a_table():
+    events = np.rec.fromarrays([[9, 4], [1, 2], [3, 4], [1, 0]], names="t,x,y,p")
+    table = read_events(events).to_pandas().to_dict("list")
+    assert table == {"t": [4, 9], "x": [2, 1], "y": [4, 3], "on": [False, True]}

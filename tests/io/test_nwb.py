@@ -50,7 +50,7 @@ def test_nwb_sweeps(tmp_path, paired_by):
                 nwb.add_acquisition(response)
 
     path = write_nwb(tmp_path / "cell.nwb", fill)
-    with pytest.raises(InputError, match="--sweep"):
+    with pytest.raises(InputError, match="sweep="):
         read_response(path)
     found = read_response(path, sweep="all")
     np.testing.assert_allclose(found.time, TIME)
@@ -68,7 +68,7 @@ def test_nwb_time_series_with_a_stimulus_on_its_own_clock(tmp_path):
         )
 
     path = write_nwb(tmp_path / "cell.nwb", fill)
-    with pytest.raises(InputError, match=r"--response.*pupil"):
+    with pytest.raises(InputError, match=r"response=.*pupil"):
         read_response(path)
     assert_plain(read_response(path, response="rate"))
 
@@ -184,7 +184,7 @@ def test_a_template_starts_with_its_sweep(tmp_path, stored_as, numbers, scales):
 
 def test_a_short_template_could_have_started_at_any_time(tmp_path):
     path = write_sweeps(tmp_path, [VOLTS] * 2, [STEP[:350]] * 2, stored_as="one template")
-    with pytest.raises(InputError, match="--stimulus"):
+    with pytest.raises(InputError, match="stimulus="):
         read_response(path)
     np.testing.assert_array_equal(read_response(path, stimulus="i0").stimulus, STEP)
 
@@ -218,7 +218,7 @@ def test_intervals_are_on_or_off(tmp_path, marks, times):
 @pytest.mark.parametrize("marks", [[1, -1, 2, -2], [-1, 1, -1, 1]])
 def test_unclear_intervals_are_refused(tmp_path, marks):
     path = write_intervals(tmp_path, marks, [0.5, 1, 2, 3])
-    with pytest.raises(InputError, match=r"several kinds.*--on"):
+    with pytest.raises(InputError, match=r"several kinds.*on="):
         read_response(path)
     assert read_response(path, on=2, off=3).stimulus.tolist() == [0, 0, 1, 0, 0]
 
@@ -232,7 +232,7 @@ def test_sweeps_by_position_and_by_number(tmp_path):
         assert found.sweep_numbers == (9, 7)
         np.testing.assert_array_equal(found.response, [VOLTS + 2, VOLTS])
     for options, message in [
-        ({}, "different stimuli.*--sweep-number"),
+        ({}, "different stimuli.*sweep_number="),
         ({"sweep_number": 1}, "among 7, 9, 12"),
         ({"sweep_number": 7, "sweep": 0}, "not both"),
     ]:
@@ -257,7 +257,7 @@ def test_a_file_too_large_to_read_whole_is_described(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
     found = describe(path)
     assert (found["trials"], found["sweep_numbers"]) == (3, [7, 12, 9])
-    assert "--sweep" in found["needs"]
+    assert "sweep=" in found["needs"]
     np.testing.assert_array_equal(read_response(path, sweep=2).response, [VOLTS])
 
 
@@ -268,7 +268,7 @@ def test_the_limit_counts_only_the_chosen_column(tmp_path, monkeypatch):
 
     path = write_nwb(tmp_path / "probe.nwb", fill)
     monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
-    with pytest.raises(InputError, match=r"3 columns.*--sweep"):
+    with pytest.raises(InputError, match=r"3 columns.*sweep="):
         read_response(path, on=100)
     np.testing.assert_array_equal(read_response(path, sweep=1, on=100).response, [2 * VOLTS])
 

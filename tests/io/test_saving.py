@@ -95,7 +95,7 @@ def test_files_of_format_1_still_open(kind):
 
 
 def test_every_public_part_can_be_saved():
-    public = [getattr(pc, name) for name in pc.__all__ if name[0].isupper()]
+    public = [getattr(pc, name) for name in pc.__all__ if isinstance(getattr(pc, name), type)]
     parts = {x for x in public if issubclass(x, Component) and not issubclass(x, pc.AbstractInput)}
     assert {x for x in parts if not x.__name__.startswith("Abstract")} <= set(OURS.values())
 

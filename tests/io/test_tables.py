@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import openpyxl
 import pytest
@@ -99,15 +101,15 @@ def test_options_settle_what_the_file_does_not(read):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (BODY, {}, "--time"),
-        ("time,stim,v\n" + BODY, {}, "--time-unit"),
-        ("time (10 ms),stim,v\n" + BODY, {}, "--time-unit"),
-        ("time_s,current,voltage\n" + BODY, {}, "--stimulus.*--on"),
-        ("time_s,response_mean,response_sem\n" + BODY, {"on": 1}, "--response"),
+        (BODY, {}, "time="),
+        ("time,stim,v\n" + BODY, {}, "time_unit="),
+        ("time (10 ms),stim,v\n" + BODY, {}, "time_unit="),
+        ("time_s,current,voltage\n" + BODY, {}, "stimulus=.*on="),
+        ("time_s,response_mean,response_sem\n" + BODY, {"on": 1}, "response="),
         (PLAIN, {"response": "rate"}, "names none.*response_mV"),
         (PLAIN, {"on": 500}, "in seconds"),
         (PLAIN, {"on": 1, "off": 0.5}, "increasing"),
-        (PLAIN, {"off": 1}, "needs --on"),
+        (PLAIN, {"off": 1}, "needs on="),
         (PLAIN, {"sweep": 1}, "from 0 to 0"),
         (PLAIN + "1,0,2\n", {}, "backwards at line 6"),
         (PLAIN.replace("-1.25", "about 1"), {}, "Line 2.*'about 1'"),
@@ -163,7 +165,7 @@ def test_workbooks(tmp_path):
     assert_plain(read_response(path))
     book.copy_worksheet(sheet)
     book.save(path)
-    with pytest.raises(InputError, match="--sheet"):
+    with pytest.raises(InputError, match="sheet="):
         read_response(path)
     assert_plain(read_response(path, sheet="first"))
     path.write_bytes(path.read_bytes()[:900])
@@ -214,3 +216,22 @@ def test_a_real_epoch_from_its_onset(shared):
     data = read_response(path, time=1, response=2, time_unit="ms", on=0.0)
     fit = pc.compare(data.time, data.stimulus, data.response).massive
     assert (fit.friction, fit.r2) == pytest.approx((0.0111, 0.9175), abs=1e-4)
+
+
+def test_only_a_file_that_an_option_can_settle_is_described(tmp_path):
+    path = tmp_path / "cell.csv"
+    path.write_text("time,stim,v\n0,0,1\n1,1,2\n")
+    needs = describe(path)["needs"]
+    assert needs.endswith('Give time_unit="s" or time_unit="ms".')
+    assert pickle.loads(pickle.dumps(needs)).values == ("time",)
+    for name in "v --on", "v on=":
+        path.write_text(f"time_s,stim,{name}\n0,0,1\n1,1,2\n2,1,oops\n3,1,2\n")
+        with pytest.raises(InputError, match="'oops' is not"):
+            describe(path)
+
+
+def test_a_response_converts_to_a_table(tmp_path):
+    path = tmp_path / "cell.csv"
+    path.write_text("time_s,stim,trial 1,trial 2\n0,0,1,2\n1,5,3,4\n")
+    table = read_response(path).to_pandas()
+    assert table.loc["trial 2"].to_dict("list") == {"stimulus": [0, 5], "response": [2, 4]}

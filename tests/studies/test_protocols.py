@@ -9,7 +9,7 @@ from pcdyn.studies.protocols import column_protocol
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.oriented import oriented_kernels
 from pcdyn.studies.protocols.rounding import PerSynapsePCL
-from pcdyn.studies.protocols.surprise import stays_positive_from, trailing_mean
+from pcdyn.studies.protocols.surprise import stays_positive_from
 
 SHORT = {"phase1": 40, "phase2": 40, "repeats": 10}
 
@@ -50,8 +50,7 @@ def test_without_gain_the_three_ways_of_relearning_are_one():
 
 
 def test_the_reversal_is_the_last_crossing_of_the_trailing_mean():
-    means = trailing_mean(np.array([-4, 6, 0, -2, 4, 1]), 2)
-    np.testing.assert_array_equal(means, [1, 3, -1, 1, 2.5])
+    means = np.array([1, 3, -1, 1, 2.5])
     assert stays_positive_from(np.arange(5), means) == 3
     assert stays_positive_from(np.arange(3), means[:3]) is None
     assert stays_positive_from(np.arange(2), means[:2]) == 0

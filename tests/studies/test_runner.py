@@ -1,10 +1,12 @@
 import dataclasses
 import functools
+import importlib
 import json
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import jax
@@ -157,6 +159,7 @@ OFFSET = np.array([101.0])
 
 class Cell(eqx.Module):
     bias: jax.Array = pc.parameter(102.0)
+    gain: float = eqx.field(default=1.0, converter=lambda x: x + 110)
     def extra(self):
         return self.bias + 103
 
@@ -175,10 +178,17 @@ def helper(n, default=106):
 def compiled(x):
     return x + 108
 
+INNER = 111
+tagged = lambda: tagged.scale
+tagged.scale = 112
+first, second = (lambda: 0), (lambda: 113)
+
 def make(closed):
     def run(seed):
+        class Local:
+            value = INNER
         if seed in {"a", "b"}:
-            return Cell, compiled
+            return Cell, compiled, tagged, second
         return {"x": closed + OFFSET + helper(2) + Plan().size + Plan().more}
     return run
 
@@ -186,7 +196,7 @@ study = pc.studies.Study(name="cells", run=make(109))
 """
 
 
-@pytest.mark.parametrize("number", range(101, 110))
+@pytest.mark.parametrize("number", range(101, 114))
 def test_any_edit_to_the_code_or_data_behind_a_run_reuses_nothing(tmp_path, monkeypatch, number):
     def reused(source):
         main = type(sys)("__main__")
@@ -194,8 +204,41 @@ def test_any_edit_to_the_code_or_data_behind_a_run_reuses_nothing(tmp_path, monk
         exec(source, vars(main))
         return pc.studies.run(main.study, [0], folder=tmp_path).reused
 
-    assert [reused(NOTEBOOK), reused(NOTEBOOK)] == [0, 1]
+    assert [reused(NOTEBOOK), reused(NOTEBOOK + "unrelated = 1")] == [0, 1]
     assert reused(NOTEBOOK.replace(str(number), "7")) == 0
+
+
+def test_code_that_has_only_moved_is_reused(tmp_path):
+    def reused(cell, above):
+        names = {"__name__": "__main__"}
+        exec(compile(above + "run = lambda seed: {'x': [n for n in (1, 2)]}", cell, "exec"), names)
+        return pc.studies.run(Study(name="moved", run=names["run"]), [0], folder=tmp_path).reused
+
+    assert [reused("cell 1", ""), reused("cell 2", "\n\n")] == [0, 1]
+
+
+def test_a_run_that_cannot_be_fingerprinted_is_made_again(tmp_path):
+    lock = threading.Lock()
+    study = Study(name="locked", run=lambda seed: {"x": lock.locked()})
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="cannot be pickled"):
+            assert pc.studies.run(study, [0], folder=tmp_path).reused == 0
+
+
+def test_an_edit_to_an_imported_module_counts_once_it_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    file = tmp_path / "own_protocol.py"
+    file.write_text("def run(seed):\n    return {'x': 1}")
+    module = importlib.import_module("own_protocol")
+    file.write_text("def run(seed):\n    return {'x': 22}")
+
+    def value():
+        study = Study(name="own", run=module.run)
+        return pc.studies.run(study, [0], folder=tmp_path / "out")["own"][0]["x"]
+
+    assert value() == 1
+    importlib.reload(module)
+    assert value() == 22
 
 
 def test_a_killed_run_resumes_to_the_same_results(tmp_path):

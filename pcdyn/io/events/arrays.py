@@ -11,7 +11,7 @@ import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
 from pcdyn.io.events.source import CHUNK, Columns, Source, find_fields, require_fields
-from pcdyn.io.npy import read_header
+from pcdyn.io.npy import npy_header
 
 _PCL_ORDER = dict(zip("txypc", ("arr_0", "arr_1", "arr_2", "arr_3", "arr_4"), strict=True))
 _MOST_COMPRESSION = 10_000
@@ -69,7 +69,7 @@ def open_array(events: np.ndarray) -> Source:
 
 def _read_npy(files: Mapping[str, IO[bytes]]) -> Iterator[Columns]:
     """Chunks of .npy streams. Unlike `numpy.load`, this never holds a whole array."""
-    headers = {key: read_header(file) for key, file in files.items()}
+    headers = {key: npy_header(file) for key, file in files.items()}
     length = _common_length([shape for shape, _ in headers.values()])
     for start in range(0, length, CHUNK):
         count = min(CHUNK, length - start)
@@ -99,7 +99,7 @@ def open_npz(path: Path) -> Source:
         if _OFFSET in names:
             names.remove(_OFFSET)
             with archive.open(f"{_OFFSET}.npy") as file:
-                shape, dtype = read_header(file)
+                shape, dtype = npy_header(file)
                 _require_single(shape)
                 offset = np.frombuffer(file.read(dtype.itemsize), dtype)
     if len(names) == 1 or "events" in names:
@@ -165,16 +165,14 @@ def _require_stored(h5py: Any, file: Any, name: str, timed: bool) -> None:
     if isinstance(file.get(name, getlink=True), h5py.ExternalLink) or (
         file[name].external or file[name].is_virtual
     ):
-        raise InputError(f"{name} points to another file. Copy the data in, with h5repack --merge.")
+        raise InputError(f"{name} points to another file. Merge the two with h5repack.")
     dataset = file[name]
     storage = dataset.id.get_create_plist()
-    if not all(
-        h5py.h5z.filter_avail(storage.get_filter(n)[0]) for n in range(storage.get_nfilters())
-    ):
-        raise InputError(
-            f"{name} is compressed with a plugin. Import hdf5plugin first, "
-            "or convert it with h5repack -f GZIP=1 where the plugin is installed."
-        )
+    filters = [storage.get_filter(n)[0] for n in range(storage.get_nfilters())]
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        import_extra("hdf5plugin", "events")  # This registers Blosc, LZ4, Zstandard and others.
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        raise InputError(f"{name} is compressed with an unknown plugin. Store it with gzip.")
     if timed and dataset.nbytes > _MOST_COMPRESSION * min(
         dataset.id.get_storage_size(), file.id.get_filesize()
     ):

@@ -24,7 +24,7 @@ _PROPHESEE_HEADER = re.compile(rb"(?:%[^\x00-\x08\n]*\n)*")
 
 
 def _faery() -> Any:
-    return import_extra("faery", "events").extension
+    return import_extra("faery", "events")
 
 
 def _columns(events: np.ndarray, polarity: str = "on") -> Columns:

@@ -1,19 +1,21 @@
 """`read_events`, and the recording that it returns."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, LiteralString
 
 import numpy as np
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.events import arrays, binary, stream
-from pcdyn.io.events.source import Source
+from pcdyn.io.events.source import Columns, Source
 from pcdyn.io.reading import FilePath, existing_file, reading, seconds_per
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from pcdyn.core.events import Events
 
 MOST_IN_MEMORY = 200_000_000
@@ -39,24 +41,18 @@ class EventRecording:
         full_sensor: The (height, width) before cropping and downsampling. None if unknown.
         crop: The (top, left, height, width) that is kept, or None for all.
         downsample: The side of the square of pixels that are merged into one.
+        format: The name of the file's format.
+        time_unit: The unit of the file's own times, if the file or the caller states it.
     """
 
     name: str
     full_sensor: tuple[int, int] | None
     crop: tuple[int, int, int, int] | None
     downsample: int
-    _source: Source
+    format: str
+    time_unit: str | None
+    _columns: Callable[[], Iterator[Columns]]
     _camera: int | None
-
-    @property
-    def format(self) -> str:
-        """The name of the file's format."""
-        return self._source.format
-
-    @property
-    def time_unit(self) -> str | None:
-        """The unit of the file's own times, if the file or the caller states it."""
-        return self._source.time_unit
 
     @property
     def sensor(self) -> tuple[int, int] | None:
@@ -67,19 +63,17 @@ class EventRecording:
     def known_sensor(self) -> tuple[int, int]:
         """`sensor`, or an error that says how to give it."""
         if self.sensor is None:
-            raise InputError(
-                f"{self.name} does not state its sensor's size. Give --sensor WIDTHxHEIGHT, or "
-                "--crop. `pcdyn info` shows how far the events extend."
+            raise option_error(
+                "{} does not state its sensor's size. `pcdyn info` shows how far the events "
+                'extend. Give sensor="WIDTHxHEIGHT", or crop=.',
+                self.name,
             )
         return self.sensor
 
     def chunks(self) -> Iterator[np.ndarray]:
         """The events in time order, as structured arrays with fields t (µs), x, y and on."""
-        source = self._source
         with reading(self.name, self.format):
-            found = stream.checked(
-                source.chunks(), self.full_sensor, source.time_unit, self._camera
-            )
+            found = stream.checked(self._columns(), self.full_sensor, self.time_unit, self._camera)
             yield from stream.in_order(filter(len, map(self._reframe, found)))
 
     def _reframe(self, events: np.ndarray) -> np.ndarray:
@@ -107,6 +101,12 @@ class EventRecording:
                     "Loop over chunks(), or crop it."
                 )
         return stream.joined(chunks)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """All the events, as a table with the columns t (µs), x, y and on."""
+        import pandas as pd
+
+        return pd.DataFrame(self.to_array())
 
     def channels(self, events: np.ndarray) -> np.ndarray:
         """Each event's index in a row-major (y, x, ON/OFF) array, as a column's input is."""
@@ -173,28 +173,28 @@ def read_events(
         InputError: If the file or an option is unusable. Damage inside the file is found when
             the events are read.
     """
-    size = None if sensor is None else _geometry(sensor, "--sensor", "WIDTHxHEIGHT")
-    window = None if crop is None else _geometry(crop, "--crop", "WIDTHxHEIGHT+LEFT+TOP")
+    size = None if sensor is None else _geometry(sensor, "sensor=", "WIDTHxHEIGHT")
+    window = None if crop is None else _geometry(crop, "crop=", "WIDTHxHEIGHT+LEFT+TOP")
     if not (isinstance(downsample, int | np.integer) and 1 <= downsample <= stream.LARGEST_SIDE):
-        raise InputError(f"--downsample must be a whole number from 1, but got {downsample!r}.")
+        raise option_error("downsample= must be a whole number from 1, but got {!r}.", downsample)
     if not isinstance(source, np.ndarray):
         source = existing_file(source)
     name = "events" if isinstance(source, np.ndarray) else str(source)
     with reading(name, "events"):
         opened = _open(source, size)
-        if time_unit is not None:
-            if seconds_per(time_unit) != seconds_per(opened.time_unit or time_unit):
-                raise InputError(f"Its times are in {opened.time_unit}. Leave out --time-unit.")
-            opened = opened._replace(time_unit=time_unit)
+        unit = opened.time_unit if time_unit is None else time_unit
+        if unit is not None and seconds_per(unit) != seconds_per(opened.time_unit or unit):
+            raise option_error("Its times are in {}. Leave out time_unit=.", opened.time_unit)
         if stated := opened.sensor:
             if not all(1 <= side <= stream.LARGEST_SIDE for side in stated):
                 raise ValueError(f"it states a sensor of {stated[1]}x{stated[0]}")
             if size not in (None, stated):
-                raise InputError(f"Its sensor is {stated[1]}x{stated[0]}. Leave out --sensor.")
+                raise option_error("Its sensor is {1}x{0}. Leave out sensor=.", *stated)
         size = stated or size
         if window and size and (np.add(window[:2], window[2:]) > size).any():
-            raise InputError(f"--crop reaches outside the {size[1]}x{size[0]} sensor. Shrink it.")
-    return EventRecording(name, size, window, int(downsample), opened, camera)
+            raise option_error("crop= reaches outside the {1}x{0} sensor. Shrink it.", *size)
+    factor = int(downsample)
+    return EventRecording(name, size, window, factor, opened.format, unit, opened.chunks, camera)
 
 
 def _open(source: Path | np.ndarray, sensor: tuple[int, int] | None) -> Source:
@@ -215,7 +215,7 @@ def _open(source: Path | np.ndarray, sensor: tuple[int, int] | None) -> Source:
     return _OPENERS[suffix](source)
 
 
-def _geometry(value: Any, option: str, form: str) -> Any:
+def _geometry(value: Any, option: LiteralString, form: str) -> Any:
     """(height, width), after (top, left) if `form` has them, from a tuple or from text."""
     count = 4 if "+" in form else 2
     parts = value
@@ -228,10 +228,9 @@ def _geometry(value: Any, option: str, form: str) -> Any:
         and all(isinstance(n, int | np.integer) and 0 <= n <= stream.LARGEST_SIDE for n in parts)
         and min(parts[-2:]) > 0
     ):
-        raise InputError(
-            f"{option} must be {form}, or ({'top, left, ' * (count == 4)}height, width) in Python, "
-            f"with sides from 1 to {stream.LARGEST_SIDE}, but got {value!r}."
-        )
+        forms = f"{form}, or ({'top, left, ' * (count == 4)}height, width) in Python"
+        template = option + " must be {}, with sides from 1 to {}, but got {!r}."
+        raise option_error(template, forms, stream.LARGEST_SIDE, value)
     return tuple(map(int, parts))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.events.source import CHUNK, Columns
 from pcdyn.io.reading import seconds_per
 
@@ -35,7 +35,7 @@ def checked(
         cameras = columns.get("c", np.zeros(1, int))
         seen |= {cameras.min().item(), cameras.max().item()}
         if len(seen) > 1:
-            raise InputError(f"It holds cameras {sorted(seen)}. Choose one with --camera.")
+            raise option_error("It holds cameras {}. Choose one with camera=.", sorted(seen))
         time_unit = time_unit or _usual_unit(columns["t"])
         events = np.empty(len(columns["t"]), EVENT)
         events["t"] = _microseconds(columns["t"], time_unit)
@@ -51,9 +51,10 @@ def _usual_unit(t: np.ndarray) -> str:
     if t.dtype.kind != "f" or not (t % 1).any():
         return "us"
     if abs(t).max() >= 10 and np.allclose(t, t.round(3), rtol=0, atol=4e-7):
-        raise InputError(
-            f"Times such as {t[-1]:.3f}, with three decimals, could be seconds or milliseconds. "
-            "Give --time-unit s or --time-unit ms."
+        raise option_error(
+            "Times such as {:.3f}, with three decimals, could be seconds or milliseconds. "
+            'Give time_unit="s" or time_unit="ms".',
+            t[-1],
         )
     return "s"
 
@@ -61,9 +62,10 @@ def _usual_unit(t: np.ndarray) -> str:
 def _microseconds(t: np.ndarray, unit: str) -> np.ndarray:
     scale = round(seconds_per(unit) * 1e9) / 1000
     if (latest := max(-float(t.min()), float(t.max()))) * scale > _LATEST_US:
-        raise InputError(
-            f"A time of {latest:g} {unit} is not plausible. "
-            "Give the right --time-unit, or copy the file again if it is corrupt."
+        raise option_error(
+            "A time of {} is not plausible. "
+            "Give the right time_unit=, or copy the file again if it is corrupt.",
+            f"{latest:g} {unit}",
         )
     return t if scale == 1 and t.dtype.kind != "f" else np.rint(t.astype(float) * scale)
 
@@ -77,9 +79,9 @@ def _pixels(
         wrong |= (x != np.floor(x)) | (y != np.floor(y))
     if wrong.any():
         where = f"the {width}x{height} sensor" if sensor else "any sensor"
-        raise InputError(
-            f"An event at x={x[wrong][0]:g}, y={y[wrong][0]:g} is outside the pixels of {where}. "
-            "Give the right --sensor WIDTHxHEIGHT, or copy the file again if it is corrupt."
+        raise option_error(
+            '{} Give the right sensor="WIDTHxHEIGHT", or copy the file again if it is corrupt.',
+            f"An event at x={x[wrong][0]:g}, y={y[wrong][0]:g} is outside the pixels of {where}.",
         )
     return x, y
 

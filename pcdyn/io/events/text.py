@@ -10,7 +10,7 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.io.events.source import CHUNK, Columns, Source, find_fields
 from pcdyn.io.reading import SECONDS, shorten
-from pcdyn.io.table import Layout, encoding_of, find_layout
+from pcdyn.io.table import TableLayout, encoding_of, find_layout
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_LINE = 10_000
@@ -18,7 +18,7 @@ _LONGEST_LINE = 10_000
 _ORDERS = ("txyp", "xypt", "xytp")
 
 
-def _inspect(path: Path) -> tuple[str, str, Layout]:
+def _inspect(path: Path) -> tuple[str, str, TableLayout]:
     with path.open("rb") as file:
         encoding = encoding_of(file.read(_HEAD_BYTES))
     with path.open(encoding=encoding, errors="replace") as file:
@@ -70,14 +70,14 @@ def open_text(path: Path) -> Source:
     return Source("text", chunks, sensor, unit)
 
 
-def _stated_sensor(layout: Layout) -> tuple[int, int] | None:
+def _stated_sensor(layout: TableLayout) -> tuple[int, int] | None:
     """The size in a first line "width height"."""
     first = list(filter(None, layout.rows[layout.start]))
     sized = len(first) == 2 and all(map(str.isdecimal, first))
     return (int(first[1]), int(first[0])) if sized else None
 
 
-def _unnamed_columns(head: str, layout: Layout) -> dict[str, int]:
+def _unnamed_columns(head: str, layout: TableLayout) -> dict[str, int]:
     """The first of the usual orders that the first lines fit, if any."""
     words = [cell for cell in layout.header if cell and not re.fullmatch(r"[-+\d.,eE]+", cell)]
     # A first line with a word among numbers is a spoilt event, unless it is "time,1,2,3".
@@ -102,7 +102,9 @@ def _unnamed_columns(head: str, layout: Layout) -> dict[str, int]:
     return {}
 
 
-def _parse(layout: Layout, lines: str, skipped: int, columns: dict[str, int]) -> Iterator[Columns]:
+def _parse(
+    layout: TableLayout, lines: str, skipped: int, columns: dict[str, int]
+) -> Iterator[Columns]:
     table = layout.parse(lines, skipped)
     if len(table.cells):
         events = {key: table.numbers(c) for key, c in columns.items() if c in table.cells}

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.spiking.calibration import calibrate
 from pcdyn.studies.protocols.stimuli import Seed, copied_trains
 
 _SAMPLE_MS, _PAUSE_MS, _JUMP_MV = 1000.0, 50.0, 15.0
@@ -52,7 +51,7 @@ class CircuitProtocol:
     @property
     def unit(self) -> float:
         """The weight that stands for 1 mV."""
-        return 1.0 if self.neuron == "lif" else calibrate(self.dt).unit
+        return 1.0 if self.neuron == "lif" else pc.calibrate(self.dt).unit
 
     def circuit(self, surprise: bool = False) -> pc.Circuit:
         """The untrained circuit, with a surprise signal of gain 0 if asked."""
@@ -102,6 +101,6 @@ class CircuitProtocol:
             if self.neuron == "lif":
                 inputs[f"{name}_events"] = events
             else:
-                inputs[name] = calibrate(self.dt).pulses(events)
+                inputs[name] = pc.calibrate(self.dt).pulses(events)
         duration = self.epochs * self.epoch
         return pc.simulate(circuit, inputs, duration=duration, dt=self.dt, state=state, **recording)

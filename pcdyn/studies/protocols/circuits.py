@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
+from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.figures import entitle, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _EVERY_MS = 50.0
 
@@ -70,7 +70,7 @@ def _in_order(name: str, key: str, subject: str, published: str | None = None) -
     )
 
 
-_LIMITS = ("Copies come at one fixed lag, which is the easiest prediction to learn.",)
+_FIXED_LAG = "Copies come at one fixed lag, which is the easiest prediction to learn."
 
 CIRCUIT_LIF = Study(
     name="circuit-lif",
@@ -91,7 +91,7 @@ CIRCUIT_LIF = Study(
     caption="(a) The three weights in the first epoch of the first seed. (b) The final weights and "
     "(c) the share of spikes that they delete on new samples. Dots are seeds, and bars means.",
     limits=(
-        *_LIMITS,
+        _FIXED_LAG,
         "By default the weights are not normalised. The PCL authors' code rescales their sum, "
         "which the setting outgoing_total does here.",
     ),
@@ -116,7 +116,7 @@ CIRCUIT_IZHIKEVICH = Study(
     "the last epoch, and (c) the share of spikes deleted on new samples. Dots are seeds, and bars "
     "means.",
     limits=(
-        *_LIMITS,
+        _FIXED_LAG,
         "Weights are given in the mV of a LIF cell, through a calibration at this time step.",
         "The weights never stop fluctuating, so their order at one instant is partly chance.",
     ),

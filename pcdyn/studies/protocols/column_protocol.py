@@ -8,8 +8,6 @@ import jax
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.spiking.calibration import calibrate
-from pcdyn.spiking.column import FEEDFORWARD, PREDICTIVE
 from pcdyn.studies.protocols.stimuli import drifting_bars
 
 ORIENTATIONS = 8
@@ -17,7 +15,7 @@ Counts = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Protocol:
+class ColumnProtocol:
     """The settings of a column study.
 
     Attributes:
@@ -46,7 +44,7 @@ class Protocol:
 class Experiment:
     """One seed of a protocol. Each costly part is computed when first needed, and then kept."""
 
-    def __init__(self, protocol: Protocol, seed: int) -> None:
+    def __init__(self, protocol: ColumnProtocol, seed: int) -> None:
         self.protocol, self.seed = protocol, seed
         self.labels = np.arange(ORIENTATIONS * protocol.repeats) % ORIENTATIONS
         self._stimuli: dict[str, Any] = {}
@@ -69,19 +67,19 @@ class Experiment:
 
     @functools.cached_property
     def untrained_osi(self) -> float | None:
-        counts = self.counts(self.untrained.without(*PREDICTIVE))
+        counts = self.counts(self.untrained.without(*pc.PREDICTIVE))
         return pc.analysis.median_osi(counts["simple"], self.labels)[0]
 
     def train(self, column: pc.Circuit) -> pc.Circuit:
         """The standard column, with the weights that `column` learns in the two phases."""
-        first = self.present(column.without(*PREDICTIVE), "phase1", self.protocol.phase1)
-        column = column.learned(first.state).freeze(*FEEDFORWARD)
+        first = self.present(column.without(*pc.PREDICTIVE), "phase1", self.protocol.phase1)
+        column = column.learned(first.state).freeze(*pc.FEEDFORWARD)
         second = self.present(column, "phase2", self.protocol.phase2)
         return self.untrained.learned(second.state)
 
     def evaluate(self, column: pc.Circuit) -> dict[str, Any]:
         """Test a column with its predictive inhibition, without it, and with random deletion."""
-        bare = column.without(*PREDICTIVE)
+        bare = column.without(*pc.PREDICTIVE)
         inhibited, free = self.counts(column), self.counts(bare)
         spikes, spikes_without = int(inhibited["simple"].sum()), int(free["simple"].sum())
         thinned = self._matched(bare, free, min(spikes, spikes_without))
@@ -146,7 +144,7 @@ class Experiment:
             # A 1 ms pulse that began any later would outlast the reset.
             quiet_end=1 - protocol.dt if relayed else 0,
         )
-        return calibrate(protocol.dt).pulses(events) if relayed else events
+        return pc.calibrate(protocol.dt).pulses(events) if relayed else events
 
     def _matched(self, bare: pc.Circuit, free: Counts, spikes: int) -> Counts:
         """Counts with simple-cell spikes deleted at random: LIF during the run, else after it."""
@@ -162,9 +160,9 @@ class Experiment:
 
 def experiment(seed: int, **settings: Any) -> Experiment:
     """The experiment with these settings. Studies that ask for the same one in turn share it."""
-    return _latest(Protocol(**settings), seed, jax.dtypes.canonicalize_dtype(float))
+    return _latest(ColumnProtocol(**settings), seed, jax.dtypes.canonicalize_dtype(float))
 
 
 @functools.lru_cache(maxsize=1)
-def _latest(protocol: Protocol, seed: int, precision: Any) -> Experiment:
+def _latest(protocol: ColumnProtocol, seed: int, precision: Any) -> Experiment:
     return Experiment(protocol, seed)

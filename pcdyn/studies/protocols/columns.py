@@ -5,16 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, GREY, ORANGE
-from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, Protocol, experiment
-from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
+from pcdyn.plot import BLUE, GREY, ORANGE
+from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, experiment
+from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
 LEAST_OSI = 0.3
-IZHIKEVICH = asdict(Protocol("izhikevich"))
+CONDITIONS = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletion": "_random"}
 
 CRITERIA = (
     Criterion(
@@ -52,27 +53,27 @@ def column_study(seed: int, **settings: Any) -> Run:
     return outcome | {"mismatch": mismatch, "details": details}
 
 
+def osi_panel(
+    ax: Axes, runs: Sequence[Run], keys: dict[str, str], *colours: str, criterion: str = "A1"
+) -> None:
+    """Median OSIs, against the level that the criterion asks for."""
+    dots(ax, runs, keys, *colours, ylabel="Median OSI")
+    mark_level(ax, LEAST_OSI, criterion)
+    ax.set_ylim(bottom=0)
+
+
 def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
     figure, axes = panels("abc;dee", 5.4)
     colours = (BLUE, ORANGE, GREY)
-    conditions = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletion": "_random"}
-
-    spikes = across(runs, {label: f"spikes{end}" for label, end in conditions.items()})
-    thousands = {label: [count / 1000 for count in counts] for label, counts in spikes.items()}
-    pc.plot.per_seed(thousands, axes["a"], colours=colours)
+    spikes = {x: [run[f"spikes{end}"] / 1000 for run in runs] for x, end in CONDITIONS.items()}
+    pc.plot.per_seed(spikes, axes["a"], colours=colours)
     axes["a"].set(ylabel="Simple-cell spikes (thousands)", ylim=0)
-
-    decoding = across(runs, {label: f"decoding{end}" for label, end in conditions.items()})
-    pc.plot.per_seed(decoding, axes["b"], colours=colours)
+    decoding = {label: f"decoding{end}" for label, end in CONDITIONS.items()}
+    dots(axes["b"], runs, decoding, *colours, ylabel="Accuracy")
     mark_level(axes["b"], 1 / ORIENTATIONS, "chance")
-    axes["b"].set(ylabel="Accuracy", ylim=(0, 1.03))
-
-    osi = across(runs, {"Untrained": "osi_untrained", "Trained": "osi"})
-    pc.plot.per_seed(osi, axes["c"], colours=(GREY, ORANGE))
-    mark_level(axes["c"], LEAST_OSI, "A1")
-    axes["c"].set(ylabel="Median OSI", ylim=0)
-
+    axes["b"].set_ylim(0, 1.03)
+    osi_panel(axes["c"], runs, {"Untrained": "osi_untrained", "Trained": "osi"}, GREY, ORANGE)
     pc.plot.kernels(details["kernels"], axes["d"])
     pc.plot.tuning(details["tuning"], axes["e"])
     entitle(axes, "Spikes", "Decoding", "Selectivity", "Learned input kernels", "Tuning")
@@ -120,7 +121,7 @@ COLUMN_LIF = _study(
     title="A LIF column on drifting bars",
     question="Does learned inhibition delete spikes while it keeps what they say about "
     "orientation, and do simple cells become tuned?",
-    settings=asdict(Protocol()),
+    settings=asdict(ColumnProtocol()),
     published=("0.51–0.52", "0.89", "0.89", "0.48 (unmatched)", "0.10–0.12", "0.05"),
     limits=_LIF_LIMITS,
 )
@@ -129,7 +130,7 @@ COLUMN_SEGMENTS = _study(
     title="A LIF column on short segments",
     question="Do short bars at random places, with four times the training, give the tuning that "
     "long bars do not?",
-    settings=asdict(Protocol(length=8.0, phase1=2400)),
+    settings=asdict(ColumnProtocol(length=8.0, phase1=2400)),
     published=("0.56–0.58", "0.61", "0.64", "0.40 (unmatched)", "0.06–0.09"),
     limits=_LIF_LIMITS,
 )
@@ -137,7 +138,7 @@ COLUMN_IZHIKEVICH = _study(
     name="column-izhikevich",
     title="An Izhikevich column on drifting bars",
     question="Does the same hold with Izhikevich neurons, current synapses and no shared kernels?",
-    settings=IZHIKEVICH,
+    settings=asdict(ColumnProtocol("izhikevich")),
     published=("0.28–0.30", "0.68", "0.73", "0.28", "0.05", "0.05", "35,485 (one seed)"),
     limits=("The random control thins the counts after the run, so no cell feels the deletion.",),
     group="izhikevich-column",

@@ -1,18 +1,18 @@
 """What learned inhibition does to a laminar field proxy."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, GREY, ORANGE
-from pcdyn.spiking.column import PREDICTIVE
+from pcdyn.plot import BLUE, GREY, ORANGE
+from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, experiment
 from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH
-from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
 
 def field_study(
@@ -31,7 +31,7 @@ def field_study(
     paths = [f"{name}.{kind}" for name in depths for kind in ("current", "spikes")]
     details: dict[str, Any] = {"dt": dt}
     values, power, layers = {}, {}, np.array(list(depths.values()))
-    for end, circuit in {"": column, "_without": column.without(*PREDICTIVE)}.items():
+    for end, circuit in {"": column, "_without": column.without(*pc.PREDICTIVE)}.items():
         run = shared.present(circuit, "test", ORIENTATIONS, record=paths)
         summed = []
         for name in depths:
@@ -81,21 +81,12 @@ def _figure(runs: Sequence[Run]) -> Figure:
     for letter in "bdf":
         axes[letter].set(ylabel="", yticklabels=[])
     for letter, name in zip("hi", ("simple", "complex"), strict=True):
-        sources = across(runs, {label: f"{name}_source{end}" for end, label, *_ in conditions})
-        pc.plot.per_seed(sources, axes[letter], colours=(ORANGE, BLUE))
+        sources = {label: f"{name}_source{end}" for end, label, *_ in conditions}
+        dots(axes[letter], runs, sources, ORANGE, BLUE, ylabel="Mean source")
         mark_level(axes[letter], 0, "")
-        axes[letter].set_ylabel("Mean source")
-    entitle(
-        axes,
-        *(
-            f"{what} {how} inhibition"
-            for what in ("Spikes", "Field", "CSD")
-            for how in ("without", "with")
-        ),
-        "Spectrum",
-        "Simple cells",
-        "Complex cells",
-    )
+    pairs = product(("Spikes", "Field", "CSD"), ("without", "with"))
+    titles = (f"{what} {how} inhibition" for what, how in pairs)
+    entitle(axes, *titles, "Spectrum", "Simple cells", "Complex cells")
     return figure
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcdyn.plot.style import GREY
-from pcdyn.studies.study import Run
+from pcdyn.plot import GREY, per_seed
+from pcdyn.studies import Run
 
 
 def panels(layout: str, height: float, **options: Any) -> tuple[Figure, dict[str, Axes]]:
@@ -23,9 +23,13 @@ def entitle(axes: dict[str, Axes], *titles: str) -> None:
         axes[letter].set_title(rf"$\bf{{{letter}}}$  {title}")
 
 
-def across(runs: Sequence[Run], keys: dict[str, str]) -> dict[str, list[Any]]:
-    """The values of every run for each key, under that key's label."""
-    return {label: [run[key] for run in runs] for label, key in keys.items()}
+def dots(
+    ax: Axes, runs: Sequence[Run], keys: dict[str, str], *colours: str, **properties: Any
+) -> None:
+    """The values of every run for each key, under that key's label. The rest goes to `ax.set`."""
+    values = {label: [run[key] for run in runs] for label, key in keys.items()}
+    per_seed(values, ax, colours=colours)
+    ax.set(**properties)
 
 
 def mark_level(ax: Axes, level: float, label: str) -> None:

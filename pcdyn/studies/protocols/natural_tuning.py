@@ -7,38 +7,44 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, GREY, ORANGE
-from pcdyn.spiking.column import PREDICTIVE
+from pcdyn.plot import BLUE, GREY, ORANGE
+from pcdyn.studies import (
+    Camera,
+    Criterion,
+    Measure,
+    Run,
+    Study,
+    drifting_gratings,
+    drifting_photographs,
+)
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
-from pcdyn.studies.protocols.columns import LEAST_OSI
-from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
-from pcdyn.studies.protocols.scenes import Camera, drifting_gratings, drifting_photographs
-from pcdyn.studies.study import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
+from pcdyn.studies.protocols.figures import entitle, panels
 
-DT = 0.5
+_DT = 0.5
 
 
 def natural_tuning(
     seed: int,
     *,
-    sequences: int,
-    input_speedup: float,
-    threshold: float,
-    speed: float,
-    blur: float,
-    surround: float | None,
-    period: float,
-    amplitude: float,
-    repeats: int,
+    sequences: int = 2400,
+    input_speedup: float = 50.0,
+    threshold: float = 0.08,
+    speed: float = 0.13,
+    blur: float = 1.0,
+    surround: float | None = 2.0,
+    period: float = 8.0,
+    amplitude: float = 0.18,
+    repeats: int = 20,
 ) -> Run:
     """Train the small LIF column's features on photographs, and test them with gratings."""
     camera = Camera(threshold=threshold, speed=speed)
 
     def present(column: pc.Circuit, events: pc.Events, count: int, **recording: Any) -> pc.Result:
         times = {"duration": count * camera.duration, "reset_every": camera.duration}
-        return pc.simulate(column, {"input": events}, dt=DT, **times, **recording)
+        return pc.simulate(column, {"input": events}, dt=_DT, **times, **recording)
 
-    untrained = pc.column(seed=seed).without(*PREDICTIVE)
+    untrained = pc.column(seed=seed).without(*pc.PREDICTIVE)
     rate = "input_simple.rule.rate"
     untrained = pc.replace(untrained, {rate: input_speedup * pc.parameters(untrained)[rate]})
     photographs = drifting_photographs(
@@ -89,9 +95,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
     figure, axes = panels("ab;cd", 6.0)
     keys = {"Untrained": "osi_untrained", "Shuffled": "osi_shuffled", "Trained": "osi"}
-    pc.plot.per_seed(across(runs, keys), axes["a"], colours=(GREY, BLUE, ORANGE))
-    mark_level(axes["a"], LEAST_OSI, "N1")
-    axes["a"].set(ylabel="Median OSI", ylim=0)
+    osi_panel(axes["a"], runs, keys, GREY, BLUE, ORANGE, criterion="N1")
     pc.plot.tuning(details["tuning"], axes["b"])
     pc.plot.kernels(details["kernels"], axes["c"], columns=6)
     pc.plot.kernels(details["shuffled"], axes["d"], columns=6)
@@ -105,17 +109,7 @@ NATURAL_TUNING = Study(
     question="Do simple cells become tuned to orientation when they learn from drifting "
     "photographs?",
     run=natural_tuning,
-    settings={
-        "sequences": 2400,
-        "input_speedup": 50.0,
-        "threshold": 0.08,
-        "speed": 0.13,
-        "blur": 1.0,
-        "surround": 2.0,
-        "period": 8.0,
-        "amplitude": 0.18,
-        "repeats": 20,
-    },
+    settings=natural_tuning.__kwdefaults__ or {},
     measures=(
         Measure("osi", "Median OSI"),
         Measure("osi_untrained", "Median OSI, untrained"),

@@ -8,12 +8,11 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, ORANGE
-from pcdyn.spiking.column import PREDICTIVE
-from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, Experiment, Protocol
-from pcdyn.studies.protocols.columns import LEAST_OSI
-from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
+from pcdyn.plot import BLUE, ORANGE
+from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, Experiment
+from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
+from pcdyn.studies.protocols.figures import dots, entitle, panels
 
 
 def oriented_kernels(offset: float, sigma: float) -> Float[np.ndarray, "16 7 7 2"]:
@@ -29,9 +28,11 @@ def oriented_control(
     seed: int, *, offset: float, sigma: float, length: float, **settings: Any
 ) -> Run:
     """Test the hand-set column on bars and on segments, without learning."""
-    bars, segments = (Experiment(Protocol(length=x, **settings), seed) for x in (None, length))
+    bars, segments = (
+        Experiment(ColumnProtocol(length=x, **settings), seed) for x in (None, length)
+    )
     kernels = oriented_kernels(offset, sigma)
-    column = bars.column(weights={"input_simple": kernels}).without(*PREDICTIVE)
+    column = bars.column(weights={"input_simple": kernels}).without(*pc.PREDICTIVE)
     on_bars, on_segments = bars.counts(column), segments.counts(column)
     osi, responsive = pc.analysis.median_osi(on_bars["simple"], bars.labels)
     return {
@@ -51,12 +52,9 @@ def _figure(runs: Sequence[Run]) -> Figure:
     figure, axes = panels("abcd", 2.7, width_ratios=(4, 4, 2, 3))
     pc.plot.kernels(details["kernels"], axes["a"])
     pc.plot.tuning(details["tuning"], axes["b"])
-    pc.plot.per_seed(across(runs, {"Bars": "osi"}), axes["c"], colours=(ORANGE,))
-    mark_level(axes["c"], LEAST_OSI, "A1")
-    axes["c"].set(ylabel="Median OSI", ylim=0)
-    responsive = across(runs, {"Bars": "responsive", "Segments": "responsive_segments"})
-    pc.plot.per_seed(responsive, axes["d"], colours=(ORANGE, BLUE))
-    axes["d"].set(ylabel="Responsive simple cells")
+    osi_panel(axes["c"], runs, {"Bars": "osi"}, ORANGE)
+    responsive = {"Bars": "responsive", "Segments": "responsive_segments"}
+    dots(axes["d"], runs, responsive, ORANGE, BLUE, ylabel="Responsive simple cells")
     entitle(axes, "Hand-set kernels", "Tuning on bars", "Selectivity", "Responses")
     return figure
 

@@ -5,33 +5,27 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, GREEN, GREY, ORANGE, PINK
-from pcdyn.spiking.rules import Changes, Scalar, Synapse
+from pcdyn.plot import BLUE, GREEN, GREY, ORANGE, PINK
+from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.column_protocol import experiment
-from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CRITERIA
-from pcdyn.studies.protocols.figures import across, entitle, mark_level, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
-
-_DECODINGS = {
-    "Learned\ninhibition": "decoding",
-    "Without": "decoding_without",
-    "Random\ndeletion": "decoding_random",
-}
+from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA
+from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
 
 class PerSynapsePCL(pc.AbstractRule):
     """The PCL rule with all its state in the synapses, which decay it when a spike visits them."""
 
-    tau: Scalar = pc.parameter(above=0)
-    w_max: Scalar = pc.parameter(above=0)
-    rate: Scalar = pc.parameter(at_least=0)
+    tau: Float[Array, ""] = pc.parameter(above=0)
+    w_max: Float[Array, ""] = pc.parameter(above=0)
+    rate: Float[Array, ""] = pc.parameter(at_least=0)
 
     variables: ClassVar = ("potentiation", "depression", "post", "visited")
 
-    def on_pre(self, synapse: Synapse) -> Changes:
+    def on_pre(self, synapse: pc.Synapse) -> dict[str, ArrayLike]:
         decay = jnp.exp((synapse.visited - synapse.time) / self.tau)
         return {
             "potentiation": synapse.potentiation * decay + synapse.count,
@@ -40,7 +34,7 @@ class PerSynapsePCL(pc.AbstractRule):
             "visited": synapse.time,
         }
 
-    def on_post(self, synapse: Synapse) -> Changes:
+    def on_post(self, synapse: pc.Synapse) -> dict[str, ArrayLike]:
         potentiation = synapse.potentiation * jnp.exp((synapse.visited - synapse.time) / self.tau)
         w = synapse.weight
         return {
@@ -63,7 +57,8 @@ def rounding_control(seed: int, **settings: Any) -> Run:
     base = shared.outcome
     nudged = shared.evaluate(shared.train(pc.replace(shared.untrained, higher)))
     other = shared.evaluate(shared.train(shared.column(rule=PerSynapsePCL)))
-    nudge, form = ([run[key] - base[key] for key in _DECODINGS.values()] for run in (nudged, other))
+    keys = [f"decoding{end}" for end in CONDITIONS.values()]
+    nudge, form = ([run[key] - base[key] for key in keys] for run in (nudged, other))
     return {
         "nudge_difference": np.abs(nudge).max(),
         "form_difference": np.abs(form).max(),
@@ -81,14 +76,14 @@ def _largest(runs: Sequence[Run], key: str) -> float:
 def _figure(runs: Sequence[Run]) -> Figure:
     figure, axes = panels("abc", 2.9, width_ratios=(4, 4, 3))
     for letter, key in {"a": "nudge_changes", "b": "form_changes"}.items():
-        changes = {label: [run[key][i] for run in runs] for i, label in enumerate(_DECODINGS)}
+        changes = {label: [run[key][i] for run in runs] for i, label in enumerate(CONDITIONS)}
         pc.plot.per_seed(changes, axes[letter], colours=(BLUE, ORANGE, GREY))
         mark_level(axes[letter], 0, "")
     limit = 1.15 * max(_largest(runs, "nudge_difference"), _largest(runs, "form_difference"), 0.01)
     for letter in "ab":
         axes[letter].set(ylabel="Change in decoding", ylim=(-limit, limit))
-    largest = across(runs, {"One ulp": "nudge_difference", "Other form": "form_difference"})
-    pc.plot.per_seed(largest, axes["c"], colours=(GREEN, PINK))
+    largest = {"One ulp": "nudge_difference", "Other form": "form_difference"}
+    dots(axes["c"], runs, largest, GREEN, PINK)
     axes["c"].set(ylabel="Largest change in a seed", ylim=(-0.03 * limit, limit))
     entitle(axes, "Weights one ulp higher", "State held per synapse", "Compared")
     return figure

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import gaussian_filter
 
 import pcdyn as pc
-from pcdyn.core.arrays import as_doubles
 from pcdyn.studies.protocols.stimuli import Seed
+from pcdyn.support import as_doubles
 
 Frames = Float[np.ndarray, "sequences height width"]
 _MOST_PIXELS = 20_000_000

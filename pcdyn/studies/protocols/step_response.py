@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
+from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.figures import entitle, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _TRACES = ("input", "u1.state", "u1.velocity", "u1.error")
 _ZERO = 1e-6  # Well above the solver's error, so that rounding cannot pass for a sign.
@@ -17,16 +17,16 @@ _ZERO = 1e-6  # Well above the solver's error, so that rounding cannot pass for 
 def step_response(
     seed: int,
     *,
-    mass: float,
-    friction: float,
-    ringing_mass: float,
-    ringing_friction: float,
-    small_masses: Sequence[float],
-    theta: float,
-    sigmas: Sequence[float],
-    on: float,
-    off: float,
-    until: float,
+    mass: float = 0.08,
+    friction: float = 1.0,
+    ringing_mass: float = 0.5,
+    ringing_friction: float = 0.4,
+    small_masses: Sequence[float] = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3),
+    theta: float = 1.0,
+    sigmas: Sequence[float] = (1.0, 1.5),
+    on: float = 1.0,
+    off: float = 3.5,
+    until: float = 6.0,
 ) -> Run:
     """Run the reference model, a ringing one, and their massless twins. Nothing is random."""
 
@@ -110,18 +110,7 @@ STEP_RESPONSE = Study(
     question="Can the transient of a state with inertia carry a prediction error, with no "
     "population of error neurons?",
     run=step_response,
-    settings={
-        "mass": 0.08,
-        "friction": 1.0,
-        "ringing_mass": 0.5,
-        "ringing_friction": 0.4,
-        "small_masses": (1e-1, 3e-2, 1e-2, 3e-3, 1e-3),
-        "theta": 1.0,
-        "sigmas": (1.0, 1.5),
-        "on": 1.0,
-        "off": 3.5,
-        "until": 6.0,
-    },
+    settings=step_response.__kwdefaults__ or {},
     x64=True,
     measures=(
         Measure("damping_ratio", "Damping ratio of layer 1"),

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 import pcdyn as pc
-from pcdyn.core.arrays import as_doubles
+from pcdyn.support import as_doubles
 
 Seed = int | Sequence[int]
 _MOST_EVENTS = 500_000_000

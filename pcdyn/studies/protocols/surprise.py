@@ -9,20 +9,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot.style import BLUE, GREY, ORANGE
+from pcdyn.plot import BLUE, GREY, ORANGE
+from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.figures import entitle, mark_level, panels
-from pcdyn.studies.study import Criterion, Measure, Run, Study
 
 _EVERY_MS = 10.0
 _SHOWN = slice(None, None, 10)
 _COLOURS = {"fixed": GREY, "gated": BLUE, "matched": ORANGE}
-
-
-def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """The mean of the last `window` samples, from the first sample that has so many."""
-    sums = np.cumsum(np.concatenate([[0.0], values]))
-    return (sums[window:] - sums[:-window]) / window
 
 
 def stays_positive_from(ts: np.ndarray, values: np.ndarray) -> float | None:
@@ -56,7 +50,7 @@ def relearning(seed: int, *, gain: float, window: float, **settings: Any) -> Run
     details = {"seconds": seconds[_SHOWN], "multiplier": multiplier[_SHOWN], "ends": ends[_SHOWN]}
     for name, run in runs.items():
         weights = np.asarray(run["inhibition.weight"]) / protocol.unit
-        lead = trailing_mean(weights[:, -1] - weights[:, 0], samples)
+        lead = np.convolve(weights[:, -1] - weights[:, 0], np.full(samples, 1 / samples), "valid")
         values[f"t_{name}"], details[name] = stays_positive_from(ends, lead), lead[_SHOWN]
     return values | {"mean_multiplier": multiplier.mean(), "details": details}
 
