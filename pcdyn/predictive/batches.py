@@ -1,5 +1,6 @@
 """The data of `relax` and `learn`, checked against a model."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,7 +81,8 @@ def with_loss(model: Hierarchy, loss: str, clamps: Clamps) -> Hierarchy:
     for name, below in model.below.items():
         if inputs.keys() & below:
             lowest[name] = Categorical(model.parts[name])
-            if len(below) > 1 or clamps.known or inputs[below[0]][-1:] in ((), (1,)):
+            name_of_input, *others = below
+            if others or clamps.known or math.prod(inputs[name_of_input][-1:]) == 1:
                 raise InputError(
                     f"For a cross-entropy, {name} must predict only one input, with two or more "
                     "classes along its last axis, and known must be left out."

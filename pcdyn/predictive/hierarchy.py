@@ -149,7 +149,8 @@ class Hierarchy(AbstractDampedModel):
             for key, x in flow.items()
         )
         return self._each(
-            decayed, lambda layer, x: _without_force(layer, lambda *at: layer.step(*at, dt), x)
+            decayed,
+            lambda layer, x: _without_force(layer, lambda x, force: layer.step(x, force, dt), x),
         )
 
     def fastest_decay(self) -> Float[Array, ""]:
@@ -206,7 +207,11 @@ class Hierarchy(AbstractDampedModel):
 
     def with_layers(self, layers: Mapping[str, Any]) -> Self:
         """A copy with some layers replaced. Nothing is checked."""
-        return eqx.tree_at(lambda model: model.parts, self, self.parts | layers) if layers else self
+        return (
+            eqx.tree_at(lambda model: model.parts, self, OrderedDict({**self.parts, **layers}))
+            if layers
+            else self
+        )
 
     def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Units]:
         """The local ζ = γ / (2 √(m k)) of each massive layer's units, where k = ∂²F/∂u².

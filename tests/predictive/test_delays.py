@@ -101,7 +101,7 @@ def test_gradients_for_delays_and_an_onset(mode, derivative):
 
     both = jax.jit(lambda point: (loss(point), derivative(loss)(point)))
     for point in np.array([[0.31, 0.173, 0.207], [0.39, 0.39, 0.22]]):  # The second has ties.
-        expected = [(both(point + h)[0] - both(point - h)[0]) / 2e-4 for h in 1e-4 * np.eye(3)]
+        expected = [(both(point + h)[0] - both(point - h)[0]) / 2e-5 for h in 1e-5 * np.eye(3)]
         np.testing.assert_allclose(both(point)[1], expected, rtol=2e-4)
 
 

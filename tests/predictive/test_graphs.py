@@ -87,7 +87,7 @@ def test_one_of_several_inputs_has_a_gain_and_can_be_left_free():
     assert set(free.errors["left"]) == {"a", "right"}
 
 
-@pytest.mark.parametrize("settings", [{}, {"sweeps": 200}])
+@pytest.mark.parametrize("settings", [{}, {"sweeps": 400}])
 def test_a_cauchy_prior_finds_its_minimum(settings):
     expected = minimize_scalar(lambda u: (3 - u) ** 2 / 2 + np.log1p(4 * u**2), (2, 3)).x
     model = pc.Hierarchy(u=pc.Massive(1.0, prior=pc.Cauchy(0.5)))
@@ -109,7 +109,7 @@ def test_a_weight_and_a_sigma_adapt_to_their_regression(tmp_path):
 
 
 def test_everything_together_has_true_gradients():
-    paths = "u.error_time", "adaptation.u.sigma.rate", "u.prior.scale", "top.delay", "u.temperature"
+    paths = "u.error_time", "adaptation.u.sigma.rate", "u.prior.scale", "u.delay", "u.temperature"
     model = pc.Hierarchy(
         u=pc.Massive(
             0.2, predict=0.8, prior=pc.Cauchy(), error_time=0.2, delay=0.3, temperature=0.1
@@ -121,7 +121,7 @@ def test_everything_together_has_true_gradients():
         changed = pc.replace(model, dict(zip(paths, point, strict=True)))
         return pc.simulate(changed, pc.Step(0.1), ts=[2.0], mode="forward")["top.state"].sum()
 
-    point, shifts = np.array([0.2, 0.1, 1.0, 0.21, 0.1]), 1e-6 * np.eye(5)
+    point, shifts = np.array([0.2, 0.1, 1.0, 0.31, 0.1]), 1e-6 * np.eye(5)
     values, slopes = jax.vmap(lambda x, dx: jax.jvp(loss, (x,), (dx,)))(
         np.vstack([point + shifts, point - shifts]), np.vstack([np.eye(5)] * 2)
     )

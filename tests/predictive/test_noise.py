@@ -31,17 +31,16 @@ def test_states_sample_the_posterior_at_any_mass(mass):
 
 
 def test_a_seed_picks_one_path_whatever_the_step_the_samples_and_the_splits(tmp_path):
-    model = sampler(0.3, delay=0.25)
+    model = sampler(0.3, delay=0.0625)
 
     def run(until=4.0, **options):
         return pc.simulate(model, pc.Step(0.7), until=until, **options).state
 
     whole, first = run(seed=3), run(1.5, seed=3)
     pc.save(tmp_path / "model.pcdyn", model, first)
-    assert run(state=pc.load(tmp_path / "model.pcdyn").state)["u.state"] == pytest.approx(
-        whole["u.state"], abs=1e-12
-    )
-    assert run(seed=3, dt=2.0**-9)["u.state"] == pytest.approx(whole["u.state"], abs=0.02)
+    second = run(state=pc.load(tmp_path / "model.pcdyn").state)
+    np.testing.assert_allclose(second["u.state"], whole["u.state"], atol=1e-12)
+    np.testing.assert_allclose(run(seed=3, dt=2.0**-9)["u.state"], whole["u.state"], atol=0.005)
     assert abs(run(seed=4)["u.state"] - whole["u.state"]) > 0.05
 
 
@@ -73,9 +72,8 @@ def test_a_solver_follows_the_same_path_or_is_refused_by_name(diffrax_solver):
         assert type(diffrax_solver).__name__ in str(error)
         assert not isinstance(diffrax_solver, diffrax.AbstractSRK | diffrax.Euler)
     else:
-        assert found == pytest.approx(
-            pc.simulate(sampler(0.3), 1.0, **options).state["u.state"], abs=3e-3
-        )
+        expected = pc.simulate(sampler(0.3), 1.0, **options).state["u.state"]
+        np.testing.assert_allclose(found, expected, atol=3e-3)
 
 
 def test_the_spectrum_of_a_temperature_and_of_a_noisy_input():

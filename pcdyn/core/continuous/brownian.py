@@ -9,37 +9,66 @@ from jaxtyping import Array, Int
 
 from pcdyn.core.continuous.flat import Scalar
 
-# Steps times the fastest rate. ShARK's variances are then within about 0.3 %.
-USUAL_STEP = 1 / 8
-_LEVELS = 10
+# Steps times the fastest rate. ShARK's variances are then within about 0.3 %. It is not 1/8, which
+# would put round rates just where the step changes.
+USUAL_STEP = 0.13
 
 
 class Endless(diffrax.AbstractBrownianPath):
-    """One of diffrax's Brownian trees for each block of time, so the path ignores where runs end.
+    """diffrax's Brownian motion, drawn block by block so that it ignores where runs end.
 
-    Blocks are a power of two times `dt`, and about 1 long unless that would take over ten levels
-    or fewer than one. So halving `dt` keeps the path. No step may cross a multiple of `dt`.
+    A step that is a whole block costs one draw. Only part of one needs a Brownian tree.
+
+    Attributes:
+        seed: Picks the path.
+        block: About how long a block is: it is `dt` times a power of two. So halving `dt` keeps
+            the path.
+        dt: The step, whose multiples no step may cross.
+        grain: The path is smooth over times shorter than this.
+        size: The number of independent motions.
     """
 
     seed: Int[Array, ""]
+    block: Scalar
     dt: Scalar
+    grain: Scalar
     size: int
-    t0: ClassVar = -jnp.inf
-    t1: ClassVar = jnp.inf
     levy_area: ClassVar = diffrax.SpaceTimeLevyArea
+
+    @property
+    def t0(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return -jnp.inf
+
+    @property
+    def t1(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return jnp.inf
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
         start, end, dt = jax.lax.stop_gradient((t0, t1, self.dt))
-        levels = (-jnp.frexp(dt)[1]) % _LEVELS + 1
-        length = jnp.ldexp(dt, levels)
-        block = jnp.floor((start + end) / (2 * length))
-        key = jax.random.fold_in(jax.random.key(self.seed), block.astype("int32"))
-        tolerance = jnp.ldexp(1.01, -levels).astype(dt.dtype)
-        tree = diffrax.VirtualBrownianTree(0.0, 1.0, tolerance, (self.size,), key, self.levy_area)
-        shares = (jnp.clip((t - block * length) / length, 0, 1) for t in (start, end))
-        change: Any = tree.evaluate(*shares, use_levy=True)
-        motion, area = jnp.sqrt(length) * change.W, jnp.sqrt(length) * change.H
-        return diffrax.SpaceTimeLevyArea(end - start, motion, area) if use_levy else motion
+        length = dt * power_of_two(jnp.maximum(self.block / dt, 1))
+        number = jnp.floor((start + end) / (2 * length))
+        key = jax.random.fold_in(jax.random.key(self.seed), number.astype("int32"))
+        a, b = (jnp.clip((t - number * length) / length, 0, 1) for t in (start, end))
+        whole: Any = diffrax.UnsafeBrownianPath((self.size,), key, self.levy_area).evaluate(
+            jnp.zeros_like(a), jnp.ones_like(a), use_levy=True
+        )
+
+        def part() -> tuple[Array, Array]:
+            """A tree, plus the parabola that gives it the block's increment and Lévy area."""
+            finest = 1.01 * self.grain / length
+            tree = diffrax.VirtualBrownianTree(0.0, 1.0, finest, (self.size,), key, self.levy_area)
+            evaluate = jax.vmap(lambda a, b: tree.evaluate(a, b, use_levy=True))
+            own: Any = evaluate(jnp.array([a, 0]), jnp.array([b, 1]))
+            rise, bulge = whole.W - own.W[1], whole.H - own.H[1]
+            motion = own.W[0] + (b - a) * (rise + 6 * bulge * (1 - a - b))
+            return motion, own.H[0] + (b - a) ** 2 * bulge
+
+        motion, area = jax.lax.cond(b - a > 0.999, lambda: (whole.W, whole.H), part)
+        motion, area = jnp.sqrt(length) * motion, jnp.sqrt(length) * area
+        # A step's ends may move with an edge. The path stays, so the area changes.
+        moved = (motion / 2 + area) * (t0 - start) + (motion / 2 - area) * (t1 - end)
+        area += moved / jnp.where(end > start, end - start, 1)
+        return diffrax.SpaceTimeLevyArea(t1 - t0, motion, area) if use_levy else motion
 
 
 def power_of_two(time: Scalar) -> Scalar:

@@ -142,7 +142,7 @@ class AbstractLanding(diffrax.AbstractStepSizeController):
         return jnp.where(self.end <= stop, self.end, stop)
 
 
-class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):
+class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # pyright: ignore[reportIncompatibleMethodOverride]
     """Takes the steps that one of diffrax's controllers chooses, as far as the clock allows.
 
     Attributes:

@@ -5,6 +5,7 @@ quartic through five points, which is differentiable in the lag and as accurate 
 interpolation. The input is remembered too, for the signals that a later run will find in flight.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from pcdyn.core.continuous.flat import Flat, Scalar, Vector
-from pcdyn.core.continuous.solvers import AbstractAdapter, Curve
+from pcdyn.core.continuous.solvers import AbstractAdapter, Curve, SideSteps
 from pcdyn.core.continuous.timetable import Times, Timetable, Window
 from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError
@@ -131,7 +132,7 @@ class Memory:
         """Each lag's variables and input. A lag of 0 reads the present."""
         present, past = self._instant(y, now), {}
         for name, lag in self.lags.items():
-            then, edge, level = t - lag.time, None, None
+            then, edge, level = t - lag.time, window.cursor, None
             if lag.reads_input:
                 then, edge = timetable.inside(1 + self.readers.index(name), window.cursor, then)
             read = window.history.at(then)
@@ -175,20 +176,29 @@ class Memory:
 
 
 class Remembering(AbstractAdapter):
-    """Keeps a `History` of its steps, and gives it to the terms.
+    """Keeps a `History` of its steps, and gives it to its own terms.
 
     diffrax shows a saved sample only the variables. So those are followed by room for the past,
-    which is 0 between steps, and which the interpolation fills.
+    which is 0 between steps, and which the interpolation fills. diffrax's terms go unused.
     """
 
+    terms: Any
     memory: Memory
     timetable: Timetable
+
+    @property
+    def term_structure(self) -> Any:
+        return diffrax.AbstractTerm
+
+    @property
+    def term_compatible_contr_kwargs(self) -> Any:
+        return {}
 
     @property
     def interpolation_cls(self) -> Any:
         def curve(t0: Any, t1: Any, inner: Any, window: Window) -> Curve:
             def at(t: Scalar) -> Vector:
-                y = self.solver.interpolation_cls(t0=t0, t1=t1, **inner).evaluate(t)
+                y = self.inner.interpolation_cls(t0=t0, t1=t1, **inner).evaluate(t)
                 past = self.memory.past(self.timetable, window, t, y, self.memory.drive(t))
                 return jnp.append(y, ravel_pytree(past)[0])
 
@@ -197,18 +207,16 @@ class Remembering(AbstractAdapter):
         return curve
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        first = self.memory.first
-        return first, self.solver.init(
-            terms, t0, t1, self.memory.flat.y, Window(args.cursor, first)
-        )
+        window = Window(args.cursor, self.memory.first)
+        return window.history, self.inner.init(self.terms, t0, t1, self.memory.flat.y, window)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
         (history, state), memory = solver_state, self.memory
         window, y0 = Window(args.cursor, history), y0[: memory.flat.y.size]
-        y1, error, dense, state, result = self.solver.step(
-            terms, t0, t1, y0, window, state, made_jump
+        y1, error, dense, state, result = self.inner.step(
+            self.terms, t0, t1, y0, window, state, made_jump
         )
 
         def remembered(t: Scalar, y: Vector) -> Array:
@@ -216,9 +224,10 @@ class Remembering(AbstractAdapter):
             return memory.remembered(y, level)
 
         times = t0 + (t1 - t0) * jnp.asarray(_NODES, y0.dtype)
-        within = jax.vmap(self.solver.interpolation_cls(t0=t0, t1=t1, **dense).evaluate)(
-            times[1:-1]
-        )
+        inner = self.inner
+        if isinstance(inner, SideSteps):  # The past must not depend on how often it is sampled.
+            inner = dataclasses.replace(inner, terms=self.terms)
+        within = jax.vmap(inner.interpolation_cls(t0=t0, t1=t1, **dense).evaluate)(times[1:-1])
         new = History(t0, t1, jax.vmap(remembered)(times, jnp.vstack([y0, within, y1])), made_jump)
         longer = jax.tree.map(lambda x, row: jnp.concatenate([x[1:], row[None]]), history, new)
         history = _where(t1 > t0, longer, history)

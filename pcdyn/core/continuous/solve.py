@@ -84,14 +84,14 @@ class Run:
         if lags := self.model.lags():
             past, steps = self.held.get("past"), self.method.history
             self.memory = Memory(lags, self.flat, self.drive, self.start, past, steps)
-            sources, stops = self.memory.edges(edges)
+            sources, kinks = self.memory.edges(edges)
+            stops = stops if self.model.is_stochastic else kinks  # Noise has kinks everywhere.
         self.timetable = Timetable.of([(edges, 0), *sources], stops, self.start)
 
     def solve(self) -> Solution:
         held, stiff, dt, finest = {}, jnp.array(False), None, jnp.inf
         if self.model.is_stochastic:
-            path, held["noise"], faults, finest = self._noisy()
-            dt = held["noise"]["dt"]
+            path, dt, held["noise"], faults, finest = self._noisy()
         elif self.method.is_adaptive:
             (path, stiff), faults = self._adaptive(), []
         else:
@@ -171,32 +171,38 @@ class Run:
         path = self._path(solver, Fixed(**self._limits(MAX_STEPS), grid=grid))
         return path, dt, self._instability(solver, dt, path.y)
 
-    def _noisy(self) -> tuple[_Path, dict[str, Array], list[Fault], Any]:
-        """Fixed steps on the multiples of dt. A continued run keeps its step and its seed."""
-        method, earlier = self.method, self.held.get("noise", {})
-        seed = earlier.get("seed", jnp.uint32(0)) if method.seed is None else method.seed
-        duration = jax.lax.stop_gradient(self.end - self.start)
+    def _noisy(self) -> tuple[_Path, Scalar, dict[str, Array], list[Fault], Any]:
+        """Fixed steps on the multiples of dt. A continued run stays on its Brownian path."""
+        method, duration = self.method, jax.lax.stop_gradient(self.end - self.start)
+        usual = USUAL_STEP / self._rate(self.start, self.flat.y)
+        usual = jnp.minimum(usual, self.memory.shortest / 2) if self.memory else usual
+        usual = power_of_two(jnp.where(usual < jnp.inf, usual, 1))
+        held = self.held.get("noise", {"seed": jnp.uint32(0), "block": usual})
+        if method.seed is not None:
+            held = held | {"seed": method.seed}
         if (dt := method.dt) is None:
-            dt = USUAL_STEP / self._rate(self.start, self.flat.y)
-            dt = jnp.where(dt < jnp.inf, dt, duration / 1000 + (duration == 0))
-            dt = jnp.where(
-                earlier.get("dt", jnp.inf) < 4 * dt, earlier.get("dt", dt), power_of_two(dt)
-            )
-            bounds = [method.finest, self.memory and self.memory.shortest / 2]
-            bounds.append(self.drive.longest_step(duration, 1))
+            bounds = [self.drive.longest_step(duration, 1), method.finest]
             bound = jnp.array([x for x in bounds if x is not None]).min()
+            dt = jnp.where(
+                (usual / 4 < held["block"]) & (held["block"] < 4 * usual), held["block"], usual
+            )
             dt = jnp.where((dt > bound) & (bound > 0), power_of_two(bound), dt)
         dt = jax.lax.stop_gradient(dt)
         before = jnp.floor(jax.lax.stop_gradient(self.start) / dt + 1e-3)
         most = MAX_STEPS if method.dt is not None else _MOST_NOISY_STEPS
         too_long = duration / dt > (most if method.max_steps is None else method.max_steps)
         too_long |= dt < 2 * jnp.finfo(dt.dtype).eps * abs(self.end)
-        limits = self._limits(MAX_STEPS) | {"end": jnp.where(too_long, self.start, self.end)}
+        limits: Any = self._limits(MAX_STEPS) | {"end": jnp.where(too_long, self.start, self.end)}
 
         size = lx.DiagonalLinearOperator(ravel_pytree(self.model.diffusion())[0].astype(float))
-        noise = diffrax.ControlTerm(lambda *_: size, Endless(seed, dt, self.flat.y.size))
-        solver = method.solver or diffrax.ShARK()
-        path = self._path(solver, Fixed(**limits, grid=lambda n: (before + n) * dt), noise)
+        gap = jax.lax.stop_gradient(jnp.ptp(self.ts)) / max(self.ts.size - 1, 1)
+        terms, sampled = (
+            diffrax.MultiTerm(diffrax.ODETerm(self.slope), diffrax.ControlTerm(lambda *_: size, x))
+            for grain in (dt, jnp.where(gap > 0, jnp.clip(gap, dt / 1024, dt), dt))
+            for x in [Endless(**held, dt=dt, grain=grain, size=self.flat.y.size)]
+        )
+        solver = SideSteps(method.solver or diffrax.ShARK(), sampled)
+        path = self._path(solver, Fixed(**limits, grid=lambda n: (before + n) * dt), terms)
         remedy = (
             "Use a shorter run, float64, a larger dt or max_steps, or Massless for a tiny mass."
         )
@@ -207,21 +213,20 @@ class Run:
         cause = "The step is too long for the rates that this noisy run has reached"
         faults.append(Fault(~(pace < 1), cause, "Give a smaller dt.", "dt = {:g}", (dt,)))
         finest = jnp.where(pace <= 4 * USUAL_STEP, jnp.inf, dt / 4)
-        return path, {"seed": seed, "dt": dt}, faults, finest if method.dt is None else jnp.inf
+        return path, dt, held, faults, finest if method.dt is None else jnp.inf
 
     def _rate(self, t: Scalar, y: Vector) -> Scalar:
         return constant(lambda: fastest_rate(lambda y: self.flat.slope(y, self.drive(t)), y))
 
-    def _path(self, solver: Any, controller: AbstractLanding, noise: Any = None) -> _Path:
+    def _path(self, solver: Any, controller: AbstractLanding, terms: Any = None) -> _Path:
         memory, y0 = self.memory, self.flat.y
-        if noise is not None:
-            terms = diffrax.MultiTerm(diffrax.ODETerm(self.slope), noise)
-        else:
+        if terms is None:
             solver, terms = with_terms(solver, self.model, self.flat, self.slope)
-        if noise is not None or (memory and isinstance(solver, LinearlyImplicit)):
+        if memory and isinstance(solver, LinearlyImplicit):
             solver = SideSteps(solver, terms)
         if memory is not None:
-            solver, y0 = Remembering(solver, memory, self.timetable), memory.padded(y0)
+            solver, y0 = Remembering(solver, terms, memory, self.timetable), memory.padded(y0)
+            terms = diffrax.ODETerm(lambda *_: 0.0)
         save = (lambda t, y, _: y) if self.in_bulk else (lambda t, y, _: self._observed(t, y))
         saves = [diffrax.SubSaveAt(ts=self.ts, fn=save), diffrax.SubSaveAt(t1=True)]
         carried = y0.size + (memory.first.values.size if memory else 0)

@@ -84,21 +84,25 @@ def _innermost(solver: Any) -> Any:
 class AbstractAdapter(diffrax.AbstractWrappedSolver):
     """A solver that is the one inside it, but for what a subclass changes."""
 
-    solver: diffrax.AbstractSolver
+    inner: diffrax.AbstractSolver
 
     @property
     def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self.solver.term_structure
+        return self.inner.term_structure
 
     @property
     def term_compatible_contr_kwargs(self) -> Any:
-        return self.solver.term_compatible_contr_kwargs
+        return self.inner.term_compatible_contr_kwargs
 
     @property
     def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self.solver.interpolation_cls
+        return self.inner.interpolation_cls
 
-    # diffrax takes a wrapped solver for the one inside, and reads these two from it.
+    # diffrax looks through one wrapper for the kind of solver, and then reads these two from it.
+    @property
+    def solver(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.inner.solver if isinstance(self.inner, AbstractAdapter) else self.inner
+
     @property
     def scan_kind(self) -> Any:
         return _innermost(self).scan_kind
@@ -108,13 +112,13 @@ class AbstractAdapter(diffrax.AbstractWrappedSolver):
         return _innermost(self).root_finder
 
     def error_order(self, terms: Any) -> Any:
-        return self.solver.error_order(terms)
+        return self.inner.error_order(terms)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return self.solver.init(terms, t0, t1, y0, args)
+        return self.inner.init(terms, t0, t1, y0, args)
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        return self.solver.func(terms, t0, y0, args)
+        return self.inner.func(terms, t0, y0, args)
 
 
 class WithinStep(AbstractAdapter):
@@ -123,15 +127,15 @@ class WithinStep(AbstractAdapter):
     timetable: Timetable
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return self.timetable.first, self.solver.init(terms, t0, t1, y0, args)
+        return self.timetable.first, self.inner.init(terms, t0, t1, y0, args)
 
     @eqx.filter_jit  # diffrax would trace it several times.
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        cursor, inner = solver_state
-        *step, inner, result = self.solver.step(terms, t0, t1, y0, Window(cursor), inner, made_jump)
-        return *step, (self.timetable.after(cursor, t1), inner), result
+        cursor, state = solver_state
+        *step, state, result = self.inner.step(terms, t0, t1, y0, Window(cursor), state, made_jump)
+        return *step, (self.timetable.after(cursor, t1), state), result
 
 
 class SideSteps(AbstractAdapter):
@@ -146,7 +150,7 @@ class SideSteps(AbstractAdapter):
     def interpolation_cls(self) -> Any:
         def curve(t0: Any, t1: Any, y0: Any, args: Any, state: Any) -> Curve:
             return Curve(
-                t0, t1, lambda t: self.solver.step(self.terms, t0, t, y0, args, state, True)[0]
+                t0, t1, lambda t: self.inner.step(self.terms, t0, t, y0, args, state, True)[0]
             )
 
         return curve
@@ -154,7 +158,7 @@ class SideSteps(AbstractAdapter):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        y1, error, _, *rest = self.solver.step(terms, t0, t1, y0, args, solver_state, made_jump)
+        y1, error, _, *rest = self.inner.step(terms, t0, t1, y0, args, solver_state, made_jump)
         return y1, error, {"y0": y0, "args": args, "state": solver_state}, *rest
 
 
