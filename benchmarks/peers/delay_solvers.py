@@ -1,0 +1,77 @@
+"""The delayed chain in jitcdde or ddeint. It reads a description, and prints JSON."""
+
+import json
+import sys
+import time
+import warnings
+
+import numpy as np
+
+
+def slopes(y, now, spec):
+    """`y(level, time)` gives a state, and level -1 is the input."""
+    tau, leak, delay, last = spec["tau"], spec["leak"], spec["delay"], spec["levels"] - 1
+    return [
+        (y(k - 1, now - delay) - y(k, now - 2 * delay)) / tau
+        + ((y(k + 1, now - delay) - y(k, now)) / tau if k < last else 0)
+        - y(k, now) / leak
+        for k in range(last + 1)
+    ]
+
+
+def with_jitcdde(spec, ts):
+    import jitcdde
+
+    def y(level, at):
+        return 1 if level < 0 else jitcdde.y(level) if at == jitcdde.t else jitcdde.y(level, at)
+
+    equation = jitcdde.jitcdde(slopes(y, jitcdde.t, spec), verbose=False)
+    equation.compile_C(simplify=False)
+
+    def solve(tolerance):
+        equation.purge_past()
+        equation.constant_past(np.zeros(spec["levels"]))
+        step = spec["delay"]
+        equation.set_integration_parameters(tolerance, tolerance, step / 100, max_step=step)
+        equation.adjust_diff(1e-8)
+        return [equation.integrate(t) for t in ts]
+
+    return solve, np.logspace(-5, -13, 17)
+
+
+def with_ddeint(spec, ts):
+    from ddeint import ddeint
+
+    def field(past, t):
+        rows = {at: np.atleast_1d(past(at)) for at in (t - n * spec["delay"] for n in range(3))}
+        return slopes(lambda level, at: 1 if level < 0 else rows[at][level], t, spec)
+
+    def solve(refinement):
+        grid = np.linspace(0, ts[-1], refinement * len(ts) + 1)
+        return ddeint(field, lambda t: np.zeros(spec["levels"]), grid)[refinement::refinement]
+
+    return solve, [1, 4]
+
+
+def measure(peer, spec):
+    """The loosest setting that meets the target, or else the finest."""
+    ts, truth, start = np.array(spec["ts"]), np.array(spec["truth"]), time.perf_counter()
+    solve, settings = peer(spec, ts)
+    setup = time.perf_counter() - start
+    for setting in settings:
+        if (error := abs(np.reshape(solve(setting), truth.shape) - truth).max()) <= spec["target"]:
+            break
+    seconds = []
+    for _ in range(5 if error <= spec["target"] else 1):
+        start = time.perf_counter()
+        solve(setting)
+        seconds.append(time.perf_counter() - start)
+    return {"error": error, "cold_s": setup + seconds[0], "warm_ms": 1e3 * min(seconds)}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with open(sys.argv[1]) as file:
+        spec = json.load(file)
+    peers = {"jitcdde": with_jitcdde, "ddeint": with_ddeint}
+    print(json.dumps({name: measure(peer, spec) for name, peer in peers.items()}))
