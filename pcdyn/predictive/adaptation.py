@@ -64,5 +64,7 @@ def log_scales(layers: Mapping[str, AbstractLayer], paths: Iterable[str]) -> Flo
             shapes, width = [layer.size], getattr(layer.prior, field.removeprefix("prior."))
         else:
             continue
-        total += sum(jnp.sum(jnp.broadcast_to(jnp.log(width), shape)) for shape in shapes)
+        # The root leaves no derivative below 0, so a run cannot step through the pole at 0.
+        log = 2 * jnp.log(jnp.sqrt(width))
+        total += sum(jnp.sum(jnp.broadcast_to(log, shape)) for shape in shapes)
     return total

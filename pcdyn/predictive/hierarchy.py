@@ -172,6 +172,9 @@ class Hierarchy(AbstractDampedModel):
         They become variables, which can be recorded by path. F gains log σ for a σ that adapts.
         Each rate is a parameter, with the path "adaptation.PATH.rate".
 
+        σ² moves towards the mean squared residual. Where the model can explain all of that away,
+        σ reaches 0 in a finite time, and the run fails there.
+
         Args:
             rates: By pattern, such as ``{"u1.predict.*": 0.01, "*.sigma": 0.001}``. They replace
                 any earlier ones, so ``{}`` stops all adaptation.

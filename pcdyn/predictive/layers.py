@@ -45,6 +45,12 @@ def _as_names(below: Any) -> tuple[str, ...] | None:
     return names
 
 
+def _text(value: Any) -> str:
+    if isinstance(value, tuple) and any(map(callable, value)):
+        return f"({', '.join(map(brief, value))})"
+    return repr(value) if isinstance(value, Gaussian | Cauchy) else brief(value)
+
+
 class _Fields:
     """What every layer has. Outside the dataclass, they leave the order of arguments to each."""
 
@@ -61,8 +67,9 @@ class AbstractLayer(Component, _Fields):
     derives from `prediction`, `energy` and `vector_field`, which acts on each unit on its own.
 
     Args:
-        below: The layers or inputs that it predicts. With several names, `predict` returns a tuple.
-            A name that is no layer is a key of the inputs. By default, the layer before it.
+        below: The layers or inputs that it predicts. With several names, `predict` returns a tuple,
+            or is a tuple of modules or functions. A name that is no layer is a key of the inputs.
+            By default, the layer before it.
         prior: An energy on its own state: `Gaussian`, `Cauchy`, or any module or function.
         delay: The conduction time d, each way. The error compares the level below with the
             prediction of d ago. It pushes that level at once, and this layer d later.
@@ -78,8 +85,10 @@ class AbstractLayer(Component, _Fields):
     error_time: Float[Numbers, ""] | None = parameter(None, above=0, kw_only=True)
     temperature: Float[Numbers, "*#units"] | None = parameter(None, at_least=0, kw_only=True)
 
-    def prediction(self, state: Units) -> Below:
+    def prediction(self, state: Units) -> Any:
         """g(u): what this layer expects the level below to hold."""
+        if isinstance(self.predict, tuple):
+            return tuple(state if g is None else g(state) for g in self.predict)
         return state if self.predict is None else self.predict(state)
 
     def predictions(self, state: Units) -> tuple[Below, ...]:
@@ -89,6 +98,10 @@ class AbstractLayer(Component, _Fields):
         made = tuple(made) if isinstance(made, tuple | list) else (made,) * count
         if len(made) != count:
             raise InputError(f"predict gives {len(made)} arrays, but below names {count}.")
+        if odd := [type(x).__name__ for x in made if not eqx.is_array_like(x)]:
+            raise InputError(
+                f"predict gives a {odd[0]}. Return an array, or a tuple in the order of below."
+            )
         return made
 
     def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
@@ -186,9 +199,8 @@ class AbstractLayer(Component, _Fields):
         shown = {field.name: getattr(self, field.name) for field in fields}
         if isinstance(self.predict, Gain):
             shown["predict"] = self.predict.theta
-        text = lambda x: repr(x) if isinstance(x, Gaussian | Cauchy) else brief(x)  # noqa: E731
         given = [
-            f"{n}={text(x)}"
+            f"{n}={_text(x)}"
             for n, x in shown.items()
             if x is not None and (x != () if n == "size" else True)
         ]

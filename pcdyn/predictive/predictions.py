@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 
-Prediction = Callable[[Float[Array, "*units"]], Any]
+Prediction = Callable[[Float[Array, "*units"]], Any] | tuple[Any, ...]
+"""g, or a tuple with a g for each level below."""
 
 
 class Gain(Component):
@@ -26,6 +27,8 @@ def as_prediction(predict: Any) -> Prediction | None:
     """Wrap a number, or an array with one per unit, as a `Gain`."""
     if predict is None or callable(predict):
         return predict
+    if isinstance(predict, list | tuple) and any(map(callable, predict)):
+        return tuple(map(as_prediction, predict))
     if isinstance(predict, numbers.Real | list | tuple) or eqx.is_array(predict):
         return Gain(as_floats(predict))
     raise InputError(

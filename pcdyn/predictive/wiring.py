@@ -38,9 +38,10 @@ def input_shapes(layers: Layers) -> dict[str, tuple[int, ...]]:
     for name, below in levels_below(layers).items():
         for level, shape in zip(below, layers[name].prediction_shapes(), strict=True):
             if level in layers and shape != layers[level].size:
+                wanted = f"gives a tuple for {below}" if below[1:] else "maps one to the other"
                 raise InputError(
                     f"{name} predicts shape {shape}, but {level} below it has size "
-                    f"{layers[level].size}. Give {name} a predict=... that maps one to the other."
+                    f"{layers[level].size}. Give {name} a predict=... that {wanted}."
                 )
             if level not in layers and shapes.setdefault(level, shape) != shape:
                 raise InputError(

@@ -78,6 +78,16 @@ def test_a_graph_rests_at_its_least_squares_solution():
         np.testing.assert_allclose([states[name] for name in model.parts], expected, atol=1e-7)
 
 
+def test_each_level_below_may_have_a_prediction_of_its_own(tmp_path):
+    layer = pc.Massless(below=("a", "b", "c"), predict=[jnp.square, 3.0, None])
+    pc.save(tmp_path / "model.pcdyn", pc.Hierarchy(u=layer).adapting({"u.predict.1.*": 0.5}))
+    model, inputs = pc.load(tmp_path / "model.pcdyn").model, {"a": 1.0, "b": 2.0, "c": 4.0}
+    assert model.free_energy({"u": jnp.array(2.0)}, inputs) == (3**2 + 4**2 + 2**2) / 2
+    flow = pc.replace(model.initial_state(), {"u.state": 2.0}).flow
+    assert model.vector_field(flow, inputs)["u.predict.1.theta"] == 0.5 * (2 - 3 * 2) * 2
+    assert "predict=(square, Gain, None)" in repr(model)
+
+
 def test_one_of_several_inputs_has_a_gain_and_can_be_left_free():
     gain = pc.frequency_response(graph(), [0.0], direction={"a": 1.0})["left.state"][0]
     moved = pc.relax(graph(), DATA | {"a": DATA["a"] + 1}, tolerance=1e-10).states["left"]
@@ -106,6 +116,13 @@ def test_a_weight_and_a_sigma_adapt_to_their_regression(tmp_path):
     pc.save(tmp_path / "model.pcdyn", model.learned(run.state))
     loaded = pc.parameters(pc.load(tmp_path / "model.pcdyn").model)
     assert loaded["u.sigma"] == run.state["u.sigma"] and loaded["adaptation.u.sigma.rate"] == 0.005
+
+
+def test_a_sigma_that_collapses_stops_the_run_and_never_passes_0():
+    """With no residual, σ² falls from 1 at twice the rate, and so ends at t = 5."""
+    model = pc.Hierarchy(u=pc.Massless()).adapting({"u.sigma": 0.1})
+    with pytest.raises(pc.SimulationError, match=r"at t = (5|4\.99)"):
+        pc.simulate(model, until=20.0, record="u.sigma", dt=0.01)
 
 
 def test_everything_together_has_true_gradients():
@@ -163,6 +180,12 @@ def test_learning_in_a_graph_follows_each_layers_own_error():
             r"b predicts shape \(\) for the input x, but a",
         ),
         (lambda: pc.Massless(below=("a", "b", "c"), predict=split), "2 arrays, but below names 3"),
+        (lambda: pc.Massless(predict=(jnp.sin, jnp.cos)), "2 arrays, but below names 1"),
+        (lambda: pc.Massless(below=("a", "b"), predict=lambda u: {"a": u}), "gives a dict"),
+        (
+            lambda: pc.Hierarchy(a=pc.Massless(size=2), b=pc.Massless(below=("a", "x"))),
+            r"gives a tuple for \('a', 'x'\)",
+        ),
         (lambda: pc.Massless(below=("a", "a")), "twice"),
         (lambda: pc.Massless(prior=pc.Gaussian), "prior must be"),
         (lambda: pc.Massless(size=2, prior=pc.Gaussian([1, 2, 3])), r"shape \(2,\)|prior's mean"),
