@@ -1,5 +1,6 @@
 from .fields import field as field
 from .fields import spectrum as spectrum
+from .graphs import graph as graph
 from .responses import response as response
 from .seeds import per_seed as per_seed
 from .spikes import kernels as kernels

@@ -70,6 +70,13 @@ def test_a_response_shows_what_was_recorded_beside_the_twin(ax):
         pc.plot.response(result(1), axes=ax)
 
 
+def test_a_response_shows_each_error_and_each_input_of_a_graph(ax):
+    paths = "u.state", "u.error.a", "u.error.b", "input.a", "input.b", "u2.error"
+    recordings = {path: np.full(2, n) for n, path in enumerate(paths, start=1)}
+    axes = pc.plot.response(pc.Result(np.arange(2.0), recordings, None, {}))
+    assert [{line.get_ydata()[0] for line in x.lines} for x in axes] == [{0, 1, 4, 5}, {0, 2, 3}]
+
+
 def test_a_raster_of_a_continued_run_keeps_its_times():
     circuit, events = pc.Circuit(a=pc.SpikeSource(2), b=pc.LIF(1)), pc.Events([12.2, 17.0], [1, 0])
     first = pc.simulate(circuit, events, until=10.0, dt=0.5)

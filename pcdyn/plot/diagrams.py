@@ -1,0 +1,83 @@
+"""A model as nodes and edges, with no thought of where they go."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pcdyn.core.errors import InputError
+from pcdyn.plot.style import BLUE, GREY
+from pcdyn.predictive import wiring
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.layers import AbstractLayer
+from pcdyn.predictive.priors import Cauchy, Gaussian
+
+
+class Node(NamedTuple):
+    """A box's lines below its name, and its colour. An input has none."""
+
+    lines: list[str]
+    colour: str | None
+
+
+class Edge(NamedTuple):
+    """An arrow, which points downwards unless it closes a cycle."""
+
+    source: str
+    target: str
+    label: str
+
+
+class Diagram(NamedTuple):
+    """Nodes by name from the bottom up, edges, and a line that says how to read them."""
+
+    nodes: dict[str, Node]
+    edges: list[Edge]
+    key: str
+
+
+def diagram_of(model: Any) -> Diagram:
+    """What `graph` shows of a model."""
+    if not isinstance(model, Hierarchy):
+        raise InputError(f"graph draws a Hierarchy, not a {type(model).__name__}.")
+    shapes, edges = wiring.input_shapes(model.parts), []
+    nodes = {name: Node([_counted(shape, "value")], None) for name, shape in shapes.items()}
+    for name, below in model.below.items():
+        layer = model.parts[name]
+        adapting = {x.split(".")[1] for x in model.adaptation if x.startswith(f"{name}.")}
+        nodes[name] = _layer(layer, sorted(adapting))
+        label = "" if layer.delay is None else f"delay {_span(layer.delay)}"
+        edges += [Edge(name, level, label) for level in below]
+    return Diagram(nodes, edges, "Arrows carry predictions")
+
+
+def _layer(layer: AbstractLayer, adapting: list[str]) -> Node:
+    rest = jax.eval_shape(layer.at_rest, jax.ShapeDtypeStruct(layer.size, "float32"))
+    if rest.velocity is None:
+        motion, colour = "massless", GREY
+    else:
+        mass = getattr(layer, "mass", None)
+        motion, colour = "with mass" if mass is None else f"mass {_span(mass)}", BLUE
+    lines = [f"{_counted(layer.size, 'unit')}, {motion}"]
+    if isinstance(prior := layer.prior, Gaussian):
+        lines.append(f"prior Gaussian({_span(prior.mean)}, {_span(prior.sigma)})")
+    elif isinstance(prior, Cauchy):
+        lines.append(f"prior Cauchy({_span(prior.scale)})")
+    elif prior is not None:
+        lines.append(f"prior {getattr(prior, '__name__', type(prior).__name__)}")
+    if layer.error_time is not None:
+        lines.append(f"error neurons, time {_span(layer.error_time)}")
+    if layer.temperature is not None:
+        lines.append(f"temperature {_span(layer.temperature)}")
+    if adapting:
+        lines.append(f"adapts {', '.join(adapting)}")
+    return Node(lines, colour)
+
+
+def _counted(shape: tuple[int, ...], noun: str) -> str:
+    return f"{' × '.join(map(str, shape or (1,)))} {noun}" + "s" * (math.prod(shape) != 1)
+
+
+def _span(values: Any) -> str:
+    return " to ".join(dict.fromkeys(f"{x:.3g}" for x in (np.min(values), np.max(values))))
