@@ -1,5 +1,6 @@
 from .catalogue import DEFAULT as DEFAULT
 from .catalogue import get as get
+from .protocols.rao_ballard import RaoBallard as RaoBallard
 from .protocols.scenes import Camera as Camera
 from .protocols.scenes import drifting_gratings as drifting_gratings
 from .protocols.scenes import drifting_photographs as drifting_photographs

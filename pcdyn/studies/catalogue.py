@@ -17,7 +17,10 @@ _DEFAULT = {
     "surprise": "surprise:SURPRISE",
     "rounding": "rounding:ROUNDING",
 }
-_ALL = _DEFAULT | {"natural-tuning": "natural_tuning:NATURAL_TUNING"}
+_ALL = _DEFAULT | {
+    "natural-tuning": "natural_tuning:NATURAL_TUNING",
+    "end-stopping": "end_stopping:END_STOPPING",
+}
 
 DEFAULT = tuple(_DEFAULT)
 """The names of the studies that run when none is named."""

@@ -78,7 +78,8 @@ class Camera(NamedTuple):
 
 
 @functools.cache
-def _sample_photographs() -> list[np.ndarray]:
+def sample_photographs() -> list[np.ndarray]:
+    """scikit-learn's two, in grey. They are by danielbuechele and vultilion, under CC BY 2.0."""
     from sklearn.datasets import load_sample_image
 
     return [load_sample_image(name).mean(axis=2) / 255 for name in ("china.jpg", "flower.jpg")]
@@ -106,7 +107,7 @@ def drifting_photographs(
     """
     camera.check(sequences)
     rng, size = np.random.default_rng(seed), np.array(camera.sensor)
-    images = _sample_photographs() if photographs is None else list(map(np.asarray, photographs))
+    images = sample_photographs() if photographs is None else list(map(np.asarray, photographs))
     reach = camera.speed * camera.duration
     if not images or not all(
         x.ndim == 2 and (x.shape > size + reach + 2).all() and 0 <= x.min() <= x.max() <= 1
