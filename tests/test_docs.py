@@ -1,4 +1,4 @@
-"""The manual and the examples are programs: run them."""
+"""The manual is a program: run it."""
 
 import re
 import runpy
@@ -26,12 +26,6 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     runpy.run_path(str(script), run_name="__main__")
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)
-def test_an_example_runs_and_shows_something(example, tmp_path, capsys):
-    runpy.run_path(str(example))["main"](quick=True)
-    assert capsys.readouterr().out or any(tmp_path.iterdir())
 
 
 def test_links_lead_somewhere():

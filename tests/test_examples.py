@@ -1,0 +1,103 @@
+"""The examples, at reduced size. The published models are checked against their known results."""
+
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](quick=True)
+    plt.close("all")
+
+
+@pytest.fixture
+def results(run, request, tmp_path):
+    """What the example that a test is named after returns, once it has drawn its figure."""
+    found = run(name := request.node.name.removeprefix("test_"))
+    assert plt.imread(tmp_path / f"{name}.png").std() > 0
+    return found
+
+
+def test_bogacz_tutorial(results):
+    instant, neurons = (x["phi.state"] for x in results.values())
+    expected = [1.79926283, 1.56924844, 1.567468375]
+    np.testing.assert_allclose(np.asarray(instant)[[10, 50, 500]], expected, atol=1e-6, rtol=0)
+    expected = [1.25360841, 0.97389037, 1.83842883, 1.55454199]
+    np.testing.assert_allclose(
+        np.asarray(neurons)[[50, 100, 200, 500]], expected, atol=1e-6, rtol=0
+    )
+
+
+def test_error_neurons_are_a_mass(results):
+    linear, nonlinear = map(float, results)
+    assert linear < 1e-8 and nonlinear > 0.3
+
+
+def test_alpha_rhythm(results):
+    frequency, decay, eight = results
+    assert (frequency, decay) == pytest.approx((10.456, 4.607), rel=1e-3)
+    waves = np.stack([eight[f"y{level}.state"] for level in range(1, 9)])
+    assert (np.diff(abs(waves).argmax(axis=1)) > 0).all()
+
+    # The equation in the example's docstring, by the trapezoidal rule in steps of 0.1 ms.
+    y, d, h = np.zeros((10, 10_241)), 120, 1e-4
+    y[0, 340:441] = np.r_[0.5, np.ones(99), 0.5]
+    for k in range(2 * d, y.shape[1] - 1):
+        once, twice = (y[:, k - lag : k - lag + 2].mean(axis=1) for lag in (d, 2 * d))
+        drive = (once[:-2] - twice[1:-1]) / 0.02 + once[2:] / 0.2
+        y[1:-1, k + 1] = (y[1:-1, k] * (1 - h / 0.4) + h * drive) / (1 + h / 0.4)
+    peaks = abs(waves).max(axis=1, keepdims=True)
+    np.testing.assert_allclose(waves / peaks, y[1:-1, 2 * d :: 10] / peaks, atol=5e-3)
+    # At 10 Hz each level lags the one below, by well under half a cycle.
+    phases = waves @ np.exp(-20j * np.pi * np.asarray(eight.ts))
+    lags = np.angle(phases[:-1] / phases[1:]) / (2 * np.pi)
+    assert ((lags > 0.1) & (lags < 0.4)).all()
+
+
+def test_sampling(results):
+    samples, zetas, rates = results
+    assert len(samples) == 3
+    for states in samples.values():
+        assert states.mean() == pytest.approx(0.44, abs=0.015)
+        assert states.var() == pytest.approx(0.2, rel=0.04)
+    # A rate is 1 / (2 ∫ρ dt). With k = 5, ∫ρ = γ/k for u, and (γ/k + m/γ) / 2 for its square.
+    friction = 2 * zetas * np.sqrt(5)
+    expected = np.c_[5 / (2 * friction), 1 / (friction / 5 + 1 / friction)]
+    np.testing.assert_allclose(rates, expected, rtol=0.25)
+    assert np.mean(rates / expected) == pytest.approx(1, abs=0.08)
+
+
+def test_oddball(results):
+    """A tone's error is 1 minus its probability, and σ² is the residual's variance per channel."""
+    q, ends = results
+    oddball, many = 2 * q * (1 - q) / 10, (1 - q) / 10
+    np.testing.assert_allclose(ends["deviant"], (1 - q) / oddball, rtol=0.05)
+    np.testing.assert_allclose(ends["standard"], q / oddball, rtol=0.05)
+    np.testing.assert_allclose(ends["one of many standards"], (1 - q) / many, rtol=0.05)
+    assert (np.diff(ends["deviant"] - ends["one of many standards"]) * np.diff(q) < 0).all()
+
+
+def test_rao_ballard(results):
+    def oriented(fields):
+        """The resultant of each field's power over orientations: 0 if round, 1 for a grating."""
+        fy, fx = np.meshgrid(*[np.fft.fftfreq(16)] * 2, indexing="ij")
+        power = abs(np.fft.fft2(fields - fields.mean(axis=(1, 2), keepdims=True))) ** 2
+        return abs(np.sum(power * np.exp(2j * np.arctan2(fy, fx)), (1, 2))) / power.sum((1, 2))
+
+    before, after = map(oriented, results)
+    assert before.max() < 0.3 and np.median(after) > 0.4
+
+
+@pytest.mark.parametrize(
+    "name", sorted(x.stem for x in EXAMPLES.glob("*.py") if f"test_{x.stem}" not in globals())
+)
+def test_any_other_example_runs_and_shows_something(name, run, tmp_path, capsys):
+    run(name)
+    assert capsys.readouterr().out or any(tmp_path.iterdir())
