@@ -18,14 +18,13 @@ def main(quick=False):
     network = pc.replace(network, {"u1.sigma": 0.15, "u2.sigma": 0.3})
     # A top layer held at zero gives the causes below it a standard normal prior.
     model = pc.Hierarchy(**network.parts, prior=pc.Massless(size=CAUSES))
-    zero = np.zeros(CAUSES)
     optimizer = optax.adamw(3e-3, weight_decay=0.5)
     epochs = 2 if quick else 40
-    model = pc.learn(model, images, zero, optimizer=optimizer, epochs=epochs, steps=20).model
+    model = pc.learn(model, images, top=0.0, optimizer=optimizer, epochs=epochs).model
 
     known = np.arange(64) < 40  # The upper five of eight rows.
     masked = np.where(known, unseen, np.nan)
-    filled = np.asarray(pc.relax(model, masked, zero, known=known).bottom)
+    filled = np.asarray(pc.relax(model, masked, top=0.0, known=known).bottom)
     for name, guess in {"the model": filled, "the mean image": images.mean(axis=0)}.items():
         error = np.sqrt(np.mean((guess - unseen)[:, ~known] ** 2))
         print(f"RMS error of the hidden pixels, from {name}: {error:.3f}")

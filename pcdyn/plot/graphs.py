@@ -74,7 +74,7 @@ def graph(model: Hierarchy, ax: Axes | None = None) -> Axes:
     ax.set(xlim=limits.intervalx, ylim=limits.intervaly, aspect="equal")
     ax.set_axis_off()
     if is_new:
-        ax.figure.set_size_inches(np.divide(limits.size, 72) + 0.1)  # pyright: ignore[reportAttributeAccessIssue]
+        ax.figure.set_size_inches(*np.divide(limits.size, 72) + 0.1)  # pyright: ignore[reportAttributeAccessIssue]
     return ax
 
 

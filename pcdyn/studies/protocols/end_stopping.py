@@ -57,9 +57,10 @@ def _figure(runs: Sequence[Run]) -> Figure:
     figure, axes = panels("ab;cd", 6.4)
     conditions = {"Without feedback": "_without", "With feedback": ""}
     counts = {label: f"end_stopped{suffix}" for label, suffix in conditions.items()}
-    dots(axes["a"], runs, counts, BLUE, ORANGE, ylabel="Units of 32", ylim=(0, 32))
+    dots(axes["a"], runs, counts, BLUE, ORANGE)
     mark_level(axes["a"], 28, "published, with feedback")
     mark_level(axes["a"], 5, "published, without")
+    axes["a"].set(ylabel="Units of 32", ylim=(0, 32))
     for (label, suffix), colour in zip(conditions.items(), (BLUE, ORANGE), strict=True):
         errors = np.array([run["details"][f"errors{suffix}"] for run in runs])
         sizes = np.linalg.norm(errors, axis=2).T
@@ -70,7 +71,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
     axes["b"].set(xlabel="Bar length (pixels)", ylabel="Size of the 32 errors / peak", ylim=0)
     axes["c"].axvline(50, color=GREY, linewidth=0.8, linestyle="--")
     axes["c"].set(xlabel="End-stopping index (%)", ylabel="Units, over all seeds")
-    axes["b"].legend(loc="lower center")
+    axes["b"].legend(loc="lower left")
     axes["c"].legend()
     pc.plot.kernels(runs[0]["details"]["fields"], axes["d"], columns=8)
     entitle(axes, "End-stopped units", "The whole module", "Each unit", "Receptive fields")
@@ -121,12 +122,12 @@ END_STOPPING = Study(
     "from dark (blue) to bright (red).",
     limits=(
         "Every seed learns from scikit-learn's two photographs, by danielbuechele and vultilion "
-        "(CC BY 2.0). A linear model sees only their correlations, and they have few long "
-        "horizontal contours.",
+        "(CC BY 2.0). A linear model sees only their correlations, so photographs with more long "
+        "horizontal contours may give more.",
         "The paper gives no filter widths, window or image scale. Its single patches are replaced "
         "by batches. The settings were chosen on seed 0.",
-        "With Gaussian priors, any rotation of a module's units has the same energy. So the counts "
-        "depend on the first weights, and the size of all 32 errors does not.",
+        "With Gaussian priors, any rotation of a module's units has the same energy. A rotation "
+        "changes the counts, but not the size of the 32 errors together.",
         "A response is the magnitude of an error. Without feedback, the top module predicts 0.",
     ),
 )
