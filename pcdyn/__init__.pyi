@@ -65,6 +65,9 @@ from .spiking.column import column as column
 from .spiking.connectivity import AbstractConnectivity as AbstractConnectivity
 from .spiking.connectivity import AllToAll as AllToAll
 from .spiking.connectivity import Edges as Edges
+from .spiking.connectivity import FixedInDegree as FixedInDegree
+from .spiking.connectivity import FixedTotal as FixedTotal
+from .spiking.connectivity import OneToOne as OneToOne
 from .spiking.connectivity import Random as Random
 from .spiking.connectivity import ReceptiveField as ReceptiveField
 from .spiking.modulators import AbstractModulator as AbstractModulator
@@ -79,3 +82,6 @@ from .spiking.rules import STDP as STDP
 from .spiking.rules import AbstractRule as AbstractRule
 from .spiking.rules import Synapse as Synapse
 from .spiking.rules import Trace as Trace
+from .spiking.synapses import AbstractShortTerm as AbstractShortTerm
+from .spiking.synapses import AbstractSynapse as AbstractSynapse
+from .spiking.synapses import TsodyksMarkram as TsodyksMarkram

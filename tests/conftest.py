@@ -71,3 +71,12 @@ def _diffrax_solvers():
 def diffrax_solver(request):
     """Each solver that diffrax exports."""
     return request.param
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_code():
+    """Linux allows a process 65,530 memory maps, and each compiled program takes some."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -71,7 +72,6 @@ def measure(peer, spec):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    with open(sys.argv[1]) as file:
-        spec = json.load(file)
+    spec = json.loads(Path(sys.argv[1]).read_text())
     peers = {"jitcdde": with_jitcdde, "ddeint": with_ddeint}
     print(json.dumps({name: measure(peer, spec) for name, peer in peers.items()}))

@@ -16,14 +16,20 @@ from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.counts import as_seed, as_size, stream
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.in_place import add, get, put
-from pcdyn.core.inputs import NEVER, AbstractInput, Sampler, has_passed, require_resolved
-from pcdyn.core.native import native
-from pcdyn.core.parameters import Numbers, parameter
+from pcdyn.core.hashing import MOST_PER_STEP, largest_count, poisson, uniform
+from pcdyn.core.inputs import (
+    NEVER,
+    AbstractInput,
+    Constant,
+    Sampler,
+    as_input,
+    has_passed,
+    require_resolved,
+)
+from pcdyn.core.parameters import Numbers, as_floats, parameter
 
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
-_MOST_PER_STEP = 50
 _LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
 
 
@@ -124,14 +130,28 @@ class Events(AbstractEventInput):
     def sampler(self, dt: float) -> Sampler:
         steps = self.steps(dt)
 
-        def count_events(first: Array, counts: Array) -> Array:
+        def sample(first: Array, count: int) -> Array:
             def tally(k: Array, counts: Array) -> Array:
-                return add(counts, 1, get(steps, k) - first, get(self.channels, k))
+                return counts.at[steps[k] - first, self.channels[k]].add(1)
 
-            end = first + len(counts)
-            return lax.fori_loop(_search(steps, first), _search(steps, end), tally, counts)
+            span = _search(steps, first), _search(steps, first + count)
+            return lax.fori_loop(*span, tally, jnp.zeros((count, self.size)))
 
-        return lambda first, count: native(count_events, first, jnp.zeros((count, self.size)))
+        return sample
+
+
+class Raster(AbstractEventInput):
+    """The counts of events in each step from time 0, and none after. An array becomes one."""
+
+    counts: Float[Numbers, "steps ..."] = parameter(at_least=0)
+
+    @property
+    def size(self) -> int:
+        return self.counts[0].size
+
+    def sampler(self, dt: float) -> Sampler:
+        counts = jnp.reshape(self.counts, (len(self.counts), -1))
+        return lambda first, n: counts.at[first + jnp.arange(n)].get(mode="fill", fill_value=0)
 
 
 class Poisson(AbstractEventInput):
@@ -141,50 +161,84 @@ class Poisson(AbstractEventInput):
     a run split in two equals the whole run, and different populations get independent trains.
 
     Args:
-        rate_hz: Events per second: one rate, or one per unit.
+        rate_hz: Events per second: one rate, one per unit, or an input that gives either.
         size: The number of units.
         seed: An integer. It may be traced, to `vmap` over seeds.
     """
 
-    rate_hz: Float[Numbers, "#size"] = parameter(at_least=0)
-    size: int = eqx.field(static=True, default=1, converter=as_size)
-    seed: Int[Array, ""] = eqx.field(default=0, converter=as_seed)
+    rate_hz: Float[Numbers, "#size"] | None = parameter(None, at_least=0)
+    size: int = eqx.field(static=True, default=1)
+    seed: Int[Array, ""] = eqx.field(default=0)
+    varying: AbstractInput | None = None
+    most: int = eqx.field(static=True, default=0, repr=False)
+    """A bound on the count in a step, which `counted` sets."""
+
+    def __init__(
+        self, rate_hz: Any, size: int = 1, seed: Any = 0, *, varying: Any = None, most: int = 0
+    ) -> None:
+        if callable(rate_hz):
+            rate_hz, varying = None, as_input(rate_hz)
+        self.rate_hz, self.varying = as_floats(rate_hz, "rate_hz"), varying
+        self.size, self.seed = as_size(size), as_seed(seed)
+        self.most = most or largest_count(MOST_PER_STEP)
 
     def check(self) -> None:
-        if self.rate_hz.size not in (1, self.size):
+        if self.rate_hz is None and (self.varying is None or self.varying.event_channels):
+            raise InputError("Poisson's rate_hz must be a number, or a signal such as a Step.")
+        if self.rate_hz is not None and self.rate_hz.size not in (1, self.size):
             raise InputError(
                 f"Poisson has size {self.size} but {self.rate_hz.size} rates. Set size to match."
             )
 
+    @property
+    def rate(self) -> AbstractInput:
+        """The rate as an input."""
+        return self.varying or Constant(jnp.ravel(self.rate_hz))  # pyright: ignore[reportArgumentType]
+
+    def probe(self) -> Any:
+        return self.varying and self.varying.probe()
+
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
-        return dataclasses.replace(self, seed=stream(self.seed, name))
+        varying = self.varying and self.varying.aimed(name, shape)
+        return dataclasses.replace(self, seed=stream(self.seed, name), varying=varying)
+
+    def counted(self, dt: float) -> AbstractInput:
+        if self.varying is not None:
+            return dataclasses.replace(self, varying=self.varying.counted(dt))
+        if is_traced(self.rate_hz):
+            return self
+        return dataclasses.replace(
+            self, most=largest_count(np.max(np.asarray(self.rate_hz)) * dt / 1000)
+        )
+
+    def counts(self, rate_hz: Array, step: Array, unit: Array, dt: float) -> Float[Array, "..."]:
+        """The events of some units in some steps, or NaN for a rate that is out of range."""
+        mean = lax.stop_gradient(rate_hz) * (dt / 1000)
+        counts = poisson(uniform(self.seed, step, unit), mean, self.most)
+        is_valid = (mean >= 0) & (mean <= MOST_PER_STEP)
+        return counts if self.varying is None else jnp.where(is_valid, counts, jnp.nan)
 
     def sampler(self, dt: float) -> Sampler:
-        mean = lax.stop_gradient(self.rate_hz.ravel()) * (dt / 1000)
+        rates = self.rate.sampler(dt)
 
         def sample(first: Array, count: int) -> Array:
-            # Walk up the distribution until it passes each draw. Counting from the top keeps
-            # small rates accurate.
-            def climb(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-                k, mass, tail, counts = carry
-                mass = mass * mean / (k + 1)
-                # A geometric series bounds the rest, which rounding could otherwise keep above 0.
-                most = jnp.where(k + 2 > mean, mass * mean / (k + 2 - mean), 1)
-                return k + 1, mass, jnp.clip(tail - mass, 0, most), counts + (draws < tail)
-
-            def unfinished(carry: tuple[Array, ...]) -> Array:
-                return (draws < carry[2]).any() & (carry[0] < 3 * _MOST_PER_STEP)
-
-            draws = uniform_per_step(self.seed, first, count, self.size)
-            draws = jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2)  # Nothing passes a 0.
-            start = (jnp.zeros(()), jnp.exp(-mean), -jnp.expm1(-mean), jnp.zeros_like(draws))
-            return lax.while_loop(unfinished, climb, start)[3]
+            steps, given = (
+                first + jnp.arange(count)[:, None],
+                rates(first, count).reshape(count, -1),
+            )
+            if given.shape[1] not in (1, self.size):
+                raise InputError(f"Poisson has size {self.size} but {given.shape[1]} rates.")
+            return self.counts(
+                given if self.varying else given[:1], steps, jnp.arange(self.size), dt
+            )
 
         return sample
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
-        cause = f"A Poisson rate gives over {_MOST_PER_STEP} events in a step"
-        too_fast = self.rate_hz * (dt / 1000) > _MOST_PER_STEP
+        if self.rate_hz is None:
+            return self.rate.sampling_faults(first, last, dt)
+        cause = f"A Poisson rate gives over {MOST_PER_STEP} events in a step"
+        too_fast = self.rate_hz * (dt / 1000) > MOST_PER_STEP
         return [Fault(too_fast, cause, "Use a smaller dt, or a current.", error=InputError)]
 
 
@@ -236,22 +290,24 @@ class Pulses(AbstractInput):
             require_resolved(starts, starts + float(self.width))
         return self
 
+    def length(self, dt: float) -> Int[Array, ""]:
+        """The width in steps."""
+        return jnp.minimum(jnp.round(self.width / dt), _LONGEST_PULSE).astype("int32")
+
     def sampler(self, dt: float) -> Sampler:
-        steps, channels = self.onsets.steps(dt), self.onsets.channels
-        length = jnp.minimum(jnp.round(self.width / dt), _LONGEST_PULSE).astype("int32")
-
-        def mark_pulses(first: Array, on: Array) -> Array:
-            def mark(k: Array, on: Array) -> Array:
-                start, unit = get(steps, k) - first, get(channels, k)
-                rows = jnp.maximum(start, 0), jnp.minimum(start + length, len(on))
-                return lax.fori_loop(*rows, lambda row, on: put(on, True, row, unit), on)
-
-            begun = _search(steps, first - length + 1), _search(steps, first + len(on))
-            return lax.fori_loop(*begun, mark, on)
+        steps, channels, length = self.onsets.steps(dt), self.onsets.channels, self.length(dt)
 
         def sample(first: Array, count: int) -> Array:
-            on = native(mark_pulses, first, jnp.zeros((count, self.onsets.size), bool))
-            return self.amplitude.ravel() * on
+            def note(k: Array, onsets: Array) -> Array:
+                return onsets.at[jnp.maximum(steps[k] - first, 0), channels[k]].set(steps[k])
+
+            span = _search(steps, first - length + 1), _search(steps, first + count)
+            onsets = lax.fori_loop(
+                *span, note, jnp.full((count, self.onsets.size), -NEVER, "int32")
+            )
+            return self.amplitude.ravel() * (
+                lax.cummax(onsets) > first - length + jnp.arange(count)[:, None]
+            )
 
         return sample
 
@@ -269,15 +325,6 @@ class Pulses(AbstractInput):
         ]
 
 
-def uniform_per_step(
-    seed: Int[Array, ""], first: Int[Array, ""], count: int, size: int
-) -> Float[Array, "count size"]:
-    """Uniform draws that depend only on the seed and on each step's number."""
-    key = jax.random.key(seed)
-    draw = lambda step: jax.random.uniform(jax.random.fold_in(key, step), (size,))  # noqa: E731
-    return jax.vmap(draw)(first + jnp.arange(count, dtype="int32"))
-
-
 def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
     if (bad := ~((times >= 0) & (times < NEVER))).any():
         raise InputError(
@@ -293,7 +340,7 @@ def _padded_length(length: int) -> int:
 
 
 def _search(ordered: Int[Array, " n"], value: ArrayLike) -> Int[Array, ""]:
-    return _count(len(ordered), lambda k: get(ordered, k) < value)
+    return _count(len(ordered), lambda k: ordered[k] < value)
 
 
 def _count(length: int, holds: Callable[[Array], Array]) -> Int[Array, ""]:

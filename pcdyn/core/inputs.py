@@ -239,12 +239,12 @@ class Combined(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Any:
-        return self._join([part(t) for part in self.parts.values()])
+        return self.joined([part(t) for part in self.parts.values()])
 
     def between_edges(self, t: Float[Array, ""], edge: Any) -> Any:
         firsts = accumulate((part.edges().size for part in self.parts.values()), initial=0)
         pairs = zip(self.parts.values(), firsts, strict=False)
-        return self._join([part.between_edges(t, edge - first) for part, first in pairs])
+        return self.joined([part.between_edges(t, edge - first) for part, first in pairs])
 
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([jnp.zeros(0), *(part.edges() for part in self.parts.values())])
@@ -278,7 +278,7 @@ class Combined(AbstractInput):
 
     def sampler(self, dt: float) -> Sampler:
         samplers = [part.sampler(dt) for part in self.parts.values()]
-        return lambda first, n: self._join([f(first, n).reshape(n, -1) for f in samplers])
+        return lambda first, n: self.joined([f(first, n).reshape(n, -1) for f in samplers])
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         return [x for part in self.parts.values() for x in part.sampling_faults(first, last, dt)]
@@ -286,7 +286,8 @@ class Combined(AbstractInput):
     def _each(self, change: Callable[[AbstractInput], AbstractInput]) -> "Combined":
         return Combined(OrderedDict((n, change(x)) for n, x in self.parts.items()), self.operation)
 
-    def _join(self, values: list[Any]) -> Any:
+    def joined(self, values: list[Any]) -> Any:
+        """Its value, from those of its parts."""
         if self.operation == "named":
             return dict(zip(self.parts, values, strict=True))
         try:

@@ -7,10 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.parameters import Component
 from pcdyn.core.paths import leaves_by_path
@@ -158,48 +157,6 @@ class AbstractDampedModel(AbstractModel):
         """The highest rate at which friction slows a variable."""
 
 
-class AbstractStepper(abc.ABC):
-    """A stepped model, prepared for one run. Its `carry` is the state in its working layout."""
-
-    @abc.abstractmethod
-    def start(self, state: State | None) -> PyTree[Array]:
-        """The carry that continues `state`, or begins a new run."""
-
-    @abc.abstractmethod
-    def sample(self, first: Int[Array, ""], count: int) -> PyTree[Array]:
-        """The drives of `count` steps, from step `first`."""
-
-    @abc.abstractmethod
-    def blank_log(self) -> dict[str, Array]:
-        """Zeros for all that can be recorded of steps, as opposed to the states between them."""
-
-    @abc.abstractmethod
-    def step(
-        self, carry: PyTree[Array], log: dict[str, Array], drive: PyTree[Array], clock: Array
-    ) -> tuple[PyTree[Array], dict[str, Array]]:
-        """Flow for one step, then jump. Also updates those entries that `log` has."""
-
-    @abc.abstractmethod
-    def reset(self, carry: PyTree[Array], due: Bool[Array, ""]) -> PyTree[Array]:
-        """Forget all but the weights, if that is `due`."""
-
-    @abc.abstractmethod
-    def observables(self, carry: PyTree[Array]) -> dict[str, Array]:
-        """What can be recorded between steps."""
-
-    @abc.abstractmethod
-    def publish(self, path: str, recording: Array) -> Array:
-        """A recording in the shape that users see."""
-
-    @abc.abstractmethod
-    def finish(self, carry: PyTree[Array], clock: Int[Array, ""], given: State | None) -> State:
-        """The state that the run ends in."""
-
-    @abc.abstractmethod
-    def faults(self, carry: PyTree[Array], first: Array, last: Array) -> list[Fault]:
-        """What may have gone wrong between those two steps."""
-
-
 class AbstractSteppedModel(Component):
     """A model that advances in fixed steps, each followed by a jump."""
 
@@ -216,11 +173,5 @@ class AbstractSteppedModel(Component):
         """Why the model cannot run event by event, if it cannot."""
 
     @abc.abstractmethod
-    def thresholded(self) -> list[str]:
-        """The recordings that come from a threshold, and so have no derivative."""
-
-    @abc.abstractmethod
-    def stepper(
-        self, inputs: PyTree, dt: float, solver: Any, surrogate: Array | None, masked: bool
-    ) -> AbstractStepper:
-        """Prepare a run. If `masked`, it must be differentiable in reverse."""
+    def advance(self, inputs: PyTree, state: State | None, surrogate: Any, plan: Any) -> Any:
+        """The recordings, the last state and the diagnosis of a run with a `stepping.Plan`."""

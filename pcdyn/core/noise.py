@@ -117,9 +117,14 @@ class Noise(AbstractInput):
                 f"Noise's interval, {self.interval:g}, is not a whole number of steps of "
                 f"dt = {dt:g}. Change one of them."
             )
-        return lambda first, n: jax.vmap(self._draw)(
-            (first + jnp.arange(n, dtype="int32")) // steps
-        )
+
+        def sample(first: Array, count: int) -> Array:
+            draws = jax.vmap(self._draw)(
+                first // steps + jnp.arange((count + 2 * steps - 2) // steps)
+            )
+            return draws[(first % steps + jnp.arange(count)) // steps]
+
+        return sample
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         return []

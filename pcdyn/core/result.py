@@ -6,15 +6,31 @@ from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import is_traced
 from pcdyn.core.model import State
+from pcdyn.core.slices import population_of, units_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_RECORDING_BYTES = 4 * 2**30
+
+
+class SpikeList(eqx.Module):
+    """The spikes of a population.
+
+    Attributes:
+        entries: Rows of a step, a unit and its count of spikes. A count of 0 is padding.
+        first: The step at which the run began.
+        size: The number of units.
+    """
+
+    entries: Int[Array | np.ndarray, "entries 3"]
+    first: Int[Array | np.ndarray, ""]
+    size: int = eqx.field(static=True)
 
 
 class Result(eqx.Module):
@@ -25,21 +41,48 @@ class Result(eqx.Module):
         recordings: Each recording under its path, with time as its first axis.
         state: The final state. Pass it to `simulate` to continue.
         stats: What the solver did.
+        spikes: The recordings of "spike_times", which `spike_times` reads.
     """
 
     ts: Float[Array | np.ndarray, " samples"]
     recordings: dict[str, Array]
     state: State
     stats: dict[str, Any]
+    spikes: dict[str, SpikeList] = eqx.field(default_factory=dict)
 
     def __getitem__(self, path: str) -> Array:
         if path in self.recordings:
             return self.recordings[path]
+        if path in self.spikes:
+            name = path.removesuffix(".spike_times")
+            raise InputError(f'{path} is a list. Read it with .spike_times("{name}").')
         error = unknown("recording", path, self.recordings)
         raise InputError(f"{error} Choose what to keep with simulate(..., record=[...]).")
 
     def __contains__(self, path: str) -> bool:
-        return path in self.recordings
+        return path in self.recordings or path in self.spikes
+
+    def spike_times(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The time in ms and the neuron of each spike, in order. A time is the end of its step.
+
+        It needs ``record="name.spike_times"``. In a slice, neurons count from its first.
+        """
+        whole = self.spikes.get(f"{population_of(name)}.spike_times")
+        if (found := self.spikes.get(f"{name}.spike_times", whole)) is None:
+            raise InputError(
+                f'This run lists no spikes of "{name}". Pass record="{name}.spike_times".'
+            )
+        if is_traced(found) or found.entries.ndim != 2:
+            raise InputError(
+                "Spike times need one finished run. Pick one of a batch with jax.tree.map."
+            )
+        steps, neurons, counts = np.asarray(found.entries).T
+        if found is whole and (units := units_of(name, found.size)):
+            neurons, counts = (
+                neurons - units.start,
+                counts * (neurons >= units.start) * (neurons < units.stop),
+            )
+        return (np.repeat(steps, counts) + 1.0) * self.state.dt, np.repeat(neurons, counts)  # pyright: ignore[reportOperatorIssue]
 
     def to_pandas(self) -> "pd.DataFrame":
         """A table indexed by time, with a column for each unit of each recording."""
@@ -57,6 +100,7 @@ class Result(eqx.Module):
     def __repr__(self) -> str:
         lines = [f"Result with {self.ts.shape[-1]} samples"]
         lines += [f"  {path}: {x.dtype}{list(x.shape)}" for path, x in self.recordings.items()]
+        lines += [f"  {path}: a list" for path in self.spikes]
         lines += [f"  {name} = {value}" for name, value in self.stats.items()]
         return "\n".join(lines)
 

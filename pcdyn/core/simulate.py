@@ -38,6 +38,8 @@ def simulate(
     reset_every: float | None = None,
     surrogate: float | None = None,
     engine: Literal["auto", "events", "masked"] = "auto",
+    progress: bool = False,
+    max_spikes: int | None = None,
 ) -> Result:
     """Run a hierarchy or a circuit. This works under `jit`, `vmap`, `grad` and `jacfwd`.
 
@@ -73,7 +75,11 @@ def simulate(
         surrogate: Circuits: the width in mV of a surrogate derivative for the threshold. Without
             it, gradients are exact with the spike times held fixed.
         engine: Circuits: "events" visits only the synapses of neurons that fired, and "masked"
-            visits all. "auto" takes events on a CPU, and masked for gradients and accelerators.
+            visits all. "auto" takes events on a CPU if all code is elementwise. Reverse-mode and
+            surrogate gradients always visit all.
+        progress: Circuits: whether to show a progress bar.
+        max_spikes: Circuits: the room in each "spike_times" under a JAX transformation or on the
+            masked engine. By default enough for 100 Hz. Elsewhere a list grows as needed.
 
     Returns:
         The recordings, their times, the final state and the solver's statistics.
@@ -97,14 +103,23 @@ def simulate(
     state = None if state is None else as_state(state)
     times: dict[str, Any] = {"ts": ts, "until": until, "duration": duration, "every": every}
     limits = {"rtol": rtol, "atol": atol, "max_steps": max_steps, "seed": seed, "history": history}
-    spiking: dict[str, Any] = {"reset_every": reset_every, "surrogate": surrogate}
+    spiking: dict[str, Any] = {
+        "reset_every": reset_every,
+        "surrogate": surrogate,
+        "max_spikes": max_spikes,
+    }
 
     if isinstance(model, AbstractSteppedModel):
         _refuse("hierarchies", stepsize_controller=stepsize_controller, adjoint=adjoint, **limits)
-        spiking |= {"dt": dt, "solver": solver, "engine": engine}
+        spiking |= {"dt": dt, "solver": solver, "engine": engine, "progress": progress}
         return stepping.integrate(model, inputs, state=state, record=record, **times, **spiking)
     if isinstance(model, AbstractModel):
-        _refuse("circuits", engine=None if engine == "auto" else engine, **spiking)
+        _refuse(
+            "circuits",
+            engine=None if engine == "auto" else engine,
+            progress=progress or None,
+            **spiking,
+        )
         method = Method.of(model, solver, stepsize_controller, adjoint, mode, dt=dt, **limits)
         return continuous.integrate(model, model.as_input(inputs), method, state, record, **times)
     raise InputError(

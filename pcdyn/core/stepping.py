@@ -4,33 +4,89 @@ import dataclasses
 import math
 import reprlib
 from collections.abc import Hashable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Int
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.compiling import stamp
-from pcdyn.core.derivatives import undefined
+from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.model import AbstractSteppedModel, State
-from pcdyn.core.parameters import as_floats, domain_faults
-from pcdyn.core.result import Result
-from pcdyn.core.step_loop import Plan, advance
+from pcdyn.core.parameters import as_floats
+from pcdyn.core.progress import QUIET, Progress, bar
+from pcdyn.core.result import Result, SpikeList
 
-T = TypeVar("T")
 MAX_STEPS = 2_000_000_000
 # By the stamp of users' code, why it needs the masked engine.
 _OBSTACLES: dict[Hashable, str | None] = {None: None}
-Run = tuple[AbstractSteppedModel, Any, State | None, Array | None]
-Outcome = tuple[dict[str, Array], State, Diagnosis]
+
+
+class Outcome(NamedTuple):
+    """What a run gives."""
+
+    recordings: dict[str, Array]
+    spikes: dict[str, SpikeList]
+    state: State
+    diagnosis: Diagnosis
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepping:
+    """All that a step's code depends on, besides the model.
+
+    Attributes:
+        dt: The step.
+        solver: Takes it.
+        record: Patterns for the paths to record.
+        masked: Whether to visit all synapses, and not only those of neurons that fired.
+        code: The stamp of users' code.
+    """
+
+    dt: float
+    solver: diffrax.AbstractSolver
+    record: tuple[str, ...]
+    masked: bool
+    code: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The shape of a run, in steps.
+
+    Attributes:
+        stepping: How to take one.
+        steps: The length of the run.
+        stride: Samples fall on its multiples, or on the end.
+        chosen: The steps of the samples, unless they are all of those.
+        period: The steps between resets, if any.
+        needs_kernel: Whether to refuse what only the masked engine can run.
+        max_spikes: The room in a list of spikes whose length must be fixed in advance, if given.
+        report: Counts the steps taken.
+    """
+
+    stepping: Stepping
+    steps: int
+    stride: int
+    chosen: Int[np.ndarray, " samples"] | None
+    period: int | None
+    needs_kernel: bool
+    max_spikes: int | None
+    report: Progress
+
+    @property
+    def rows(self) -> int:
+        return math.ceil(self.steps / self.stride) if self.chosen is None else len(self.chosen)
+
+    def samples(self) -> Int[np.ndarray, " samples"]:
+        """The steps of the samples."""
+        if self.chosen is not None:
+            return self.chosen
+        return np.minimum(np.arange(1, self.rows + 1) * self.stride, self.steps)
 
 
 def integrate(
@@ -48,6 +104,8 @@ def integrate(
     reset_every: float | None,
     surrogate: float | None,
     engine: str,
+    progress: bool,
+    max_spikes: int | None,
 ) -> Result:
     """Run a stepped model. `simulate` documents the arguments."""
     dt = _step_size(dt, state)
@@ -90,106 +148,34 @@ def integrate(
         _OBSTACLES[code] = model.needs_masks()
     if (obstacle := _OBSTACLES[code]) and engine == "events":
         raise InputError(f'{obstacle}, so it cannot run with engine="events". Leave engine out.')
+    masked = (
+        bool(obstacle)
+        or engine == "masked"
+        or (engine == "auto" and jax.default_backend() != "cpu")
+    )
     plan = Plan(
+        Stepping(dt, solver, record or (), masked, code),
         steps=steps,
         stride=min(stride, steps),
+        chosen=samples,
         period=None if reset_every is None else _interval(reset_every, dt, "reset_every"),
-        record=record or (),
-        masked=bool(obstacle)
-        or engine == "masked"
-        or (engine == "auto" and jax.default_backend() != "cpu"),
-        initial_sample=samples is not None,
+        needs_kernel=engine == "events",
+        max_spikes=None if max_spikes is None else as_count(max_spikes, "max_spikes"),
+        report=bar(steps) if progress else QUIET,
     )
-    rows = None if samples is None else samples // plan.stride
-    width = as_floats(surrogate)
-    recordings, end, diagnosis = _run(model, inputs, state, width, rows, solver, dt, plan, code)
-    recordings, end = diagnosis.enforce((recordings, end))
-    if samples is None:
-        samples = np.minimum(np.arange(1, plan.rows + 1) * plan.stride, steps)
+    try:
+        *found, diagnosis = model.advance(inputs, state, as_floats(surrogate), plan)
+        recordings, spikes, end = diagnosis.enforce(found)
+    finally:
+        plan.report.close()
     start = state.clock if first is None and state is not None else first
     stats = {"steps": steps}
-    return Result((start + samples) * dt, recordings, end, stats)
+    return Result((start + plan.samples()) * dt, recordings, end, stats, spikes)
 
 
 def probe(model: Any, inputs: Any) -> Any:
     """All that users may have defined of a model and its inputs."""
     return model.probe(), [given.probe() for given in inputs.values()]
-
-
-@eqx.filter_jit
-def _run(
-    model: AbstractSteppedModel,
-    inputs: Any,
-    state: State | None,
-    surrogate: Float[Array, ""] | None,
-    rows: ArrayLike | None,
-    solver: diffrax.AbstractSolver,
-    dt: float,
-    plan: Plan,
-    code: Hashable,
-) -> Outcome:
-    run = (model, inputs, state, surrogate)
-    recordings, end, diagnosis = _solve(run, solver=solver, dt=dt, plan=plan)
-    if rows is not None:
-        recordings = {path: _pick(path, x, jnp.asarray(rows)) for path, x in recordings.items()}
-    return recordings, end, jax.lax.stop_gradient(diagnosis)
-
-
-def _steps(run: Run, *, solver: diffrax.AbstractSolver, dt: float, plan: Plan) -> Outcome:
-    model, inputs, state, surrogate = run
-    stepper = model.stepper(inputs, dt, solver, surrogate, plan.masked)
-    first = jnp.int32(0) if state is None else state.clock
-    carry, recordings = advance(stepper, stepper.start(state), first, plan)
-    recordings = {path: stepper.publish(path, x) for path, x in recordings.items()}
-    end = stepper.finish(carry, first + plan.steps, state)
-
-    faults = domain_faults(model) + domain_faults(inputs, "The input's ")
-    for path, value in ({} if state is None else state.variables()).items():
-        if path.endswith(".weight"):
-            cause, remedy = f"The state's {path} is negative", "Give magnitudes, without a sign."
-            faults.append(Fault(value < 0, cause, remedy, error=InputError))
-    faults += stepper.faults(carry, first, end.clock)
-    for path, value in [*end.variables().items(), *recordings.items()]:
-        remedy = "Check the inputs and the parameters that drive it, or use a smaller dt."
-        faults.append(Fault(~jnp.isfinite(value.sum()), f"{path} became NaN or infinite", remedy))
-    recordings, flow, held, diagnosis = _batched_with(
-        run, (recordings, end.flow, end.held, diagnose(faults))
-    )
-    return recordings, State(flow, held, end.clock, end.dt), diagnosis
-
-
-def _batched_with(inputs: Any, outputs: T) -> T:
-    """`outputs`, which `vmap` then batches along their first axis if it batches any input.
-
-    JAX assumes that a function and its custom derivative batch their outputs alike. The two
-    engines do not, so `grad` of `vmap` would mix up axes. XLA removes these selects.
-    """
-    arrays = jax.lax.stop_gradient(eqx.filter(inputs, eqx.is_array))
-    either = sequential_vmap(lambda _: jnp.array(True))(jax.tree.leaves(arrays))
-    return jax.tree.map(lambda x: jax.lax.select(either, x, x), outputs)
-
-
-_solve = eqx.filter_custom_jvp(_steps)
-
-
-@_solve.def_jvp
-def _differentiate(primals: tuple[Run], tangents: tuple[Run], *, plan: Plan, **options: Any) -> Any:
-    # Loops whose length depends on the spikes cannot be reversed.
-    masked = dataclasses.replace(plan, masked=True)
-    outcome, slopes = eqx.filter_jvp(partial(_steps, plan=masked, **options), primals, tangents)
-    model, *_, surrogate = primals[0]
-    if surrogate is None:
-        for path in slopes[0].keys() & model.thresholded():
-            slopes[0][path] = undefined(path, outcome[0][path], tangents)
-    return outcome, slopes
-
-
-def _pick(path: str, recording: Array, rows: Array) -> Array:
-    """Keep some rows. Spikes in the rows between go to the next that is kept."""
-    if not path.endswith(".spikes"):
-        return recording[rows]
-    owner = jnp.searchsorted(rows, jnp.arange(len(recording)))
-    return jax.ops.segment_sum(recording, owner, len(rows), indices_are_sorted=True)
 
 
 def whole_steps(time: Any, dt: float, name: str) -> Any:

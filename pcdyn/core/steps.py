@@ -77,7 +77,7 @@ class Step(AbstractInput):
             return self
         off = np.inf if self.off is None else self.off
         on, off = (_whole_step_of(np.where(self.on < off, x, np.inf), dt) for x in (self.on, off))
-        return _Counted(eqx.tree_at(lambda x: (x.on, x.off), self, (on, off), is_leaf=_is_none))
+        return Counted(eqx.tree_at(lambda x: (x.on, x.off), self, (on, off), is_leaf=_is_none))
 
 
 class Sampled(AbstractInput):
@@ -144,7 +144,7 @@ class Sampled(AbstractInput):
     def counted(self, dt: float) -> AbstractInput:
         if is_traced(self.ts) or not self.is_stepwise:
             return self
-        return _Counted(eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt)))
+        return Counted(eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt)))
 
     def _is_edge(self) -> Bool[Array, " samples"]:
         changes = (jnp.diff(self.values, axis=0) != 0).any(tuple(range(1, self.values.ndim)))
@@ -152,7 +152,7 @@ class Sampled(AbstractInput):
         return is_edge if self.is_stepwise else is_edge | jnp.append(changes, False)
 
 
-class _Counted(AbstractInput):
+class Counted(AbstractInput):
     """A stepwise input whose times are step numbers, which stay exact however long a run is."""
 
     source: AbstractInput

@@ -21,7 +21,7 @@ from pcdyn.io.vocabulary import OURS, name_of
 from pcdyn.io.wiring import build_wiring, check_projection, wiring_fields
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.wiring import Wiring
 
 _SEQUENCES = {"tuple": tuple, "list": list}
@@ -136,8 +136,8 @@ def rebuild(node: Any, read_array: Callable[[int, bool], Any], known: Mapping[st
 def _instance(kind: Any, fields: dict[str, Any]) -> Any:
     if kind is Wiring:
         return build_wiring(**fields)
-    if kind is Synapses:
-        return check_projection(Synapses(**fields))
+    if kind in (Synapses, SignedSynapses):
+        return check_projection(kind(**fields))
     if kind is eqx.nn.WeightNorm:
         gain = fields.pop("g")
         return eqx.tree_at(lambda layer: layer.g, kind(**fields), gain)

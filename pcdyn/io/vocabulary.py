@@ -27,8 +27,9 @@ from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import LIF, Izhikevich, SpikeSource
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
+from pcdyn.spiking.synapses import TsodyksMarkram
 from pcdyn.spiking.wiring import Wiring
 
 OURS: dict[str, type] = {
@@ -51,6 +52,7 @@ OURS: dict[str, type] = {
     "pcdyn.Poisson": Poisson,
     "pcdyn.STDP": STDP,
     "pcdyn.Sampled": Sampled,
+    "pcdyn.SignedSynapses": SignedSynapses,
     "pcdyn.SpikeSource": SpikeSource,
     "pcdyn.State": State,
     "pcdyn.Step": Step,
@@ -58,6 +60,7 @@ OURS: dict[str, type] = {
     "pcdyn.Synapses": Synapses,
     "pcdyn.Thinning": Thinning,
     "pcdyn.Trace": Trace,
+    "pcdyn.TsodyksMarkram": TsodyksMarkram,
     "pcdyn.Wiring": Wiring,
 }
 _ELEMENTWISE = ("abs", "cos", "exp", "log", "log1p", "negative", "ravel", "sin", "sqrt", "square")

@@ -2,28 +2,31 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.compiling import own_code
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.events import Raster
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.parameters import as_floats
 from pcdyn.core.paths import listed, select
-from pcdyn.spiking.carry import named
-from pcdyn.spiking.masked import normalised
+from pcdyn.core.slices import population_of
+from pcdyn.spiking.elementwise import is_elementwise
+from pcdyn.spiking.engine.schedule import named
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Projection, Synapses
-from pcdyn.spiking.rules import AbstractRule
-from pcdyn.spiking.stepper import CircuitStepper
-from pcdyn.spiking.wiring import Wiring
+from pcdyn.spiking.synapses import Current
+from pcdyn.spiking.wiring import Rows, Wiring
 
 Part = AbstractPopulation | AbstractModulator | Synapses | Thinning
 _LARGEST_DENSE = 500_000_000
@@ -96,7 +99,7 @@ class Circuit(AbstractSteppedModel):
 
     def synapses(self, name: str) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:
         """The source and target of each synapse of a projection, in the order of its weights."""
-        return self._projection(name).wiring.pairs()
+        return jax.jit(Wiring.pairs)(self._projection(name).wiring)
 
     def weights(self, name: str, state: State | None = None) -> Float[Array, "targets sources"]:
         """A projection's weights as a dense matrix: the first ones, or those in `state`."""
@@ -116,19 +119,32 @@ class Circuit(AbstractSteppedModel):
         wiring = self._projection(name).wiring
         if wiring.kernels is None or wiring.kernel_shape is None:
             raise InputError(f'"{name}" shares no kernels. Use circuit.weights("{name}").')
-        return wiring.kernels.pack(self._weight(name, state)).T.reshape(-1, *wiring.kernel_shape)
+        rows = wiring.kernels.pack(self._weight(name, state)).reshape(wiring.kernels.shape)
+        return rows.T.reshape(-1, *wiring.kernel_shape)
 
     def as_inputs(self, inputs: Any) -> dict[str, AbstractInput]:
         populations = named(self.parts, AbstractPopulation)
         if not isinstance(inputs, Mapping):
             inputs = {} if inputs is None else {next(iter(populations)): inputs}
-        checked = {name: as_input(given) for name, given in inputs.items()}
-        for name, given in checked.items():
-            population = _find(self.parts, name, AbstractPopulation, "population")
+        checked = {}
+        for name, given in inputs.items():
+            population = _find(
+                self.parts, name, AbstractPopulation | AbstractModulator, "population"
+            )
+            is_raster = isinstance(population, SpikeSource) and np.ndim(given) > 1
+            given = checked[name] = Raster(given) if is_raster else as_input(given)
+            if isinstance(population, AbstractModulator):
+                if not population.takes_input or given.event_channels:
+                    raise InputError(
+                        f'"{name}" cannot take this input. A modulator takes a signal, such as a '
+                        "Step, if its vector_field has a third argument for it."
+                    )
+                continue
             if (given.event_channels is not None) != isinstance(population, SpikeSource):
                 raise InputError(
-                    f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events or '
-                    "Poisson, and neurons take currents, such as Step or Pulses(Events(...))."
+                    f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events, '
+                    "Poisson or an array of counts by step and unit. Neurons take currents, such "
+                    "as Step or Pulses(Events(...))."
                 )
             if given.event_channels not in (None, population.size):
                 raise InputError(
@@ -138,25 +154,27 @@ class Circuit(AbstractSteppedModel):
         return checked
 
     def probe(self) -> list[Any]:
-        return [
-            part.probe() for part in self._own(AbstractNeuron | AbstractModulator | AbstractRule)
-        ]
+        found = [neuron.probe() for neuron in self._own_neurons()]
+        return found + [probe(jnp.zeros(1)) for _, probe in self._own_probes()]
 
     def needs_masks(self) -> str | None:
-        for rule in self._own(AbstractRule):
-            rule.require_elementwise()
-        for neuron in self._own(AbstractNeuron):
-            if not neuron.fires_elementwise():
-                return f"The threshold or the reset of {type(neuron).__name__} is not elementwise"
-        return None
+        mixing: list[Any] = [x for x in self._own_neurons() if not x.is_elementwise()]
+        for part, probe in self._own_probes():
+            if is_elementwise(probe, np.zeros(1, "float32")):
+                continue
+            if not isinstance(part, AbstractModulator):
+                raise InputError(
+                    f"{type(part).__name__} is not elementwise: it sees one synapse at a time, so "
+                    "it cannot sum, index or draw over synapses, nor read an array with an entry "
+                    "for each. Keep such values in variables, and normalise with incoming_total."
+                )
+            mixing += [part] if part.per_cell else []
+        return f"{type(mixing[0]).__name__} is not elementwise" if mixing else None
 
-    def thresholded(self) -> list[str]:
-        return [f"{name}.spikes" for name in named(self.parts, AbstractNeuron)]
+    def advance(self, inputs: Any, state: State | None, surrogate: Any, plan: Any) -> Any:
+        from pcdyn.spiking.engine import run  # Numba takes a while to import.
 
-    def stepper(
-        self, inputs: Any, dt: float, solver: Any, surrogate: Array | None, masked: bool
-    ) -> CircuitStepper:
-        return CircuitStepper(self.parts, inputs, dt, solver, surrogate, masked)
+        return run.advance(run.Given(self, inputs, state, surrogate), plan)
 
     def __repr__(self) -> str:
         return "\n".join(["Circuit", *(f"  {n}: {_describe(x)}" for n, x in self.parts.items())])
@@ -164,10 +182,18 @@ class Circuit(AbstractSteppedModel):
     def _projections(self) -> dict[str, Synapses]:
         return named(self.parts, Synapses)
 
-    def _own(self, kind: Any) -> list[Any]:
-        """The parts and the active rules of one kind that users wrote."""
-        parts = [x.active_rule if isinstance(x, Synapses) else x for x in self.parts.values()]
-        return [part for part in parts if isinstance(part, kind) and own_code(part)]
+    def _own_neurons(self) -> list[AbstractNeuron]:
+        return list(filter(own_code, named(self.parts, AbstractNeuron).values()))
+
+    def _own_probes(self) -> list[tuple[Any, Callable[[Any], Any]]]:
+        """Users' other parts, each with a call of all its methods on an array."""
+        found: list[Any] = [(x, x.probe) for x in named(self.parts, AbstractModulator).values()]
+        for synapses in self._projections().values():
+            found += [(x, x.probe) for x in (synapses.synapse, synapses.short_term) if x]
+            if (rule := synapses.active_rule) is not None and own_code(rule):
+                target: Any = self.parts[synapses.target]
+                found.append((rule, partial(rule.probe, tuple(target.initial_flow()))))
+        return [(part, probe) for part, probe in found if own_code(part)]
 
     def _projection(self, name: str) -> Synapses:
         return _find(self.parts, name, Synapses, "projection")
@@ -189,21 +215,17 @@ class Circuit(AbstractSteppedModel):
 
 @jax.jit
 def _normalised_weights(projections: dict[str, Synapses]) -> dict[str, Array]:
-    weights = {}
-    for name, synapses in projections.items():
-        layout, everyone = synapses.wiring.weights, jnp.ones(synapses.wiring.n_targets, bool)
-        weights[name] = layout.unpack(normalised(synapses, layout.pack(synapses.weight), everyone))
-    return weights
+    return {name: synapses.normalised() for name, synapses in projections.items()}
 
 
 @jax.jit
 def _dense(weight: Float[Array, " weights"], wiring: Wiring) -> Float[Array, "targets sources"]:
-    each = wiring.synapses.unpack(wiring.spread(wiring.weights.pack(weight)))
+    each = wiring.synapses.unpack(Rows(wiring).spread(wiring.weights.pack(weight)).ravel())
     sources, targets = wiring.pairs()
-    return jnp.zeros((wiring.n_targets, wiring.n_sources)).at[targets, sources].set(each)
+    return jnp.zeros((wiring.n_targets, wiring.n_sources)).at[targets, sources].add(each)
 
 
-def _find(parts: Mapping[str, Any], name: str, kind: type, label: str) -> Any:
+def _find(parts: Mapping[str, Any], name: str, kind: Any, label: str) -> Any:
     if not isinstance(name, str):
         raise InputError(f"Give the {label}'s name, as a string, not a {type(name).__name__}.")
     if not isinstance(parts.get(name), kind):
@@ -218,10 +240,17 @@ def _joined(name: str, parts: Mapping[str, Any]) -> Part:
         _find(parts, part.population, AbstractPopulation, "population")
     if not isinstance(part, Projection | Synapses):
         return part
-    source = _find(parts, part.source, AbstractPopulation, "population")
-    target = _find(parts, part.target, AbstractNeuron, "population of neurons")
+    source = _find(parts, population_of(part.source), AbstractPopulation, "population")
+    target = _find(parts, population_of(part.target), AbstractNeuron, "population of neurons")
     if part.modulator is not None:
-        _find(parts, part.modulator, AbstractModulator, "modulator")
+        modulator = _find(parts, part.modulator, AbstractModulator, "modulator")
+        if (
+            modulator.per_cell
+            and getattr(parts.get(modulator.population), "size", 0) != target.size
+        ):
+            raise InputError(
+                f'"{part.modulator}" needs a cell for each of the {target.size} targets.'
+            )
     if isinstance(part, Projection):
         return part.connect(name, source, target)
     if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
@@ -235,11 +264,16 @@ def _describe(part: Part) -> str:
         return f"{kind}, {' × '.join(map(str, part.shape))}"
     if not isinstance(part, Synapses):
         return f"{kind} of {part.population}"
+    is_plain = part.sign is not None and (part.filter is None or type(part.filter) is Current)
+    verb = "reaches" if not is_plain else "excites" if part.sign == 1 else "inhibits"
+    synapse = type(part.filter).__name__.lower() if part.filter else "jump"
+    delays = " to ".join(f"{x:g}" for x in sorted({part.delays[0], part.delays[-1]}))
     facts = [
-        f"{part.source} {'excites' if part.sign > 0 else 'inhibits'} {part.target}",
-        f"{part.wiring.synapses.size:,} {'jump' if part.tau is None else 'current'} synapses",
+        f"{part.source} {verb} {part.target}",
+        f"{part.wiring.synapses.size:,} {synapse} synapses",
         "shared kernels" if part.wiring.kernels else None,
-        f"delay {part.delay:g} ms" if part.delay else None,
+        f"delay {delays} ms" if part.delay else None,
+        part.short_term and type(part.short_term).__name__,
         type(part.rule).__name__ + " (frozen)" * part.frozen if part.rule else None,
         f"modulated by {part.modulator}" if part.modulator else None,
     ]

@@ -8,11 +8,27 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.arrays import as_numbers
-from pcdyn.core.counts import as_seed
+from pcdyn.core.counts import as_count, as_seed
 from pcdyn.core.errors import InputError
-from pcdyn.spiking.wiring import Wiring, check_synapses
+from pcdyn.spiking.wiring import Wiring, check_synapses, index_type, repeated
 
 Shape = tuple[int, ...]
+_CHUNK = 2**20  # Synapses that are drawn at once.
+
+
+class Span(tuple[int]):
+    """The shape of a slice of a population, which also knows the number of its `first` unit."""
+
+    first: int
+
+
+def offset(source: Shape, target: Shape) -> int:
+    """Within one population, source i is target i + this."""
+    return getattr(source, "first", 0) - getattr(target, "first", 0)
+
+
+def _generator(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, *name.encode()])
 
 
 class AbstractConnectivity(abc.ABC):
@@ -38,7 +54,7 @@ class AllToAll(AbstractConnectivity):
         check_synapses(n_sources * n_targets)
         position = None
         if recurrent and not self.self_connections:
-            position = np.flatnonzero(~np.eye(n_sources, dtype=bool))
+            position = np.flatnonzero(~np.eye(*sizes, offset(source, target), bool))
         sources = np.arange(n_sources)
         return Wiring.build(sources, np.zeros_like(sources), sizes, n_targets, position)
 
@@ -50,10 +66,12 @@ class Edges(AbstractConnectivity):
     Args:
         sources: The flat index of each synapse's source.
         targets: The flat index of each synapse's target.
+        repeats: Whether a pair may be listed several times, for several synapses.
     """
 
     sources: Any
     targets: Any
+    repeats: bool = False
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = math.prod(source), math.prod(target)
@@ -73,18 +91,26 @@ class Edges(AbstractConnectivity):
                 index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size
             ):
                 raise InputError(f"Its {side} must be integers from 0 to {size - 1}.")
-        # A well-filled graph is faster as whole rows with gaps.
-        width = sizes[1] if 4 * sources.size >= sizes[0] * sizes[1] else 1
-        n_blocks = sizes[1] // width
-        sources, targets = sources.astype(np.int64), targets.astype(np.int64)
-        rows, row = np.unique(sources * n_blocks + targets // width, return_inverse=True)
-        position = row * width + targets % width
-        if (repeated := np.bincount(position)[position] > 1).any():
-            raise InputError(
-                f"The edge from {sources[repeated][0]} to {targets[repeated][0]} is listed twice. "
-                "List it once, with the sum of the weights."
-            )
-        return Wiring.build(rows // n_blocks, rows % n_blocks, sizes, width, position)
+        wiring = Wiring.of_pairs(sources, targets, sizes)
+        if not self.repeats and wiring.width == 1:
+            sources, targets = wiring.sources(np), np.asarray(wiring.block)
+            for k in np.flatnonzero(repeated(sources, targets))[:1]:
+                raise InputError(
+                    f"The edge from {sources[k]} to {targets[k]} is listed twice. List it once, "
+                    "with the sum of the weights, or pass repeats=True for several synapses."
+                )
+        return wiring
+
+
+@dataclass(frozen=True)
+class OneToOne(AbstractConnectivity):
+    """Each source to the target of the same number."""
+
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
+        sizes = math.prod(source), math.prod(target)
+        if sizes[0] != sizes[1]:
+            raise InputError(f"OneToOne needs as many sources as targets, but these are {sizes}.")
+        return Wiring.build(np.arange(sizes[0]), np.arange(sizes[0]), sizes, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +125,11 @@ class Mask(AbstractConnectivity):
             mask = np.asarray(as_numbers(self.mask, "connectivity"))
         if mask.shape != shape or mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
             raise InputError(
-                "Its connectivity must be AllToAll, Edges, Random, ReceptiveField or a Boolean "
+                "Its connectivity must be one such as AllToAll() or Random(0.1), or a Boolean "
                 f"[target, source] mask of shape {shape}, not {mask.dtype} of shape {mask.shape}."
             )
-        return Edges(*np.nonzero(mask.T)).wire(source, target, recurrent, name)
+        sources, targets = np.nonzero(mask.T)
+        return Edges(sources, targets).wire(source, target, recurrent, name)
 
 
 @dataclass(frozen=True)
@@ -134,17 +161,92 @@ class Random(AbstractConnectivity):
         pairs = n_sources * n_targets
         check_synapses(expected := pairs * self.probability)
         # The gaps between chosen pairs are geometric, so no work goes to the pairs left out.
-        enough = int(expected + 12 * math.sqrt(expected) + 50)
-        gaps = np.random.default_rng([self.seed, *name.encode()]).geometric(
-            self.probability, enough
-        )
-        chosen = np.cumsum(np.minimum(gaps, pairs + 1)) - 1
-        sources, targets = np.divmod(chosen[chosen < pairs], n_targets)
-        if recurrent and not self.self_connections:
-            sources, targets = sources[sources != targets], targets[sources != targets]
+        enough, rng = int(expected + 12 * math.sqrt(expected) + 50), _generator(self.seed, name)
+        sources, targets = np.empty(enough, "int32"), np.empty(enough, index_type(n_targets))
+        last, count = -1, 0
+        for start in range(0, enough, _CHUNK):
+            gaps = rng.geometric(self.probability, min(_CHUNK, enough - start))
+            chosen = last + np.cumsum(np.minimum(gaps, pairs + 1))
+            last, (row, column) = (
+                min(chosen[-1], pairs),
+                np.divmod(chosen[chosen < pairs], n_targets),
+            )
+            if recurrent and not self.self_connections:
+                is_other = row + offset(source, target) != column
+                row, column = row[is_other], column[is_other]
+            sources[count : count + len(row)], targets[count : count + len(row)] = row, column
+            count += len(row)
         if self.probability >= 0.25:
-            return Edges(sources, targets).wire(source, target, recurrent, name)
-        return Wiring.build(sources, targets, sizes, 1)
+            return Wiring.of_pairs(sources[:count], targets[:count], sizes)
+        return Wiring.build(sources[:count], targets[:count], sizes, 1)
+
+
+@dataclass(frozen=True)
+class FixedInDegree(AbstractConnectivity):
+    """Each target hears the same number of different sources, chosen at random.
+
+    Args:
+        n: That number.
+        seed: Picks the graph, together with the projection's name, so projections differ.
+        self_connections: Whether, within one population, a neuron may connect to itself.
+    """
+
+    n: int
+    seed: int = 0
+    self_connections: bool = False
+
+    def __post_init__(self) -> None:
+        as_count(self.n, "FixedInDegree's n"), as_seed(self.seed)
+
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
+        sizes = n_sources, n_targets = math.prod(source), math.prod(target)
+        check_synapses(self.n * n_targets)
+        own = np.arange(n_targets) - offset(source, target)
+        skips = (own >= 0) & (own < n_sources) & (recurrent and not self.self_connections)
+        if self.n > (most := n_sources - skips.any()):
+            raise InputError(f"Each target is to hear {self.n} sources, but can hear only {most}.")
+        sources, rng = (
+            np.empty((n_targets, self.n), index_type(n_sources)),
+            _generator(self.seed, name),
+        )
+        for k in range(n_targets):
+            chosen = rng.choice(n_sources - skips[k], self.n, replace=False, shuffle=False)
+            sources[k] = chosen + (skips[k] & (chosen >= own[k]))
+        from scipy.sparse import csc_array
+
+        starts = np.arange(n_targets + 1, dtype="int32") * self.n
+        graph: Any = csc_array(
+            (np.ones(sources.size, bool), sources.ravel(), starts), sizes
+        ).tocsr()
+        sources = np.repeat(np.arange(n_sources, dtype="int32"), np.diff(graph.indptr))
+        return Wiring.of_pairs(sources, graph.indices, sizes)
+
+
+@dataclass(frozen=True)
+class FixedTotal(AbstractConnectivity):
+    """A number of synapses whose two ends are drawn with replacement, so a pair can have several.
+
+    Args:
+        n: That number.
+        seed: Picks the graph, together with the projection's name, so projections differ.
+    """
+
+    n: int
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        as_count(self.n, "FixedTotal's n"), as_seed(self.seed)
+
+    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
+        sizes, rng = (math.prod(source), math.prod(target)), _generator(self.seed, name)
+        check_synapses(self.n)
+        counts = rng.multinomial(self.n, np.full(sizes[0], 1 / sizes[0]))
+        targets = rng.integers(0, sizes[1], self.n, index_type(sizes[1]))  # pyright: ignore[reportArgumentType, reportCallIssue]
+        for row in np.split(targets, np.cumsum(counts)):
+            row.sort()
+        return Wiring.build(
+            np.repeat(np.arange(sizes[0], dtype="int32"), counts), targets, sizes, 1
+        )
 
 
 @dataclass(frozen=True)

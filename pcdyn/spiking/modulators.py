@@ -1,11 +1,13 @@
 """Modulators, which scale learning by a population's activity, and the deletion of spikes."""
 
 import abc
+import inspect
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import returned_dict
@@ -21,9 +23,11 @@ class AbstractModulator(Component):
 
     Args:
         population: The name of the population to follow.
+        per_cell: Whether it follows each cell's own rate, and has a factor for that target.
     """
 
     population: str = eqx.field(static=True)
+    per_cell: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def check(self) -> None:
         require_scalars(self)
@@ -34,16 +38,27 @@ class AbstractModulator(Component):
 
     @abc.abstractmethod
     def vector_field(self, flow: Flow, rate: Scalar) -> Flow:
-        """Their time derivatives, given this step's rate in spikes per ms per neuron."""
+        """Their time derivatives, given this step's rate in spikes per ms per neuron.
+
+        With a third argument, it also gets the input that `simulate` has under its name.
+        """
+
+    @property
+    def takes_input(self) -> bool:
+        return len(inspect.signature(self.vector_field).parameters) > 2
 
     @abc.abstractmethod
     def multiplier(self, flow: Flow) -> Scalar:
         """The factor on weight changes."""
 
-    def probe(self) -> Any:
+    def probe(self, rate: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        flow = {name: jnp.asarray(x, float) for name, x in returned_dict(self.initial_flow).items()}
-        return flow, self.vector_field(flow, jnp.zeros(())), self.multiplier(flow)
+        flow = dict.fromkeys(first := returned_dict(self.initial_flow), rate)
+        return (
+            first,
+            self.vector_field(flow, *[rate] * (1 + self.takes_input)),
+            self.multiplier(flow),
+        )
 
 
 class Surprise(AbstractModulator):
@@ -92,3 +107,9 @@ class Thinning(Component):
 
     def check(self) -> None:
         require_scalars(self)
+
+    def kept(self, order: int, size: int, first: Array, count: int) -> Bool[Array, "count size"]:
+        """Whose spikes are kept in some steps. Each `order` of thinning has draws of its own."""
+        key = jax.random.key(self.seed + jnp.uint32(order * 0x9E3779B9 % 2**32))
+        draw = lambda step: jax.random.uniform(jax.random.fold_in(key, step), (size,))  # noqa: E731
+        return jax.vmap(draw)(first + jnp.arange(count, dtype="int32")) < self.keep

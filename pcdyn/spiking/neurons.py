@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from pcdyn.core.counts import as_shape
-from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.spiking.elementwise import is_elementwise
@@ -19,7 +19,15 @@ from pcdyn.spiking.elementwise import is_elementwise
 Flow = dict[str, Any]
 PerNeuron = Float[Numbers, "#neurons"]
 
-_RESERVED = {"current", "spikes", "weight", "change", "in_flight", "refractory_until"}
+_RESERVED = {
+    "current",
+    "spikes",
+    "weight",
+    "change",
+    "in_flight",
+    "refractory_until",
+    "spike_times",
+}
 
 
 class AbstractPopulation(Component):
@@ -56,6 +64,8 @@ class AbstractNeuron(AbstractPopulation):
 
     synapse: ClassVar[Literal["current", "jump"]] = "current"
     """The kind of synapse that projections onto it have by default."""
+    exponential: ClassVar[tuple[str, ...]] = ()
+    """The variables whose rates are linear in themselves, like gates. They step exponentially."""
 
     def check(self) -> None:
         for name, value in parameters(self).items():
@@ -78,9 +88,17 @@ class AbstractNeuron(AbstractPopulation):
     def above_threshold(self, flow: Flow) -> PerNeuron:
         """How far above its threshold the neuron is. It spikes at 0 or more."""
 
-    @abc.abstractmethod
     def reset(self, flow: Flow) -> Flow:
-        """The variables that a spike changes, with their new values."""
+        """The variables that a spike changes, with their new values.
+
+        Without this method nothing is reset or held. A spike then counts when the threshold is
+        crossed or, with a `refractory` time, whenever it is exceeded and that time has passed.
+        """
+        return {}
+
+    @property
+    def resets(self) -> bool:
+        return type(self).reset is not AbstractNeuron.reset
 
     def time_constants(self) -> dict[str, PerNeuron]:
         """The variables that leak linearly. An Euler step makes that decay exact."""
@@ -109,20 +127,21 @@ class AbstractNeuron(AbstractPopulation):
             raise InputError(f'{type(self).__name__} needs a membrane potential named "v".')
         for name in _RESERVED.intersection(flow):
             raise InputError(f'The name "{name}" is taken. Rename it in {type(self).__name__}.')
-        zeros = jnp.zeros(self.size)
-        between = neuron.vector_field(flow, zeros), neuron.receive(flow, zeros, zeros)
-        fixed = neuron.time_constants(), neuron.stable_above(1.0)
-        return flow, between, fixed, neuron.above_threshold(flow), neuron.reset(flow)
+        for name in set(self.exponential) - flow.keys():
+            raise unknown(f"variable in {type(self).__name__}.exponential", name, flow)
+        marked = [name in self.exponential for name in flow]
+        return flow, marked, neuron.time_constants(), neuron.stable_above(1.0), neuron._step(flow)
 
-    def fires_elementwise(self) -> bool:
-        """Whether the threshold and the reset can be applied to one neuron at a time."""
+    def _step(self, flow: Flow) -> Any:
+        v = flow["v"]
+        between = self.vector_field(flow, v), self.receive(flow, v, v)
+        return between, self.above_threshold(flow), self.reset(flow)
 
-        def fire(arrays: Any, flow: Flow) -> Any:
-            neuron = eqx.combine(arrays, self)
-            return neuron.above_threshold(flow), neuron.reset(flow)
-
+    def is_elementwise(self) -> bool:
+        """Whether its methods can be applied to one neuron at a time."""
         flow = eqx.filter_eval_shape(lambda: self.flattened()[1])
-        return is_elementwise(fire, eqx.filter(self, eqx.is_array), flow)
+        step = lambda arrays, flow: eqx.combine(arrays, self)._step(flow)  # noqa: E731
+        return is_elementwise(step, eqx.filter(self, eqx.is_array), flow)
 
 
 class Izhikevich(AbstractNeuron):

@@ -10,23 +10,11 @@ from jaxtyping import Array, ArrayLike, Float
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
-from pcdyn.spiking.elementwise import is_elementwise
 
 Scalar = Float[Array, ""]
 Changes = dict[str, ArrayLike]
 
-_RESERVED = {
-    "weight",
-    "change",
-    "count",
-    "time",
-    "current",
-    "activation",
-    "jump",
-    "events",
-    "sum",
-    "moved",
-}
+_RESERVED = {"weight", "change", "count", "time", "current", "activation"}
 
 
 class Trace(NamedTuple):
@@ -46,6 +34,7 @@ class Synapse(SimpleNamespace):
         weight: The weight's magnitude.
         count: How many spikes arrive in this step. A `SpikeSource` can emit several.
         time: The time in ms. In float32 it resolves 8 million steps, so prefer traces.
+        target: The variables of the postsynaptic neuron, as in ``synapse.target["v"]``.
     """
 
 
@@ -82,30 +71,17 @@ class AbstractRule(Component):
         return {}
 
     def largest_weight(self) -> ArrayLike:
-        """Weights are clipped to lie between 0 and this."""
+        """Weights are clipped to lie between 0 and this, or within ± this if they are signed."""
         return jnp.inf
 
-    def probe(self) -> Any:
+    def probe(self, of_target: tuple[str, ...], value: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         _check_declarations(self)
-        reactions = self._react(self._seen(jnp.zeros(1)))
-        return reactions, self.pre_traces(), self.post_traces()
-
-    def require_elementwise(self) -> None:
-        """Refuse a rule whose result would depend on how synapses are stored."""
-        if not is_elementwise(self._react, self._seen(np.zeros(1, "float32"))):
-            raise InputError(
-                f"{type(self).__name__} is not elementwise: a rule sees one synapse at a time, so "
-                "it cannot sum, index or draw over synapses, nor read an array with an entry for "
-                "each. Keep such values in its variables, and normalise with incoming_total."
-            )
-
-    def _seen(self, value: Any) -> dict[str, Any]:
         names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
-        return dict.fromkeys(names, value) | {"time": value[0]}
-
-    def _react(self, seen: dict[str, Any]) -> Any:
-        return self.on_pre(Synapse(**seen)), self.on_post(Synapse(**seen)), self.largest_weight()
+        target = dict.fromkeys(of_target, value)
+        synapse = Synapse(**{"target": target} | dict.fromkeys(names, value), time=jnp.zeros(()))
+        reactions = self.on_pre(synapse), self.on_post(synapse), self.largest_weight()
+        return reactions, self.pre_traces(), self.post_traces()
 
 
 class PCL(AbstractRule):

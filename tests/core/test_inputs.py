@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcdyn as pc
+from pcdyn.core.hashing import largest_count, poisson
 
 
 @jax.jit
@@ -32,15 +33,12 @@ def test_poisson_counts_have_the_poisson_distribution(mean):
     assert (abs(np.bincount(counts, minlength=6)[:6] - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
-@pytest.mark.parametrize("draw", [0.0, 2.0**-23])
-def test_the_rarest_draws_give_no_burst(monkeypatch, draw):
-    """Each of these comes once in eight million float32 draws, so in any long run."""
+@pytest.mark.parametrize("draw", [2.0**-32, 2.0**-23])
+def test_the_rarest_draws_give_no_burst(draw):
+    """Each of these comes in any long run."""
     means = np.geomspace(1e-4, 50, 200)
-    monkeypatch.setattr(
-        "pcdyn.core.events.uniform_per_step", lambda *_: np.full((1, 200), draw, "float32")
-    )
-    (counts,) = pc.Poisson(means * 1000, size=200).sampler(1.0)(0, 1)
-    assert (counts <= scipy.stats.poisson.isf(1e-8, means)).all()
+    counts = jax.jit(poisson, static_argnums=2)(np.float32(draw), means, largest_count(50))
+    assert (counts <= scipy.stats.poisson.isf(draw / 10, means)).all()
     assert (counts >= scipy.stats.poisson.isf(1e-4, means)).all()
 
 

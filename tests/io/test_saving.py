@@ -247,7 +247,7 @@ def test_altered_files_are_refused(path, old, new, message):
     ("where", "change", "message"),
     [
         (lambda m, s: m.parts["local"].weight, lambda x: x[1:], "weights do not match"),
-        (lambda m, s: m.parts["local"].wiring.source, lambda x: 0 * x, "listed twice"),
+        (lambda m, s: m.parts["field"].wiring.source_by_block, lambda x: 0 * x, "listed twice"),
         (lambda m, s: s.clock, lambda x: x + 0.5, "whole steps"),
     ],
 )

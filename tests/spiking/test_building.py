@@ -77,7 +77,7 @@ def test_normalised_restores_each_kind_of_total():
         (lambda: pair(2, 2, weight=-1.0), 'In "p".*at least 0'),
         (lambda: pair(2, 3, weight=np.ones((2, 3))), r"shape \(3, 2\)"),
         (lambda: pair(2, 2, tau=5.0), 'synapse="current"'),
-        (lambda: pair(2, 2, sign=0), "1 or -1"),
+        (lambda: pair(2, 2, sign=0), "1, -1 or None"),
         (lambda: pair(2, 2, connectivity=pc.Edges([0, 0], [1, 1])), "listed twice"),
         (lambda: pair(2, 2, connectivity=pc.Edges([0], [2])), "from 0 to 1"),
         (lambda: pair(2, 2, connectivity=np.zeros((2, 2), bool)), "no synapses"),

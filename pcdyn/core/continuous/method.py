@@ -58,6 +58,8 @@ class Method(eqx.Module):
     history: int | None = None
     finest: Scalar | None = None
     """A bound on the default step of a noisy run, which an earlier attempt found too long."""
+    stiff: bool | None = None
+    """Which steps the default solver compiles, if not both. A run that needs the others stops."""
 
     @classmethod
     def of(

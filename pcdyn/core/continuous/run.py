@@ -57,6 +57,8 @@ def integrate(
     drive = drive.over(*span(state, until, duration, ts))
     timing, code = _Timing(until, duration, every, ts, samples), stamp(probe, model, drive)
     grows = method.history is None
+    if model.lags() and not is_traced(model, drive, method, state, timing, jnp.zeros(()) + 0):
+        method = dataclasses.replace(method, stiff=False)  # With delays, each is slow to compile.
     for _ in range(_MOST_ATTEMPTS):
         try:
             result, diagnosis, short = _run(model, drive, method, state, record, timing, code)
@@ -66,7 +68,9 @@ def integrate(
             raise
         if result.state.held is None or is_traced(short):
             break
-        if short.forgot and grows:
+        if short.stiff and not method.stiff:
+            method = dataclasses.replace(method, stiff=True)
+        elif short.forgot and grows:
             steps = min(8 * len(result.state.held["past"]["starts"]), MOST_HISTORY)
             method = dataclasses.replace(method, history=steps)
         elif short.finest < np.inf:

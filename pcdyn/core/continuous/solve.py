@@ -31,10 +31,11 @@ _MOST_NOISY_STEPS = 10**8
 
 
 class Shortfall(NamedTuple):
-    """Defaults that did not suffice: a longer history, or a shorter noisy step, would do."""
+    """Defaults that did not suffice: a longer history, a shorter noisy step or implicit steps."""
 
     forgot: Any = False
     finest: Any = jnp.inf
+    stiff: Any = False
 
 
 class Solution(NamedTuple):
@@ -105,7 +106,9 @@ class Run:
         faults += ending_faults(path.progress, path.solver_failed)
         observed = jax.vmap(self._observed)(self.ts, path.saved) if self.in_bulk else path.saved
         stats = {"steps": path.progress.steps, "stiff": stiff}
-        return Solution(observed, path.y, held, stats, faults, Shortfall(path.forgot, finest))
+        return Solution(
+            observed, path.y, held, stats, faults, Shortfall(path.forgot, finest, stiff)
+        )
 
     def _slope(self, t: Scalar, y: Vector, window: Window) -> Vector:
         level = self.drive.between_edges(*self.timetable.inside(0, window.cursor, t))
@@ -154,6 +157,11 @@ class Run:
         if self.memory is not None:
             stiff |= self.memory.times.max() / stable > len(self.memory.first.starts) / 2
         implicit = dataclasses.replace(controller, resting=implicit_resting, land=True)
+        if self.method.stiff is not None:
+            chosen = (fast[1], implicit) if self.method.stiff else (solver, explicit)
+            return self._path(
+                chosen[0], _only_if(stiff == self.method.stiff, chosen[1], self.start)
+            ), stiff
         # Under vmap both branches run, so each ends at once where it is not wanted.
         path = jax.lax.cond(
             stiff,

@@ -1,0 +1,41 @@
+"""A progress bar that compiled code can report to."""
+
+import functools
+import threading
+from typing import Any
+
+from tqdm import tqdm
+
+
+class Progress:
+    """Counts a run's steps. Its bar opens at the first report, and closes after the last."""
+
+    def __init__(self, steps: int, is_shown: bool) -> None:
+        self.steps, self.is_shown = steps, is_shown
+        self._bar: Any = None
+        self._lock = threading.Lock()
+
+    def __call__(self, steps: Any) -> None:
+        if not self.is_shown or not steps:
+            return
+        with self._lock:
+            if self._bar is None:
+                layout = "{percentage:3.0f} % |{bar}| {elapsed} gone, {remaining} left"
+                self._bar = tqdm(total=self.steps, bar_format=layout)
+            self._bar.update(min(float(steps), self.steps - self._bar.n))
+            if self._bar.n > self.steps - 1e-3:
+                self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+
+QUIET = Progress(0, is_shown=False)
+
+
+@functools.lru_cache(64)
+def bar(steps: int) -> Progress:
+    """The one bar for runs of this length, since a new object would compile again."""
+    return Progress(steps, is_shown=True)

@@ -1,0 +1,101 @@
+"""Compiled functions, kept in memory and in the user's cache folder by the hash of their source.
+
+Each has a folder, which is filled under another name and then renamed, so that concurrent jobs
+never see half of one. It is used only while its files match their digest, since Numba would run
+damaged machine code.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import llvmlite.binding
+import numba
+import platformdirs
+
+_HEADER = """import math
+
+import numba
+import numpy as np
+
+from pcdyn.spiking.engine import driver, loops
+from pcdyn.spiking.engine.machine import STAGE, array, select
+
+compiled = numba.cfunc(STAGE, cache="__file__" in globals(), **loops.OPTIONS)
+"""
+_COMPILED: dict[str, Any] = {}
+_LOCK = threading.Lock()
+
+
+def address(source: str) -> int:
+    """The address of the function `stage` that some source defines."""
+    with _LOCK:
+        if source not in _COMPILED:
+            _COMPILED[source] = _compiled(f"{_HEADER}\n\n{source}")
+    return _COMPILED[source].address
+
+
+def folder() -> Path:
+    """Where kernels are kept."""
+    return Path(os.environ.get("PCDYN_CACHE") or platformdirs.user_cache_dir("pcdyn")) / "kernels"
+
+
+def _compiled(source: str) -> Any:
+    name = "pcdyn_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
+    home, stage = folder() / name, None
+    with contextlib.suppress(OSError):
+        home.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(home.parent):
+            raise PermissionError
+        if home.exists():
+            with contextlib.suppress(OSError):
+                if (home / "digest").read_bytes() == _digest(home):
+                    return _imported(name, home)
+            shutil.rmtree(home)
+        with tempfile.TemporaryDirectory(dir=home.parent, ignore_cleanup_errors=True) as spare:
+            (draft := Path(spare) / name).mkdir()
+            (draft / "stage.py").write_text(source, encoding="utf-8")
+            stage = _imported(name, draft)
+            (draft / "digest").write_bytes(_digest(draft))
+            draft.rename(home)
+    if stage is None:
+        exec(source, vars(module := ModuleType(name)))
+        stage = module.stage
+    return stage
+
+
+def _imported(name: str, home: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(name, home / "stage.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # Numba looks for it there.
+    exec(compile((home / "stage.py").read_bytes(), spec.origin, "exec"), vars(module))
+    return module.stage
+
+
+def _is_private(path: Path) -> bool:
+    """Whether nobody else can put code there."""
+    status = path.stat()
+    return sys.platform == "win32" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+
+
+def _digest(home: Path) -> bytes:
+    files = [home / "stage.py", *sorted(home.glob("__pycache__/*"))]
+    changed = str((home / "stage.py").stat().st_mtime).encode()  # Numba's own test of staleness.
+    return hashlib.sha256(b"".join([changed, *map(Path.read_bytes, files)])).digest()
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """All else that the machine code depends on."""
+    here, processor = Path(__file__).parent, llvmlite.binding.get_host_cpu_features().flatten()
+    code = [(here / f"{x}.py").read_bytes() for x in ("driver", "frames", "loops", "machine")]
+    versions = sys.version, numba.__version__, llvmlite.binding.get_host_cpu_name(), processor
+    return b"".join([repr(versions).encode(), *code])

@@ -1,0 +1,263 @@
+"""A circuit's step as a list of stages, and its variables as users see them in a `State`."""
+
+from functools import partial
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import Fault
+from pcdyn.core.inputs import AbstractInput, Sampler, as_input
+from pcdyn.core.model import State
+from pcdyn.core.stepping import Stepping, whole_steps
+from pcdyn.spiking.engine.cells import Cells, Units
+from pcdyn.spiking.engine.feeds import Feed
+from pcdyn.spiking.engine.learning import LearningLink
+from pcdyn.spiking.engine.link import Link
+from pcdyn.spiking.engine.modulation import Modulation
+from pcdyn.spiking.engine.part import Part
+from pcdyn.spiking.engine.recording import Recorded, choose, listing
+from pcdyn.spiking.engine.stages import Arrays, Stage, Train
+from pcdyn.spiking.modulators import AbstractModulator, Thinning
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
+from pcdyn.spiking.projection import Synapses
+
+RASTER = ("*:fired",)
+"""What to record so that the masked engine can replay a run, every 32 steps."""
+
+_MOST_IN_FLIGHT = 250_000_000
+
+
+def named(parts: Any, kind: Any) -> dict[str, Any]:
+    """The parts of one kind."""
+    return {name: part for name, part in parts.items() if isinstance(part, kind)}
+
+
+class Schedule:
+    """A circuit and its inputs, prepared for a run that continues `state`.
+
+    Attributes:
+        stages: One step, in order.
+        tables: A sampler for each input that is worked out in advance.
+        recorded: What is sampled, by path.
+        listed: For each list of spikes, the number of units that it covers.
+        summed: The variables that are cleared after each sample.
+        rest: What a reset restores: each variable's first value, or None for zeros.
+        fixed: The weights that do not change.
+    """
+
+    def __init__(
+        self,
+        parts: dict[str, Any],
+        inputs: dict[str, AbstractInput],
+        state: State | None,
+        stepping: Stepping,
+    ) -> None:
+        self.inputs, self.state, self.dt = inputs, state, stepping.dt
+        self.given = {} if state is None else state.variables()
+        self.first = jnp.int32(0) if state is None else state.clock
+        self.spike_type = float if stepping.masked else bool
+        self.parts: dict[str, Any] = {}
+        self.tables: dict[str, Sampler] = {}
+        self._add_parts(parts, stepping)
+        self.cells: dict[str, Cells] = named(self.parts, Cells)
+        self.links: dict[str, Link] = named(self.parts, Link)
+        feeds = []
+        gated = {n: x for n, x in named(parts, AbstractModulator).items() if x.takes_input}
+        inputs = dict.fromkeys(gated, as_input(0.0)) | inputs
+        for name, given in inputs.items():
+            self.parts[name].feed = Feed(
+                name, self.parts[name].shape, given, self.dt, stepping.masked
+            )
+            feeds.append(self.parts[name].feed)
+        self.tables |= {key: x for feed in feeds for key, x in feed.tables.items()}
+
+        loggers = named(self.parts, Units | Modulation).values()
+        sizes = {key: part.size for part in loggers for key in part.loggable()}
+        kept = [key for part in self.parts.values() for key in part.flow | part.held]
+        weights = [link.key("weight") for link in self.links.values()]
+        public = [*sizes, *kept, *weights]
+        populations, lists = named(self.parts, Units), {}
+        if stepping.record == RASTER:
+            self.logs = {x.fired: jnp.zeros(x.size, "uint32") for x in self.cells.values()}
+            self.recorded = {key: Recorded(key) for key in self.logs}
+        else:
+            self.recorded, lists = choose(stepping.record, public, populations)
+            wanted = {x.key for x in self.recorded.values()}
+            self.logs = {key: jnp.zeros(size) for key, size in sizes.items() if key in wanted}
+        self.summed = [key for key in self.logs if key.endswith(".spikes")]
+        self.listed = {
+            path: len(x.units or range(populations[x.key].size)) for path, x in lists.items()
+        }
+        self.stages = [x for feed in feeds for x in feed.stages] + self._stages(set(self.logs))
+        self.stages += [listing(path, populations[x.key], x.units) for path, x in lists.items()]
+        self.working = {key: x for feed in feeds for key, x in feed.variables.items()}
+        self.fixed = {x.key("weight"): x.weight for x in self.links.values() if type(x) is Link}
+        self.rest: dict[str, Array | None] = {train.key: None for train in self.trains}
+        for part in self.parts.values():
+            for key, first in (part.flow | part.held).items():
+                self.rest[key] = None if key in part.zeroed else first
+
+    def _add_parts(self, parts: dict[str, Any], stepping: Stepping) -> None:
+        populations, projections = named(parts, AbstractPopulation), named(parts, Synapses)
+        solver = stepping.solver
+        if isinstance(solver, diffrax.AbstractRungeKutta):
+            # JAX differentiates the first kind of loop both ways, and the kernel unrolls the other.
+            kind = "bounded" if stepping.masked else "lax"
+            solver = eqx.tree_at(lambda x: x.scan_kind, solver, kind, is_leaf=lambda x: x is None)
+        lags, self.longest_lag = {}, dict.fromkeys(populations, 0)
+        for name, synapses in projections.items():
+            # Jumps land before neurons fire, so a neuron's spike can only make one a step later.
+            waits = synapses.filter is None and isinstance(parts[synapses.source], AbstractNeuron)
+            delays = (whole_steps(x, self.dt, f"{name}.delay") for x in synapses.delays)
+            lags[name] = tuple(waits + steps for steps in delays)
+            if lags[name][-1] * parts[synapses.source].size > _MOST_IN_FLIGHT:
+                raise InputError(
+                    f"{name}.delay is too long: its steps times the source's neurons may be at "
+                    f"most {_MOST_IN_FLIGHT:,}. Shorten it, or use a larger dt."
+                )
+            self.longest_lag[synapses.source] = max(
+                lags[name][-1], self.longest_lag[synapses.source]
+            )
+
+        for name, population in populations.items():
+            is_neuron, depth = (
+                isinstance(population, AbstractNeuron),
+                1 << self.longest_lag[name].bit_length(),
+            )
+            train = Train(f"{name}:spikes", population.size, depth, counted=not is_neuron)
+            self.parts[name] = (
+                Cells(name, population, train, self.dt, solver)
+                if is_neuron
+                else Units(name, population, train)
+            )
+        for k, thinning in enumerate(named(parts, Thinning).values()):
+            units = self.parts[thinning.population]
+            units.kept = f"{units.name}:kept"
+            self.tables[units.kept] = partial(thinning.kept, k, units.size)
+        for name, modulator in named(parts, AbstractModulator).items():
+            self.parts[name] = Modulation(
+                name, modulator, self.parts[modulator.population], self.dt
+            )
+        for name, synapses in projections.items():
+            weight = self._continued(f"{name}.weight", synapses.weight, synapses.weight.shape)
+            ends = self.parts[synapses.source].train, lags[name], self.parts[synapses.target]
+            link = (LearningLink if synapses.active_rule else Link)(name, synapses, weight, *ends)
+            if isinstance(link, LearningLink) and synapses.modulator is not None:
+                link.modulation = self.parts[synapses.modulator].multiplier
+            self.parts[name] = link
+
+    def _stages(self, logged: set[str]) -> list[Stage]:
+        stages, links = [], self.links.values()
+        # 1. Spike sources emit their events.
+        for part in self.parts.values():
+            stages += part.stages(logged) if type(part) is Units else []
+        # 2. Voltage jumps arrive.
+        stages += [x for link in links if link.filter is None for x in link.on_pre()]
+        # 3. Neurons integrate the currents that the last step left, then spike and reset.
+        stages += [x for cells in self.cells.values() for x in cells.stages(logged)]
+        # 4. Spikes reach the other synapses, and then rules see the postsynaptic spikes.
+        for link in links:
+            stages += ([] if link.filter is None else link.on_pre()) + link.on_post()
+        # 5. Modulators follow the rates.
+        return stages + [
+            x for part in named(self.parts, Modulation).values() for x in part.stages(logged)
+        ]
+
+    @property
+    def trains(self) -> set[Train]:
+        own = {part.train for part in named(self.parts, Units).values()}
+        return own | {stage.loop.train for stage in self.stages if stage.loop.train}
+
+    def start(self) -> Arrays:
+        """The first variables. A projection or a rule that the state lacks starts afresh."""
+        variables = self.logs | self.working
+        for train in self.trains:
+            kind = float if train.counted else self.spike_type
+            variables[train.key] = jnp.zeros((train.depth, train.size), kind)
+        for name, part in self.parts.items():
+            variables |= part.working
+            for key, first in (part.flow | part.held).items():
+                shape = jax.eval_shape(partial(part.published, key), first).shape
+                is_needed = self.state is not None and name in self.cells and key in part.flow
+                value = self._continued(key, first, shape, is_needed)
+                variables[key] = first if value is first else part.packed(key, value)
+            if isinstance(part, LearningLink):
+                variables[part.weights] = part.weight
+            if isinstance(part, Modulation) and (key := part.key("multiplier")) in self.logs:
+                flow = {n: variables[part.key(n)] for n in part.names}
+                variables[key] = variables[key] + part.modulator.multiplier(flow)
+            if (
+                isinstance(part, Units)
+                and self.longest_lag[name]
+                and (key := part.key("in_flight")) in self.given
+            ):
+                # Row j was j + 1 steps ago.
+                recent = self.given[key][: self.longest_lag[name]].reshape(-1, part.size)
+                ring, rows = (
+                    variables[part.train.key],
+                    self._rows(part.train, self.first, len(recent)),
+                )
+                variables[part.train.key] = ring.at[rows].set(recent.astype(ring.dtype))
+        return variables
+
+    def _continued(self, key: str, first: Array, shape: Any, is_needed: bool = False) -> Array:
+        if key in self.given and self.given[key].shape == shape:
+            return self.given[key].astype(first.dtype)
+        if key in self.given or is_needed:
+            found = f"has shape {self.given[key].shape}" if key in self.given else "is missing"
+            raise InputError(
+                f"The state does not fit this circuit: {key} should have shape {shape}, but "
+                f"{found}. Continue from a run of the same circuit."
+            )
+        return first
+
+    def _rows(self, train: Train, clock: Array, count: int) -> Int[Array, " count"]:
+        return (clock - 1 - jnp.arange(count, dtype="int32")) % train.depth
+
+    def published(self, key: str, values: Array) -> Array:
+        """A variable, or a recording of it, in the shape that users see."""
+        part: Part | None = self.parts.get(key.partition(".")[0])
+        return values if part is None else part.published(key, values)
+
+    def finish(self, variables: Arrays, clock: Int[Array, ""]) -> State:
+        """The state that a run ends in."""
+        flow, held = {}, {}
+        # A projection that this circuit leaves out keeps the weights that it had learned.
+        for name, values in ({} if self.state is None else self.state.held).items():
+            if name not in self.parts and "weight" in values:
+                held[name] = {"weight": values["weight"]}
+        for name, part in self.parts.items():
+            for side, keys in ((flow, part.flow), (held, part.held)):
+                for key in keys:
+                    side.setdefault(name, {})[key.partition(".")[2]] = part.published(
+                        key, variables[key]
+                    )
+            if isinstance(part, Link):
+                key = part.key("weight")
+                weight = (
+                    part.first_weight if key in self.fixed else part.published(key, variables[key])
+                )
+                held.setdefault(name, {})["weight"] = weight
+            if isinstance(part, Units) and (lag := self.longest_lag[name]):
+                recent = variables[part.train.key][self._rows(part.train, clock, lag)]
+                held.setdefault(name, {})["in_flight"] = part.published("", recent.astype(float))
+        return State(flow, held, clock, self.dt)
+
+    def faults(self, variables: Arrays, last: Array) -> list[Fault]:
+        """What may have gone wrong up to that step."""
+        faults = []
+        for name, link in self.links.items():
+            if link.synapses.sign is not None and link.key("weight") in self.given:
+                cause, remedy = (
+                    f"The state's {name}.weight is negative",
+                    "Give magnitudes, without a sign.",
+                )
+                faults.append(Fault(link.first_weight.min() < 0, cause, remedy, error=InputError))
+        for given in self.inputs.values():
+            faults += given.sampling_faults(self.first, last, self.dt)
+        return faults + [x for part in self.parts.values() for x in part.faults(variables)]

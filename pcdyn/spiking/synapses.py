@@ -1,0 +1,141 @@
+"""What a spike does at a synapse: the filter that makes it a current, and short-term plasticity."""
+
+import abc
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, Float
+
+from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
+from pcdyn.spiking.neurons import Flow, PerNeuron
+
+
+class AbstractSynapse(Component):
+    """A kind of synapse: a linear filter from spikes to a current. Subclass it to add your own.
+
+    A projection keeps the filter's variables once for each target, from 0. Write each method for
+    one target, elementwise.
+    """
+
+    def check(self) -> None:
+        require_scalars(self)
+
+    @abc.abstractmethod
+    def time_constants(self) -> dict[str, ArrayLike]:
+        """Each variable's time constant of decay. A spike adds its weight to the first."""
+
+    def coupling(self, flow: Flow) -> Flow:
+        """What the variables add to each other's time derivatives."""
+        return {}
+
+    @abc.abstractmethod
+    def current(self, flow: Flow, v: PerNeuron) -> PerNeuron:
+        """The current into a target whose potential is `v`."""
+
+    def probe(self, v: Any) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        flow = _checked(self, dict.fromkeys(taus := returned_dict(self.time_constants), v))
+        for name in returned_dict(self.coupling, flow).keys() - flow.keys():
+            raise InputError(
+                f'{type(self).__name__} couples to "{name}", which has no time constant.'
+            )
+        return taus, self.coupling(flow), self.current(flow, v)
+
+
+class Current(AbstractSynapse):
+    """A current that decays."""
+
+    tau: Float[Numbers, ""] = parameter(above=0)
+
+    def time_constants(self) -> dict[str, ArrayLike]:
+        return {"current": self.tau}
+
+    def current(self, flow: Flow, v: PerNeuron) -> PerNeuron:
+        return flow["current"]
+
+
+class Conductance(AbstractSynapse):
+    """A conductance g that decays, and gives the current g (reversal − v)."""
+
+    tau: Float[Numbers, ""] = parameter(above=0)
+    reversal: Float[Numbers, ""] = parameter()
+
+    def time_constants(self) -> dict[str, ArrayLike]:
+        return {"conductance": self.tau}
+
+    def current(self, flow: Flow, v: PerNeuron) -> PerNeuron:
+        return flow["conductance"] * (self.reversal - v)
+
+
+class AbstractShortTerm(Component):
+    """Short-term plasticity: each spike's efficacy, from the spikes before it. Subclass it.
+
+    A projection keeps its variables once for each source. They change only when spikes arrive.
+    """
+
+    def check(self) -> None:
+        require_scalars(self)
+
+    @abc.abstractmethod
+    def initial_flow(self) -> Flow:
+        """The variables before any spike."""
+
+    @abc.abstractmethod
+    def on_spike(self, flow: Flow, gap: PerNeuron) -> Flow:
+        """The variables at a spike, from those at the last, `gap` ms ago. The first gap is huge."""
+
+    @abc.abstractmethod
+    def efficacy(self, flow: Flow) -> PerNeuron:
+        """The factor on the weight, from the variables at the spike."""
+
+    def probe(self, gap: Any) -> Any:
+        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        flow = _checked(self, dict.fromkeys(first := returned_dict(self.initial_flow), gap))
+        for name in returned_dict(self.on_spike, flow, gap).keys() - flow.keys():
+            raise InputError(
+                f'{type(self).__name__} changes "{name}", which is not in initial_flow.'
+            )
+        return first, self.on_spike(flow, gap), self.efficacy(flow)
+
+
+class TsodyksMarkram(AbstractShortTerm):
+    """Depression and facilitation (Markram, Wang and Tsodyks, 1998). After a gap h:
+
+        x ← 1 + (x (1 − u) − 1) exp(−h / tau_recovery)
+        u ← use + u (1 − use) exp(−h / tau_facilitation)
+
+    Then the spike delivers weight × u × x.
+
+    Args:
+        use: The share of its resources that a rested synapse releases.
+        tau_recovery: The time constant with which the resources x return, in ms.
+        tau_facilitation: The time constant with which u returns to `use`, in ms.
+    """
+
+    use: Float[Numbers, ""] = parameter(above=0, at_most=1)
+    tau_recovery: Float[Numbers, ""] = parameter(at_least=0)
+    tau_facilitation: Float[Numbers, ""] = parameter(0.0, at_least=0)
+
+    def initial_flow(self) -> Flow:
+        return {"u": 0.0, "x": 1.0}
+
+    def on_spike(self, flow: Flow, gap: PerNeuron) -> Flow:
+        u, x = flow["u"], flow["x"]
+        return {
+            "x": 1 + (x * (1 - u) - 1) * _remaining(gap, self.tau_recovery),
+            "u": self.use + u * (1 - self.use) * _remaining(gap, self.tau_facilitation),
+        }
+
+    def efficacy(self, flow: Flow) -> PerNeuron:
+        return flow["u"] * flow["x"]
+
+
+def _remaining(gap: PerNeuron, tau: Any) -> PerNeuron:
+    return jnp.where(tau > 0, jnp.exp(-gap / jnp.where(tau > 0, tau, 1)), 0)
+
+
+def _checked(part: Component, flow: Flow) -> Flow:
+    if not flow or not all(isinstance(name, str) and name.isidentifier() for name in flow):
+        raise InputError(f"{type(part).__name__} needs at least one variable, with a Python name.")
+    return flow

@@ -1,0 +1,169 @@
+"""What is particular to the kernel: threads, derivatives, its cache, and safety."""
+
+import _thread
+import threading
+import time
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pcdyn as pc
+from pcdyn.spiking.engine import cache, host, run
+
+SOURCE = "@compiled\ndef stage(frame, step, thread, threads):\n    frame[0] = step + 1\n"
+
+
+def mixed(size=300):
+    """Sparse and dense wiring, delays, learning, both totals, a modulator and three inputs."""
+    rule, rng = pc.STDP(0.02, 0.021, 3.0), np.random.default_rng(0)
+    circuit = pc.Circuit(
+        input=pc.SpikeSource(70),
+        cells=pc.LIF(size, v_start=rng.uniform(0, 9, size), refractory=1.0),
+        out=pc.Izhikevich(130, v_floor=-85),
+        gate=pc.Surprise("cells", tau_fast=5.0, tau_slow=50.0),
+        feed=pc.Projection("input", "cells", weight=1.0, rule=rule, incoming_total=70.0),
+        local=pc.Projection(
+            "cells",
+            "cells",
+            weight=0.5,
+            sign=-1,
+            connectivity=pc.Random(0.1),
+            delay=lambda n: rng.integers(0, 4, n) / 2,
+        ),
+        read=pc.Projection(
+            "cells",
+            "out",
+            weight=1.0,
+            connectivity=pc.Random(0.2),
+            rule=rule,
+            modulator="gate",
+            outgoing_total=26.0,
+        ),
+    )
+    return circuit, {
+        "input": pc.Poisson(40.0, 70),
+        "cells": 0.3,
+        "out": lambda t: 3 * jnp.sin(t / 9),
+    }
+
+
+def simulate(circuit, inputs, **options):
+    options = {
+        "until": 60.0,
+        "every": 4.0,
+        "reset_every": 25.0,
+        "record": ["out.*", "cells.spikes"],
+    } | options
+    return pc.simulate(circuit, inputs, dt=0.5, **options)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_results_do_not_depend_on_threads_pauses_or_pieces(monkeypatch, threads):
+    monkeypatch.setattr(host, "cores", lambda: 1)
+    alone = simulate(*mixed())
+    assert alone["out.spikes"].sum() > 100
+    monkeypatch.setattr(run, "_TABLE_BYTES", 0)
+    monkeypatch.setattr(run, "_TABLES_PER_STATE", 0.001)
+    monkeypatch.setattr(host, "_BUDGET", 2**16)
+    monkeypatch.setattr(host, "_UNITS_PER_THREAD", 1)
+    monkeypatch.setattr(host, "_BETWEEN_TRIALS", 2)
+    monkeypatch.setattr(host, "cores", lambda: threads)
+    assert eqx.tree_equal(simulate(*mixed()), alone)
+
+
+def test_forward_mode_in_the_kernel_matches_finite_differences(x64, monkeypatch):
+    circuit, inputs = mixed()
+    paths = "gate.gain", "out.a", "feed.rule.a_plus", "local.weight"
+
+    def outcome(point):
+        found = simulate(pc.replace(circuit, dict(zip(paths, point, strict=True))), inputs)
+        return (
+            found["out.u"].sum()
+            + jnp.sum(found.state["read.weight"] ** 2 * 1e3)
+            + found.state["cells.v"].sum()
+        )
+
+    monkeypatch.setattr(run, "_with_masks", None)
+    monkeypatch.setattr(run, "_TABLE_BYTES", 0)
+    monkeypatch.setattr(run, "_TABLES_PER_STATE", 0.02)
+    point = np.array([1.0, 0.02, 0.02, 0.5])
+    expected = [(outcome(point + h) - outcome(point - h)) / 2e-8 for h in 1e-8 * np.eye(4)]
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(outcome))(point), expected, rtol=1e-3)
+
+
+def test_a_runge_kutta_step_runs_in_the_kernel(x64):
+    circuit = pc.Circuit(cell=pc.LIF(1, tau=4.0, refractory_drop=None))
+    found = pc.simulate(circuit, 1.0, until=6.0, dt=0.25, solver=diffrax.Tsit5(), engine="events")
+    assert found.state["cell.v"] == pytest.approx(4 * (1 - np.exp(-1.5)), rel=1e-8)
+
+
+def test_no_name_enters_the_source():
+    odd = "odd'\nname"
+
+    class Odd(pc.LIF):
+        def initial_flow(self):
+            return {"v": 0.0, odd: 0.0}
+
+        def vector_field(self, flow, current):
+            return {"v": -flow["v"], odd: 1.2345}
+
+    found = pc.simulate(pc.Circuit(peculiar=Odd(2, refractory_drop=None)), until=2.0, dt=1.0)
+    np.testing.assert_allclose(found.state[f"peculiar.{odd}"], 2.469)
+    (source,) = [source for source in cache._COMPILED if "1.2345" in source]
+    assert "odd" not in source.lower() and "peculiar" not in source
+
+
+@pytest.mark.parametrize(
+    ("where", "change"),
+    [
+        (lambda x: x.parts["local"].wiring.block, lambda x: x + 300),
+        (lambda x: x.parts["local"].wiring.by_source.starts, lambda x: -x),
+        (lambda x: x.parts["read"].wiring.source_by_block, lambda x: x + 1),
+        (lambda x: x.parts["local"].wiring.block, lambda x: x[1:]),
+        (lambda x: x.parts["cells"].v_reset, lambda x: jnp.zeros(3)),
+    ],
+)
+def test_damaged_arrays_are_refused_before_the_kernel_runs(where, change):
+    circuit, inputs = mixed()
+    with pytest.raises(pc.InputError):
+        simulate(eqx.tree_at(where, circuit, replace_fn=change), inputs)
+
+
+def test_the_cache_is_used_and_survives_damage_and_loss(tmp_path, monkeypatch):
+    def load():
+        stage, frame = cache._compiled(cache._HEADER + SOURCE), np.zeros(1, np.int64)
+        host._STAGE(stage.address)(frame.ctypes.data, 41, 0, 1)
+        assert frame[0] == 42
+        return stage.cache_hits
+
+    monkeypatch.setenv("PCDYN_CACHE", str(tmp_path))
+    assert [load(), load()] == [0, 1]
+    (code,) = tmp_path.rglob("*.nbc")
+    code.write_bytes(code.read_bytes()[:500] + bytes(500) + code.read_bytes()[1000:])
+    assert [load(), load()] == [0, 1]
+    cache.folder().chmod(0o777)
+    assert load() == 0
+    monkeypatch.setenv("PCDYN_CACHE", str(code))
+    assert load() == 0
+
+
+def test_ctrl_c_stops_the_work():
+    circuit = mixed()[0]
+    options = {"record": None, "every": None, "reset_every": None}
+    simulate(circuit, {"cells": 1.0}, **options)
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):  # This would take hours.
+        simulate(circuit, {"cells": 1.0}, until=1e9, **options)
+    used = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - used < 0.1
+
+
+@pytest.mark.parametrize("engine", ["events", "masked"])
+def test_a_progress_bar_reaches_the_end(engine, capsys):
+    pc.simulate(pc.Circuit(cell=pc.LIF(1)), until=300.0, dt=1.0, progress=True, engine=engine)
+    assert "100 %" in capsys.readouterr().err
