@@ -12,9 +12,10 @@ run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	PCDYN_TEST_UNOPTIMISED=1 $(BIN)/pytest -n 2
 
-# JAX's newest release needs a later Python than the oldest that pcdyn supports.
+# JAX's newest release needs a later Python than the oldest that pcdyn supports. These tests also
+# cover XLA's optimiser.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -n 2 $(QUICK)
 

@@ -5,10 +5,10 @@ import inspect
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import time
-import venv
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pcdyn.core.plain import to_json
 
 HERE = Path(__file__).parent
 CACHE = HERE / ".cache"
+NEED_PYTHON_312 = ("brian", "jaxfne")
 # A child's peak memory starts from its parent's, so a small process stands between the two.
 _LAUNCHER = """
 import os, sys, time
@@ -62,12 +63,22 @@ def run_process(command):
     return measured | json.loads(lines[-1])
 
 
+def peer_python(name):
+    """An interpreter for a peer's environment. Some peers need a later one than pcdyn does."""
+    if name not in NEED_PYTHON_312 or sys.version_info >= (3, 12):
+        return sys.executable
+    for python in filter(None, map(shutil.which, ("python3.13", "python3.12"))):
+        if not subprocess.run([python, "--version"], capture_output=True).returncode:
+            return python
+    sys.exit(f"The peer {name} needs Python 3.12 or later. Put python3.12 or 3.13 on the PATH.")
+
+
 def run_peer(name, requirements, script, args=()):
     """Run a script of benchmarks/peers in the environment `name`, which is built on first use."""
     folder = CACHE / name
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
-        venv.create(folder, with_pip=True, clear=True)
+        subprocess.run([peer_python(name), "-m", "venv", "--clear", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
         (folder / "ready").touch()
     return run_process([python, HERE / "peers" / script, *args])
@@ -79,6 +90,13 @@ def save(name, results):
     system = {"python": platform.python_version(), "cores": os.cpu_count(), **versions}
     (HERE / "results").mkdir(exist_ok=True)
     (HERE / "results" / f"{name}.json").write_text(to_json({"system": system, **results}) + "\n")
+
+
+def saved(name):
+    """A benchmark's saved results, if any."""
+    file = HERE / "results" / f"{name}.json"
+    results = json.loads(file.read_text()) if file.exists() else {}
+    return {key: x for key, x in results.items() if key != "system"}
 
 
 def run_benchmark(name, options):

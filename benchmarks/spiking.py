@@ -42,13 +42,12 @@ def worker(python, *args):
     return row
 
 
-def brian(description, spec, threads):
-    """Build Brian's program unless it is kept, and time its run loop alone."""
-    folder = description.with_name(f"{description.stem}-{threads}")
-    key = joblib.hash((spec, (harness.HERE / "peers" / BRIAN[2]).read_text()))
+def brian_program(peer, args, folder, content):
+    """Build a program unless it is kept. Gives its loop's time, its peak memory and a reader."""
+    key = joblib.hash((content, (harness.HERE / "peers" / peer[2]).read_text()))
     stamp = folder / "outputs.json"
     if not stamp.exists() or json.loads(stamp.read_text())["key"] != key:
-        built = harness.run_peer(*BRIAN, [description, folder, threads])
+        built = harness.run_peer(*peer, args)
         stamp.write_text(json.dumps(built | {"key": key}))
     files, seconds = json.loads(stamp.read_text()), []
     for _ in range(3):
@@ -58,11 +57,18 @@ def brian(description, spec, threads):
     def read(name):
         return np.fromfile(folder / "results" / files[name], "float32")
 
+    return min(seconds), measured["peak_mb"], read
+
+
+def brian(description, spec, threads):
+    """Brian's figures for a workload."""
+    folder = description.with_name(f"{description.stem}-{threads}")
+    seconds, peak, read = brian_program(BRIAN, [description, folder, threads], folder, spec)
     plastic = {name: x for name, x in spec["projections"].items() if x["rule"]}
     return {
         "threads": threads,
-        "step_us": 1e6 * min(seconds) / spec["steps"],
-        "peak_mb": measured["peak_mb"],
+        "step_us": 1e6 * seconds / spec["steps"],
+        "peak_mb": peak,
         "early": read("early"),
         "spikes": read("spikes").sum(dtype=float),
         "moved": {name: np.abs(read(name) - x["weight"]).mean() for name, x in plastic.items()},
@@ -127,7 +133,7 @@ def study(pythons, workloads):
         command = [python, "-c", "from pcdyn.cli import main; main()", "reproduce"]
         command += ["column-izhikevich", "--seeds", "10", "--jobs", "1", "--json"]
         with tempfile.TemporaryDirectory() as cache:
-            env = {"JAX_COMPILATION_CACHE_DIR": cache}
+            env = {"JAX_COMPILATION_CACHE_DIR": cache, "PCDYN_CACHE": cache}
             cold, again = (harness.measure_process(command, env=env)[0] for _ in range(2))
         rows[label] = {
             "cold_seconds": cold["process_seconds"],
@@ -169,9 +175,7 @@ def run(quick: bool = False, pythons=(), parts=()) -> dict:
 
 def merged(results):
     """The saved results, with the parts that were measured again replaced."""
-    file = harness.HERE / "results" / "spiking.json"
-    saved = json.loads(file.read_text()) if file.exists() else {}
-    saved.pop("system", None)
+    saved = harness.saved("spiking")
     return saved | results | {"workloads": saved.get("workloads", {}) | results["workloads"]}
 
 

@@ -55,15 +55,15 @@ def engines():
     size, steps, rows = 512, 400, []
     rng = np.random.default_rng(0)
     for wiring, connectivity in {"dense": pc.AllToAll(), "sparse": pc.Random(80 / size)}.items():
-        for rule in (None, PairRule()):
+        for learning in ({}, {"rule": PairRule(), "plasticity": 1e-6}):
             synapses = pc.Projection(
-                "cells", "cells", weight=0.0, connectivity=connectivity, rule=rule, plasticity=1e-6
+                "cells", "cells", weight=0.0, connectivity=connectivity, **learning
             )
             cells = pc.LIF(size, tau=1e6, v_threshold=1.0, v_reset=0.0, refractory_drop=None)
             circuit = pc.Circuit(cells=cells, synapses=synapses)
             circuit = pc.replace(circuit, {"cells.v_start": rng.random(size)})
             for share in SHARES:
-                row = {"wiring": wiring, "stdp": rule is not None, "share": share}
+                row = {"wiring": wiring, "stdp": bool(learning), "share": share}
                 simulate = partial(pc.simulate, circuit, 1.001 * share, until=steps, dt=1.0)
                 for engine in ("events", "masked"):
                     warm = harness.timed(partial(simulate, engine=engine), 2)[1]

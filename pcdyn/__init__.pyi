@@ -74,6 +74,7 @@ from .spiking.modulators import AbstractModulator as AbstractModulator
 from .spiking.modulators import Surprise as Surprise
 from .spiking.neurons import LIF as LIF
 from .spiking.neurons import AbstractNeuron as AbstractNeuron
+from .spiking.neurons import IntegrateAndFire as IntegrateAndFire
 from .spiking.neurons import Izhikevich as Izhikevich
 from .spiking.neurons import SpikeSource as SpikeSource
 from .spiking.projection import Projection as Projection

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -9,6 +10,14 @@ import jax
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+if os.environ.get("PCDYN_TEST_UNOPTIMISED"):
+    # Tests spend their time compiling, and these halve it. JAX 0.12 has lost the last flag.
+    flags = ["backend_optimization_level=0", "llvm_disable_expensive_passes"]
+    flags += ["cpu_parallel_codegen_split_count=1"]
+    flags += ["cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+    os.environ["XLA_FLAGS"] = " ".join(f"--xla_{flag}" for flag in flags)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+gc.set_threshold(100_000)
 # A shell's background jobs ignore Ctrl-C, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)

@@ -95,6 +95,22 @@ def test_rao_ballard(results):
     assert before.max() < 0.3 and np.median(after) > 0.4
 
 
+def test_coba(results):
+    assert 17 < results < 25
+
+
+def test_cobahh(results):
+    assert 28 < results < 45
+
+
+def test_brunel(results):
+    assert results == pytest.approx(37.95, rel=0.03)
+
+
+def test_vogels(results):
+    assert results[0] > 30 and results[-10:].mean() == pytest.approx(3, rel=0.2)
+
+
 @pytest.mark.parametrize(
     "name", sorted(x.stem for x in EXAMPLES.glob("*.py") if f"test_{x.stem}" not in globals())
 )

@@ -321,7 +321,7 @@ def _per_synapse(x):
     return x["weight"] if x["kernel"] is None else x["weight"][x["kernel"]]
 
 
-def main(description, folder, threads="1"):
+def configure(threads):
     b2.set_device("cpp_standalone", build_on_run=False)
     b2.prefs.core.default_float_dtype = np.float32
     b2.prefs.codegen.cpp.extra_compile_args_gcc = ["-w", "-O3", "-ffast-math", "-march=native"]
@@ -329,13 +329,20 @@ def main(description, folder, threads="1"):
     b2.prefs.devices.cpp_standalone.openmp_threads = 0 if threads == "1" else int(threads)
     b2.prefs.devices.cpp_standalone.extra_make_args_unix = [f"-j{os.cpu_count()}"]
     b2.BrianLogger.log_level_error()
+
+
+def built(folder, outputs):
+    """Compile the program, and print the file that each output will be in."""
+    b2.device.build(directory=folder, run=False, with_output=False)
+    print(json.dumps({name: b2.device.get_array_filename(x) for name, x in outputs.items()}))
+
+
+def main(description, folder, threads="1"):
+    configure(threads)
     b2.defaultclock.dt = b2.second
     builder = Builder(pickle.loads(Path(description).read_bytes()))
     builder.build()
-    b2.device.build(directory=folder, run=False, with_output=False)
-    print(
-        json.dumps({name: b2.device.get_array_filename(x) for name, x in builder.outputs.items()})
-    )
+    built(folder, builder.outputs)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,7 @@ def stamp(probe: Callable[..., Any], *trees: Any) -> Hashable:
                 "JAX holds an old copy of an array that was changed in place. Copy it."
             )
     traced = trace(probe, *trees)
-    literals = [x for step in equations(traced.jaxpr) for x in step.invars] + traced.jaxpr.outvars
-    constants = [*traced.consts, *(x.val for x in literals if isinstance(x, jex.Literal))]
-    if is_traced(constants):
+    if is_traced(constants := _constants(traced)):
         return object()
     digest = hashlib.sha256(str(traced).encode())
     for x in constants:
@@ -71,6 +69,11 @@ def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
         yield equation
         for inner in jex.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def _constants(traced: jex.ClosedJaxpr) -> list[Any]:
+    used = [x for step in equations(traced.jaxpr) for x in step.invars] + traced.jaxpr.outvars
+    return [*traced.consts, *(x.val for x in used if isinstance(x, jex.Literal))]
 
 
 def own_code(tree: Any) -> tuple[Any, ...]:
@@ -117,5 +120,5 @@ def _is_stale(array: np.ndarray) -> bool:
     """Whether an array was changed in place since JAX rounded it, which JAX does only once."""
     if array.dtype.kind not in "iuf" or not weakref.getweakrefcount(array):
         return False
-    copies = jax.make_jaxpr(lambda x: x + array)(0).consts
+    copies = _constants(jax.make_jaxpr(lambda x: x + array)(0))
     return any(not np.array_equal(x, array.astype(x.dtype), equal_nan=True) for x in copies)

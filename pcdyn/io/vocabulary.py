@@ -26,7 +26,7 @@ from pcdyn.predictive.predictions import Gain
 from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import Surprise, Thinning
-from pcdyn.spiking.neurons import LIF, Izhikevich, SpikeSource
+from pcdyn.spiking.neurons import LIF, IntegrateAndFire, Izhikevich, SpikeSource
 from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram
@@ -42,6 +42,7 @@ OURS: dict[str, type] = {
     "pcdyn.Gain": Gain,
     "pcdyn.Gaussian": Gaussian,
     "pcdyn.Hierarchy": Hierarchy,
+    "pcdyn.IntegrateAndFire": IntegrateAndFire,
     "pcdyn.Izhikevich": Izhikevich,
     "pcdyn.LIF": LIF,
     "pcdyn.Massive": Massive,

@@ -194,8 +194,7 @@ class LIF(AbstractNeuron):
         v̇ = −v / tau + I
 
     Each input event makes v jump by its signed weight, less `refractory_drop` times a trace that
-    is 1 at the cell's last spike. With ``refractory_drop=None, v_floor=None`` this is the
-    textbook cell, resting at 0.
+    is 1 at the cell's last spike. `IntegrateAndFire` is the textbook cell.
 
     Args:
         shape: The number of neurons, or (height, width, features).
@@ -220,10 +219,7 @@ class LIF(AbstractNeuron):
 
     def check(self) -> None:
         super().check()
-        if is_traced(self.v_reset, self.v_threshold):
-            return
-        if (np.ravel(self.v_reset) >= np.ravel(self.v_threshold)).any():
-            raise InputError("LIF's v_reset must be below v_threshold, or it never stops firing.")
+        _check_reset(self, self.v_reset, self.v_threshold)
 
     def initial_flow(self) -> Flow:
         return {"v": self.v_start} | self._recovery(0.0)
@@ -248,6 +244,59 @@ class LIF(AbstractNeuron):
 
     def _recovery(self, value: ArrayLike) -> Flow:
         return {} if self.refractory_drop is None else {"recovery": value}
+
+
+class IntegrateAndFire(AbstractNeuron):
+    """The textbook leaky integrate-and-fire cell.
+
+        v̇ = (v_rest − v) / tau + I / capacitance
+
+    With a capacitance in pF, currents are in pA and conductances in nS.
+
+    Args:
+        shape: The number of neurons, or (height, width, features).
+        tau: The membrane time constant.
+        v_rest: The potential that it leaks to.
+        v_threshold: The potential at which it spikes.
+        v_reset: The potential after a spike. By default `v_rest`.
+        capacitance: The membrane's capacitance.
+        v_start: The first potential. By default `v_rest`.
+    """
+
+    tau: PerNeuron = parameter(20.0, above=0)
+    v_rest: PerNeuron = parameter(-60.0)
+    v_threshold: PerNeuron = parameter(-50.0)
+    v_reset: PerNeuron | None = parameter(None)
+    capacitance: PerNeuron = parameter(200.0, above=0)
+    v_start: PerNeuron | None = parameter(None)
+
+    def check(self) -> None:
+        super().check()
+        _check_reset(self, self._or_rest(self.v_reset), self.v_threshold)
+
+    def initial_flow(self) -> Flow:
+        return {"v": self._or_rest(self.v_start)}
+
+    def time_constants(self) -> dict[str, PerNeuron]:
+        return {"v": self.tau}
+
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        return {"v": (self.v_rest - flow["v"]) * (1 / self.tau) + current * (1 / self.capacitance)}
+
+    def above_threshold(self, flow: Flow) -> PerNeuron:
+        return flow["v"] - self.v_threshold
+
+    def reset(self, flow: Flow) -> Flow:
+        return {"v": self._or_rest(self.v_reset)}
+
+    def _or_rest(self, v: PerNeuron | None) -> PerNeuron:
+        return self.v_rest if v is None else v
+
+
+def _check_reset(neuron: AbstractNeuron, reset: PerNeuron, threshold: PerNeuron) -> None:
+    if not is_traced(reset, threshold) and (np.ravel(reset) >= np.ravel(threshold)).any():
+        name = type(neuron).__name__
+        raise InputError(f"{name}'s v_reset must be below v_threshold, or it never stops firing.")
 
 
 def _floored(v: PerNeuron, floor: PerNeuron | None) -> PerNeuron:

@@ -77,6 +77,14 @@ def test_a_changed_global_changes_the_result(use, compilations):
     assert not compilations
 
 
+def test_an_array_without_axes_may_change_in_place():
+    level = np.array(1.0)
+    drive = lambda t: level + 0 * t  # noqa: E731
+    for level[...] in 1.0, 2.0:
+        run = pc.simulate(pc.Circuit(c=pc.LIF(1)), drive, until=1.0, dt=1.0, record="c.current")
+        assert run["c.current"] == level
+
+
 def test_built_in_models_are_not_traced_again():
     assert not own_code((pc.dense_hierarchy([2, 2, 2], jnp.tanh), pc.Step(), optax.adam(0.1)))
     assert not own_code((pc.column(), pc.Poisson(1.0)))

@@ -15,7 +15,7 @@ from pcdyn.core.faults import Fault
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.part import Part
-from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train
+from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train, fitted
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, Flow
 
 Current = Callable[[Array], Array]
@@ -154,7 +154,7 @@ class Cells(Units):
         if not neuron.resets and not self.refractory_steps:
             fired &= neuron.above_threshold(start) < 0
         fired = at.table(self.fired) if self.is_replayed else fired
-        count = jnp.broadcast_to(fired, zeros.shape).astype(float)
+        count = fitted(fired, zeros.shape).astype(float)
         if self.surrogate is not None:
             count = _with_surrogate(count, (excess + zeros) / self.surrogate)
         count = self._thinned(at, count)
@@ -203,10 +203,10 @@ class Cells(Units):
         if not neuron.resets:
             return solver_step(self.solver, field, start, self.dt)
         excess = neuron.above_threshold
-        distance = -jnp.broadcast_to(excess(start), start["v"].shape)
+        distance = -fitted(excess(start), start["v"].shape)
 
         def guarded(both: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
-            leapt = ~(abs(excess(both[0]) + distance) < distance)
+            leapt = ~(abs(fitted(excess(both[0]), distance.shape) + distance) < distance)
             safe = jax.tree.map(partial(jnp.where, leapt), start, both[0])
             return field(safe), jnp.where(leapt, jnp.nan, 0.0)  # No weighted sum cancels NaN.
 
@@ -261,8 +261,7 @@ class Cells(Units):
                 f"{type(self.neuron).__name__}.{method.__name__} must return the variables "
                 f"{list(self.names)}, but gave {list(found)}."
             )
-        shape = jnp.broadcast_shapes(flow["v"].shape, *map(jnp.shape, found.values()))
-        return {name: jnp.broadcast_to(jnp.asarray(x, float), shape) for name, x in found.items()}
+        return {name: fitted(jnp.asarray(x, float), flow["v"].shape) for name, x in found.items()}
 
 
 def _exact_factor(field: Callable[[Arrays], Arrays], flow: Arrays, name: str, dt: float) -> Array:

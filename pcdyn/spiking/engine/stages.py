@@ -9,13 +9,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from pcdyn.spiking.engine.translate import UntranslatableError
 from pcdyn.spiking.wiring import Wiring
 
 T = TypeVar("T")
 Arrays = dict[str, Array]
 Role = Literal["source", "target", "synapse", "weight", "feature", "shared"]
+
+
+def fitted(value: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """A value for each place. One place has no axis, but users' code may give it one."""
+    if not shape and jnp.size(value) > 1:
+        raise UntranslatableError("an array that is not a parameter")
+    return jnp.broadcast_to(value, shape) if shape else jnp.reshape(value, ())
 
 
 class Train(NamedTuple):

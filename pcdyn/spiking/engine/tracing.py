@@ -14,8 +14,8 @@ from jaxtyping import Array
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 from pcdyn.spiking.engine import frames
-from pcdyn.spiking.engine.stages import AbstractPlace, Loop, Role, Stage
-from pcdyn.spiking.engine.translate import Lines, Term, UntranslatableError, known, type_name
+from pcdyn.spiking.engine.stages import AbstractPlace, Loop, Role, Stage, fitted
+from pcdyn.spiking.engine.translate import Lines, Term, known, type_name
 
 T = TypeVar("T")
 TANGENT = "'"
@@ -150,12 +150,10 @@ class Traced:
             writes = place.written()
             self.reads, self.writes = list(values), [(operand, adds) for operand, adds, _ in writes]
             self.shapes = [jax.ShapeDtypeStruct((), x.dtype) for x in values.values()]
-            return [value for *_, value in writes]
+            return [fitted(value, ()) for *_, value in writes]
 
         jax.eval_shape(lambda: run({}))  # This finds what it reads.
         traced = jax.make_jaxpr(lambda *x: run(dict(zip(self.reads, x, strict=True))))(*self.shapes)
-        if any(x.shape for x in traced.out_avals):  # pyright: ignore[reportAttributeAccessIssue]
-            raise UntranslatableError("an array that is not a parameter")
         # The parameters that it closes over become arguments, so new values need no new code.
         self.jaxpr, self.consts = traced.jaxpr, [None if is_traced(x) else x for x in traced.consts]
         closed_over: list[Any] = [x for x in traced.consts if is_traced(x)]
