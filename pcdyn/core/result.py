@@ -8,13 +8,16 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pcdyn.core import exports
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.model import State
 from pcdyn.core.slices import population_of, units_of
 
 if TYPE_CHECKING:
+    import neo
     import pandas as pd
+    import xarray as xr
 
 MAX_RECORDING_BYTES = 4 * 2**30
 
@@ -96,6 +99,30 @@ class Result(eqx.Module):
             for unit in np.ndindex(values.shape[1:]):
                 columns[f"{path}{list(unit) or ''}"] = values[:, *unit]
         return pd.DataFrame(columns, index=pd.Index(np.asarray(self.ts), name="time"))
+
+    def to_xarray(self, /, **sweep: Any) -> "xr.Dataset":
+        """A dataset with a variable for each recording. It needs the `xarray` extra.
+
+        The recordings of a part share an axis such as "cells_unit" if they have one shape. A list
+        of spikes becomes "cells.spike_times" and "cells.spike_neurons", which are padded with NaN
+        and -1 in a batch.
+
+        Args:
+            **sweep: For a batch from `vmap`, the name and values of each axis, the outermost
+                first, as in ``runs.to_xarray(gain=gains)``. By default the axis is "batch".
+        """
+        return exports.to_xarray(self, sweep)
+
+    def to_neo(self, population: str | None = None) -> "list[neo.SpikeTrain]":
+        """A spike train for each neuron, as Elephant takes them. It needs the `neo` extra.
+
+        The run must have recorded "spike_times", or "spikes" at every step. Each train is
+        annotated with its `population` and `neuron`.
+
+        Args:
+            population: A name or a slice. By default, all whose spikes were recorded.
+        """
+        return exports.to_neo(self, population)
 
     def __repr__(self) -> str:
         lines = [f"Result with {self.ts.shape[-1]} samples"]

@@ -4,6 +4,7 @@ from .graphs import graph as graph
 from .responses import response as response
 from .seeds import per_seed as per_seed
 from .spikes import kernels as kernels
+from .spikes import psth as psth
 from .spikes import raster as raster
 from .spikes import tuning as tuning
 from .spikes import weights as weights

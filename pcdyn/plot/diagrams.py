@@ -7,11 +7,15 @@ import jax
 import numpy as np
 
 from pcdyn.core.errors import InputError
-from pcdyn.plot.style import BLUE, GREY
+from pcdyn.plot.style import BLUE, GREEN, GREY
 from pcdyn.predictive import wiring
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
 from pcdyn.predictive.priors import Cauchy, Gaussian
+from pcdyn.spiking.circuit import Circuit
+from pcdyn.spiking.modulators import AbstractModulator, Thinning
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
+from pcdyn.spiking.projection import Synapses
 
 
 class Node(NamedTuple):
@@ -22,11 +26,12 @@ class Node(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """An arrow, which points downwards unless it closes a cycle."""
+    """An arrow, which points downwards unless it closes a cycle. Its label may have lines."""
 
     source: str
     target: str
     label: str
+    inhibits: bool = False
 
 
 class Diagram(NamedTuple):
@@ -39,8 +44,10 @@ class Diagram(NamedTuple):
 
 def diagram_of(model: Any) -> Diagram:
     """What `graph` shows of a model."""
+    if isinstance(model, Circuit):
+        return _circuit(model)
     if not isinstance(model, Hierarchy):
-        raise InputError(f"graph draws a Hierarchy, not a {type(model).__name__}.")
+        raise InputError(f"graph draws a Hierarchy or a Circuit, not a {type(model).__name__}.")
     shapes, edges = wiring.input_shapes(model.parts), []
     nodes = {name: Node([_counted(shape, "value")], None) for name, shape in shapes.items()}
     for name, below in model.below.items():
@@ -75,8 +82,43 @@ def _layer(layer: AbstractLayer, adapting: list[str]) -> Node:
     return Node(lines, colour)
 
 
+def _circuit(circuit: Circuit) -> Diagram:
+    nodes, edges = {}, []
+    for name, part in circuit.parts.items():
+        kind = type(part).__name__
+        if isinstance(part, AbstractNeuron):
+            nodes[name] = Node([_counted(part.shape, f"{kind} cell")], BLUE)
+        elif isinstance(part, AbstractPopulation):
+            nodes[name] = Node([_counted(part.shape, "spike source")], None)
+        elif isinstance(part, AbstractModulator):
+            nodes[name] = Node([kind + ", per cell" * part.per_cell], GREEN)
+            edges.append(Edge(part.population, name, "rate"))
+        elif isinstance(part, Synapses):
+            label = "\n".join([name, *_projection(part)])
+            edges.append(Edge(part.source, part.target, label, part.sign == -1))
+    for part in circuit.parts.values():
+        if isinstance(part, Thinning):
+            nodes[part.population].lines.append(f"keeps {_span(part.keep)} of its spikes")
+    return Diagram(
+        nodes, edges, "Arrows carry spikes" + ". Dots inhibit" * any(x[3] for x in edges)
+    )
+
+
+def _projection(part: Synapses) -> list[str]:
+    kind = type(part.filter).__name__.lower() if part.filter else "jump"
+    facts = [
+        _counted((part.wiring.synapses.size,), "signed " * (part.sign is None) + kind),
+        part.reversal is not None and f"reversal {_span(part.reversal)} mV",
+        part.delay and f"delay {_span(part.delays)} ms",
+        part.short_term and type(part.short_term).__name__,
+        part.rule and type(part.rule).__name__ + " (frozen)" * part.frozen,
+        part.modulator and f"modulated by {part.modulator}",
+    ]
+    return list(filter(None, facts))
+
+
 def _counted(shape: tuple[int, ...], noun: str) -> str:
-    return f"{' × '.join(map(str, shape or (1,)))} {noun}" + "s" * (math.prod(shape) != 1)
+    return f"{' × '.join(f'{n:,}' for n in shape or (1,))} {noun}" + "s" * (math.prod(shape) != 1)
 
 
 def _span(values: Any) -> str:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.colors import to_rgba
 from matplotlib.font_manager import FontProperties
-from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
+from matplotlib.patches import Circle, FancyBboxPatch, PathPatch, Polygon
 from matplotlib.path import Path
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
@@ -17,6 +17,7 @@ from pcdyn.plot.diagrams import diagram_of
 from pcdyn.plot.layout import GAP, Point, arrange
 from pcdyn.plot.style import GREY, INK, axes_or_new
 from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.spiking.circuit import Circuit
 
 _MOST_NODES, _MOST_EDGES = 200, 400
 _NAME: Any = {"size": 10, "weight": "bold"}
@@ -24,21 +25,24 @@ _DETAIL: Any = {"size": 8}
 _LINE, _PAD, _HEAD = 11.0, 5.0, 6.0  # In points, as all lengths here are.
 
 
-def graph(model: Hierarchy, ax: Axes | None = None) -> Axes:
-    """A model's layers above its inputs, with an arrow from each to what it predicts.
+def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
+    """A hierarchy's layers and what each predicts, or a circuit's populations and projections.
 
     Layers with mass are blue. Each box gives its size, prior, error neurons, temperature and what
     adapts, and each arrow its delay. A long chain is folded into columns.
 
+    Neurons are blue and modulators green. Each projection gives its synapses, delays and
+    plasticity, and ends in a dot if its sign is -1.
+
     Args:
-        model: A hierarchy of up to 200 layers and inputs, and 400 arrows.
+        model: A hierarchy or a circuit of up to 200 boxes and 400 arrows.
         ax: Where to draw. The text shrinks or grows to fit. By default, a figure of the right size.
     """
     nodes, edges, key = diagram_of(model)
     if len(nodes) > _MOST_NODES or len(edges) > _MOST_EDGES:
         raise InputError(
             f"A graph can show {_MOST_NODES} boxes and {_MOST_EDGES} arrows, but this model has "
-            f"{len(nodes)} and {len(edges)}. Draw a Hierarchy of some of its layers, or print it."
+            f"{len(nodes)} and {len(edges)}. Draw a model of some of its parts, or print it."
         )
     sizes = {
         name: (
@@ -47,7 +51,9 @@ def graph(model: Hierarchy, ax: Axes | None = None) -> Axes:
         )
         for name, node in nodes.items()
     }
-    labelled = [(a, b, (_width(text, _DETAIL), _LINE * bool(text))) for a, b, text in edges]
+    labelled = [
+        (a, b, (_width(text, _DETAIL), _LINE * len(text.splitlines()))) for a, b, text, _ in edges
+    ]
     boxes, routes = arrange(sizes, labelled)
 
     is_new, ax = ax is None, axes_or_new(ax)
@@ -61,11 +67,14 @@ def graph(model: Hierarchy, ax: Axes | None = None) -> Axes:
             y = box.y + _LINE * (len(lines) / 2 - index)
             ax.add_artist(_Label(box.x, y, line, **(_DETAIL if index else _NAME)))
     for edge, (corners, place) in zip(edges, routes, strict=True):
-        _arrow(ax, corners)
+        _arrow(ax, corners, edge.inhibits)
         if edge.label:
             backing = {"facecolor": "white", "edgecolor": "none", "boxstyle": "square,pad=0.1"}
-            ax.add_artist(_Label(place.x, place.y, edge.label, bbox=backing, **_DETAIL))
-            ax.update_datalim([(place.x + side * place.width, place.y) for side in (-0.5, 0.5)])
+            ax.add_artist(
+                _Label(place.x, place.y, edge.label, bbox=backing, va="center", **_DETAIL)
+            )
+            extent = np.outer((-0.5, 0.5), (place.width, place.height))
+            ax.update_datalim(np.add((place.x, place.y), extent))
 
     middle, bottom = sum(ax.dataLim.intervalx) / 2, ax.dataLim.y0 - GAP
     ax.add_artist(_Label(middle, bottom, key, color=GREY, **_DETAIL))
@@ -93,10 +102,11 @@ class _Label(Text):
 
 
 def _width(text: str, font: dict[str, Any]) -> float:
-    return text_to_path.get_text_width_height_descent(text, FontProperties(**font), False)[0]
+    measure = text_to_path.get_text_width_height_descent
+    return max(measure(line, FontProperties(**font), False)[0] for line in text.split("\n"))
 
 
-def _arrow(ax: Axes, corners: list[Point]) -> None:
+def _arrow(ax: Axes, corners: list[Point], inhibits: bool) -> None:
     """A line with rounded corners. It ends upright, as `arrange` has it."""
     points = np.array(corners)
     points = points[np.append(True, np.diff(points, axis=0).any(axis=1))]
@@ -108,4 +118,5 @@ def _arrow(ax: Axes, corners: list[Point]) -> None:
     ax.add_patch(PathPatch(path, fill=False, edgecolor=INK, linewidth=0.8))
     back = -_HEAD * np.sign(steps[-1, 1])
     head = points[-1] + np.array([(0, 0), (-_HEAD / 2.5, back), (_HEAD / 2.5, back)])
-    ax.add_patch(Polygon(head, facecolor=INK, linewidth=0))
+    dot = Circle(tuple(points[-1] + (0, back / 2)), _HEAD / 2)
+    ax.add_patch(dot if inhibits else Polygon(head)).set(facecolor=INK, linewidth=0)

@@ -6,7 +6,7 @@ no box, and the odd rows hold the labels. All lengths are in points.
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -40,6 +40,9 @@ def arrange(
     ranks = _ranks(list(nodes), [(source, target) for source, target, _ in edges])
     boxes = {name: Box(*size, 2 * ranks[name]) for name, size in nodes.items()}
     chains = [_chain(boxes[source], boxes[target], label) for source, target, label in edges]
+    for box in boxes.values():  # Room for the edges that meet its top, or its bottom.
+        ends = max(Counter(x.row for x in box.links).values(), default=0)
+        box.width = max(box.width, 2 * GAP * ends)
     rows: list[list[Box]] = [[] for _ in range(2 * max(ranks.values()) + 2)]
     for box in itertools.chain(boxes.values(), *(chain[1:-1] for chain in chains)):
         rows[box.row].append(box)
@@ -131,7 +134,7 @@ def _corners(chain: list[Box], reach: dict[Box, float], gutters: list[float]) ->
     """An edge's path, which is upright within each row."""
     if chain[0] is chain[-1]:
         node, turn = chain[:2]
-        x, top, level = _port(node, turn), node.y + node.height / 2, node.y + reach[node]
+        x, top, level = _port(node, turn), node.y + node.height / 2, node.y + reach[node] + GAP / 3
         half = [(x, top, GAP / 2), (x, level, GAP / 2), (turn.x, turn.y - turn.height / 2, GAP)]
         return [(x - side, y) for x, y, side in half] + [(x + side, y) for x, y, side in half[::-1]]
     corners: list[Point] = []

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.errors import InputError
 from pcdyn.core.result import Result
+from pcdyn.core.trains import Trains, members, populations, trains_of
 from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new, sample_edges
 
 _MOST_LINES = 200
@@ -27,33 +28,79 @@ def raster(
     """A mark for each spike.
 
     Args:
-        spikes: A run that recorded spikes, or counts as [time, *neurons]. Neurons are numbered in
-            row-major order.
+        spikes: A run that recorded "spike_times" or "spikes", or counts as [time, *neurons].
+            Neurons are numbered in row-major order.
         dt: For counts, their times in ms (`run.ts`), or the time between samples from time 0.
         ax: Where to draw.
-        population: For a run that recorded several, the one to draw.
+        population: The population or slice to draw, if the run recorded several.
         **marks: Passed to `Axes.scatter`.
     """
-    if isinstance(spikes, Result):
-        if dt is not None:
-            raise InputError("A run knows its times. Leave out dt.")
-        recorded = [
-            path.removesuffix(".spikes") for path in spikes.recordings if path.endswith(".spikes")
-        ]
-        if population is None and len(recorded) != 1:
-            raise InputError(f"The run has the spikes of {recorded}. Name one as population=....")
-        spikes, dt = spikes[f"{population or recorded[0]}.spikes"], spikes.ts
-    spikes = _by_unit(spikes, "spikes")
-    edges = sample_edges(dt, len(spikes))
-    ax = axes_or_new(ax)
-    samples, neurons = np.nonzero(spikes)
-    size = np.clip(100 / spikes.shape[1], 2, 12) ** 2
+    trains, ax = _trains(spikes, dt, population), axes_or_new(ax)
+    size = np.clip(100 / trains.size, 2, 12) ** 2
     style: Any = {"s": size, "marker": "|", "linewidths": 0.9, "color": INK} | marks
-    ax.scatter(edges[samples + 1], neurons, **style)
-    ax.set(xlim=edges[[0, -1]], ylim=(-0.5, spikes.shape[1] - 0.5))
+    ax.scatter(trains.times, trains.neurons, **style)
+    ax.set(xlim=trains.edges[[0, -1]], ylim=(-0.5, trains.size - 0.5))
     ax.set(xlabel="Time (ms)", ylabel="Neuron")
     ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     return ax
+
+
+def psth(
+    spikes: Result | ArrayLike,
+    dt: ArrayLike | None = None,
+    ax: Axes | None = None,
+    *,
+    population: str | None = None,
+    width: float | None = None,
+    **line: Any,
+) -> Axes:
+    """The peristimulus time histogram: the rate in Hz, as a mean over neurons and trials.
+
+    Args:
+        spikes: A run that recorded spikes, a batch of such trials from `vmap`, or counts as
+            [time, *neurons].
+        dt: For counts, their times in ms (`run.ts`), or the time between samples from time 0.
+        ax: Where to draw.
+        population: The population or slice to draw, if the run recorded several.
+        width: The width of a bin in ms, rounded to whole samples. By default about 100 bins.
+        **line: Passed to `Axes.stairs`.
+    """
+    runs = members(spikes) if isinstance(spikes, Result) else [spikes]
+    trials = [_trains(run, dt, population) for run in runs]
+    if any(not np.array_equal(x.edges, trials[0].edges) for x in trials):
+        raise InputError("The trials cover different times. Draw them one by one.")
+    edges = _bins(trials[0], width)
+    # A spike's time is the end of its step, so a bin includes its right edge.
+    counts = sum(np.histogram(-x.times, -edges[::-1], weights=x.counts)[0][::-1] for x in trials)
+    rates, ax = 1000 * counts / (np.diff(edges) * trials[0].size * len(trials)), axes_or_new(ax)
+    ax.stairs(rates, edges, **{"baseline": None} | line)
+    ax.set(xlim=edges[[0, -1]], xlabel="Time (ms)", ylabel="Rate (Hz)")
+    return ax
+
+
+def _trains(spikes: Result | ArrayLike, dt: ArrayLike | None, population: str | None) -> Trains:
+    if not isinstance(spikes, Result):
+        counts = _by_unit(spikes, "spikes")
+        return Trains.counted(counts, sample_edges(dt, len(counts)))
+    if dt is not None:
+        raise InputError("A run knows its times. Leave out dt, and name ax=... and population=....")
+    if len(recorded := populations(spikes)) > 1 and population is None:
+        raise InputError(f"The run has the spikes of {recorded}. Name one as population=....")
+    return trains_of(spikes, population or recorded[0])
+
+
+def _bins(trains: Trains, width: float | None) -> np.ndarray:
+    """The edges of bins, which are edges of samples or steps too."""
+    start, stop = trains.edges[[0, -1]]
+    wanted = as_doubles((stop - start) / 100 if width is None else width, "width", "ms")
+    if wanted.ndim or not 0 < wanted < np.inf:
+        raise InputError(f"A histogram needs a time above 0 for its bins, not {wanted}.")
+    if (step := trains.step) is not None:
+        first, last, stride = round(start / step), round(stop / step), float(wanted / step)
+        return np.append(np.arange(first, last, max(round(min(stride, last)), 1)) * step, stop)
+    edges = np.unique(trains.edges)
+    stride = max(round(min(float(wanted / np.median(np.diff(edges))), len(edges))), 1)
+    return np.append(edges[:-1:stride], stop)
 
 
 def weights(

@@ -6,7 +6,7 @@ import itertools
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
+from matplotlib.patches import Circle, FancyBboxPatch, PathPatch, Polygon
 
 import pcdyn as pc
 
@@ -104,3 +104,31 @@ def test_what_cannot_be_drawn_is_refused():
         pc.plot.graph(pc.Massless())
     with pytest.raises(pc.InputError, match="200 boxes"):
         pc.plot.graph(pc.Hierarchy(**dict.fromkeys(map("u{}".format, range(200)), pc.Massless())))
+
+
+def test_a_circuit_shows_each_projection_and_which_inhibit():
+    learning = {"rule": pc.STDP(0.1, 0.1, 1.0), "modulator": "gate", "delay": [1.0, 2.5] * 3}
+    circuit = pc.Circuit(
+        input=pc.SpikeSource(2),
+        cells=pc.LIF(3),
+        gate=pc.Surprise("cells"),
+        feed=pc.Projection("input", "cells", weight=1.0, **learning),
+        shunt=pc.Projection("cells", "cells", weight=1.0, synapse="conductance", reversal=-80.0),
+        local=pc.Projection("cells[:1]", "cells", weight=1.0, sign=-1),
+    )
+    ax = pc.plot.graph(circuit)
+    found = read(ax)
+    assert {name: lines for name, (_, lines) in found.items()} == {
+        "input": ["2 spike sources"],
+        "cells": ["3 LIF cells"],
+        "gate": ["Surprise"],
+    }
+    labels = {x.get_text(): x.get_window_extent() for x in ax.texts if "\n" in x.get_text()}
+    assert set(labels) == {
+        "feed\n6 jumps\ndelay 1 to 2.5 ms\nSTDP\nmodulated by gate",
+        "shunt\n6 conductances\nreversal -80 mV",
+        "local\n2 jumps",
+    }
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(labels.values(), 2))
+    (dot,) = (x.get_window_extent() for x in ax.patches if type(x) is Circle)
+    assert dot.padded(1).overlaps(found["cells"][0])
