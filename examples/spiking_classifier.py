@@ -1,0 +1,68 @@
+"""Train a spiking network on scikit-learn's digits, in batches, with a surrogate gradient.
+
+Each pixel spikes once, the earlier the darker it is. Hidden cells pass spikes on to ten that never
+fire, and the one with the highest mean potential names the digit. Weights take either sign.
+"""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+import pcdyn as pc
+
+STEPS, HIDDEN, BATCH = 20, 64, 64
+
+
+def main(quick=False):
+    images, labels = load_digits(return_X_y=True)
+    rasters = (np.arange(STEPS)[:, None] == 16 - images[:, None]) & (images[:, None] > 0)
+    x, x_test, y, y_test = train_test_split(rasters.astype(float), labels, random_state=0)
+
+    rng, plain = np.random.default_rng(0), {"v_floor": None, "refractory_drop": None}
+    circuit = pc.Circuit(
+        pixels=pc.SpikeSource(64),
+        hidden=pc.LIF(HIDDEN, tau=10.0, v_threshold=1.0, v_reset=0.0, **plain),
+        digits=pc.LIF(10, tau=10.0, v_threshold=1e6, **plain),
+        see=pc.Projection("pixels", "hidden", weight=lambda n: rng.normal(0, 0.3, n), sign=None),
+        read=pc.Projection("hidden", "digits", weight=lambda n: rng.normal(0, 0.1, n), sign=None),
+    )
+
+    def respond(weights, raster):
+        options = {"record": ["digits.v", "hidden.spikes"], "surrogate": 0.5, "engine": "masked"}
+        return pc.simulate(pc.replace(circuit, weights), raster, until=STEPS, dt=1.0, **options)
+
+    def loss(weights, rasters, labels):
+        scores = jax.vmap(respond, (None, 0))(weights, rasters)["digits.v"].mean(1)
+        return optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
+
+    @jax.jit
+    def update(weights, moments, *batch):
+        value, gradient = jax.value_and_grad(loss)(weights, *batch)
+        changes, moments = optimizer.update(gradient, moments)
+        return optax.apply_updates(weights, changes), moments, value
+
+    weights = {path: pc.parameters(circuit)[path] for path in ("see.weight", "read.weight")}
+    optimizer, losses = optax.adam(0.01), []
+    moments = optimizer.init(weights)
+    for batch in rng.integers(len(x), size=(100 if quick else 600, BATCH)):
+        weights, moments, value = update(weights, moments, x[batch], y[batch])
+        losses.append(value)
+    runs = jax.vmap(respond, (None, 0))(weights, x_test)
+    accuracy = np.mean(runs["digits.v"].mean(1).argmax(1) == y_test)
+    print(f"Test accuracy: {accuracy:.1%}")
+
+    with pc.plot.styled():
+        figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.4))
+        left.semilogy(losses)
+        left.set(title=f"{accuracy:.1%} of test digits", xlabel="Batch", ylabel="Cross-entropy")
+        pc.plot.raster(runs["hidden.spikes"][0], 1.0, right)
+        right.set_title(f"The hidden cells see a {y_test[0]}")
+        figure.savefig("spiking_classifier.png", dpi=150)
+    return accuracy, weights
+
+
+if __name__ == "__main__":
+    main()
