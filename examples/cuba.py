@@ -10,19 +10,18 @@ import numpy as np
 
 import pcdyn as pc
 
-TAU, REST = 20.0, -49.0
-
 
 def main(quick=False):
     start = np.random.default_rng(0).uniform(-60, -50, 4000)
-    plain = {"v_floor": None, "refractory_drop": None, "refractory": 5.0}
-    sparse = {"connectivity": pc.Random(0.02), "synapse": "current"}
+    sparse = {"connectivity": pc.Random(0.02)}
     circuit = pc.Circuit(
-        cells=pc.LIF(4000, TAU, v_threshold=-50.0, v_reset=-60.0, v_start=start, **plain),
-        excite=pc.Projection("cells[:3200]", "cells", weight=1.62 / TAU, tau=5.0, **sparse),
-        inhibit=pc.Projection("cells[3200:]", "cells", weight=9 / TAU, sign=-1, tau=10.0, **sparse),
+        cells=pc.IntegrateAndFire(
+            4000, v_rest=-49, v_reset=-60, capacitance=20, v_start=start, refractory=5.0
+        ),
+        excite=pc.Projection("cells[:3200]", "cells", weight=1.62, tau=5, **sparse),
+        inhibit=pc.Projection("cells[3200:]", "cells", weight=9, sign=-1, tau=10, **sparse),
     )
-    run = pc.simulate(circuit, REST / TAU, until=1000.0, dt=0.1, record="cells.spike_times")
+    run = pc.simulate(circuit, until=1000.0, dt=0.1, record="cells.spike_times")
     print(f"Mean rate: {len(run.spike_times('cells')[0]) / 4000:.2f} Hz")
 
     with pc.plot.styled():

@@ -10,15 +10,15 @@ import numpy as np
 
 import pcdyn as pc
 
-TAU, REST = 10.0, -74.0
-W_MAX = 0.01 / TAU
+W_MAX = 0.01
 
 
 def main(quick=False):
-    plain = {"v_floor": None, "refractory_drop": None}
     circuit = pc.Circuit(
         input=pc.SpikeSource(1000),
-        cell=pc.LIF(1, TAU, v_threshold=-54.0, v_reset=-60.0, v_start=-60.0, **plain),
+        cell=pc.IntegrateAndFire(
+            1, tau=10, v_rest=-74, v_threshold=-54, v_reset=-60, capacitance=10
+        ),
         synapses=pc.Projection(
             "input",
             "cell",
@@ -29,8 +29,7 @@ def main(quick=False):
             rule=pc.STDP(a_plus=0.01 * W_MAX, a_minus=0.0105 * W_MAX, w_max=W_MAX),
         ),
     )
-    inputs = {"input": pc.Poisson(15.0, size=1000), "cell": REST / TAU}
-    dt = 0.5 if quick else 0.1
+    inputs, dt = pc.Poisson(15.0, size=1000), 0.5 if quick else 0.1
     run = pc.simulate(circuit, inputs, until=1e5, dt=dt, record="synapses.weight", every=500.0)
     weights = run["synapses.weight"] / W_MAX
 

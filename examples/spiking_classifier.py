@@ -21,13 +21,13 @@ def main(quick=False):
     rasters = (np.arange(STEPS)[:, None] == 16 - images[:, None]) & (images[:, None] > 0)
     x, x_test, y, y_test = train_test_split(rasters.astype(float), labels, random_state=0)
 
-    rng, plain = np.random.default_rng(0), {"v_floor": None, "refractory_drop": None}
+    rng, signed = np.random.default_rng(0), {"synapse": "jump", "sign": None}
     circuit = pc.Circuit(
         pixels=pc.SpikeSource(64),
-        hidden=pc.LIF(HIDDEN, tau=10.0, v_threshold=1.0, v_reset=0.0, **plain),
-        digits=pc.LIF(10, tau=10.0, v_threshold=1e6, **plain),
-        see=pc.Projection("pixels", "hidden", weight=lambda n: rng.normal(0, 0.3, n), sign=None),
-        read=pc.Projection("hidden", "digits", weight=lambda n: rng.normal(0, 0.1, n), sign=None),
+        hidden=pc.IntegrateAndFire(HIDDEN, tau=10, v_rest=0, v_threshold=1),
+        digits=pc.IntegrateAndFire(10, tau=10, v_rest=0, v_threshold=1e6),
+        see=pc.Projection("pixels", "hidden", weight=lambda n: rng.normal(0, 0.3, n), **signed),
+        read=pc.Projection("hidden", "digits", weight=lambda n: rng.normal(0, 0.1, n), **signed),
     )
 
     def respond(weights, raster):

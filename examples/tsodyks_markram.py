@@ -16,10 +16,10 @@ KINDS = {
 
 def main(quick=False):
     synapses = {
-        name: pc.Projection("input", "cell", weight=1.0, synapse="current", tau=3.0, short_term=x)
+        name: pc.Projection("input", "cell", weight=1.0, tau=3.0, short_term=x)
         for name, x in KINDS.items()
     }
-    circuit = pc.Circuit(input=pc.SpikeSource(1), cell=pc.LIF(1), **synapses)
+    circuit = pc.Circuit(input=pc.SpikeSource(1), cell=pc.IntegrateAndFire(1), **synapses)
     train = pc.Events(np.arange(25.0, 2000.0, 50.0))
     run = pc.simulate(circuit, train, until=2000.0, dt=0.1, record="*.current")
 

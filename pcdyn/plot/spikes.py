@@ -73,7 +73,9 @@ def psth(
     # A spike's time is the end of its step, so a bin includes its right edge.
     counts = sum(np.histogram(-x.times, -edges[::-1], weights=x.counts)[0][::-1] for x in trials)
     rates, ax = 1000 * counts / (np.diff(edges) * trials[0].size * len(trials)), axes_or_new(ax)
-    ax.stairs(rates, edges, **{"baseline": None} | line)
+    style: Any = {"baseline": None} | line
+    ax.update_datalim([(edges[0], 0)])
+    ax.stairs(rates, edges, **style)
     ax.set(xlim=edges[[0, -1]], xlabel="Time (ms)", ylabel="Rate (Hz)")
     return ax
 
