@@ -195,6 +195,10 @@ class Poisson(AbstractEventInput):
         """The rate as an input."""
         return self.varying or Constant(jnp.ravel(self.rate_hz))  # pyright: ignore[reportArgumentType]
 
+    @property
+    def is_random(self) -> bool:
+        return True
+
     def probe(self) -> Any:
         return self.varying and self.varying.probe()
 

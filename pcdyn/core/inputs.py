@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from pcdyn.core.counts import stream
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, times
@@ -257,7 +258,17 @@ class Combined(AbstractInput):
         return [part.probe() for part in self.parts.values()]
 
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
-        return self._each(lambda part: part.aimed(name, shape))
+        """Terms with equal seeds would repeat their draws, so each later one gets another."""
+        seeds = []
+
+        def aim(term: Any) -> AbstractInput:
+            if not (term := term.aimed(name, shape)).is_random or not hasattr(term, "seed"):
+                return term
+            is_taken = jnp.array([term.seed == seed for seed in seeds], bool).any()
+            seeds.append(jnp.where(is_taken, stream(term.seed, f"{len(seeds)}"), term.seed))
+            return eqx.tree_at(lambda x: x.seed, term, seeds[-1]) if len(seeds) > 1 else term
+
+        return jax.tree.map(aim, self, is_leaf=is_term)
 
     def over(self, start: Any, duration: float | None) -> AbstractInput:
         return self._each(lambda part: part.over(start, duration))
@@ -295,6 +306,11 @@ class Combined(AbstractInput):
         except (TypeError, ValueError):
             shapes = list(map(jnp.shape, values))
             raise InputError(f"The inputs in a {self.operation} have shapes {shapes}.") from None
+
+
+def is_term(node: Any) -> bool:
+    """Whether a node of a pytree is an input that is not made of others."""
+    return isinstance(node, AbstractInput) and not isinstance(node, Combined)
 
 
 def as_input(value: Any) -> AbstractInput:

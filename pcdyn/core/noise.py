@@ -83,7 +83,12 @@ class Noise(AbstractInput):
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
         if self.size is not None and self.covered is not None:
             return self
-        is_flat = np.broadcast_shapes(self.mean.shape, self.std.shape) == (np.prod(shape),)
+        own = np.broadcast_shapes(self.mean.shape, self.std.shape)
+        is_flat = own == (np.prod(shape),)
+        if not is_flat and any(
+            a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
+        ):
+            raise InputError(f"Noise has shape {own}, but goes to units of shape {shape}.")
         size = self.size if self.size is not None else self.shape if is_flat else shape
         return dataclasses.replace(self, seed=stream(self.seed, name), size=size)
 

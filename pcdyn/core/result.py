@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MAX_RECORDING_BYTES = 4 * 2**30
+TIMES = ".spike_times"
+"""Ends the path of a list of spikes."""
 
 
 class SpikeList(eqx.Module):

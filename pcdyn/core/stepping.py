@@ -19,7 +19,7 @@ from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats
 from pcdyn.core.progress import QUIET, Progress, bar
-from pcdyn.core.result import Result, SpikeList
+from pcdyn.core.result import TIMES, Result, SpikeList
 
 MAX_STEPS = 2_000_000_000
 # By the stamp of users' code, why it needs the masked engine.
@@ -141,7 +141,8 @@ def integrate(
     if samples is not None:
         stride = int(np.gcd.reduce(samples)) or steps
     else:
-        stride = (1 if record else steps) if every is None else _interval(every, dt, "every")
+        is_sampled = not all(path.endswith(TIMES) for path in record or ())
+        stride = (1 if is_sampled else steps) if every is None else _interval(every, dt, "every")
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
     code = stamp(probe, model, inputs)
     if code not in _OBSTACLES:

@@ -131,7 +131,8 @@ class Circuit(AbstractSteppedModel):
             population = _find(
                 self.parts, name, AbstractPopulation | AbstractModulator, "population"
             )
-            is_raster = isinstance(population, SpikeSource) and np.ndim(given) > 1
+            is_raster = isinstance(population, SpikeSource) and not callable(given)
+            is_raster = is_raster and np.ndim(as_floats(given, f'The input to "{name}"')) > 1
             given = checked[name] = Raster(given) if is_raster else as_input(given)
             if isinstance(population, AbstractModulator):
                 if not population.takes_input or given.event_channels:
@@ -147,9 +148,14 @@ class Circuit(AbstractSteppedModel):
                     "as Step or Pulses(Events(...))."
                 )
             if given.event_channels not in (None, population.size):
+                remedy = (
+                    "Give counts as [step, unit]"
+                    if is_raster
+                    else f"Give it size={population.size}"
+                )
                 raise InputError(
                     f'The input to "{name}" has {given.event_channels} channels, but the '
-                    f"population has {population.size} units. Give it size={population.size}."
+                    f"population has {population.size} units. {remedy}."
                 )
         return checked
 

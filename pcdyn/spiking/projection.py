@@ -14,7 +14,7 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, diagnose, is_traced
 from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 from pcdyn.core.slices import population_of, units_of
-from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Mask, Span, offset
+from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Edges, Mask, Span, offset
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
 from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.synapses import AbstractShortTerm, AbstractSynapse, Conductance, Current
@@ -123,11 +123,15 @@ class Projection:
         weight = as_floats(weight, "weight")
         if recipe == AllToAll() and names[0] == names[1] and np.ndim(weight) == 2:
             weight = _without_diagonal(weight, offset(*shapes))
+        if self.sign is not None and not is_traced(weight) and np.any(np.asarray(weight) < 0):
+            raise InputError("weight must be at least 0. Inhibit with sign=-1, or give sign=None.")
         weight = _per_synapse(weight, wiring, "weight")
         with jax.ensure_compile_time_eval():
             delays, lag = _delays(self.delay, wiring, source.size)
             if lag is not None or Span in map(type, shapes):
                 wiring = _rewired(wiring, shapes, (source.size, target.size), len(delays), lag)
+        if callable(self.delay) and lag is not None and not isinstance(recipe, Edges):
+            wiring, weight = wiring.in_stored_order(weight)  # Nobody has seen another order.
         incoming_total = self.incoming_total
         if self.incoming_mean is not None:
             with jax.ensure_compile_time_eval():

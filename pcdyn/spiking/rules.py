@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 
@@ -36,6 +36,11 @@ class Synapse(SimpleNamespace):
         time: The time in ms. In float32 it resolves 8 million steps, so prefer traces.
         target: The variables of the postsynaptic neuron, as in ``synapse.target["v"]``.
     """
+
+
+class _Variables(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise unknown("variable of the target", name, self)
 
 
 class AbstractRule(Component):
@@ -78,7 +83,7 @@ class AbstractRule(Component):
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         _check_declarations(self)
         names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
-        target = dict.fromkeys(of_target, value)
+        target = _Variables.fromkeys(of_target, value)
         synapse = Synapse(**{"target": target} | dict.fromkeys(names, value), time=jnp.zeros(()))
         reactions = self.on_pre(synapse), self.on_post(synapse), self.largest_weight()
         return reactions, self.pre_traces(), self.post_traces()

@@ -40,7 +40,9 @@ class AbstractSynapse(Component):
             raise InputError(
                 f'{type(self).__name__} couples to "{name}", which has no time constant.'
             )
-        return taus, self.coupling(flow), self.current(flow, v)
+        if isinstance(current := self.current(flow, v), dict | None):
+            raise InputError(f"{type(self).__name__}.current must return the current itself.")
+        return taus, self.coupling(flow), current
 
 
 class Current(AbstractSynapse):

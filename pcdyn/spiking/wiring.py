@@ -194,6 +194,17 @@ class Wiring(eqx.Module):
         sources = sources if by_block.rows is None else sources[np.asarray(by_block.rows)]
         return dataclasses.replace(self, by_block=by_block, source_by_block=_indices(sources))
 
+    def in_stored_order(self, values: Any) -> tuple["Wiring", Any]:
+        """With rows of one synapse, a copy that numbers them as stored, and values to match.
+
+        That saves an index for each, and a shuffle of the weights in each run.
+        """
+        if (position := self.synapses.position) is None:
+            return self, values
+        order = np.empty_like(position)
+        order[np.asarray(position)] = np.arange(len(order), dtype=order.dtype)
+        return dataclasses.replace(self, synapses=Layout(self.synapses.shape)), values[order]
+
     @property
     def weights(self) -> Layout:
         return self.synapses if self.kernels is None else self.kernels

@@ -58,6 +58,37 @@ def test_a_conductance_and_a_users_kind_follow_their_closed_forms(engine):
 
 
 @both_engines
+@pytest.mark.parametrize("weight", [3.0, 6.0, 1e4])
+def test_a_huge_conductance_clamps_the_cell_at_its_reversal(engine, weight):
+    options = {"synapse": "conductance", "tau": 50.0, "reversal": -20.0}
+    shunt = pc.Projection("input", "cells", weight=weight, **options)
+    circuit = pc.Circuit(input=pc.SpikeSource(1), cells=integrators(1), shunt=shunt)
+    spike = pc.Events([0.0])
+    run = pc.simulate(circuit, spike, until=5.0, dt=0.5, record="cells.v", engine=engine)
+    np.testing.assert_allclose(run["cells.v"][1:], -20)
+
+
+def test_terms_with_equal_seeds_draw_independently():
+    circuit = pc.Circuit(input=pc.SpikeSource(200), cells=integrators(200))
+    trains, noise = pc.Poisson(500.0, size=200), pc.Noise()
+    inputs = {"input": trains + trains, "cells": noise + 2 * noise}
+    run = pc.simulate(circuit, inputs, until=60.0, dt=1.0, record=["input.spikes", "*.current"])
+    assert run["input.spikes"].var() == pytest.approx(1, rel=0.05)
+    assert run["cells.current"].var() == pytest.approx(5, rel=0.05)
+
+
+def test_drawn_delays_stay_with_their_weights():
+    steps = lambda n: np.random.default_rng(0).integers(9, size=n)  # noqa: E731
+    options = {"weight": lambda n: 10.0 ** steps(n), "delay": steps}
+    synapses = pc.Projection("input", "cells", connectivity=pc.Random(0.2), **options)
+    circuit = pc.Circuit(input=pc.SpikeSource(1), cells=integrators(100), synapses=synapses)
+    run = pc.simulate(circuit, pc.Events([0.0]), until=9.0, dt=1.0, record="cells.v")
+    weights = np.asarray(circuit.weights("synapses"))[:, 0]
+    expected = weights * (weights <= 10.0 ** np.arange(9)[:, None])
+    np.testing.assert_allclose(run["cells.v"], expected)
+
+
+@both_engines
 @pytest.mark.parametrize(
     ("settings", "first", "last"),
     [
@@ -222,6 +253,7 @@ def test_under_a_transformation_a_list_has_a_stated_room():
         return jax.block_until_ready(jax.vmap(run)(jnp.array([1.01, 2.01])))
 
     times, neurons = jax.tree.map(lambda x: x[1], runs()).spike_times("cells")
+    assert runs().ts.size == 2
     assert times.tolist() == [5, 5, 10, 10, 15, 15, 20, 20] and neurons.tolist() == [0, 1] * 4
     with pytest.raises(Exception, match="max_spikes"):
         runs(max_spikes=7)
@@ -258,6 +290,7 @@ def test_a_fixed_total_and_one_to_one():
         ({"source": "cells[::2]"}, "without a step"),
         ({"source": "cells[:800]"}, "beyond"),
         ({"connectivity": pc.FixedInDegree(100)}, "only 99"),
+        ({"weight": -1.0}, "sign=-1"),
         ({"short_term": 0.5}, "TsodyksMarkram"),
     ],
 )

@@ -15,7 +15,7 @@ from pcdyn.core.continuous.flat import Field, Vector, flatten
 from pcdyn.core.derivatives import constant
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import AbstractInput, Combined, Constant
+from pcdyn.core.inputs import AbstractInput, Constant, is_term
 from pcdyn.core.model import State
 
 MAX_LINEARISED_VARIABLES = 8192
@@ -23,9 +23,7 @@ MAX_LINEARISED_VARIABLES = 8192
 
 def input_level(drive: AbstractInput, state: State | None) -> Any:
     """A constant input's value, or any input's value at the time of `state`."""
-    parts = jax.tree.leaves(
-        drive, is_leaf=lambda x: isinstance(x, AbstractInput) and not isinstance(x, Combined)
-    )
+    parts = jax.tree.leaves(drive, is_leaf=is_term)
     if all(isinstance(part, Constant) for part in parts):
         return drive(jnp.zeros(()))
     if state is None:

@@ -18,7 +18,7 @@ from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train, fitted
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, Flow
 
-Current = Callable[[Array], Array]
+Drive = Callable[[Array], Array]
 """The current at a membrane potential."""
 
 # Added to the last step of the longest run, this still fits in 32 bits.
@@ -92,6 +92,7 @@ class Cells(Units):
 
     Attributes:
         synaptic: For each projection that drives a current, what gives it and steps its filter.
+        is_shunted: Whether any of those currents may depend on v.
         inbox: The keys of the summed voltage jumps and of their number, after `hear_jumps`.
         surrogate: The width of the threshold's surrogate derivative, if any.
         fired: The key of a bit for each recent step, which says whether the neuron fired.
@@ -105,7 +106,8 @@ class Cells(Units):
         self.neuron, first = neuron.flattened()
         self.dt, self.solver, self.names = dt, solver, tuple(first)
         self.flow = {self.key(variable): x for variable, x in first.items()}
-        self.synaptic: list[Callable[[AbstractPlace], Current]] = []
+        self.synaptic: list[Callable[[AbstractPlace], Drive]] = []
+        self.is_shunted = False
         self.inbox: tuple[str, ...] = ()
         self.surrogate: Array | None = None
         self.is_replayed, self.fired = False, f"{name}:fired"
@@ -123,6 +125,7 @@ class Cells(Units):
             )
         # These factors on the rates make an Euler step land on exp(−dt/τ), not on 1 − dt/τ.
         leaks = self.neuron.time_constants() if isinstance(solver, diffrax.Euler) else {}
+        leaks = {name: tau for name, tau in leaks.items() if name not in neuron.exponential}
         self.exactness = {name: -jnp.expm1(-dt / tau) * tau / dt for name, tau in leaks.items()}
 
     def hear_jumps(self) -> tuple[str, ...]:
@@ -179,16 +182,21 @@ class Cells(Units):
             at.unit[self.fired] = 2 * at.unit[self.fired] + fired
 
     def _integrated(
-        self, neuron: AbstractNeuron, start: Arrays, current: Current, exactness: Arrays
+        self, neuron: AbstractNeuron, start: Arrays, current: Drive, exactness: Arrays
     ) -> Arrays:
         def field(flow: Arrays) -> Arrays:
             rates = self._all(neuron.vector_field, flow, current(flow["v"]))
             return rates | {name: rates[name] * x for name, x in exactness.items()}
 
-        if isinstance(self.solver, diffrax.Euler):
-            exponential = [name for name in neuron.exponential if name not in exactness]
-            factors = {name: _exact_factor(field, start, name, self.dt) for name in exponential}
-            exactness = exactness | factors
+        is_euler = isinstance(self.solver, diffrax.Euler)
+        exponential = neuron.exponential if is_euler else ()
+        factors = {name: _exact_factor(field, start, name, self.dt) for name in exponential}
+        if self.is_shunted and "v" not in factors:
+            # A step that took v past the conductances' reversal could swing into false spikes.
+            pull = _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
+            factors["v"] = exactness.get("v", 1) / jnp.maximum(1, -self.dt * pull)
+        exactness = exactness | factors
+        if is_euler:
             return solver_step(diffrax.Euler(), field, start, self.dt)
         return self._refined(neuron, field, start)
 
@@ -233,7 +241,7 @@ class Cells(Units):
 
     def faults(self, variables: Arrays) -> list[Fault]:
         """Whether any neuron went where its steps are unstable."""
-        leaks = {} if self.exactness else self.neuron.time_constants()
+        leaks = {} if isinstance(self.solver, diffrax.Euler) else self.neuron.time_constants()
         cause = f'Steps of dt = {self.dt:g} ms are unstable for a time constant of "{self.name}"'
         remedy = "Use a smaller dt, or leave out solver, since Euler steps make a leak exact."
         faults = [Fault(self.dt >= 2 * tau, cause, remedy) for tau in leaks.values()]
@@ -264,10 +272,15 @@ class Cells(Units):
         return {name: fitted(jnp.asarray(x, float), flow["v"].shape) for name, x in found.items()}
 
 
+def _slope(function: Callable[[Array], Any], x: Array) -> Array:
+    """The derivative of an elementwise function."""
+    rate = lambda x: fitted(jnp.asarray(function(x), float), x.shape)  # noqa: E731
+    return jax.jvp(rate, (x,), (jnp.ones_like(x),))[1]
+
+
 def _exact_factor(field: Callable[[Arrays], Arrays], flow: Arrays, name: str, dt: float) -> Array:
     """The factor on a variable's rate that makes an Euler step exact, if it is linear."""
-    x = flow[name]
-    z = dt * jax.jvp(lambda x: field(flow | {name: x})[name], (x,), (jnp.ones_like(x),))[1]
+    z = dt * _slope(lambda x: field(flow | {name: x})[name], flow[name])
     is_tiny = abs(z) < 1e-2
     safe = jnp.where(is_tiny, 1, z)
     return jnp.where(is_tiny, 1 + z * (1 / 2 + z * (1 / 6 + z / 24)), (jnp.exp(safe) - 1) / safe)

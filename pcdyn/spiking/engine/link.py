@@ -6,10 +6,11 @@ from jaxtyping import Array
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import NEVER
-from pcdyn.spiking.engine.cells import Cells, Current
+from pcdyn.spiking.engine.cells import Cells, Drive
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train
 from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.synapses import Current
 
 _MOST_TOGETHER = 6  # Spikes of one unit in one step that short-term plasticity follows.
 
@@ -55,6 +56,7 @@ class Link(Part):
             self.filtered = tuple(taus := returned_dict(self.filter.time_constants))
             self.add_decaying(taus, target.size)
             target.synaptic.append(self._filtering)
+            target.is_shunted |= type(self.filter) is not Current
         if (short_term := synapses.short_term) is not None:
             first, size = returned_dict(short_term.initial_flow), self.arrivals.size
             self.resources = tuple(first)
@@ -87,7 +89,7 @@ class Link(Part):
         """The stages that follow the spikes of its targets."""
         return []
 
-    def _filtering(self, at: AbstractPlace) -> Current:
+    def _filtering(self, at: AbstractPlace) -> Drive:
         """Read the filter at a target, and step it."""
         assert self.filter is not None
         flow = {name: at.target[self.key(name)] for name in self.filtered}
@@ -135,11 +137,14 @@ class Link(Part):
         at.unit[self.crowded] |= count > _MOST_TOGETHER
 
     def faults(self, variables: Arrays) -> list[Fault]:
+        cause = f'A time constant of "{self.name}" is negative'
+        growing = [x > 1 for x in self.decay.values()]
+        faults = [Fault(x, cause, "Make it positive.", error=InputError) for x in growing]
         if self.synapses.short_term is None:
-            return []
+            return faults
         cause = f'Over {_MOST_TOGETHER} spikes of one unit reached "{self.name}" in one step'
         remedy = "Short-term plasticity cannot follow those. Use more units, or a smaller dt."
-        return [Fault(variables[self.crowded], cause, remedy, error=InputError)]
+        return [*faults, Fault(variables[self.crowded], cause, remedy, error=InputError)]
 
     def published(self, key: str, values: Array) -> Array:
         return self.wiring.weights.unpack(values) if key == self.key("weight") else values

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.paths import select
+from pcdyn.core.result import TIMES
 from pcdyn.core.slices import population_of, units_of
 from pcdyn.spiking.engine.cells import Units
 from pcdyn.spiking.engine.stages import AbstractPlace, Loop, Stage
 
-TIMES = ".spike_times"
 LENGTH = " length"
 """Ends the key of the number of entries that a list has been given."""
 
@@ -42,7 +42,7 @@ def choose(
                 raise unknown("population", name, populations)
             units = units_of(owner, populations[name].size)
         # A wildcard does not ask for lists, since they can overflow under jit.
-        is_list = pattern.endswith(TIMES)
+        is_list = pattern.endswith((TIMES, TIMES[:-1]))  # The second gets a hint.
         known = [x + TIMES for x in populations] if is_list else keys
         for key in select(name + dot + rest, known, "recording"):
             path = key if units is None else owner + key.removeprefix(name)
