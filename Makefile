@@ -2,17 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 NEWEST ?= python3.13
-QUICK := tests/core/test_inputs.py tests/core/test_continuous.py::TestAccuracy \
-	tests/core/test_continuous.py::TestFloat32 tests/predictive/test_learning.py \
-	tests/spiking/test_runs.py tests/fitting/test_fit.py::test_tied_parameters_take_one_value
+QUICK := tests/core/test_continuous.py::TestAccuracy tests/predictive/test_learning.py \
+	tests/spiking/test_translate.py tests/spiking/test_runs.py \
+	tests/fitting/test_fit.py::test_tied_parameters_take_one_value
 
-.PHONY: run test test-newest lint reference
+.PHONY: run test test-all test-newest lint reference
 
 run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
 
 test: .venv/installed-dev
-	PCDYN_TEST_UNOPTIMISED=1 $(BIN)/pytest -n 2
+	PCDYN_TEST_UNOPTIMISED=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: .venv/installed-dev
+	$(BIN)/pytest -n auto
 
 # JAX's newest release needs a later Python than the oldest that pcdyn supports. These tests also
 # cover XLA's optimiser.

@@ -31,7 +31,7 @@ def up_to_five_ms(count):
 NETWORKS = {
     "coba": (coba.network, 2000.0),
     "cobahh": (cobahh.network, 500.0),
-    "vogels": (vogels.network, 3000.0),
+    "vogels": (vogels.network, 8000.0),
     "coba-delays": (partial(coba.network, 40_000, up_to_five_ms), 500.0),
     "brunel": (brunel.network, 500.0),
     "microcircuit": (microcircuit.network, 1500.0),

@@ -1,7 +1,8 @@
 """Inhibitory plasticity balances a network (Vogels and colleagues, 2011).
 
 Units are mV, ms, nS, pF and pA. Inhibition onto the excitatory cells starts at 0, and grows until
-they fire at target / (2 × 20 ms), which is 3 Hz.
+they fire near target / (2 × 20 ms), which is 3 Hz. That formula takes spikes to be independent, and
+the network settles about 1 Hz above it.
 """
 
 import jax
@@ -30,22 +31,22 @@ class Balance(pc.AbstractRule):
         return 100.0
 
 
-def network():
+def network(rate=0.01):
     both = {"synapse": "conductance", "connectivity": pc.Random(0.02)}
     gaba = {"tau": 10, "reversal": -80, **both}
     circuit = pc.Circuit(
         cells=pc.IntegrateAndFire(10_000, refractory=5.0),
         excite=pc.Projection("cells[:8000]", "cells", weight=0.3, tau=5, reversal=0, **both),
         mutual=pc.Projection("cells[8000:]", "cells[8000:]", weight=3, **gaba),
-        inhibit=pc.Projection("cells[8000:]", "cells[:8000]", weight=0, rule=Balance(), **gaba),
+        inhibit=pc.Projection("cells[8000:]", "cells[:8000]", weight=0, rule=Balance(rate), **gaba),
     )
     return circuit, 200.0
 
 
 def main(quick=False):
-    until = 10_000.0 if quick else 30_000.0
-    run = pc.simulate(*network(), until=until, dt=0.1, every=100.0, record="cells[:8000].spikes")
-    rates = 10 * run["cells[:8000].spikes"].mean(axis=1)
+    rate, until = (0.2, 8000.0) if quick else (0.01, 160_000.0)
+    run = pc.simulate(*network(rate), until=until, dt=0.1, every=250.0, record="cells.spikes")
+    rates = 4 * run["cells.spikes"][:, :8000].mean(axis=1)
     figure, axes = plt.subplots()
     axes.semilogy(run.ts / 1000, rates, label="Excitatory cells")
     axes.axhline(3, color="grey", linestyle="--", label="Target")

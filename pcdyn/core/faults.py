@@ -29,6 +29,13 @@ def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def is_staged(*trees: object) -> bool:
+    """Whether any leaf is traced for more than a derivative, as under `jit` or `vmap`."""
+    if not is_traced(leaves := jax.tree.leaves(trees)):
+        return False
+    return is_traced(jax.lax.stop_gradient(list(filter(is_traced, leaves))))
+
+
 @dataclass(frozen=True)
 class Fault:
     """Something that may have gone wrong.

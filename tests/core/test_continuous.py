@@ -168,10 +168,17 @@ class TestStiffness:
             )
 
         assert not run(0.08, 6.0, 1e-6, 1.0).stats["stiff"]
+        assert run(1e-7, 6.0, 1e-6, 1.0).stats["stiff"]
         compilations.clear()
+        assert not run(2.0, 7, np.float32(1e-8), 2).stats["stiff"]
         stiff = run(1e-6, 7, np.float32(1e-8), 2)
         assert not compilations
         assert stiff.stats["stiff"] and stiff.stats["steps"] < 1000
+
+    def test_a_jit_may_close_over_a_stiff_model(self):
+        model, step = reference(1e-6), pc.Step(1.0, 3.5)
+        run = jax.jit(lambda: pc.simulate(model, step, ts=TS))()
+        np.testing.assert_allclose(variables(run), exact(TS, 1e-6), rtol=0, atol=1e-8)
 
     def test_a_small_mass_tends_to_the_massless_twin(self):
         twin = pc.simulate(reference().massless(), pc.Step(1, 3.5), ts=TS)["u1.state"]
@@ -202,9 +209,8 @@ class TestGradients:
     def expected(point):
         return central_difference(lambda p: np.sum(exact(TS, *p)[:, 0] ** 2), point, 1e-4)
 
-    @pytest.mark.parametrize(
-        ("size", "mode"), [((), "reverse"), ((), "forward"), (50, "reverse"), (50, "forward")]
-    )
+    @pytest.mark.parametrize("size", [(), pytest.param(50, marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("mode", ["reverse", "forward"])
     def test_against_finite_differences(self, size, mode):
         def loss(point):
             state = respond(*point, size=size, mode=mode, record="u1.state")["u1.state"]
@@ -229,6 +235,7 @@ class TestGradients:
             expected = central_difference(lambda z: loss(z[0]), [zeta])[0]
             assert transform(loss)(zeta) == pytest.approx(expected, rel=1e-5)
 
+    @pytest.mark.slow
     def test_an_input_of_zero_has_a_gradient(self):
         """The trajectory is flat, so its error cannot tell the solver how to step."""
 
@@ -251,6 +258,7 @@ class TestGradients:
         # y(1) = 1 + sin(ω) / ω
         assert jax.grad(final)(2.0) == pytest.approx(np.cos(2) / 2 - np.sin(2) / 4, abs=1e-8)
 
+    @pytest.mark.slow
     def test_second_derivatives_and_the_end_time(self):
         def final(point, **options):
             return pc.simulate(Growth(rate=point[0]), ts=[point[1]], **options).state["y"]

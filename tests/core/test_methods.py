@@ -91,7 +91,7 @@ def test_a_controllers_own_limit_is_obeyed():
     [
         (diffrax.RecursiveCheckpointAdjoint(), jax.grad),
         (diffrax.ForwardMode(), jax.jacfwd),
-        (diffrax.DirectAdjoint(), jax.grad),
+        pytest.param(diffrax.DirectAdjoint(), jax.grad, marks=pytest.mark.slow),
     ],
 )
 def test_an_adjoint_sees_mass_and_onset(adjoint, derivative):

@@ -30,6 +30,7 @@ def first_state(settings):
     return systems.lsim(system, (index >= 200) & (index < 700), 0.005 * index, interp=False)[1]
 
 
+@pytest.mark.slow
 def test_every_corner_of_the_sliders():
     for corner in itertools.product(*((scale.low, scale.high) for scale in SCALES.values())):
         found = curves(Settings(*corner))

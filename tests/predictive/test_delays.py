@@ -83,6 +83,7 @@ def test_the_frequency_response_has_both_legs_of_the_delay():
     np.testing.assert_allclose(found["y.error"], 1 - np.exp(-0.012 * s) * gain)
 
 
+@pytest.mark.slow
 def test_a_delay_of_zero_is_no_delay():
     plain = pc.Hierarchy(u=pc.Massive(0.05, predict=jnp.tanh), top=pc.Massless(2.0, 1.5))
     ours, theirs = (
@@ -92,7 +93,10 @@ def test_a_delay_of_zero_is_no_delay():
     np.testing.assert_allclose(ours, theirs, atol=1e-8)
 
 
-@pytest.mark.parametrize(("mode", "derivative"), [("reverse", jax.grad), ("forward", jax.jacfwd)])
+@pytest.mark.parametrize(
+    ("mode", "derivative"),
+    [("reverse", jax.grad), pytest.param("forward", jax.jacfwd, marks=pytest.mark.slow)],
+)
 def test_gradients_for_delays_and_an_onset(mode, derivative):
     def loss(point):
         options = {"until": 3.0, "every": 0.25, "mode": mode, **EXPLICIT}
@@ -120,6 +124,7 @@ def test_signals_in_flight_survive_a_split_a_change_of_input_and_a_file(tmp_path
         )
 
 
+@pytest.mark.slow
 def test_the_history_grows_as_needed_or_says_how():
     model, fast = pc.Hierarchy(y=pc.Massless(delay=2.0)), pc.Noise(interval=0.002)
     run = pc.simulate(model, fast, until=3.0, every=0.002, **EXPLICIT)

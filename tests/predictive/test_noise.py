@@ -20,7 +20,7 @@ def sampler(mass=None, temperature=1.0, size=(), **options):
     return pc.Hierarchy(u=layer)
 
 
-@pytest.mark.parametrize("mass", [None, 0.02, 0.3, 2.0])
+@pytest.mark.parametrize("mass", [pytest.param(None, marks=pytest.mark.slow), 0.02, 0.3, 2.0])
 def test_states_sample_the_posterior_at_any_mass(mass):
     run = pc.simulate(sampler(mass, size=200), 1.0, until=130.0, every=0.37, record="u.[sv]*")
     states, velocities = run["u.state"][80:], run["u.velocity"][80:]
@@ -34,7 +34,7 @@ def test_a_seed_picks_one_path_whatever_the_step_the_samples_and_the_splits(tmp_
     model = sampler(0.3, delay=0.0625)
 
     def run(until=4.0, **options):
-        return pc.simulate(model, pc.Step(0.7), until=until, **options).state
+        return pc.simulate(model, pc.Step(0.7), until=until, record=(), **options).state
 
     whole, first = run(seed=3), run(1.5, seed=3)
     pc.save(tmp_path / "model.pcdyn", model, first)
@@ -45,6 +45,7 @@ def test_a_seed_picks_one_path_whatever_the_step_the_samples_and_the_splits(tmp_
 
 
 @pytest.mark.parametrize(("mode", "derivative"), [("reverse", jax.grad), ("forward", jax.jacfwd)])
+@pytest.mark.slow
 def test_gradients_along_a_path(mode, derivative):
     def final(point):
         return pc.simulate(sampler(*point), 1.0, ts=[0.33, 2.0], mode=mode)["u.state"].sum()
@@ -54,6 +55,7 @@ def test_gradients_along_a_path(mode, derivative):
     np.testing.assert_allclose(both(point)[1], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_step_shrinks_where_a_nonlinear_model_stiffens():
     model = pc.Hierarchy(u=pc.Massless(size=100, predict=lambda u: u + u**3, temperature=1.0))
     states = pc.simulate(model, 10.0, until=3.0, every=0.05, record="u.state")["u.state"][20:]
@@ -64,6 +66,7 @@ def test_the_step_shrinks_where_a_nonlinear_model_stiffens():
     assert states.var() == pytest.approx(np.average((grid - mean) ** 2, weights=density), rel=0.08)
 
 
+@pytest.mark.slow
 def test_a_solver_follows_the_same_path_or_is_refused_by_name(diffrax_solver):
     options = {"ts": [1.0], "dt": 2.0**-10, "record": ()}
     try:

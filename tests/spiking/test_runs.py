@@ -187,7 +187,7 @@ def test_a_stimulus_is_never_skipped_in_silence():
         ({"until": 1e8, "record": "cells.v"}, "GiB.*every="),
         ({"record": "cells.spike"}, "Did you mean 'cells.spikes'"),
         ({"inputs": {"sorce": NOISE}}, "Did you mean 'source'"),
-        ({"inputs": {"cells": NOISE}}, "neurons take currents"),
+        ({"inputs": {"cells": NOISE}}, "Neurons take currents"),
         ({"inputs": {"cells": [1.0, 2.0]}}, r"shape \(2,\)"),
         ({"inputs": pc.Poisson(1.0, 3)}, "3 channels"),
         ({"model": learner(delay=0.25)}, "forward.delay = 0.25 is not a whole number"),

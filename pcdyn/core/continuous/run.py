@@ -16,7 +16,7 @@ from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
 from pcdyn.core.continuous.method import MAX_STEPS, MOST_HISTORY, Method, as_number
 from pcdyn.core.continuous.solve import Run, Shortfall
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_staged, is_traced
 from pcdyn.core.inputs import MOST_BLUR, AbstractInput
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
@@ -57,8 +57,9 @@ def integrate(
     drive = drive.over(*span(state, until, duration, ts))
     timing, code = _Timing(until, duration, every, ts, samples), stamp(probe, model, drive)
     grows = method.history is None
-    if model.lags() and not is_traced(model, drive, method, state, timing, jnp.zeros(()) + 0):
-        method = dataclasses.replace(method, stiff=False)  # With delays, each is slow to compile.
+    is_default = method.solver is None and method.is_adaptive and not model.is_stochastic
+    if is_default and not is_staged(model, drive, method, state, timing):
+        method = dataclasses.replace(method, stiff=False)  # Most runs then compile half as much.
     for _ in range(_MOST_ATTEMPTS):
         try:
             result, diagnosis, short = _run(model, drive, method, state, record, timing, code)
@@ -66,10 +67,14 @@ def integrate(
             if "forward-mode autodiff" in str(error):
                 error.add_note('Pass mode="forward" to simulate.')
             raise
-        if result.state.held is None or is_traced(short):
-            break
-        if short.stiff and not method.stiff:
+        if is_traced(short.forgot, short.stiff):
+            if method.stiff is None:
+                break
+            method = dataclasses.replace(method, stiff=None)  # A jit had closed over everything.
+        elif method.stiff is False and short.stiff:
             method = dataclasses.replace(method, stiff=True)
+        elif result.state.held is None:
+            break
         elif short.forgot and grows:
             steps = min(8 * len(result.state.held["past"]["starts"]), MOST_HISTORY)
             method = dataclasses.replace(method, history=steps)

@@ -270,7 +270,7 @@ def _run_on_labels(equation: jex.JaxprEqn, args: list[np.ndarray]) -> list[np.nd
     if equation.effects:
         raise UntranslatableError(name)
     with jax.ensure_compile_time_eval():
-        results = equation.primitive.bind(*given, **equation.params)
+        results = equation.primitive.bind(*map(jax.device_put, given), **equation.params)
 
     def looked_up(result: Any) -> np.ndarray:
         if all(is_known) or result.dtype.kind != "f":
