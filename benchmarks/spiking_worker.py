@@ -1,5 +1,6 @@
 """pcdyn's side of the spiking benchmarks. Each task has a fresh process, and prints JSON."""
 
+import dataclasses
 import json
 import pickle
 import resource
@@ -73,16 +74,23 @@ def engines():
 
 
 def gradients():
-    """µs a step for a run, and for the derivative of its weights by its learning rate."""
+    """µs a step for a run, and for the derivative of its weights by one parameter."""
+    plain = four_neurons(4)
+    inhibition = dataclasses.replace(plain.circuit.parts["inhibition"], modulator="surprise")
+    parts = plain.circuit.parts | {"surprise": pc.Surprise("lead"), "inhibition": inhibition}
     cases = {
-        "four-neurons": (four_neurons(1), "inhibition"),
-        "column-phase1": (column(1, phase=1), "simple_local"),
+        "surprise gain": (
+            plain._replace(circuit=pc.Circuit(**parts)),
+            "inhibition",
+            "surprise.gain",
+        ),
+        "column-phase1": (column(8, phase=1), "simple_local", "simple_local.plasticity"),
     }
     rows = []
-    for name, (work, projection) in cases.items():
+    for name, (work, projection, path) in cases.items():
 
-        def loss(factor, work=work, projection=projection):
-            circuit = pc.replace(work.circuit, {f"{projection}.plasticity": factor})
+        def loss(value, work=work, projection=projection, path=path):
+            circuit = pc.replace(work.circuit, {path: value})
             return work._replace(circuit=circuit).simulate().state[f"{projection}.weight"].std()
 
         row, values = {"workload": name}, {}

@@ -108,6 +108,7 @@ def brunel():
 if __name__ == "__main__":
     name, duration, folder, threads = sys.argv[1:]
     configure(threads)
+    b2.prefs.codegen.cpp.extra_compile_args_gcc.append("-fsingle-precision-constant")
     b2.seed(0)
     parts = globals()[name.replace("-", "_")]()
     b2.Network(*parts).run(float(duration) * ms)

@@ -132,7 +132,8 @@ class Kernel:
                 index = wiring.block.dtype.name
                 frame[f.BLOCKS] = indices(wiring.block, rows, wiring.n_blocks, ("int32", "uint16"))
             if kind == "outgoing" and wiring.is_scattered:
-                kind = "scattered"
+                is_thin = wiring.lags > 1 and len(wiring.block) < 8 * wiring.n_groups
+                kind = "staggered" if is_thin else "scattered"
             owned = ("target", "synapse") + ("weight",) * (wiring.kernels is None)
         frame[f.WORK] += CALL_COST
         return _Walk(kind, index, frame, train, owned)

@@ -11,7 +11,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pcdyn.spiking.engine import frames as f
-from pcdyn.spiking.engine.machine import array, prefetch
+from pcdyn.spiking.engine.machine import SPARE, array, prefetch, spare
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True}
 inlined: Any = register_jitable(**OPTIONS)
@@ -125,6 +125,50 @@ def scattered(visit: Any, frame: Any, step: int, low: int, high: int, index: Any
             for synapse in range(first, last):
                 target = np.int64(targets[synapse])
                 visit(frame, step, source, target, synapse, synapse, 0, start + neurons[k])
+
+
+@inlined
+def staggered(visit: Any, frame: Any, step: int, low: int, high: int, index: Any) -> None:
+    """`scattered` for many delays, which leave a source only a few synapses with each.
+
+    Loops so short would mispredict their ends, so the synapses are queued eight at a time.
+    """
+    neurons, starts = array(frame, f.LISTS, np.int32), array(frame, f.STARTS, np.int32)
+    queues, count = (spare(0), spare(1), spare(2), spare(3)), 0
+    for lag in range(frame[f.LAGS]):
+        start, stop = listed(frame, step, lag)
+        for k in range(start, stop):
+            prefetch(starts, neurons[k] * frame[f.LAGS] + lag)
+        for k in range(start, stop):
+            source = neurons[k] * frame[f.LAGS] + lag
+            first, last = np.int64(starts[source]), np.int64(starts[source + 1])
+            prefetch(array(frame, f.BLOCKS, index), first)
+            prefetch(array(frame, f.WEIGHTS, np.float32), first)
+            while True:
+                for lane in range(8):
+                    queues[0][count + lane], queues[1][count + lane] = first + lane, source
+                    queues[2][count + lane] = start + neurons[k]
+                count, first = count + min(last - first, 8), first + 8
+                if count > SPARE - 8:
+                    count = queued(visit, frame, step, low, high, index, queues, count)
+                if first >= last:
+                    break
+    queued(visit, frame, step, low, high, index, queues, count)
+
+
+@inlined
+def queued(
+    visit: Any, frame: Any, step: int, low: int, high: int, index: Any, queues: Any, count: int
+) -> int:
+    """Visit the queued synapses that reach this thread's targets. Gives the new count, 0."""
+    (synapses, sources, spikes, own), targets, kept = queues, array(frame, f.BLOCKS, index), 0
+    for k in range(count):
+        own[kept], target = k, targets[synapses[k]]
+        kept += (low <= target) & (target < high)
+    for k in range(kept):
+        synapse, source = np.int64(synapses[own[k]]), np.int64(sources[own[k]])
+        visit(frame, step, source, np.int64(targets[synapse]), synapse, synapse, 0, spikes[own[k]])
+    return 0
 
 
 @inlined

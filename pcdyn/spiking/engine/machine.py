@@ -25,6 +25,7 @@ class Pointer(types.Type):
         super().__init__(f"Pointer({dtype}, {slot})")
 
 
+SPARE = 1024
 FRAME = Pointer(types.int64, -1)
 STAGE = types.void(FRAME, types.int64, types.int64, types.int64)
 """Each compiled function takes a frame, a step's number, its thread's number and their count."""
@@ -96,6 +97,13 @@ def array(_: Any, frame: Any, slot: Any, dtype: Any) -> Any:
         )
 
     return Pointer(dtype.instance_type, number)(frame, slot, dtype), emit
+
+
+@_intrinsic(prefer_literal=True)
+def spare(_: Any, number: Any) -> Any:
+    """`SPARE` integers on the thread's stack. Give each such array another number."""
+    kind = Pointer(types.int32, -2 - number.literal_value)
+    return kind(number), lambda _, builder, __, args: builder.alloca(_INT, SPARE)
 
 
 @_intrinsic
