@@ -49,7 +49,8 @@ def with_ddeint(spec, ts):
 
     def solve(refinement):
         grid = np.linspace(0, ts[-1], refinement * len(ts) + 1)
-        return ddeint(field, lambda t: np.zeros(spec["levels"]), grid)[refinement::refinement]
+        rest = np.zeros(spec["levels"]).squeeze()  # ddeint needs a scalar for one variable.
+        return ddeint(field, lambda t: rest, grid)[refinement::refinement]
 
     return solve, [1, 4]
 

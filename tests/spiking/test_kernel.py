@@ -45,7 +45,7 @@ def mixed(size=300):
         ),
     )
     return circuit, {
-        "input": pc.Poisson(40.0, 70),
+        "input": pc.Poisson(40.0, 70) + pc.Events(np.arange(0, 60, 1.5), np.arange(40), size=70),
         "cells": 0.3,
         "out": lambda t: 3 * jnp.sin(t / 9),
     }
@@ -73,6 +73,18 @@ def test_results_do_not_depend_on_threads_pauses_or_pieces(monkeypatch, threads)
     monkeypatch.setattr(host, "_BETWEEN_TRIALS", 2)
     monkeypatch.setattr(host, "cores", lambda: threads)
     assert eqx.tree_equal(simulate(*mixed()), alone)
+
+
+def test_threads_stop_together_between_events(monkeypatch):
+    """Only the first thread follows events, so they must not count towards a pause."""
+    circuit = pc.Circuit(input=pc.SpikeSource(1), cells=pc.LIF(200))
+    events, options = pc.Events(np.arange(0, 2e4, 2.0)), {"record": "*.spikes", "every": 2e4}
+    monkeypatch.setattr(host, "_BUDGET", 2**13)
+    monkeypatch.setattr(host, "_UNITS_PER_THREAD", 1)
+    monkeypatch.setattr(host, "_BETWEEN_TRIALS", 2)
+    monkeypatch.setattr(host, "cores", lambda: 2)
+    found = pc.simulate(circuit, {"input": events, "cells": 2.0}, until=2e4, dt=1.0, **options)
+    assert found["input.spikes"] == 1e4 and np.ptp(found["cells.spikes"]) == 0
 
 
 def test_forward_mode_in_the_kernel_matches_finite_differences(x64, monkeypatch):

@@ -52,10 +52,9 @@ def drive(run: Any, step: int, thread: int, threads: int) -> None:
                     list_flags(frame, step)
                 continue
             spikes = count_spikes(frame, step)
-            if spikes:
-                work += spikes * frame[f.WORK]
-                if thread == 0 or not frame[f.ALONE]:
-                    call(frame[f.FUNCTION], frame, step, thread, 1 if frame[f.ALONE] else threads)
+            work += spikes * frame[f.WORK]  # All threads must count alike, to stop together.
+            if spikes and (thread == 0 or not frame[f.ALONE]) and is_awake(frame, step):
+                call(frame[f.FUNCTION], frame, step, thread, 1 if frame[f.ALONE] else threads)
         step += 1
 
     flush_denormals(was_flushing)
@@ -79,14 +78,20 @@ def meet(run: Any, meetings: int, threads: int) -> int:
 
 @inlined
 def count_spikes(frame: Any, step: int) -> Any:
-    """How many spikes arrive for a stage, or without a train 1 if it is due."""
+    """How many spikes arrive for a stage, or 1 if it has no train."""
     if not frame[f.LENGTHS]:
-        return np.int64(step >= frame[f.IDLE_UNTIL])
+        return np.int64(1)
     lengths, latest = array(frame, f.LENGTHS, np.int64), step - frame[f.LAG]
     total = lengths[latest & frame[f.MASK]]
     for lag in range(1, frame[f.LAGS]):
         total += lengths[(latest - array(frame, f.LATER, np.int32)[lag]) & frame[f.MASK]]
     return total
+
+
+@inlined
+def is_awake(frame: Any, step: int) -> bool:
+    """Whether a stage is not waiting for its next event. Only the first thread may ask that."""
+    return frame[f.LENGTHS] != 0 or step >= frame[f.IDLE_UNTIL]
 
 
 @inlined
