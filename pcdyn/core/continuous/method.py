@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -44,7 +44,9 @@ def as_number(name: str, value: Any) -> Any:
     return np.asarray(value)
 
 
-class Method(eqx.Module):
+@jax.tree_util.register_dataclass  # A module takes longer to make than a short run does.
+@dataclasses.dataclass(frozen=True)
+class Method:
     """How to step, and how to differentiate. None stands for the default."""
 
     solver: diffrax.AbstractSolver | None
