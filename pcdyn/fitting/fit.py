@@ -13,11 +13,12 @@ import optax
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, SimulationError, unknown
-from pcdyn.core.model import AbstractModel, AbstractSteppedModel
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
 from pcdyn.fitting.coordinates import Coordinates
+from pcdyn.fitting.experiment import By, levels_by, recordings
 from pcdyn.fitting.optimisers import Optimum, Status, gradient_descent, least_squares
 from pcdyn.fitting.posing import Posed, as_conditions, free_parameters, pose, unbatched
-from pcdyn.fitting.problem import Loss, Problem
+from pcdyn.fitting.problem import READOUT, Loss, Problem
 from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian, linearise
 from pcdyn.fitting.uncertainty import is_used
 from pcdyn.predictive.learning import probe_optimizer
@@ -37,6 +38,9 @@ def fit(
     free: str | Iterable[str] = (),
     separate: str | Iterable[str] = (),
     tied: str | Iterable[str] = (),
+    by: By | None = None,
+    design: Any = None,
+    data: Any = None,
     weights: Mapping[str, float] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     loss: Loss | None = None,
@@ -58,11 +62,17 @@ def fit(
         ts: The sample times, which may be uneven, or a list of them for each condition.
         observed: Data by recording path, with NaN for a missing sample, and an extra first axis
             for repeated trials. For several conditions, a list of such dictionaries.
-        free: The parameters to fit, shared by all conditions. `*` is a wildcard.
+        free: The parameters to fit, shared by all conditions. `*` is a wildcard. "gain" and
+            "offset" are those of a readout for each observed signal.
         separate: Parameters that take a value in each condition. An input's parameters, named
-            like "inputs.on", always do.
+            like "inputs.on", do unless they are `tied` or in `by`.
         tied: Patterns such as "*.mass", for each of which one number is fitted. Every parameter
             that it matches takes that number, starting from the first one's mean.
+        by: Parameters that take a value for each label in a column, or in a list of columns, as in
+            ``{"gain": "subject", "u1.friction": "condition"}``.
+        design: Those columns, with a row for each condition: a DataFrame, or lists by name.
+        data: A long table, with a row for each sample and those columns. `ts`, the values of
+            `observed` and any text among the `inputs` are then the names of its columns.
         weights: A factor for the loss of each observed path, such as 1 / its noise variance.
         optimizer: An optax optimiser, in place of Levenberg-Marquardt. It sees coordinates in
             which 1 is a large change, such as a factor e in a mass, so 0.05 is a fair rate.
@@ -92,6 +102,8 @@ def fit(
         raise InputError(
             f"optimizer must be one of optax's, like optax.adam(0.05), not {optimizer!r}."
         )
+    if data is not None and (batch or design is not None):
+        raise InputError("A long table holds its own design. Leave out design and batch.")
     x64 = (
         not isinstance(model, AbstractSteppedModel)
         or jax.dtypes.canonicalize_dtype(float) == np.float64
@@ -99,14 +111,33 @@ def fit(
     has_intervals = loss is None and options.get("surrogate") is None
 
     with jax.enable_x64(x64):
+        if data is not None:
+            inputs, ts, observed, design = recordings(data, inputs, ts, observed, by or {})
+            if (first := min(map(min, ts))) < 0 and isinstance(model, AbstractModel):
+                options = {"state": State(model.initial_flow(), clock=np.asarray(first))} | options
         conditions = as_conditions(model, inputs, ts, observed)
-        chosen = free_parameters(model, conditions, free, separate, tied)
+        levels = levels_by(by or {}, design, len(conditions))
+        chosen = free_parameters(model, conditions, free, separate, tied, levels)
         fits = []
         for own in unbatched(conditions) if batch else [conditions]:
-            posed = pose(model, own, chosen, weights or {}, options)
+            posed = _with_readout_solved(pose(model, own, *chosen, weights or {}, options))
             optimum = _search(posed, _optimiser(posed, steps, optimizer, loss))
             fits.append(Fit(posed, optimum, x64, has_intervals))
     return fits if batch else fits[0]
+
+
+def _with_readout_solved(posed: Posed) -> Posed:
+    """Start any gains and offsets at their best values, since data can be in any unit."""
+    linear = [posed.places[f.path] for f in posed.problem.free if f.targets[0].startswith(READOUT)]
+    if not (linear and has_room_for_jacobian(posed)):
+        return posed
+    here = jax.device_get(_optimiser(posed, -1, None, None)(posed.coordinates).linearised)
+    start, places = posed.coordinates.start.copy(), np.concatenate(linear, axis=None)
+    if np.isfinite(here.steps + here.jacobian.sum()):
+        lengths = np.linalg.norm(here.jacobian[places], axis=1) + 1e-30
+        step = np.linalg.lstsq(here.jacobian[places].T / lengths, -here.residuals)[0]
+        start[places] += step / lengths
+    return posed._replace(coordinates=posed.coordinates._replace(start=start))
 
 
 def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser:

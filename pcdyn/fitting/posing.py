@@ -15,11 +15,12 @@ from pcdyn.core.continuous.run import span
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
-from pcdyn.core.parameters import domains, parameters
+from pcdyn.core.parameters import Domain, domains, parameters
 from pcdyn.core.paths import listed, select
 from pcdyn.core.simulate import probe
 from pcdyn.fitting.coordinates import Coordinates
-from pcdyn.fitting.problem import INPUTS, Conditions, Free, Problem
+from pcdyn.fitting.experiment import Levels
+from pcdyn.fitting.problem import INPUTS, READOUT, Conditions, Free, Problem
 
 Paths = str | Iterable[str]
 
@@ -38,6 +39,7 @@ class Posed(NamedTuple):
     Attributes:
         members: For each stack, the numbers of its conditions.
         places: For each free parameter, where it lies among the values, in the shape to report.
+        levels: For each separate one, its labels, and which of them each condition has.
     """
 
     problem: Problem
@@ -45,6 +47,7 @@ class Posed(NamedTuple):
     conditions: list[Condition]
     members: list[list[int]]
     places: dict[str, np.ndarray]
+    levels: dict[str, Levels]
 
     def each(self) -> Iterator[tuple[int, int, Conditions]]:
         """Each condition's stack, its row there and its part of it, in the user's order."""
@@ -92,6 +95,7 @@ def pose(
     model: Any,
     conditions: list[Condition],
     free: tuple[Free, ...],
+    levels: dict[str, Levels],
     weights: Mapping[str, float],
     options: dict[str, Any],
 ) -> Posed:
@@ -105,7 +109,7 @@ def pose(
         conditions = [
             x._replace(inputs=x.inputs.over(*y)) for x, y in zip(conditions, spans, strict=True)
         ]
-    coordinates, places = _laid_out(model, conditions, free)
+    coordinates, places = _laid_out(model, conditions, free, levels)
     groups: dict[Any, list[int]] = {}
     for number, (inputs, ts, observed) in enumerate(conditions):
         leaves, structure = jax.tree.flatten(inputs)
@@ -116,7 +120,10 @@ def pose(
 
     def stacked(times: Any, members: list[int]) -> Conditions:
         inputs, ts, observed = zip(*(conditions[n] for n in members), strict=True)
-        own = [[places[f.path][n] if f.separate else places[f.path] for f in free] for n in members]
+        own = [
+            [x[levels[p].index[n]] if p in levels else x for p, x in places.items()]
+            for n in members
+        ]
         return Conditions(
             jax.tree.map(lambda *x: np.stack(x) if eqx.is_array(x[0]) else x[0], *inputs),
             times or _padded(ts, [row[-1] for row in ts]),
@@ -139,23 +146,30 @@ def pose(
         tuple(map(shapes, members)),
         tuple(stamp(probe, model, conditions[own[0]].inputs) for own in members),
     )
-    return Posed(problem, coordinates, conditions, members, places)
+    return Posed(problem, coordinates, conditions, members, places, levels)
 
 
 def free_parameters(
-    model: Any, conditions: list[Condition], free: Paths, separate: Paths, tied: Paths
-) -> tuple[Free, ...]:
-    """What the patterns select. Among several conditions, an input's parameters are separate."""
-    known, chosen = parameters(model), {}
-    for patterns, is_separate in (free, False), (separate, True):
-        for pattern in listed(patterns):
-            if isinstance(pattern, str) and pattern.startswith(INPUTS):
-                chosen |= _of_inputs(conditions, pattern)
-                continue
-            for path in select([pattern], known, "parameter"):
-                chosen[path] = Free(path, (path,), known[path].shape, is_separate)
+    model: Any,
+    conditions: list[Condition],
+    free: Paths,
+    separate: Paths,
+    tied: Paths,
+    by: dict[str, Levels],
+) -> tuple[tuple[Free, ...], dict[str, Levels]]:
+    """What the patterns select, and the levels of those that take several values."""
+    count, chosen, levels = len(conditions), {}, {}
+    each = Levels(list(range(count)), np.arange(count))
+    # Among several conditions, an input's parameters are separate unless they are tied.
+    wanted = [(x, each if str(x).startswith(INPUTS) and count > 1 else None) for x in listed(free)]
+    wanted += [
+        (x, None if str(x).startswith(INPUTS) and count == 1 else each) for x in listed(separate)
+    ]
+    for pattern, own in [*wanted, *by.items()]:
+        for path, (target, shape) in _selected(model, conditions, pattern).items():
+            chosen[path], levels[path] = Free(path, (target,), shape, own is not None), own
     for pattern in listed(tied):
-        targets = tuple(select([pattern], known, "parameter"))
+        targets = tuple(target for target, _ in _selected(model, conditions, pattern).values())
         if twice := [p for other in chosen.values() for p in other.targets if p in targets]:
             raise InputError(
                 f"{twice[0]} is tied by {pattern!r} and also named apart. Name it once."
@@ -163,26 +177,35 @@ def free_parameters(
         chosen[pattern] = Free(pattern, targets, (), separate=False)
     if not chosen:
         raise InputError(
-            f'Name the parameters to fit, as in free=["{next(iter(known), "*")}"]. '
+            f'Name the parameters to fit, as in free=["{next(iter(parameters(model)), "*")}"]. '
             "pcdyn.parameters(model) lists them."
         )
-    return tuple(chosen.values())
+    return tuple(chosen.values()), {path: own for path, own in levels.items() if own}
 
 
-def _of_inputs(conditions: list[Condition], pattern: str) -> dict[str, Free]:
-    each, chosen = [parameters({"inputs": one.inputs}) for one in conditions], {}
-    for path in select(pattern, each[0], "parameter"):
-        shape = each[0][path].shape
+def _selected(model: Any, conditions: list[Condition], pattern: Any) -> dict[str, tuple[str, Any]]:
+    """By the name to report, the path and the shape of each parameter that a pattern selects."""
+    known, signals = (
+        parameters(model),
+        sorted({path for one in conditions for path in one.observed}),
+    )
+    signal, _, name = str(pattern).rpartition(".")
+    if name in ("gain", "offset") and signal in ("", *signals) and pattern not in known:
+        names = [f"{path}.{name}" for path in signals if signal in ("", path)]
+        return {x if len(names) > 1 else pattern: (READOUT + x, ()) for x in names}
+    is_input = str(pattern).startswith(INPUTS)
+    each = [parameters({"inputs": one.inputs}) for one in conditions] if is_input else [known]
+    chosen = {path: (path, each[0][path].shape) for path in select([pattern], each[0], "parameter")}
+    for path, shape in chosen.values():
         if any(path not in own or own[path].shape != shape for own in each):
             raise InputError(
                 f"To fit {path}, give every condition an input that has it, in one shape."
             )
-        chosen[path] = Free(path, (path,), shape, len(each) > 1)
     return chosen
 
 
 def _laid_out(
-    model: Any, conditions: list[Condition], free: tuple[Free, ...]
+    model: Any, conditions: list[Condition], free: tuple[Free, ...], levels: dict[str, Levels]
 ) -> tuple[Coordinates, dict[str, np.ndarray]]:
     of_inputs = any(one.path.startswith(INPUTS) for one in free)
     trees = [{"inputs": one.inputs if of_inputs else None} for one in conditions]
@@ -190,11 +213,12 @@ def _laid_out(
     starts = [known | parameters(tree) for tree in trees]
     rows, places = [], {}
     for path, (first, *_), shape, separate in free:
-        given = [np.asarray(own[first], float) for own in (starts if separate else starts[:1])]
+        firsts = np.unique(levels[path].index, return_index=True)[1] if separate else [0]
+        given = [np.asarray(starts[n].get(first, first.endswith("gain")), float) for n in firsts]
         values = np.ravel([x if shape else x.mean() for x in given])
-        full = (len(conditions),) * separate + shape
+        full, domain = (len(firsts),) * separate + shape, limits.get(first, Domain())
         places[path] = len(rows) + np.arange(math.prod(full)).reshape(full)
-        rows += [(value, limits[first].low, limits[first].high) for value in values]
+        rows += [(value, domain.low, domain.high) for value in values]
     return Coordinates(*np.array(rows).T), places
 
 

@@ -18,6 +18,8 @@ from pcdyn.core.simulate import simulate
 
 INPUTS = "inputs."
 """What the path of an input's parameter begins with."""
+READOUT = "readout."
+"""The same for the gain and the offset through which a signal is observed."""
 
 Values = Float[Numbers, " values"]
 Signals = dict[str, Float[Array, "..."]]
@@ -27,7 +29,7 @@ Loss = Callable[[Array, Array], Array]
 class Free(NamedTuple):
     """A value to fit, which the parameters at `targets` take. Only a tied one has several.
 
-    If it is `separate`, each condition has one of this shape.
+    If it is `separate`, each condition, or each of their labels, has one of this shape.
     """
 
     path: str
@@ -84,10 +86,7 @@ class Problem(eqx.Module):
 
     def having(self, own: Any, inputs: Any) -> tuple[Any, Any]:
         """The model and the inputs of a condition, given its own values of the free parameters."""
-        given, start = {}, 0
-        for free in self.free:
-            value = own[start : (start := start + math.prod(free.shape))].reshape(free.shape)
-            given |= dict.fromkeys(free.targets, value)
+        given = {path: x for path, x in self._given(own).items() if not path.startswith(READOUT)}
         for_inputs = {path: given.pop(path) for path in list(given) if path.startswith(INPUTS)}
         return replace(self.model, given), replace({"inputs": inputs}, for_inputs)["inputs"]
 
@@ -106,6 +105,11 @@ class Problem(eqx.Module):
             predicted |= jax.lax.stop_gradient(
                 {p: run[p] for p in predicted if p.endswith(".spikes")}
             )
+        given = self._given(own)
+        for path, x in predicted.items():
+            gain, offset = (given.get(f"{READOUT}{path}.{name}") for name in ("gain", "offset"))
+            x = x if gain is None else gain * x
+            predicted[path] = x if offset is None else x + offset
         return predicted, run.stats["steps"]
 
     def linearised(self, values: Values) -> Linearised:
@@ -142,6 +146,13 @@ class Problem(eqx.Module):
 
         totals, counts, predicted = self._over_conditions(total)
         return jnp.concatenate(totals).sum() / jnp.concatenate(counts).sum(), list(predicted)
+
+    def _given(self, own: Any) -> dict[str, Any]:
+        given, start = {}, 0
+        for free in self.free:
+            value = own[start : (start := start + math.prod(free.shape))].reshape(free.shape)
+            given |= dict.fromkeys(free.targets, value)
+        return given
 
     def _over_conditions(self, function: Callable[[Conditions, int], Any]) -> Any:
         # One after another, and not by vmap, so that each takes only the steps that it needs.

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.paths import listed
 from pcdyn.fitting.optimisers import Optimum, Status
 from pcdyn.fitting.posing import Posed
-from pcdyn.fitting.problem import INPUTS, Problem, Values
+from pcdyn.fitting.problem import INPUTS, READOUT, Problem, Values
 from pcdyn.fitting.table import aligned, paragraph, with_interval
 from pcdyn.fitting.uncertainty import Uncertainty, interval
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -44,7 +45,9 @@ class Fit:
     Intervals and what follows them below are worked out when they are first asked for.
 
     Attributes:
-        estimates: Each free parameter by path. A separate one has a first axis for conditions.
+        estimates: Each free parameter by path. A separate one has a first axis for conditions,
+            and one in `by` for its labels.
+        labels: For those, what each entry along that axis stands for.
         loss: The mean loss over samples, by default the mean squared error.
         converged: Whether the optimiser reached a minimum, which may be a local one.
         steps: How many steps it tried.
@@ -55,6 +58,7 @@ class Fit:
         self._posed, self._problem, self._optimum = posed, posed.problem, optimum
         self._x64, self._has_intervals = x64, has_intervals
         self.estimates: dict[str, np.ndarray] = self._split(optimum.values)
+        self.labels: dict[str, list[Any]] = {path: x.labels for path, x in posed.levels.items()}
         self.loss, self.steps = float(optimum.loss), int(optimum.steps)
         status = Status(int(optimum.status))
         self.converged = status == Status.CONVERGED
@@ -154,7 +158,7 @@ class Fit:
         for path, value in (self.estimates | self._ratios[0]).items():
             ends = self.intervals.get(path, np.full((2, *value.shape), np.nan))
             for index in np.ndindex(value.shape):
-                rows[f"{path}{list(index) or ''}"] = [float(x[index]) for x in (value, *ends)]
+                rows[self._name(path, index)] = [float(x[index]) for x in (value, *ends)]
         return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "low", "high"])
 
     def __repr__(self) -> str:
@@ -172,7 +176,7 @@ class Fit:
                     if ends
                     else f"{value[index]:.4g}"
                 )
-                rows.append([f"{path}{list(index) or ''}", text])
+                rows.append([self._name(path, index), text])
         quality = "".join(f" R² of {p}: {r:.4f}." for p, r in self.r2.items() if np.isfinite(r))
         notes = [
             f"The data cannot separate {', '.join(group)}. Fix one of them, or observe more."
@@ -190,7 +194,26 @@ class Fit:
 
     @property
     def _differs(self) -> bool:
-        return any(f.separate and not f.path.startswith(INPUTS) for f in self._problem.free)
+        return any(
+            f.separate and not f.targets[0].startswith((INPUTS, READOUT))
+            for f in self._problem.free
+        )
+
+    @cached_property
+    def _distinct(self) -> dict[Any, int]:
+        """For each model that differs from the others, its label and its first condition."""
+        own = [f.path for f in self._problem.free if not f.targets[0].startswith((INPUTS, READOUT))]
+        levels, found = [x for path, x in self._posed.levels.items() if path in own], {}
+        for number in range(len(self._posed.conditions)):
+            labels = tuple(x.labels[x.index[number]] for x in levels)
+            found.setdefault(labels[0] if len(set(labels)) == 1 else labels, number)
+        return found
+
+    def _name(self, path: str, index: tuple[int, ...]) -> str:
+        is_ratio = path not in self.estimates and self._differs
+        labels = list(self._distinct) if is_ratio else self.labels.get(path)
+        parts = [*listed(labels[index[0]]), *index[1:]] if labels else index
+        return f"{path}[{', '.join(map(str, parts))}]" if parts else path
 
     def _split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         return {path: np.asarray(values[own]) for path, own in self._posed.places.items()}
@@ -205,7 +228,11 @@ class Fit:
         if not isinstance(self._problem.model, Hierarchy) or values.size > MOST_COORDINATES:
             return {}, {}, {}
         each = [one for *_, one in self._posed.each()]
-        places = np.array([one.places for one in each]) if self._differs else each[0].places
+        places = (
+            np.array([each[n].places for n in self._distinct.values()])
+            if self._differs
+            else each[0].places
+        )
         with self._precision():
             ratios, _ = _damping_ratios(self._problem, values, places, each[0].inputs)
             near, gradients = _damping_ratios(
@@ -221,16 +248,17 @@ class Fit:
             with self._precision():
                 here = jax.device_get(linearise(self._problem, self._optimum.values))
         series: dict[str, list[np.ndarray]] = {}
-        start = 0
+        start, fitted = 0, np.zeros(len(here.residuals))
         for stack, members in zip(self._problem.stacks, self._posed.members, strict=True):
             for number, (path, padded) in product(members, stack.observed.items()):
                 data = self._posed.conditions[number].observed[path]
                 places = start + np.arange(data.size).reshape(data.shape)
                 time = data.ndim - self.predictions[number][path].ndim
+                fitted[places] = self.predictions[number][path]
                 places = np.moveaxis(np.where(np.isnan(data), -1, places), time, -1)
-                series.setdefault(path, []).append(places[places >= 0])
+                series.setdefault(path, []).extend(places.reshape(-1, places.shape[-1]))
                 start += padded.shape[1]
-        return Uncertainty(here, self._optimum.values, [np.concatenate(x) for x in series.values()])
+        return Uncertainty(here, self._optimum.values, fitted, list(series.values()))
 
 
 def has_room_for_jacobian(posed: Posed) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse.csgraph import connected_components
 
-from pcdyn.fitting.noise import CRITICAL, Noise
+from pcdyn.fitting.disturbance import Disturbance
 from pcdyn.fitting.problem import Linearised
 
 
@@ -37,14 +37,16 @@ class Uncertainty:
     Args:
         here: The residuals at the best fit, and their derivatives.
         values: The best fit.
-        series: For each observed signal, the places of its samples in order of time.
+        fitted: The prediction for each residual.
+        series: For each observed signal, each run's places among the residuals, with −1 at a gap.
     """
 
     def __init__(
         self,
         here: Linearised,
         values: Float[np.ndarray, " values"],
-        series: list[Int[np.ndarray, " samples"]],
+        fitted: Float[np.ndarray, " n"],
+        series: list[list[Int[np.ndarray, " times"]]],
     ) -> None:
         eps = float(np.finfo(here.jacobian.dtype).eps)
         jacobian, residuals = np.asarray(here.jacobian, float), np.asarray(here.residuals, float)
@@ -57,13 +59,15 @@ class Uncertainty:
         self._inverse = (axes[:, kept] / sizes[kept]) @ rows[kept]
         self._blind = np.eye(len(unit)) - axes[:, kept] @ axes[:, kept].T
 
-        if min(map(len, series)) < 20 + 2 * kept.sum():  # Too short for a noise model each.
-            series = [np.concatenate(series)]
-        self._noises = [
-            (places, Noise(residuals[places], rows[kept][:, places]))
-            for places in series
-            if len(places) > kept.sum() + 2
-        ]
+        if min(sum(np.sum(x >= 0) for x in runs) for runs in series) < 20 + 2 * kept.sum():
+            series = [[run for runs in series for run in runs]]  # Too short for a noise model each.
+        self._noises = []
+        for runs in series:
+            places = np.concatenate([run[run >= 0] for run in runs])
+            times = [np.flatnonzero(run >= 0) for run in runs if (run >= 0).any()]
+            if len(places) > kept.sum() + 2:
+                own = residuals[places], rows[kept][:, places], fitted[places]
+                self._noises.append((places, Disturbance(*own, times)))
 
     def inseparable(self) -> list[Int[np.ndarray, " members"]]:
         """Groups of coordinates that can move together without changing any prediction."""
@@ -78,5 +82,5 @@ class Uncertainty:
         if blind or not self._noises:
             return np.inf
         influence = gradient @ self._inverse
-        deviations = [noise.deviation(influence[places]) for places, noise in self._noises]
-        return CRITICAL * float(np.linalg.norm(deviations))
+        halves = [noise.half_width(influence[places]) for places, noise in self._noises]
+        return float(np.linalg.norm(halves))

@@ -1,152 +1,86 @@
-"""Does a recorded response have inertia? A massless model against a massive one."""
+"""Does a recorded response have inertia? A massive model against its massless rivals."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.fitting.table import aligned, paragraph, with_interval
 from pcdyn.inertia import verdict as verdicts
-from pcdyn.inertia.landscape import DELAY, READOUTS, Candidate, Landscape
+from pcdyn.inertia.estimate import Estimate
+from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape
 from pcdyn.inertia.profile import Profile
-from pcdyn.inertia.propagator import stiffness
-from pcdyn.inertia.recording import Averages
-from pcdyn.inertia.search import search
+from pcdyn.inertia.recording import Averages, Recording
+from pcdyn.inertia.rivals import Rival, Rivals, built_in, users_rivals
+from pcdyn.inertia.search import search, search_near
+from pcdyn.io.filters import LowPass, as_lowpass
+from pcdyn.io.trials import Response
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from pcdyn.predictive.hierarchy import Hierarchy
-
-MOST_LAYERS = 10
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """One model's least-squares fit, in the units of the data.
-
-    Attributes:
-        mass: In units of time squared. It is 0 for the massless model, and for a massive one that
-            can do no better than that.
-        friction: In units of time.
-        damping_ratio: The first layer's local ζ. Infinite without mass.
-        delay: From the stimulus to the response.
-        r2: The share of the response's variance that the fit explains.
-        intervals: 95 % intervals by name. An end that the data leave open is 0 or infinite.
-        baseline: The fitted response at rest, under the stimulus's first value.
-        gains: The readout's gains by name, for a state in the units of the stimulus.
-        fitted: The fitted response, shaped like `Comparison.response`.
-        layers: The number of layers, which share the mass and the friction.
-    """
-
-    mass: float
-    friction: float
-    damping_ratio: float
-    delay: float
-    r2: float
-    intervals: dict[str, tuple[float, float]]
-    baseline: float
-    gains: dict[str, float]
-    fitted: Float[np.ndarray, "conditions n"] = field(repr=False)
-    layers: int = 1
-
-    def model(self) -> "Hierarchy":
-        """The fitted hierarchy, without its delay and readout, with layers named u1, u2, …"""
-        from pcdyn.core.parameters import as_floats
-        from pcdyn.predictive.hierarchy import Hierarchy
-        from pcdyn.predictive.layers import Massive, Massless
-
-        mass, friction = as_floats(self.mass), as_floats(self.friction)
-        layer = Massive(mass=mass, friction=friction) if self.mass else Massless(friction=friction)
-        return Hierarchy(**{f"u{n + 1}": layer for n in range(self.layers)})
+Readout = Literal["mixed", "state", "rectified"]
+Intervals = dict[str, tuple[float, float]]
+Minima = dict[str, list[Candidate]]
+_POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_time": ""}
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
-    """What `compare` found. Print it for a summary.
+class Judgement:
+    """A verdict, with the evidence for it."""
 
-    Attributes:
-        verdict: "massive", "massless" or "undecided".
-        poor_fit: Whether neither model describes the response.
-        massive: The fit with mass.
-        massless: The fit without.
-        evidence: The figures behind the verdict.
-        readout: The readout that both models used.
-        time: The sample times.
-        stimulus: Each distinct stimulus.
-        response: For each stimulus, the mean of its trials.
-    """
-
-    verdict: Literal["massive", "massless", "undecided"]
-    poor_fit: bool
-    massive: Estimate
-    massless: Estimate
     evidence: verdicts.Evidence
-    readout: str
-    time: Float[np.ndarray, " n"]
-    stimulus: Float[np.ndarray, "conditions n"]
-    response: Float[np.ndarray, "conditions n"]
+
+    @property
+    def verdict(self) -> verdicts.Verdict:
+        """One of "massive", "delayed", "massive-or-delayed", "massless" and "undecided"."""
+        return self._judge()[0]
+
+    @property
+    def poor_fit(self) -> bool:
+        """Whether no model describes the response."""
+        return self.evidence.poor_fit
+
+    @property
+    def headline(self) -> str:
+        """The verdict as a sentence."""
+        return (
+            verdicts.HEADLINES[self.verdict] + ", but no model fits it well" * self.poor_fit + "."
+        )
 
     @property
     def reason(self) -> str:
-        """Why the verdict is what it is, in one sentence."""
-        return self.evidence.judge()[1]
+        """What was ruled out, or what stands in the way."""
+        return self._judge()[1]
 
     @property
     def notes(self) -> list[str]:
         """What else could explain this result."""
-        return verdicts.notes(self.evidence, *self.massive.intervals["damping_ratio"])
+        return self.evidence.notes()
 
     @property
     def thresholds(self) -> dict[str, float]:
         """What the verdict and `poor_fit` hold the evidence against."""
-        names = "significant", "visible", "resolved", "poor", "detected"
-        return {name: getattr(verdicts, name.upper()) for name in names}
+        own = {
+            "significant": self.evidence.significant_above,
+            "resolved": self.evidence.resolved_above,
+        }
+        names = "visible", "excluded", "poor", "detected"
+        return own | {name: getattr(verdicts, name.upper()) for name in names}
+
+    def table(self, time_unit: str = "") -> list[list[str]]:
+        """The estimates as rows of text, under a header row."""
+        raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
         """The result without its curves, under the keys of the JSON of `pcdyn fit`."""
-        shared = "friction", "delay", "r2", "intervals", "baseline", "gains"
-        return {
-            "verdict": self.verdict,
-            "poor_fit": self.poor_fit,
-            "massive": {k: getattr(self.massive, k) for k in ("mass", "damping_ratio", *shared)},
-            "massless": {k: getattr(self.massless, k) for k in shared},
-            "readout": self.readout,
-            "layers": self.massive.layers,
-            "evidence": vars(self.evidence),
-            "reason": self.reason,
-            "notes": self.notes,
-        }
-
-    def to_pandas(self) -> "pd.DataFrame":
-        """A row for each model: its estimates, the ends of their intervals, its delay and R²."""
-        import pandas as pd
-
-        rows = {}
-        for model, fit in {"massive": self.massive, "massless": self.massless}.items():
-            rows[model] = row = {}
-            for name, (low, high) in fit.intervals.items():
-                row |= {name: getattr(fit, name), f"{name}_low": low, f"{name}_high": high}
-            row |= {"delay": fit.delay, "r2": fit.r2}
-        return pd.DataFrame.from_dict(rows, orient="index")
-
-    def table(self, time_unit: str = "") -> list[list[str]]:
-        """Both fits as rows of text, under a header row."""
-        fits = self.massive, self.massless
-        once, twice = (f" ({time_unit})", f" ({time_unit}²)") if time_unit else ("", "")
-        labels = {"mass": twice, "friction": once, "damping_ratio": ""}
-        rows = [["", "massive [95 % interval]", "massless [95 % interval]"]]
-        for name, unit in labels.items():
-            cells = (
-                with_interval(getattr(f, name), *f.intervals[name]) if name in f.intervals else ""
-                for f in fits
-            )
-            rows.append([name.replace("_", " ") + unit, *cells])
-        rows.append(["delay" + once, *(f"{f.delay:.4g}" for f in fits)])
-        return [*rows, ["R²", *(f"{f.r2:.4f}" for f in fits)]]
+        names = "verdict", "poor_fit", "headline", "reason", "notes"
+        return {name: getattr(self, name) for name in names} | {"evidence": self.evidence.to_dict()}
 
     def summary(self, time_unit: str = "") -> str:
         """The verdict, the table and the notes, as text."""
@@ -157,110 +91,209 @@ class Comparison:
     def __repr__(self) -> str:
         return self.summary()
 
+    def _judge(self) -> tuple[verdicts.Verdict, str]:
+        return self.evidence.judge()
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Judgement):
+    """What `compare` found. Print it for a summary.
+
+    Attributes:
+        evidence: The figures behind the verdict.
+        fits: Each model's fit by name, with any rivals of your own.
+        readout: The readout that all models used.
+        lowpass: The filter that they went through.
+        hum: The root mean square of any steady sinusoids, which were fitted and left out of R².
+        time: The sample times.
+        stimulus: Each distinct stimulus.
+        response: For each stimulus, the mean of its trials.
+    """
+
+    fits: dict[str, Estimate]
+    readout: str
+    lowpass: LowPass | None
+    hum: float
+    time: Float[np.ndarray, " n"]
+    stimulus: Float[np.ndarray, "conditions n"]
+    response: Float[np.ndarray, "conditions n"]
+
+    @property
+    def massive(self) -> Estimate:
+        """The fit with mass."""
+        return self.fits["massive"]
+
+    @property
+    def massless(self) -> Estimate:
+        """The fit with neither mass nor a loop."""
+        return self.fits["massless"]
+
+    @property
+    def delayed(self) -> Estimate:
+        """The fit without mass, but with a delayed loop."""
+        return self.fits["delayed"]
+
+    @property
+    def notes(self) -> list[str]:
+        said = super().notes
+        if "massive" in self.verdict and self.massive.intervals["damping_ratio"][1] >= 1:
+            said.append(
+                "A response with ζ ≥ 1 is a sum of decays, which a deeper massless hierarchy can "
+                "also produce."
+            )
+        if self.hum:
+            said.append(f"A hum of {self.hum:.2g} RMS was fitted too, and is left out of R².")
+        if self.lowpass:
+            cutoff = self.lowpass.cutoff
+            said.append(f"Every model went through a low-pass at {cutoff:.4g} ({self.lowpass}).")
+        return said
+
+    def to_dict(self) -> dict[str, Any]:
+        fits = {name: fit.to_dict() for name, fit in self.fits.items()}
+        ours = {name: fits.pop(name) for name in ("massive", "massless", "delayed")}
+        model = {"readout": self.readout, "layers": self.massless.layers, "hum": self.hum}
+        return (
+            super().to_dict()
+            | ours
+            | {"rivals": fits, "lowpass": self.lowpass and vars(self.lowpass)}
+            | model
+        )
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each model: its estimates, the ends of their intervals, and its R²."""
+        import pandas as pd
+
+        rows = {}
+        for model, fit in self.fits.items():
+            rows[model] = row = fit.values | {"delay": fit.delay, "r2": fit.r2}
+            for name, (low, high) in fit.intervals.items():
+                row |= {f"{name}_low": low, f"{name}_high": high}
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+    def table(self, time_unit: str = "") -> list[list[str]]:
+        rows = [["model", "R²", "", "estimate [95 % interval]"]]
+        for model, fit in self.fits.items():
+            for name, value in (fit.values | {"delay": fit.delay}).items():
+                first = [model, f"{fit.r2:.4f}"] if name == next(iter(fit.values)) else ["", ""]
+                interval = with_interval(value, *fit.intervals[name])
+                rows.append([*first, labelled(name, time_unit), interval])
+        return rows
+
+
+def labelled(quantity: str, time_unit: str) -> str:
+    """A quantity's name for a table, with its unit."""
+    power = _POWERS.get(quantity.rpartition(".")[2])
+    name = quantity if "." in quantity else quantity.replace("_", " ")
+    return f"{name} ({time_unit}{power})" if time_unit and power is not None else name
+
 
 def compare(
-    time: ArrayLike,
-    stimulus: ArrayLike,
-    response: ArrayLike,
+    time: ArrayLike | Response,
+    stimulus: ArrayLike | None = None,
+    response: ArrayLike | None = None,
     *,
-    readout: Literal["mixed", "state", "rectified"] = "mixed",
+    readout: Readout = "mixed",
     layers: int = 1,
+    lowpass: float | LowPass | None = None,
+    rivals: Rivals | None = None,
 ) -> Comparison:
-    """Fit a response with and without mass, and say which the data support.
+    """Fit a response with mass, with a delayed loop and with neither, and say what the data support.
 
-    The massive model is m ü + γ u̇ + u = stimulus(t − delay), and the massless one has m = 0. Each
+    The models are m ü + γ u̇ + u = x, and γ u̇ + (1 − s) u + s u(t − D) = x, and γ u̇ + u = x. Each
     has its own delay, baseline and readout gains. No starting values are needed, and any units do.
 
     Args:
-        time: Increasing sample times, not necessarily even.
+        time: Increasing sample times, not necessarily even. Or all that `read_response` gave.
         stimulus: Its value at each time, held until the next. One row, or one for each trial. The
             system is taken to start at rest.
         response: One row, or one for each trial, with NaN for a missing sample. Trials with the
             same stimulus are averaged.
         readout: What the response is, besides a baseline: "state" is a·u, "mixed" is a·u + b·u̇,
             and "rectified" gives the rising and the falling parts of u̇ a gain each.
-        layers: The depth of the hierarchy. Its layers share one mass and one friction, and the
-            response is read from the first.
+        layers: The depth of the hierarchies. Their layers share one mass and one friction. The
+            first has the loop, and the response is read from it.
+        lowpass: A filter that the response went through, or its cutoff. Every model goes through it
+            too. By default it is the one that the file states, and 0 means none.
+        rivals: More linear hierarchies by name, which the winner must beat too. Their masses,
+            frictions, delays and error times are fitted, or the paths in a pair (model, paths).
 
     Raises:
         InputError: If the response is flat, the stimulus is constant, the samples are too few,
             or time does not increase.
     """
+    if isinstance(time, Response) != (stimulus is None and response is None):
+        raise InputError("Give the time, the stimulus and the response, or read_response's result.")
+    if isinstance(time, Response):
+        lowpass = time.lowpass if lowpass is None else lowpass
+        time, stimulus, response = time.time, time.stimulus, time.response
     if readout not in READOUTS:
         raise unknown("readout", readout, READOUTS)
-    if not isinstance(layers, int | np.integer) or not 1 <= layers <= MOST_LAYERS:
-        raise InputError(f"layers must be a whole number from 1 to {MOST_LAYERS}, not {layers!r}.")
     data = Averages.of(time, stimulus, response)
-    landscape = Landscape(data.recording(), readout, int(layers))
-    massless, massive, others = search(landscape)
-
-    noise = landscape.noise(massive)
-    evidence = verdicts.weigh(landscape, massless, massive, noise)
-
-    centre = massive
-    if massive.massless:  # Stand in the least mass that there can be, which takes time to respond.
-        centre = landscape.at(
-            np.maximum(massive.point - DELAY / 2 * landscape.terraced(massive), landscape.limits[0])
-        )
-    profile = Profile(landscape, centre, noise, others)
-    maybe_massless = not evidence.significant
-    reach = {
-        "mass": profile.interval("mass", open_at=-maybe_massless),
-        "friction": profile.interval("friction"),
-        "damping_ratio": profile.interval("damping_ratio", open_at=+maybe_massless),
-    }
-    massless_profile = Profile(landscape, massless, landscape.noise(massless))
-    massless_reach = {"friction": massless_profile.interval("friction")}
-    if maybe_massless:
-        shift = massless.point[1] - centre.point[1]
-        ends = [*reach["friction"], *(end + shift for end in massless_reach["friction"])]
-        reach["friction"] = min(ends), max(ends)
-    return Comparison(
-        verdict=evidence.judge()[0],
-        poor_fit=evidence.poor_fit,
-        massive=_estimate(data, landscape, massive, centre, reach),
-        massless=_estimate(data, landscape, massless, massless, massless_reach),
-        evidence=evidence,
-        readout=readout,
-        time=data.time,
-        stimulus=data.stimulus,
-        response=data.response,
-    )
+    recording = data.recording(lowpass := as_lowpass(lowpass))
+    models = built_in(layers) | users_rivals(rivals or {})
+    with threadpool_limits(1):  # The matrices are too small to share out.
+        minima = _minima(recording, models, readout)
+        hum = min((x[0] for x in minima.values()), key=lambda x: x.cost).noise.hum
+        if hum.any():
+            quiet = replace(recording, response=recording.response - hum / recording.root_weight)
+            minima = _minima(quiet, models, readout)
+        evidence, fits = _judged(minima)
+    order = "massive", "delayed", "massless", *(rivals or {})
+    estimates = {name: Estimate.of(data, *fits[name]) for name in order}
+    size = float(data.moments[1] * np.sqrt(hum @ hum / recording.weight.sum()))
+    curves = data.time, data.stimulus, data.response
+    return Comparison(evidence, estimates, readout, lowpass, size, *curves)
 
 
-def _estimate(
-    data: Averages,
-    landscape: Landscape,
-    best: Candidate,
-    centre: Candidate,
-    reach: dict[str, tuple[float, float]],
-) -> Estimate:
-    """Give a fit its units back. `reach` holds the logs of its intervals, relative to `centre`."""
-    recording, dt, (mean, deviation) = landscape.recording, data.interval, data.moments
+def _minima(recording: Recording, models: Mapping[str, Rival], readout: str) -> Minima:
+    landscapes = {name: Landscape(recording, rival, readout) for name, rival in models.items()}
+    first = search(landscapes.pop("massless"))
+    return {"massless": first} | {name: search(x, first[0]) for name, x in landscapes.items()}
 
-    def quantities(fit: Candidate) -> dict[str, float]:
-        mass, friction = (np.exp(fit.point[:2]) * [dt**2, dt]).tolist()
-        critical = 2 * (mass * stiffness(landscape.layers)[0, 0].item()) ** 0.5
-        zeta = friction / critical if mass else np.inf
-        return {"mass": mass, "friction": friction, "damping_ratio": zeta}
 
-    fitted = np.full(data.response.shape, np.nan)
-    fitted[data.count > 0] = mean + deviation * (best.gains @ best.features) / recording.root_weight
-    per_stimulus = deviation / np.ptp(data.stimulus)
-    units = READOUTS[landscape.readout](np.array(1.0), np.array(1.0))
-    return Estimate(
-        **quantities(best),
-        delay=float(best.point[2] * dt),
-        r2=max(0.0, 1 - best.cost / float(recording.weight.sum())),
-        intervals={
-            name: tuple((quantities(centre)[name] * np.exp(logs)).tolist())
-            for name, logs in reach.items()
-        },
-        baseline=float(mean + deviation * best.gains[0]),
-        gains={
-            name: float(gain * per_stimulus * (1 if name == "state" else dt))
-            for name, gain in zip(units, best.gains[1:], strict=True)
-        },
-        fitted=fitted,
-        layers=landscape.layers,
-    )
+def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, tuple[Candidate, Intervals]]]:
+    """The evidence, and each model's best fit with its intervals."""
+    massless, landscapes = minima["massless"][0], {n: x[0].landscape for n, x in minima.items()}
+    best = {name: found[0] for name, found in minima.items()}
+    for name in "massive", "delayed":  # The massless model is their limit, and can be their best.
+        best[name] = min(massless, best[name], key=lambda x: x.cost)
+    evidence = verdicts.weigh(best)
+    profiles = {name: Profile(best[name], minima[name]) for name in minima}
+
+    if not (evidence.significant or evidence.beats("delayed", "massless")):
+        # A free readout can cancel a second time scale exactly, so then none is ever excluded.
+        plain = _with_plainest_readout(massless)
+        found = search_near(replace(landscapes["massive"], mixture=plain.gains[1:]), plain)
+        profile = Profile(min(plain, found[0], key=lambda x: x.cost), found)
+        evidence = replace(evidence, excluded=profile.interval("damping_ratio", 1)[0])
+        if evidence.judge()[0] == "massless":
+            best["massive"], profiles["massive"] = (
+                min(massless, found[0], key=lambda x: x.cost),
+                profile,
+            )
+
+    fits = {}
+    for name, profile in profiles.items():
+        quantities = [*landscapes[name].rival.quantities, "delay"]
+        if name not in ("massive", "delayed") or evidence.beats(name, "massless"):
+            intervals = {quantity: profile.interval(quantity) for quantity in quantities}
+        elif name == "delayed":  # A loop that does nothing can have any of its values.
+            intervals = dict.fromkeys(quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
+        else:
+            sides = {"mass": -1, "damping_ratio": 1}
+            intervals = {x: profile.interval(x, sides.get(x, 0)) for x in quantities}
+            for quantity, (low, high) in fits["massless"][1].items():
+                intervals[quantity] = (
+                    min(low, intervals[quantity][0]),
+                    max(high, intervals[quantity][1]),
+                )
+        fits[name] = best[name], intervals
+    return evidence, fits
+
+
+def _with_plainest_readout(massless: Candidate) -> Candidate:
+    """The massless fit, read from the state alone if that does as well."""
+    alone = np.eye(len(massless.gains) - 1)[0]
+    plain = search_near(replace(massless.landscape, mixture=alone), massless)[0]
+    z = massless.noise.z(plain.cost - massless.cost, plain.residuals - massless.residuals)
+    return plain if z < verdicts.SIGNIFICANT else massless

@@ -1,166 +1,185 @@
-"""The comparison's sum of squares over mass, friction and delay, and the way down it.
+"""One rival's sum of squares on one recording, and the way down it.
 
 The readout's gains and the baseline are linear, so they are solved for at every point (variable
-projection). A point is (log mass, log friction, delay), and a log mass of −∞ is the massless model.
+projection). A point is the rival's, followed by the delay in sampling intervals.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from pcdyn.fitting.noise import Noise
-from pcdyn.inertia.propagator import poles, propagate
+from pcdyn.fitting.disturbance import Disturbance, Rows, Series
+from pcdyn.fitting.optimisers import least_squares_on_host
+from pcdyn.inertia.propagator import Modal, poles, propagate
 from pcdyn.inertia.recording import Recording
+from pcdyn.inertia.rivals import Rival, pace
 
-Point = Float[np.ndarray, "3"]
-Directions = Float[np.ndarray, "free 3"]
-MASS, FRICTION, DELAY = AXES = np.eye(3)
+Point = Float[np.ndarray, " free"]
 
-READOUTS: dict[str, Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]] = {
+READOUTS: dict[str, Callable[[Any, Any], dict[str, Any]]] = {
     "mixed": lambda u, v: {"state": u, "velocity": v},
     "state": lambda u, v: {"state": u},
     "rectified": lambda u, v: {"state": u, "rising": v.clip(min=0), "falling": v.clip(max=0)},
 }
 """What each readout gives a gain to, from the first layer's state and velocity."""
 
-_NUDGE = 1e-6
+_NUDGE = -1e-5  # Downwards, since a loop's share can be at its greatest.
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A point with its best readout. Residuals and tangents carry the roots of the weights.
+    """A point with its best readout. Its series carry the roots of the weights.
 
-    Where the velocity's gain is near 0, that gain absorbs a small delay, and the delay's tangent
-    vanishes. `bend` is the size of the second-order term that then holds the delay in place.
+    Attributes:
+        gains: The baseline, and the gain of each term of the readout.
+        bend: Where the velocity's gain is near 0, that gain absorbs a small delay, and the delay's
+            tangent vanishes. This is the size of the second-order term that then holds the delay.
+        scales: A large change in each coordinate.
+        rates: The poles per sampling interval, here and with each coordinate nudged.
     """
 
+    landscape: "Landscape"
     point: Point
     cost: float
-    gains: Float[np.ndarray, " 1+features"]
-    residuals: Float[np.ndarray, " n"]
-    features: Float[np.ndarray, "1+features n"]
-    tangents: Float[np.ndarray, "3 n"]
+    gains: Float[np.ndarray, " 1+terms"]
+    residuals: Series
+    features: Rows
+    tangents: Rows
     bend: float
+    scales: Point
+    rates: Modal
+    amplitudes: Modal
+
+    @cached_property
+    def curve(self) -> Series:
+        """The fitted response, without weights."""
+        data = self.landscape.recording
+        return data.response - self.residuals / data.root_weight
 
     @property
-    def massless(self) -> bool:
-        return self.point[0] == -np.inf
+    def held(self) -> np.ndarray:
+        """Which coordinates are at a limit, or do nothing."""
+        low, high = self.landscape.limits
+        return (self.point <= low) | (self.point >= high) | ~self.tangents.any(1)
+
+    @property
+    def linearised(self) -> tuple[Series, Rows]:
+        """The residuals, and all directions in which the fit can move."""
+        return self.residuals, np.vstack([self.features, self.tangents[~self.held]])
+
+    @cached_property
+    def noise(self) -> Disturbance:
+        """The noise around this fit."""
+        return Disturbance(*self.linearised, self.curve, self.landscape.recording.runs)
+
+    @property
+    def jumps(self) -> bool:
+        """Whether the response jumps within a sample, so that each delay has its own minimum."""
+        rates = self.rates[0]
+        speeds = abs(np.exp(np.outer([1, self.scales[-1]], rates)) @ (self.amplitudes[0] * rates))
+        return bool(self.gains[2:].any() and speeds[0] > 0.7 * speeds[1])
 
 
 @dataclass(frozen=True)
 class Landscape:
-    """One recording, to be explained by one kind of model."""
+    """One recording, to be explained by one rival. A `mixture` holds the readout's proportions."""
 
     recording: Recording
+    rival: Rival
     readout: str
-    layers: int
+    mixture: np.ndarray | None = None
 
     @cached_property
     def limits(self) -> tuple[Point, Point]:
         """Far beyond anything that the sampling rate and the duration can resolve."""
-        slowest = np.log(100 * self.recording.duration)
-        low = np.array([np.log(1e-5), np.log(1e-3), 0])
-        return low, np.array([2 * slowest, slowest, self.recording.longest_delay])
-
-    def features(self, points: Float[np.ndarray, "batch 2"], time: np.ndarray) -> np.ndarray:
-        """The readout's features [batch, feature, time], for rows of log mass and log friction."""
-        mass, friction = np.exp(points.T)
-        motion = propagate(*poles(mass, friction, self.layers), self.recording.steps, time)
-        return np.stack(list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values()), axis=1)
+        rival, protocol = self.rival, self.recording.protocol
+        shortest, longest = np.log(protocol.interval * np.array([1, protocol.time[-1]]))
+        low, high = rival.low + rival.stretch * shortest, rival.high + rival.stretch * longest
+        return np.append(low, 0), np.append(high, self.recording.longest_delay)
 
     def at(self, point: Point) -> Candidate:
         """Solve the readout at the nearest point within the limits."""
-        data = self.recording
-        point = np.where(point == -np.inf, point, point.clip(*self.limits))
-        mass, friction = np.exp(point[:2] + _NUDGE * np.eye(4, 2, k=-1)).T
-        rates, amplitudes = poles(mass, friction, self.layers)
-        # The last row is advanced in time through its amplitudes, so that no edge crosses a sample.
-        advance = _NUDGE / abs(rates[0]).max()
-        amplitudes[3] *= np.exp(rates[3] * advance)
-        motion = propagate(rates, amplitudes, data.steps, data.time - point[2])
-        columns = READOUTS[self.readout](motion[:, 0], motion[:, 1]).values()
-        nudged = np.stack([np.ones_like(motion[:, 0]), *columns], axis=1) * data.root_weight
+        data, point, free = self.recording, point.clip(*self.limits), len(point)
+        shapes = point[:-1] + _NUDGE * np.eye(free, free - 1, k=-1)
+        rates, amplitudes = (x[[*range(free), 0]] for x in poles(self.rival.systems(shapes)))
+        rates *= data.protocol.interval
+        # The delay is nudged through the amplitudes, so that no edge crosses a sample.
+        scales = np.append(np.ones(free - 1), 1 / pace(rates, amplitudes)[0])
+        amplitudes[-1] *= np.exp(-rates[0] * _NUDGE * scales[-1])
+        # An unstable model is none, and ringing above the Nyquist frequency has a slower alias.
+        refused = rates[0].real.max() > 0 or pace(rates.imag, amplitudes)[0] > np.pi
+        rates -= rates.real.clip(min=0)
+        motion = propagate(rates, amplitudes, data.protocol, point[-1])
+        terms = np.stack(list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values()))
+        mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
 
-        features, target = nudged[0].copy(), data.response * data.root_weight
+        target = data.response * data.root_weight
+        features = np.vstack([data.root_weight, mixture @ data.sampled(terms[:, 0])])
         gram = features @ features.T
-        inverse = np.linalg.inv(gram + np.diag(1e-14 * gram.diagonal() + 1e-18))
-        gains = inverse @ (features @ target)
-        curves = gains @ nudged
-        tangents = (curves[1:] - curves[0]) / np.array([[_NUDGE], [_NUDGE], [-advance]])
-        speed = tangents[2] @ tangents[2] * min(abs(rates[0]).max(), 1) ** 2
+        inverse = np.linalg.inv(gram + np.diag(1e-13 * gram.diagonal() + 1e-100))
+        weights = inverse @ (features @ target)
+        gains, residuals = np.append(weights[0], weights[1:] @ mixture), target - weights @ features
+        curves = np.einsum("i,i...->...", gains[1:], terms)
+        tangents = data.sampled(curves[1:] - curves[0]) / (_NUDGE * scales[:, None])
+        whole = np.vecdot(tangents, tangents)
         tangents -= tangents @ features.T @ inverse @ features
-        residuals = target - curves[0]
-        cost = float(residuals @ residuals)
-        bend = np.sqrt(speed * cost / len(residuals))
-        # Ringing above the Nyquist frequency would pass through the same samples as its alias.
-        cost = np.inf if abs(rates[0].imag).max() > np.pi else cost
-        return Candidate(point, cost, gains, residuals, features, tangents, bend)
+        tangents[np.vecdot(tangents, tangents) < 1e-10 * whole] = 0
 
-    def around(self, point: Point) -> tuple["Landscape", Int[np.ndarray, " pools"]]:
-        """A cheaper landscape that is nearly the same near a point, and its pools' sizes."""
-        time_scale, friction = np.exp(point[:2] * [0.5, 1])
-        rings_long = friction < 0.2 * time_scale
-        pooled, counts = self.recording.pooled(point[2], time_scale / 16 if rings_long else np.inf)
-        return replace(self, recording=pooled), counts
-
-    def terraced(self, candidate: Candidate) -> bool:
-        """Whether the cost changes with the delay only when an edge crosses a sample.
-
-        One massless layer's velocity jumps and then decays, so a gain absorbs any smaller shift.
-        """
-        return candidate.massless and self.readout != "state" and self.layers == 1
-
-    def noise(self, fit: Candidate) -> Noise:
-        """The noise that a fit leaves unexplained."""
-        moving = [not fit.massless, True, not self.terraced(fit)]
-        return Noise(fit.residuals, np.vstack([fit.features, fit.tangents[moving]]))
+        cost, scales = float(residuals @ residuals), scales.clip(min=1)
+        bend = np.sqrt(whole[-1] * cost / len(residuals)) / scales[-1]
+        rest = gains, residuals, features, tangents, bend, scales, rates, amplitudes
+        return Candidate(self, point, np.inf if refused else cost, *rest)
 
     def descend(
-        self, start: Point, directions: Directions = AXES, tolerance: float = 1e-3
+        self,
+        start: Point,
+        tolerance: float = 1e-3,
+        goal: float = np.inf,
+        spring: Point | None = None,
+        delays: tuple[float, float] = (0, np.inf),
     ) -> Candidate:
-        """Levenberg-Marquardt along `directions`, to within `tolerance` of one sample's cost."""
-        here, damping = self.at(start), 1e-4
-        frozen = MASS * here.massless + DELAY * self.terraced(here)
-        low, high = self.limits
-        for _ in range(60):
-            slope = here.tangents @ here.residuals
-            blocked = ((here.point <= low) & (slope < 0)) | ((here.point >= high) & (slope > 0))
-            free = directions[abs(directions) @ (frozen + blocked) == 0]
-            tangents = free @ here.tangents
-            curvature = tangents @ tangents.T + np.diag(here.bend * free[:, 2])
-            step = (
-                np.linalg.solve(
-                    curvature + np.diag(damping * curvature.diagonal() + 1e-18), free @ slope
-                )
-                @ free
-            )
-            enough = tolerance * here.cost / len(here.residuals) + 1e-18
-            if not step @ slope > enough and here.cost < np.inf:
-                break
-            there = self.at(here.point + step / max(1, abs(step[:2]).max() / 1.5))
-            if there.cost < here.cost:
-                gain, here = here.cost - there.cost, there
-                if gain < enough:
-                    break
-                damping *= 0.2 if gain > 0.3 * (step @ slope) else 3
-            elif (damping := max(10 * damping, 1e-3)) > 1e4:
-                break
-        return here
+        """The nearest minimum, to within `tolerance` of one sample's cost.
 
-    def hop(self, here: Candidate, directions: Directions = AXES, stride: float = 1) -> Candidate:
-        """Descend again from nearby delays, since each sample can hold a minimum of its own."""
-        sign, failures = 1, 0
-        finest = 1 / 16 if self.terraced(here) and not self.recording.even else 1
-        while stride >= finest:
-            start = here.point + sign * stride * DELAY
-            there = self.descend(start, directions, 1e-2) if start[2] > -stride else here
-            if there.cost < here.cost * (1 - 1e-2 / len(here.residuals)) - 1e-12:
-                here, failures = there, 1 if stride == 1 else 0
-            else:
-                sign, failures = -sign, failures + 1
-            if failures == 2:
-                stride, failures = stride // 2 or stride / 2, 0
+        It gives up if the cost `goal` is out of reach. A `spring` adds (spring · (point − start))²
+        to the cost, and the delay stays within `delays`.
+        """
+        low, high = (x.copy() for x in self.limits)
+        low[-1], high[-1] = np.clip(delays, low[-1], high[-1])
+        first, spring = self.at(start.clip(low, high)), 0 * start if spring is None else spring
+
+        def linearised(here: Candidate) -> tuple[Series, Rows]:
+            extra = np.zeros((len(start), 3))
+            extra[:, 0], extra[-1, 1] = spring, np.sqrt(here.bend)
+            refusal = np.linalg.norm(self.recording.root_weight) * (here.cost == np.inf)
+            errors = np.append(-here.residuals, [spring @ (here.point - start), 0, 2 * refusal])
+            slope = (rows := np.hstack([here.tangents, extra])) @ errors
+            blocked = ((here.point <= low) & (slope > 0)) | ((here.point >= high) & (slope < 0))
+            return errors, rows * (first.scales * ~blocked)[:, None]
+
+        def move(here: Candidate, step: Point) -> Candidate:
+            step = step / max(1, abs(step).max() / 1.5)
+            return self.at((here.point + step * first.scales).clip(low, high))
+
+        return least_squares_on_host(first, move, linearised, tolerance, goal)
+
+    def hop(self, here: Candidate, spring: Point | None = None) -> Candidate:
+        """Descend again between the delays at which a jump crosses a sample, while that pays."""
+        crossings, tried = self.recording.crossings, set()
+        best = int(np.searchsorted(crossings, here.point[-1] - 1e-7))
+        pending = [best, best - 1, best + 1] if here.jumps else []
+        while pending:
+            if (index := pending.pop(0)) in tried or not 0 <= index < len(crossings):
+                continue
+            tried.add(index)
+            # Where a gain absorbs any shift between two crossings, the later one stands for all.
+            share = 1e-3 if here.tangents[-1].any() else 1
+            earliest = (1 - share) * crossings[max(index - 1, 0)] + share * crossings[index]
+            there = self.descend(here.point, 1e-2, here.cost, spring, (earliest, crossings[index]))
+            if there.cost < here.cost * (1 - 1e-2 / len(here.residuals)):
+                pending = [index + 2 * (index - best), index - 1, index + 1]
+                here, best = there, index
         return here

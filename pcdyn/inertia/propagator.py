@@ -1,74 +1,131 @@
-"""The exact response of a linear hierarchy to a stimulus made of steps.
+"""The response of a linear hierarchy to a stimulus made of steps, from its own linearisation.
 
-All layers share one mass and one friction, so the hierarchy splits into independent modes,
-m ü + γ u̇ + k u = k x. No stiffness troubles the closed form, and nothing has to be compiled.
+The response is a sum of exponentials, so no stiffness troubles it, and nothing is compiled for the
+length of a recording.
 """
 
+from collections.abc import Callable, Hashable
 from functools import cache
+from typing import Any
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Inexact
+from jaxtyping import Array, Float, Inexact
+from numpy.polynomial.legendre import legvander
+from scipy import fft
 from scipy.linalg import get_blas_funcs
 
-from pcdyn.inertia.recording import Jumps
+from pcdyn.analysis.linear import Linear
+from pcdyn.core.model import State
+from pcdyn.inertia.recording import Protocol
 
-Batch = Float[np.ndarray, " batch"]
 Modal = Inexact[np.ndarray, "batch poles"]
+Systems = Float[np.ndarray, "batch lags variables variables+2"]
+"""For each lag, the Jacobian by the variables, then a column for the input's, and one of its time."""
+
+_MOST_ORDER = 24
 
 
-def stiffness(layers: int) -> Float[np.ndarray, "layers layers"]:
-    """∂²F/∂u² for scalar layers with σ = 1 that each predict the one below unchanged."""
-    errors = np.eye(layers, k=-1) - np.eye(layers)
-    return errors.T @ errors
+@eqx.filter_jit
+def linearise(build: Callable[[Array], Any], values: Any, at: Any, code: Hashable) -> Array:
+    """The `Systems` of the model for each row of values, with all its variables `at` one value."""
+
+    def system(values: Array) -> Array:
+        model = build(values)
+        flow = jax.tree.map(lambda x: x + at, model.initial_flow())
+        linear = Linear(model, model.as_input(0.0)(at), State(flow))
+        (pushes,) = jax.tree.leaves(jax.jacfwd(linear.slope, 1)(*linear.point))
+        return jnp.dstack(
+            [linear.jacobians, pushes.T, jnp.ones_like(pushes.T) * linear.times[:, None]]
+        )
+
+    return jax.vmap(system)(values)
+
+
+def poles(systems: Systems, most_order: int = _MOST_ORDER) -> tuple[Modal, Modal]:
+    """The rates λ and amplitudes c of the first variable's step response, Σ c exp(λt).
+
+    The last rate is 0. Time counts from when the input arrives. The past that a delay needs is held as a Legendre
+    series (Voelker, Kajić and Eliasmith 2019), with more terms the more can happen within it.
+    """
+    jacobians, pushes, times = systems[..., :-2], systems[..., -2].sum(1), systems[:, :, 0, -1]
+    recalled, (batch, size) = np.flatnonzero(jacobians[:, 1:].any(axis=(0, 1, 2))), pushes.shape
+    matrix = jacobians.sum(1)
+    if recalled.size and times.any():
+        longest = times.max(1)
+        reach = longest[0] * abs(np.linalg.eigvals(abs(jacobians[0]).sum(0))).max()
+        order = int(min(8 + 2 * reach, most_order))
+        shift, entry = _memory(order, recalled.size)
+        weights = legvander(2 * times[:, 1:] / longest[:, None] - 1, order - 1)
+        matrix = np.zeros((batch, size + len(shift), size + len(shift)))
+        matrix[:, :size, :size] = jacobians[:, 0]
+        past = np.einsum("bkn,bkij->binj", weights, jacobians[:, 1:, :, recalled])
+        matrix[:, :size, size:] = past.reshape(batch, size, -1)
+        matrix[:, size:, recalled] = entry / longest[:, None, None]
+        matrix[:, size:, size:] = shift / longest[:, None, None]
+        pushes = np.pad(pushes, [(0, 0), (0, len(shift))])
+    # Equal poles, as at critical damping, have no amplitudes. This sets them just apart.
+    rates, shapes = np.linalg.eig(matrix * (1 + 1e-10 * np.arange(matrix.shape[1])))
+    amplitudes = shapes[:, 0] * np.linalg.solve(shapes, pushes[..., None])[..., 0] / rates
+    return np.c_[rates, np.zeros(batch)], np.c_[amplitudes, -amplitudes.sum(1)]
 
 
 @cache
-def _modes(layers: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each mode's stiffness, and its share of the first layer's settled response."""
-    k, shapes = np.linalg.eigh(stiffness(layers))
-    return k, shapes[0] ** 2 / k
-
-
-def poles(mass: Batch, friction: Batch, layers: int) -> tuple[Modal, Modal]:
-    """The rates λ and amplitudes c of the first layer's step response, 1 + Re Σ c exp(λt)."""
-    k, share = _modes(layers)
-    mass, friction = mass[:, None], friction[:, None]
-    if not mass.any():
-        return -k / friction, -share * np.ones_like(friction)
-    discriminant = 1 - 4 * mass * k / friction**2
-    # At critical damping the two amplitudes diverge. This far from it, they cancel to 1e-11.
-    discriminant[abs(discriminant) < 1e-10] = 1e-10
-    root = -friction * (1 + np.emath.sqrt(discriminant)) / 2
-    slow, fast = k / root, root / mass
-    amplitude = share * fast / (slow - fast)
-    if (discriminant < 0).all():
-        return slow, 2 * amplitude  # The other half are their conjugates.
-    return np.hstack([slow, fast]), np.hstack([amplitude, -share - amplitude])
+def _memory(order: int, variables: int) -> tuple[np.ndarray, np.ndarray]:
+    """How the Legendre coefficients of the last unit of time change, and how the present enters."""
+    i, j = np.ogrid[:order, :order]
+    shift, entry = (2 * i + 1) * np.where(i < j, -1, (-1.0) ** (i - j + 1)), (2 * i + 1) * (-1) ** i
+    return np.kron(shift, np.eye(variables)), np.kron(entry, np.eye(variables))
 
 
 def propagate(
-    rates: Modal, amplitudes: Modal, steps: Jumps, time: Float[np.ndarray, " n"]
-) -> Float[np.ndarray, "batch 2 n"]:
-    """The first layer's state and velocity at each time, for each row of poles."""
-    latest = steps.latest(time)
-    elapsed = np.maximum(time - steps.time[latest], 0)
-    motion = np.zeros((len(rates), 2, len(time)))
-    motion[:, 0] = steps.level[latest]
-    for rate, amplitude in zip(rates.T[..., None], amplitudes.T[..., None], strict=True):
-        transient = (amplitude * _carried(rate, steps)).take(latest, 1) * np.exp(rate * elapsed)
-        motion[:, 0] += transient.real
-        motion[:, 1] += (rate * transient).real
+    rates: Modal, amplitudes: Modal, protocol: Protocol, delay: float
+) -> Float[np.ndarray, "batch 2 conditions times"]:
+    """The state and the velocity, for each row of poles, with rates per sampling interval."""
+    amplitudes = np.stack([amplitudes, amplitudes * rates], axis=1)
+    motion = np.zeros((len(rates), 2, *protocol.stimulus.shape))
+    motion += amplitudes[..., -1, None, None].real * protocol.stimulus[:, :1]
+    # A sample at an edge, to within rounding, is after it.
+    if not protocol.even:
+        for condition, jumps in enumerate(protocol.jumps):
+            edges = np.r_[0, np.flatnonzero(jumps)]
+            starts, time = protocol.time[edges], protocol.time - delay
+            latest = np.searchsorted(starts[1:], time + 1e-7, "right")
+            age = np.maximum(time - starts[latest], 0)
+            for rate, amplitude in zip(rates.T[..., None], amplitudes.T, strict=True):
+                carried = _carried(rate, starts, jumps[edges])[:, latest] * np.exp(rate * age)
+                motion[:, :, condition] += (amplitude.T[..., None] * carried[:, None]).real
+        return motion
+
+    first = int(np.ceil(delay - 1e-7))
+    if (count := len(protocol.time) - first) <= 0:
+        return motion
+    # exp(λ(a + b)) = exp(λa) exp(λb), so two short tables make a long one.
+    steps = np.arange(side := int(count**0.5) + 1)
+    coarse = np.exp(rates[:, None] * (side * steps + max(first - delay, 0))[:, None])
+    fine = np.exp(rates[..., None] * steps)
+    table = (amplitudes[:, :, None] * coarse[:, None]) @ fine[:, None]
+    response = table.real.reshape(len(rates), 2, -1)[..., :count]
+    if len(protocol.edges) > 24:
+        size = fft.next_fast_len(2 * count, real=True)
+        jumps = np.fft.rfft(protocol.jumps[:, :count], size)
+        product = np.fft.rfft(response, size)[:, :, None] * jumps
+        motion[..., first:] += np.fft.irfft(product, size)[..., :count]
+        return motion
+    for condition, place in protocol.edges[protocol.edges[:, 1] < count]:
+        jump = protocol.jumps[condition, place]
+        motion[:, :, condition, first + place :] += jump * response[..., : count - place]
     return motion
 
 
-def _carried(rate: Inexact[np.ndarray, "batch 1"], steps: Jumps) -> np.ndarray:
+def _carried(rate: Inexact[np.ndarray, "batch 1"], times: np.ndarray, jumps: np.ndarray) -> Modal:
     """At each edge, z = Σ jump · exp(λ · age) over all edges so far.
 
     The recurrence z[j] = decay[j] z[j − 1] + jump[j] is a bidiagonal system, which BLAS solves.
     """
-    band = np.zeros((len(rate), len(steps.time), 2), rate.dtype)
-    band[:, :-1, 1] = -np.exp(rate * steps.gaps) * ~steps.fresh[1:]
-    jumps = np.empty(band.shape[:2], rate.dtype)
-    jumps[:] = steps.jumps
-    solve = get_blas_funcs("tbsv", dtype=rate.dtype)
-    return solve(1, band.reshape(-1, 2).T, jumps.ravel(), lower=1, diag=1).reshape(jumps.shape)  # pyright: ignore[reportCallIssue]
+    band = np.zeros((len(rate), len(times), 2), rate.dtype)
+    band[:, :-1, 1] = -np.exp(rate * np.diff(times))
+    solve, given = get_blas_funcs("tbsv", dtype=rate.dtype), np.tile(jumps, len(rate))
+    return solve(1, band.reshape(-1, 2).T, given, lower=1, diag=1).reshape(band.shape[:2])  # pyright: ignore[reportCallIssue]

@@ -1,14 +1,16 @@
 """A stimulus and its response, checked and freed of their units."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import Float, Int
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError, option_error
+from pcdyn.io.filters import LowPass
 
 FEWEST_SAMPLES = 20
 FEWEST_AFTER_ONSET = 10
@@ -16,76 +18,109 @@ MOST_SAMPLES = 5_000_000
 
 
 @dataclass(frozen=True)
-class Jumps:
-    """A stimulus that holds each `level` from its `time` to the next.
+class Protocol:
+    """When samples are taken, in sampling intervals, and what is played.
 
-    Where `fresh` is set a condition begins, with the model at rest at that level.
+    Attributes:
+        time: The times at which the model is evaluated. If `even`, they are 0, 1, 2, …
+        stimulus: For each condition, its value from each time to the next.
+        places: Where the user's samples lie among those times.
+        interval: The sampling interval, in the user's unit.
+        lowpass: The filter that the response went through.
     """
 
-    time: Float[np.ndarray, " edges"]
-    level: Float[np.ndarray, " edges"]
-    fresh: Bool[np.ndarray, " edges"]
+    time: Float[np.ndarray, " times"]
+    stimulus: Float[np.ndarray, "conditions times"]
+    places: Int[np.ndarray, " n"]
+    interval: float
+    even: bool
+    lowpass: LowPass | None
 
-    def latest(self, time: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """The edge in force at each time. A sample at an edge, to within rounding, is after it."""
-        return np.searchsorted(self.time, time + 1e-7, side="right") - 1
+    @classmethod
+    def of(cls, time: np.ndarray, stimulus: np.ndarray, lowpass: LowPass | None) -> "Protocol":
+        """Times that are even but for rounding, or for dropped rows, are put back on their grid."""
+        gaps = np.diff(time)
+        typical = gaps[abs(gaps / np.median(gaps) - 1) < 0.4]
+        places = np.r_[0, np.cumsum(np.round(gaps / typical.mean() if typical.size else gaps))]
+        interval = float(np.ptp(time) / max(places[-1], 1))
+        # Rounding keeps the last bits of the user's unit from moving an edge across a sample.
+        scaled = np.round((time - time[0]) / interval, 6)
+        if (
+            abs(scaled - places).max() < 0.15
+            and np.diff(places).all()
+            and places[-1] < 4 * len(time)
+        ):
+            grid = np.arange(places[-1] + 1)
+            held = stimulus[:, np.searchsorted(places, grid, "right") - 1]
+            return cls(grid, held, places.astype(int), interval, True, lowpass)
+        interval = float(np.median(gaps))
+        if lowpass and np.sum(abs(gaps / interval - 1) > 0.2) > 2:  # An early onset adds two.
+            raise InputError("A filter needs evenly spaced times. Mark missing samples with NaN.")
+        scaled = np.round((time - time[0]) / interval, 6)
+        return cls(scaled, stimulus, np.arange(len(time)), interval, False, lowpass)
 
     @cached_property
-    def gaps(self) -> Float[np.ndarray, " edges-1"]:
-        return np.diff(self.time)
+    def jumps(self) -> Float[np.ndarray, "conditions times"]:
+        return np.diff(self.stimulus, prepend=self.stimulus[:, :1])
 
     @cached_property
-    def jumps(self) -> Float[np.ndarray, " edges"]:
-        return np.diff(self.level, prepend=0) * ~self.fresh
+    def edges(self) -> Int[np.ndarray, "edges 2"]:
+        """The condition and the place of each jump."""
+        return np.argwhere(self.jumps)
+
+    @cached_property
+    def filtered(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The filter, for series along a last axis."""
+        return self.lowpass.at_rate(1 / self.interval) if self.lowpass else np.asarray
 
 
 @dataclass(frozen=True)
 class Recording:
-    """What the comparison fits: time in sampling intervals, and a response of mean 0 and SD 1.
+    """What the comparison fits: a stimulus with a range of 1, and a response of mean 0 and SD 1.
 
-    Conditions lie end to end on one time axis, further apart than any delay. A sample's `weight`
-    is the number of measurements that it averages. `even` says that all were taken on one grid.
+    `seen` has each sample's place among the protocol's conditions and times, flattened. Its
+    `weight` is the number of measurements that it averages.
     """
 
-    time: Float[np.ndarray, " n"]
+    protocol: Protocol
+    seen: Int[np.ndarray, " n"]
     response: Float[np.ndarray, " n"]
     weight: Float[np.ndarray, " n"]
-    steps: Jumps
-    duration: float
-    longest_delay: float
-    even: bool
 
     @cached_property
     def root_weight(self) -> Float[np.ndarray, " n"]:
         return np.sqrt(self.weight)
 
-    def pooled(self, delay: float, widest: float) -> tuple["Recording", Int[np.ndarray, " pools"]]:
-        """A shorter recording with nearly the same fits, and how many samples each new one holds.
+    @cached_property
+    def total(self) -> float:
+        """The sum of squares about the mean."""
+        return float(self.weight @ self.response**2 - (self.weight @ self.response) ** 2 / self.weight.sum())
 
-        A response is smooth far from the stimulus's edges, so neighbours there are averaged.
-        """
-        if len(self.time) <= 2048:
-            return self, np.ones(len(self.time), int)
-        edges = np.r_[self.steps.time + delay, np.inf]
-        after = np.searchsorted(edges, self.time)
-        distance = np.minimum(self.time - edges[after - 1], edges[after] - self.time)
-        width = np.clip(distance / 64, 1e-9, min(widest, self.duration / 1024))
-        filled = np.cumsum(np.minimum(np.diff(self.time, prepend=-np.inf) / width, 1))
-        _, starts, counts = np.unique(filled.astype(int), return_index=True, return_counts=True)
-        weight = np.add.reduceat(self.weight, starts)
-        time, response = (
-            np.add.reduceat(self.weight * x, starts) / weight for x in (self.time, self.response)
+    def sampled(self, series: Float[np.ndarray, "rows conditions times"]) -> np.ndarray:
+        """A model's series as they would be recorded, with the roots of the weights."""
+        series = self.protocol.filtered(series).reshape(len(series), -1)
+        return self.root_weight * (
+            series[:, self.seen] if len(self.seen) < series.shape[1] else series
         )
-        return replace(self, time=time, response=response, weight=weight), counts
 
-    def thinned(self, most: int) -> "Recording":
-        """At most this many samples. They are drawn at random, lest they keep step with a cycle."""
-        if len(self.time) <= most:
-            return self
-        kept = np.sort(np.random.default_rng(0).choice(len(self.time), most, replace=False))
-        return replace(
-            self, time=self.time[kept], response=self.response[kept], weight=self.weight[kept]
-        )
+    @cached_property
+    def runs(self) -> list[np.ndarray]:
+        """The times of each condition's samples."""
+        condition, place = np.divmod(self.seen, len(self.protocol.time))
+        return np.split(self.protocol.time[place], 1 + np.flatnonzero(np.diff(condition)))
+
+    @cached_property
+    def longest_delay(self) -> float:
+        onset = self.protocol.time[self.protocol.edges[:, 1].min()]
+        return float(np.ceil(0.75 * (max(run[-1] for run in self.runs) - onset)))
+
+    @cached_property
+    def crossings(self) -> Float[np.ndarray, " crossings"]:
+        """The delays at which one of the largest jumps falls on a sample."""
+        time, (_, places) = self.protocol.time, self.protocol.edges.T
+        largest = places[np.argsort(-abs(self.protocol.jumps[*self.protocol.edges.T]))[:8]]
+        delays = time if self.protocol.even else np.unique(time - time[largest, None])
+        return delays[(delays >= 0) & (delays <= self.longest_delay)]
 
 
 @dataclass(frozen=True)
@@ -98,9 +133,9 @@ class Averages:
     count: Int[np.ndarray, "conditions n"]
 
     @classmethod
-    def of(cls, time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> "Averages":
+    def of(cls, time: Any, stimulus: Any, response: Any) -> "Averages":
         """Check the arrays, and group their trials."""
-        time, stimulus, response = _checked(time, stimulus, response)
+        time, stimulus, response = checked(time, stimulus, response)
         groups: dict[bytes, list[int]] = {}
         for trial, row in enumerate(stimulus):
             groups.setdefault(row.tobytes(), []).append(trial)
@@ -110,18 +145,13 @@ class Averages:
         return cls(time, stimulus[[g[0] for g in groups.values()]], mean, count)
 
     @cached_property
-    def interval(self) -> float:
-        """The typical time between samples."""
-        return float(np.median(np.diff(self.time)))
-
-    @cached_property
     def moments(self) -> tuple[float, float]:
         """The mean and the standard deviation of the response."""
         values, weights = self.response[self.count > 0], self.count[self.count > 0]
         mean = np.average(values, weights=weights)
         return float(mean), float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))
 
-    def recording(self) -> Recording:
+    def recording(self, lowpass: LowPass | None) -> Recording:
         """The same data without units, or an error if they hold nothing to fit."""
         seen = self.count > 0
         if seen.sum() < FEWEST_SAMPLES:
@@ -152,26 +182,15 @@ class Averages:
                 f"Too few samples follow the stimulus's first change: {driven.sum()}, where a fit "
                 f"needs {FEWEST_AFTER_ONSET}. Give a recording that goes on for longer."
             )
-        # Rounding keeps the last bits of the user's unit from moving an edge across a sample.
-        time = np.round((self.time - self.time[0]) / self.interval, 6)
-        duration = float(time[-1])
-        longest_delay = np.ceil(np.ptp(time[driven.any(0)]) * 0.75)
-        axis = time + (np.ceil(duration) + longest_delay + 2) * np.arange(len(seen))[:, None]
-        fresh = np.zeros_like(changes)
-        fresh[:, 0] = True
-        edges = changes | fresh
-        steps = Jumps(
-            time=(axis - fresh * (longest_delay + 1))[edges],
-            level=(self.stimulus[edges] - self.stimulus[0, 0]) / np.ptp(self.stimulus),
-            fresh=fresh[edges],
-        )
+        stimulus = (self.stimulus - self.stimulus[0, 0]) / np.ptp(self.stimulus)
+        protocol = Protocol.of(self.time, stimulus, lowpass)
+        places = protocol.places + len(protocol.time) * np.arange(len(seen))[:, None]
         response = (self.response[seen] - mean) / deviation
-        weight = self.count[seen].astype(float)
-        even = not (time % 1).any()
-        return Recording(axis[seen], response, weight, steps, duration, float(longest_delay), even)
+        return Recording(protocol, places[seen], response, self.count[seen].astype(float))
 
 
-def _checked(time: ArrayLike, stimulus: ArrayLike, response: ArrayLike) -> tuple[np.ndarray, ...]:
+def checked(time: Any, stimulus: Any, response: Any) -> tuple[np.ndarray, ...]:
+    """The times, and a stimulus and a response for each trial."""
     if callable(stimulus):
         raise InputError("The stimulus must be an array. Sample an input: jax.vmap(step)(time).")
     time = as_doubles(time, "Time", "s", gaps=True)

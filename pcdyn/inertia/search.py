@@ -1,125 +1,124 @@
 """The global search that frees the comparison from starting values."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
+from scipy import fft
 
-from pcdyn.fitting.noise import fast_length
-from pcdyn.inertia.landscape import Candidate, Landscape, Point
+from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape, Point
+from pcdyn.inertia.propagator import Modal, poles, propagate
+from pcdyn.inertia.rivals import pace
 
 _MOST_BINS = 16_384
-_MOST_EXPLORED = 30_000
-# Each damping ratio with the ratio of neighbouring time scales. Sharp resonances need a fine grid.
-_GRID = {0.04: 1.15, 0.2: 1.45, 0.55: 2.0, 1.2: 2.0, 3.0: 2.0}
 
 
-class Scan:
-    """The cost of any mass and friction at every delay at once, by FFT, on evenly spaced bins."""
-
-    def __init__(self, landscape: Landscape) -> None:
-        self.landscape, data = landscape, landscape.recording
-        self.width = float(np.ceil(data.time[-1] / _MOST_BINS))
-        bins = np.round(data.time / self.width).astype(int)
-        self.delays = self.width * np.arange(int(data.longest_delay / self.width) + 1)
-        self._time = self.width * np.arange(1 - len(self.delays), bins[-1] + 1)
-        self._size = fast_length(len(self._time))
-        self._weight, self._response = (
-            np.fft.rfft(np.bincount(bins, x), self._size).conj()
-            for x in (data.weight, data.weight * data.response)
-        )
-
-    def best(self, shapes: Float[np.ndarray, "shapes 2"], count: int = 1) -> list[Point]:
-        """The `count` best rows of (log mass, log friction), each with its best delay."""
-        parts = np.array_split(shapes, 1 + len(shapes) * len(self._time) // 50_000)
-        explained = np.concatenate([self._explained(part) for part in parts if len(part)])
-        ranked = np.argsort(-explained.max(1))[:count]
-        return [np.r_[shapes[i], self.delays[explained[i].argmax()]] for i in ranked]
-
-    def _explained(self, shapes: np.ndarray) -> Float[np.ndarray, "shapes delays"]:
-        features = list(self.landscape.features(shapes, self._time).swapaxes(0, 1))
-        total = self.landscape.recording.weight.sum()
-
-        def delayed(series: np.ndarray, against: np.ndarray) -> np.ndarray:
-            sums = np.fft.irfft(np.fft.rfft(series, self._size) * against, self._size)
-            return sums[:, len(self.delays) - 1 :: -1]
-
-        # Gram-Schmidt on the inner products alone: centre the features, then take each in turn.
-        sums = [delayed(f, self._weight) for f in features]
-        overlaps = [delayed(f, self._response) for f in features]
-        gram = {
-            (i, j): delayed(features[i] * features[j], self._weight) - sums[i] * sums[j] / total
-            for i in range(len(features))
-            for j in range(i, len(features))
-        }
-        explained = np.zeros_like(sums[0])
-        for i, feature in enumerate(features):
-            pivot = abs(gram[i, i]) + 1e-10 * (feature**2).sum(1, keepdims=True) + 1e-18
-            explained += overlaps[i] ** 2 / pivot
-            for j in range(i + 1, len(features)):
-                overlaps[j] = overlaps[j] - gram[i, j] / pivot * overlaps[i]
-                for k in range(j, len(features)):
-                    gram[j, k] = gram[j, k] - gram[i, j] / pivot * gram[i, k]
-        return explained
-
-    def time_scales(self, ratio: float) -> Float[np.ndarray, " scales"]:
-        """Logs of times from half a bin to half the recording."""
-        duration = max(self.landscape.recording.duration, 2 * self.width)
-        return np.arange(np.log(self.width / 2), np.log(duration / 2), np.log(ratio))
-
-
-def search(landscape: Landscape) -> tuple[Candidate, Candidate, list[Point]]:
-    """The best massless fit, the best massive one, and the other massive minima that were met."""
-    scan = Scan(landscape)
-    scales = scan.time_scales(1.5)
-    starts = scan.best(np.c_[np.full_like(scales, -np.inf), scales], count=2)
-    massless, _ = _refine(landscape, starts, scan.width)
-
-    starts = []
-    for zeta, ratio in _GRID.items():
-        scales = scan.time_scales(ratio)
-        starts += scan.best(np.c_[2 * scales, scales + np.log(2 * zeta)])
-    # Beside the massless model's time constant, a second one may be much faster or much slower.
-    first, delay = np.exp(massless.point[1]), massless.point[2]
-    for second in 0.3, first / 8, first * 8:
-        lag = second if second < first else 0
-        starts.append(np.array([np.log(first * second), np.log(first + second), delay - lag]))
-    massive, others = _refine(landscape, starts, scan.width)
-    # The massless model is the massive one's limit, and can be the best that it has.
-    return massless, massive if massive.cost < massless.cost else massless, others
-
-
-def _refine(
-    landscape: Landscape, starts: list[Point], stride: float
-) -> tuple[Candidate, list[Point]]:
-    """Descend from each start on fewer samples, and finish the best on all of them."""
-
-    def near(point: Point) -> Landscape:
-        pooled = landscape.around(point)[0].recording
-        return replace(landscape, recording=pooled.thinned(_MOST_EXPLORED))
-
-    costs, minima = [], []
-
-    def best_after(starts: Iterable[Point]) -> Point:
-        for start in starts:
-            pooled = near(start)
-            found = pooled.descend(start, tolerance=0.05)
-            unpooled = (
-                found if pooled.recording is landscape.recording else landscape.at(found.point)
-            )
-            costs.append(unpooled.cost)
-            minima.append(found.point)
-        return minima[np.argmin(costs)]
-
-    best = best_after(starts)
-    if best[0] > -np.inf:
+def search(landscape: Landscape, massless: Candidate | None = None) -> list[Candidate]:
+    """The minima that each shape's best point and the massless fit lead to, best first."""
+    near = _beside(landscape, massless) if massless else []
+    found = _descents(landscape, [*_scan(landscape), *near], [])
+    if len((best := found[0]).point) > 2:
         # The readout can imitate a shift of up to half a cycle, which leaves minima on both sides.
-        shifts = np.exp(best[0] / 2) * np.array([-2.5, -1, 1])
-        delays = np.setdiff1d(np.maximum(best[2] + shifts, 0), best[2])
-        best = best_after(np.r_[best[:2], delay] for delay in delays)
-    pooled = near(best)
-    best = pooled.hop(pooled.descend(best), stride=max(stride, 2)).point
-    found = landscape.descend(best, tolerance=1e-4)
-    was_thinned = len(pooled.recording.time) == _MOST_EXPLORED
-    return landscape.hop(found) if was_thinned and landscape.terraced(found) else found, minima
+        delays = np.maximum(best.point[-1] + best.scales[-1] * np.array([-2.5, -1, 1]), 0)
+        starts = [np.append(best.point[:-1], x) for x in np.setdiff1d(delays, best.point[-1])]
+        found = _descents(landscape, starts, found)
+    return _finished(landscape, found)
+
+
+def search_near(landscape: Landscape, fit: Candidate) -> list[Candidate]:
+    """The minima beside a massless fit, or beside a fit of the same rival."""
+    starts = [fit.point] if fit.landscape.rival is landscape.rival else _beside(landscape, fit)
+    return _finished(landscape, _descents(landscape, starts, []))
+
+
+def _beside(landscape: Landscape, massless: Candidate) -> list[Point]:
+    interval, delay = landscape.recording.protocol.interval, massless.point[-1]
+    beside = landscape.rival.beside
+    starts = beside(float(np.exp(massless.point[0])), interval) if beside else []
+    return [np.append(np.log(shape), delay - lag / interval) for *shape, lag in starts]
+
+
+def _descents(landscape: Landscape, starts: list[Point], found: list[Candidate]) -> list[Candidate]:
+    for start in starts:
+        minimum = landscape.descend(start, 0.2, goal=found[0].cost if found else np.inf)
+        found = sorted([*found, minimum], key=lambda x: x.cost)[:5]
+    return found
+
+
+def _finished(landscape: Landscape, found: list[Candidate]) -> list[Candidate]:
+    """The distinct minima, with the best one made exact."""
+    distinct = [landscape.hop(landscape.descend(found[0].point))]
+    for other in found[1:]:
+        if all((abs(other.point - x.point) > 0.1 * x.scales).any() for x in distinct):
+            distinct.append(other)
+    return distinct
+
+
+def _scan(landscape: Landscape) -> list[Point]:
+    """Each of the rival's shapes, at its best time scale and delay."""
+    rival, protocol, starts = landscape.rival, landscape.recording.protocol, []
+    duration, finest = protocol.time[-1], np.ceil(protocol.time[-1] / _MOST_BINS)
+    grids = [x[None] for x in rival.starts]
+    for shape, ratio in rival.shapes:
+        scales = np.arange(np.log(finest / 2), np.log(max(duration, 2) / 2), np.log(ratio))
+        grids.append(shape + np.outer(scales + np.log(protocol.interval), rival.stretch))
+    points, grid = np.vstack(grids), np.repeat(range(len(grids)), list(map(len, grids)))
+    rates, amplitudes = poles(rival.systems(points), most_order=8)
+    rates = (np.minimum(rates.real, 0) + 1j * rates.imag) * protocol.interval
+    # A slow response is scanned on wide bins.
+    widths = np.minimum(1 / (3 * pace(rates, amplitudes)), duration / 64).clip(finest) / finest
+    widths, best = finest * 2 ** np.log2(widths).astype(int), np.zeros((len(points), 2))
+    for width in np.unique(widths):
+        own = widths == width
+        explained = _explained(landscape, width, rates[own] * width, amplitudes[own])
+        best[own] = np.c_[explained.max(1), width * explained.argmax(1)]
+    for index in range(len(grids)):
+        ranked = np.flatnonzero(grid == index)[np.argsort(-best[grid == index, 0])]
+        starts += list(ranked[: 1 + (len(grids) < 3)])
+    return [np.r_[points[i], best[i, 1]] for i in sorted(starts, key=lambda i: -best[i, 0])]
+
+
+def _explained(
+    landscape: Landscape, width: float, rates: Modal, amplitudes: Modal
+) -> Float[np.ndarray, "batch delays"]:
+    """The sum of squares that each row of poles explains at every delay at once, by FFT."""
+    data, protocol = landscape.recording, landscape.recording.protocol
+    count, lead = int(protocol.time[-1] / width) + 1, int(data.longest_delay / width)
+    areas = np.cumsum(np.diff(protocol.time, append=2 * count * width) * protocol.stimulus, axis=1)
+    ends, times = width * np.arange(count + 1), np.r_[protocol.time, 2 * count * width]
+    means = np.diff([np.interp(ends, times, np.r_[0, row]) for row in areas]).round(9) / width
+    stimulus = np.c_[protocol.stimulus[:, :1], means]
+    bins = replace(protocol, time=np.arange(count + 1.0), stimulus=stimulus, even=True)
+    motion = propagate(rates, amplitudes, bins, (1 / width - 1) / 2)
+    motion = np.pad(motion, [(0, 0)] * 3 + [(lead, 0)], "edge")[..., 1:]
+    features = list(READOUTS[landscape.readout](motion[:, 0], motion[:, 1]).values())
+
+    size = fft.next_fast_len(count + lead, real=True)
+    condition, place = np.divmod(data.seen, len(protocol.time))
+    index = condition * count + (protocol.time[place] / width).astype(int)
+    weight, response = (
+        np.fft.rfft(np.bincount(index, x, means.size).reshape(means.shape), size).conj()
+        for x in (data.weight, data.weight * data.response)
+    )
+
+    def delayed(spectrum: np.ndarray, against: np.ndarray) -> np.ndarray:
+        return np.fft.irfft((spectrum * against).sum(1), size)[:, lead::-1]
+
+    # Gram-Schmidt on the inner products alone: centre the features, then take each in turn.
+    spectra = np.fft.rfft(features, size)
+    sums, overlaps = ([delayed(x, against) for x in spectra] for against in (weight, response))
+    gram = {
+        (i, j): delayed(np.fft.rfft(features[i] * features[j], size), weight)
+        - sums[i] * sums[j] / data.weight.sum()
+        for i in range(len(features))
+        for j in range(i, len(features))
+    }
+    explained = np.zeros_like(sums[0])
+    for i, feature in enumerate(features):
+        pivot = abs(gram[i, i]) + 1e-10 * width * (feature**2).sum((1, 2))[:, None] + 1e-18
+        explained += overlaps[i] ** 2 / pivot
+        for j in range(i + 1, len(features)):
+            overlaps[j] = overlaps[j] - gram[i, j] / pivot * overlaps[i]
+            for k in range(j, len(features)):
+                gram[j, k] = gram[j, k] - gram[i, j] / pivot * gram[i, k]
+    return explained

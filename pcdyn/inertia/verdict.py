@@ -1,29 +1,44 @@
-"""From two fits to a verdict that claims no more than the data show."""
+"""From the rivals' fits to a verdict that claims no more than the data show."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from itertools import combinations
+from typing import Any, Literal
 
 import numpy as np
 
-from pcdyn.fitting.noise import CRITICAL, Noise
-from pcdyn.inertia.landscape import Candidate, Landscape
-from pcdyn.inertia.propagator import poles
-from pcdyn.inertia.recording import Recording
+from pcdyn.inertia.landscape import Candidate
+from pcdyn.inertia.rivals import BUILT_IN
+
+Verdict = Literal["massive", "delayed", "massive-or-delayed", "massless", "undecided"]
 
 SIGNIFICANT = 3.0
-"""The z-score of a significant gain. It exceeds 1.96 because mass can take any time scale."""
-RESOLVED = 0.5
-"""The shortest time scale that matters, in sampling intervals."""
+"""The z-score of a significant gain. It exceeds 1.96 because a rival can take any time scale."""
 VISIBLE = 0.005
 """The least change that matters, as a share of the response's range."""
+RESOLVED = 0.5
+"""The shortest time scale that matters, in sampling intervals."""
+EXCLUDED = 3.0
+"""The damping ratios that must be ruled out before a response is called massless."""
 NEGLIGIBLE = 0.001
 """A gain in R² that is too small to care about."""
-NEGLIGIBLE_SHARE = 0.005
-"""The same as a share of the transients, since long plateaus make every gain in R² small."""
 DETECTED = 5.0
 """The z-score of a response that is not just noise, which a free delay is good at fitting."""
 POOR = 0.75
 """The least share of the explainable variance that a good fit explains."""
+
+_MODELS = {
+    "massless": "the massless model",
+    "massive": "the massive model",
+    "delayed": "the delayed loop",
+}
+HEADLINES: dict[Verdict, str] = {
+    "massive": "The response has mass",
+    "delayed": "The response comes from a delayed loop, without mass",
+    "massive-or-delayed": "The response has mass or a delayed loop, and these data cannot say which",
+    "massless": "The response needs neither mass nor a delayed loop",
+    "undecided": "These data do not settle whether the response has mass",
+}
 
 
 @dataclass(frozen=True)
@@ -31,112 +46,188 @@ class Evidence:
     """The figures behind a verdict.
 
     Attributes:
+        scores: ``scores[a][b]`` is how much better model a fits than model b, in standard
+            deviations of the noise. Its square is a gain in deviance.
+        gaps: Likewise, the largest gap between two fits, as a share of the response's range.
+        time_scales: The massive and the delayed fit's shortest, in sampling intervals.
+        excluded: The damping ratios up to this one are ruled out. It is 0 if a rival helps.
         gain: The massive fit's R² minus the massless one's.
-        gain_limit: The largest gain that the data leave room for, at 95 % confidence.
-        negligible: The gain below which mass does not matter for this response.
-        z: The gain in standard deviations of the noise, allowing for its correlation.
-        effect: The largest gap between the two fits, as a share of the response's range.
-        fastest: The massive fit's shortest time scale, in sampling intervals.
-        explained: The massive fit's share of the variance that is not sample-to-sample noise.
-        response_z: How far the massive fit stands out from a flat line, as a z-score.
+        gain_limit: The largest such gain that the data leave room for, at 95 % confidence.
+        explained: The best fit's share of the variance that is not sample-to-sample noise.
+        response_z: How far the best fit stands out from a flat line, as a z-score.
+        significant_above: The score at which one model beats another.
+        resolved_above: The shortest time scale that the sampling and any filter resolve.
     """
 
+    scores: dict[str, dict[str, float]]
+    gaps: dict[str, dict[str, float]]
+    time_scales: dict[str, float]
+    excluded: float
     gain: float
     gain_limit: float
-    negligible: float
-    z: float
-    effect: float
-    fastest: float
     explained: float
     response_z: float
+    significant_above: float = SIGNIFICANT
+    resolved_above: float = RESOLVED
+    negligible = NEGLIGIBLE
+
+    @property
+    def z(self) -> float:
+        """The massive model's score against the massless one."""
+        return self.scores["massive"]["massless"]
+
+    @property
+    def effect(self) -> float:
+        """The gap between those two."""
+        return self.gaps["massive"]["massless"]
+
+    @property
+    def fastest(self) -> float:
+        """The massive fit's shortest time scale."""
+        return self.time_scales["massive"]
 
     @property
     def significant(self) -> bool:
-        """Whether mass improves the fit visibly, and by more than noise would."""
-        return self.z > SIGNIFICANT and self.effect >= VISIBLE
+        """Whether the massive model beats the massless one."""
+        return self.beats("massive", "massless")
 
     @property
     def poor_fit(self) -> bool:
         """Whether the models miss much of the response, or find none."""
         return self.explained < POOR or self.response_z < DETECTED
 
-    def judge(self) -> tuple[Literal["massive", "massless", "undecided"], str]:
-        """The verdict and its reason."""
-        gain = f"Mass raises R² by {self.gain:.2g} (z = {self.z:.1f})"
-        if self.significant and self.fastest >= RESOLVED:
-            return "massive", f"{gain}, more than the noise can explain."
-        if self.significant:
-            return "undecided", (
-                f"{gain}, but it acts within {self.fastest:.2g} of a sampling interval. "
-                "Sample faster to resolve it."
+    def beats(self, model: str, other: str) -> bool:
+        """Whether a model fits visibly better than another, and by more than noise would."""
+        score, gap = self.scores[model][other], self.gaps[model][other]
+        return score > self.significant_above and gap >= VISIBLE
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of these figures by name."""
+        return {
+            name: getattr(self, name) for name in ("z", "effect", "fastest", "negligible")
+        } | vars(self)
+
+    def judge(self) -> tuple[Verdict, str]:
+        """The verdict, and in plain words what was ruled out or what stands in the way."""
+        own = [name for name in self.scores if name not in BUILT_IN]
+        helping = [name for name in BUILT_IN[1:] if self.beats(name, "massless")]
+        standing = [a for a in helping if not any(self.beats(b, a) for b in helping if b != a)]
+        if not helping:
+            return self._judge_massless([name for name in own if self.beats(name, "massless")])
+        first, second = sorted(BUILT_IN[1:], key=lambda name: name not in standing)
+        lead = f"{_named(first)} beats {self._against(first, 'massless')}"
+        if len(standing) == 2:
+            verdict, reason = "massive-or-delayed", (
+                f"The massless model is ruled out, by the massive one ({self._z(first, 'massless')}) "
+                f"and by the delayed loop ({self._z(second, 'massless')}). Neither of those beats "
+                f"the other ({self._z(first, second)} for mass)."
+            )  # fmt: skip
+        elif self.beats(first, second):
+            verdict, reason = (
+                first,
+                f"{lead} and {self._against(first, second)}: both are ruled out.",
             )
-        if self.gain_limit < self.negligible:
-            return "massless", (
-                "The massless model does as well, and mass could raise R² by no more than "
-                f"{self.gain_limit:.2g}."
+        else:
+            return "undecided", _sentence(
+                f"{lead} but not {self._against(first, second)}, which does not itself beat the "
+                "massless model. More trials or less noise would settle it."
             )
-        return "undecided", (
-            f"{gain}, which noise can explain, but the data leave room for up to "
-            f"{self.gain_limit:.2g}. More trials or less noise would settle it."
-        )
+        if (fastest := min(self.time_scales[name] for name in standing)) < self.resolved_above:
+            return "undecided", _sentence(
+                f"{lead}, but the difference lies within {fastest:.2g} sampling intervals, where "
+                f"only {self.resolved_above:.2g} are resolved. Sample faster, or filter less."
+            )
+        for name in own:
+            if not any(self.beats(model, name) for model in standing):
+                return "undecided", _sentence(f"{lead} but not {self._against(first, name)}.")
+        return verdict, _sentence(reason) + "".join(f" So is {_named(name)}." for name in own)  # pyright: ignore[reportReturnType]
 
-
-def weigh(landscape: Landscape, massless: Candidate, massive: Candidate, noise: Noise) -> Evidence:
-    """Measure what mass gains against the noise."""
-    data = landscape.recording
-    total = float(data.weight.sum())
-
-    def per_unit(direction: np.ndarray, z: float) -> float:
-        return noise.deviation(direction, z) / (float(np.linalg.norm(direction)) + 1e-300) + 1e-300
-
-    improvement = np.sqrt(massless.cost - massive.cost)
-    change = massless.residuals - massive.residuals
-    # A mass that the fit missed would show on the time scale of the response itself.
-    hidden = max(per_unit(change, CRITICAL), per_unit(massless.tangents[1], CRITICAL))
-    mass, friction = np.exp(massive.point[:2, None])
-    rates, _ = poles(mass, friction, landscape.layers)
-    signal = max(total - massive.cost, 0)
-    white = float(np.sum(np.diff(massive.residuals) ** 2)) / 2
-    curve = data.response * data.root_weight - massive.residuals
-    return Evidence(
-        gain=float(improvement**2 / total),
-        gain_limit=float((improvement + CRITICAL * hidden) ** 2 / total),
-        negligible=min(NEGLIGIBLE, NEGLIGIBLE_SHARE * _transients(data, massless) / total + 1e-8),
-        z=float(improvement / per_unit(change, SIGNIFICANT)),
-        effect=float(
-            abs(change / data.root_weight).max() / (np.ptp(curve / data.root_weight) + 1e-300)
-        ),
-        fastest=0.0 if massive.massless else float(1 / abs(rates).max()),
-        explained=signal / max(total - white, signal, 1e-300),
-        response_z=float(np.sqrt(signal) / per_unit(curve, SIGNIFICANT)),
-    )
-
-
-def _transients(data: Recording, fit: Candidate) -> float:
-    """The sum of squares by which a fit departs from its own settled levels."""
-    level = data.steps.level[data.steps.latest(data.time - fit.point[2])]
-    settled = (fit.gains[0] + fit.gains[1] * level) * data.root_weight
-    return float(np.sum((fit.gains @ fit.features - settled) ** 2))
-
-
-def notes(evidence: Evidence, lowest_ratio: float, highest_ratio: float) -> list[str]:
-    """The other explanations that a reader of this result should know, given ζ's interval."""
-    said = []
-    if evidence.poor_fit:
+    def notes(self) -> list[str]:
+        """The other explanations that a reader of this result should know."""
+        verdict, said = self.judge()[0], []
+        if self.poor_fit:
+            said.append(
+                "No model describes this response, so do not rely on the estimates or the verdict. "
+                "Look at the residuals, and try another readout."
+            )
         said.append(
-            "Neither model describes this response, so do not rely on the estimates or the "
-            "verdict. Look at the residuals, and try another readout."
+            "Slow error neurons cannot be told from mass: in a linear model, errors that lag by T "
+            "act exactly as a mass of γT. Only a recording of the errors, or a nonlinear response, "
+            "can separate the two."
         )
-    if evidence.judge()[0] == "massless":
+        if verdict == "massless":
+            said.append(
+                "The bound is for a readout like the massless fit's. One whose velocity term "
+                "cancelled a second time scale exactly could hide any ζ ≥ 1."
+            )
+            if self.gain_limit > NEGLIGIBLE:
+                said.append(f"Slow noise leaves room for a gain of {self.gain_limit:.2g} in R².")
         return said
-    if highest_ratio >= 1:
-        said.append(
-            "A response with ζ ≥ 1 is a sum of decays, which a deeper massless hierarchy can also "
-            "produce."
+
+    def _judge_massless(self, better: list[str]) -> tuple[Verdict, str]:
+        if better:
+            lead = f"{_named(better[0])} beats {self._against(better[0], 'massless')}"
+            return "undecided", _sentence(f"{lead}, where mass and the delayed loop do not.")
+        lead = (
+            f"Neither mass ({self._z('massive', 'massless')}) nor a delayed loop "
+            f"({self._z('delayed', 'massless')}) clearly improves on the massless model"
         )
-    if lowest_ratio < 1:
-        said.append(
-            "Ringing (ζ < 1) does not prove mass: transmission delays in a feedback loop can also "
-            "ring."
+        bound = f"{np.floor(10 * self.excluded) / 10:g}"
+        if self.excluded >= EXCLUDED:
+            return "massless", f"{lead}, and every damping ratio up to {bound} is ruled out."
+        left = f"damping ratios above {bound} remain" if bound != "0" else "any damping ratio is"
+        return "undecided", (
+            f"{lead}, but {left} possible, and massless needs all up to {EXCLUDED:g} ruled out. "
+            "More trials, less noise or faster sampling would settle it."
         )
-    return said
+
+    def _z(self, model: str, other: str) -> str:
+        hidden = self.scores[model][other] > self.significant_above and not self.beats(model, other)
+        gap = f", but by only {self.gaps[model][other]:.2%} of the range"
+        return f"z = {self.scores[model][other]:.1f}{gap * hidden}"
+
+    def _against(self, model: str, other: str) -> str:
+        return f"{_named(other)} ({self._z(model, other)})"
+
+
+def _named(model: str) -> str:
+    return _MODELS.get(model, f"the rival {model!r}")
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def weigh(fits: Mapping[str, Candidate]) -> Evidence:
+    """Measure each fit against each other one, in the noise around the best."""
+    best, massless, massive = min(fits.values(), key=lambda x: x.cost), *map(fits.get, BUILT_IN[:2])
+    assert massless and massive
+    data = best.landscape.recording
+    scores, gaps = ({name: {} for name in fits} for _ in range(2))
+    for (a, first), (b, second) in combinations(fits.items(), 2):
+        z = best.noise.contest(first.linearised, second.linearised) if first is not second else 0
+        z = float(z if z * (second.cost - first.cost) > 0 else 0)  # A winner has the higher R² too.
+        scores[a][b], scores[b][a] = z + 0, 0 - z
+        gap = abs(first.curve - second.curve).max() / (np.ptp(best.curve) + 1e-300)
+        gaps[a][b] = gaps[b][a] = float(gap)
+
+    rates = abs(massive.rates[0]).max() if massive is not massless else np.inf
+    loop = fits["delayed"]
+    lags = loop.landscape.rival.values(loop.point[:-1])[:2] * (loop is not massless)
+    lowpass, interval = data.protocol.lowpass, data.protocol.interval
+    total, gain = data.total, massless.cost - massive.cost
+    # A mass that the fit missed would show on the time scale of the response itself.
+    slow = massless.tangents[0] / (np.linalg.norm(massless.tangents[0]) + 1e-300)
+    signal = max(total - best.cost, 0)
+    white = np.sum(np.diff(best.residuals) ** 2) / 2
+    return Evidence(
+        scores=scores,
+        gaps=gaps,
+        time_scales={"massive": float(1 / rates), "delayed": float(lags.min() / interval)},
+        excluded=0.0,
+        gain=gain / total,
+        gain_limit=float((gain**0.5 + massive.noise.half_width(slow)) ** 2 / total),
+        explained=float(signal / max(total - white, signal, 1e-300)),
+        response_z=best.noise.z(signal, best.curve * data.root_weight),
+        resolved_above=max(RESOLVED, 1 / (2 * np.pi * lowpass.cutoff * interval) if lowpass else 0),
+    )

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import LiteralString
 
 import numpy as np
+import pandas as pd
 
-from pcdyn.core.errors import InputError, option_error
+from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
 from pcdyn.io.table import Table
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
@@ -70,17 +71,22 @@ def table_trials(
     response: Choice | None,
     time_unit: str | None,
     needs_stimulus: bool,
+    by: str | None = None,
+    condition: Choice | None = None,
 ) -> list[Trial]:
-    """The trials in a table: one per response column, or per label in a "trial" column."""
+    """The trials in a table: one per response column, and per group, condition and "trial" label."""
     table, names = _samples(table), table.names
     chosen = {
         "time": [] if time is None else [choose_one(time, names, "time=")],
         "stimulus": [] if stimulus is None else choose(stimulus, names, "stimulus="),
         "response": [] if response is None else choose(response, names, "response="),
     }
-    taken = [c for columns in chosen.values() for c in columns]
+    named = label_columns(names, by, condition)
+    taken = [c for columns in (named, *chosen.values()) for c in columns]
     if len(set(taken)) < len(taken):
-        raise option_error("time=, stimulus= and response= must name different columns.")
+        raise option_error(
+            "time=, stimulus=, response=, by= and condition= must name different columns."
+        )
     free = [c for c in range(len(names)) if c not in taken]
     labels = [c for c in free if _TRIAL_LABEL.fullmatch(names[c]) and c in table.cells]
     free = [c for c in free if c not in labels]
@@ -109,12 +115,26 @@ def table_trials(
 
     seconds = table.numbers(times[0]) * _seconds_per_unit(names[times[0]], time_unit)
     stimuli = stimuli * (len(responses) // len(stimuli)) if needs_stimulus else []
-    groups = _groups(table, labels, seconds)
-    return [
-        _trial(table, rows, label, seconds, column, stimuli[n] if stimuli else None)
-        for n, column in enumerate(responses)
-        for label, rows in groups.items()
-    ]
+    labels = named + (labels if len(labels) == 1 else [])
+    wanted = str(condition).partition("=")[2] if str(condition) not in names else ""
+    trials, first = [], by is not None
+    for n, column in enumerate(responses):
+        for key, rows in _groups(table, labels, seconds, wanted, first).items():
+            label = "".join(
+                f", {names[c]} {x}" for c, x in zip(labels[first:], key[first:], strict=True)
+            )
+            trial = _trial(table, rows, label, seconds, column, stimuli[n] if stimuli else None)
+            trials.append(replace(trial, group=key[0] if first else ""))
+    return trials
+
+
+def label_columns(names: list[str], by: str | None, condition: Choice | None) -> list[int]:
+    """The columns of the groups and the conditions. "dose=2" names the column dose."""
+    columns = [] if by is None else [choose_one(by, names, "by=")]
+    if condition is not None:
+        name = condition if condition in names else str(condition).partition("=")[0]
+        columns.append(choose_one(name, names, "condition="))
+    return columns
 
 
 def _samples(table: Table) -> Table:
@@ -132,14 +152,24 @@ def _samples(table: Table) -> Table:
     return replace(table, cells=table.cells.drop(totals))
 
 
-def _groups(table: Table, labels: list[int], seconds: np.ndarray) -> dict[str, np.ndarray]:
-    """The rows that have a time, split by trial where a column says which trial each is from."""
+def _groups(
+    table: Table, labels: list[int], seconds: np.ndarray, wanted: str, condition: int
+) -> dict[tuple[str, ...], np.ndarray]:
+    """The rows that have a time, split by their labels. Only `wanted` conditions are kept, if any."""
     rows = np.flatnonzero(~np.isnan(seconds))
-    if len(labels) != 1:
-        return {"": rows}
-    column = table.cells[labels[0]].iloc[rows].ffill().bfill()
-    found = column.groupby(column, sort=False).indices
-    return {f", {table.names[labels[0]]} {label}": rows[at] for label, at in found.items()}
+    if not labels:
+        return {(): rows}
+    if empty := [table.names[c] for c in labels if c not in table.cells]:
+        raise InputError(f"Column {shorten(empty[0])!r} has no values. Choose another.")
+    cells = table.cells[labels].iloc[rows].ffill().bfill().convert_dtypes().astype(str)
+    keys = pd.MultiIndex.from_frame(cells.apply(lambda column: column.str.strip()))
+    found = {key: rows[at] for key, at in pd.Series(rows).groupby(keys, sort=False).indices.items()}
+    found = dict(sorted(found.items(), key=lambda item: item[1][0]))
+    known = list(dict.fromkeys(key[condition] for key in found)) if wanted else []
+    kept = [wanted] if wanted in known else [x.strip() for x in wanted.split(",")]
+    for name in set(kept) - set(known) if wanted else ():
+        raise unknown("condition", name, known)
+    return {key: at for key, at in found.items() if not wanted or key[condition] in kept}
 
 
 def _trial(
@@ -157,7 +187,7 @@ def _trial(
         if labels and back[0]:
             raise option_error(
                 "{} {!r} changes there, so the table holds several recordings. "
-                "Label each in one column named trial, and choose among them with sweep=.",
+                "Name that column with by= for subjects, or with condition=, or call it trial.",
                 cause,
                 shorten(table.names[labels[0]]),  # pyright: ignore
             )

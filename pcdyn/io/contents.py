@@ -70,10 +70,10 @@ def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, An
 def _describe_response(path: Path) -> dict[str, Any]:
     from pcdyn.io.responses import read_response, response_contents
 
-    kind, channels, sweeps, needs = "table", None, [], None
+    kind, channels, sweeps, conditions, needs = "table", None, [], None, None
     keys = ("trials", "samples", "first_s", "last_s", "missing", "stimulus_unit", "response_unit")
     try:
-        kind, channels, sweeps = response_contents(path)
+        kind, channels, sweeps, conditions = response_contents(path)
         found = read_response(path, sweep="all")
     except InputError as error:
         if error.__cause__ is not None:  # The file could not be parsed at all.
@@ -87,4 +87,9 @@ def _describe_response(path: Path) -> dict[str, Any]:
         values += (int(np.isnan(found.response).sum()), found.stimulus_unit, found.response_unit)
         details = dict(zip(keys, values, strict=True))
     details |= {"sweep_numbers": sweeps if set(sweeps) - {None} else None, "needs": needs}
-    return {"kind": "response", "format": kind, "channels": channels, **details}
+    return {
+        "kind": "response",
+        "format": kind,
+        "channels": channels,
+        "conditions": conditions,
+    } | details

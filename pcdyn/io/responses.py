@@ -1,45 +1,64 @@
 """`read_response`: a recorded response and its stimulus, from the files that people have."""
 
+import contextlib
+import functools
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.abf import abf_trials, channel_names, open_abf
-from pcdyn.io.columns import table_trials
+from pcdyn.io.columns import label_columns, table_trials
+from pcdyn.io.evoked import Evoked, from_mne, is_mne
+from pcdyn.io.matlab import read_matlab
 from pcdyn.io.nwb import nwb_contents, nwb_trials
 from pcdyn.io.reading import FilePath, existing_file, reading
-from pcdyn.io.table import read_table
+from pcdyn.io.table import Table, read_table
 from pcdyn.io.trials import Choice, Response, assemble, choose_sweeps, different_stimuli
 
 
 def _format(path: Path) -> str:
-    """One of "ABF", "NWB" and "a table", by the file's first bytes and its suffix."""
-    suffix, unread = path.suffix.lower(), (".xls", ".ods", ".mat", ".numbers")
+    """One of "ABF", "NWB", "MNE", "MATLAB" and "a table", by the file's first bytes and name."""
+    suffix, unread = path.suffix.lower(), (".xls", ".ods", ".numbers")
     with reading(path, "a file"), path.open("rb") as file:
-        start = file.read(4)
-        if suffix in unread and start[:2] in (b"PK", b"\xd0\xcf", b"MA"):
+        start = file.read(16)
+        if suffix in unread and start[:2] in (b"PK", b"\xd0\xcf"):
             raise InputError(f"pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
-    if suffix == ".abf" or start == b"ABF2":
+    if suffix == ".abf" or start.startswith(b"ABF2"):
         return "ABF"
-    return "NWB" if suffix == ".nwb" or start == b"\x89HDF" else "a table"
+    if path.name.lower().endswith((".fif", ".fif.gz")):
+        return "MNE"
+    if start[10:14] == b" MAT" or suffix == ".erp" or (suffix == ".mat" and b"\0" in start[:4]):
+        return "MATLAB"
+    return "NWB" if suffix == ".nwb" or start.startswith(b"\x89HDF") else "a table"
 
 
-def response_contents(path: Path) -> tuple[str, list[str], list[int | None]]:
-    """A recording's format, the names of its channels, and an NWB file's number for each sweep."""
+def _opened(source: Any, kind: str, *table_options: Any) -> Table | Evoked:
+    if kind == "a table":
+        return read_table(source, *table_options)
+    return from_mne(source) if kind == "MNE" else read_matlab(source)
+
+
+def response_contents(path: Path) -> tuple[str, list[str], list[int | None], list[str] | None]:
+    """A recording's format, channels, number for each sweep in NWB, and conditions in EEG."""
     kind = _format(path)
     with reading(path, kind):
         if kind == "ABF":
-            return kind, channel_names(open_abf(path)[1]), []
+            return kind, channel_names(open_abf(path)[1]), [], None
         if kind == "NWB":
-            return kind, *nwb_contents(path)
-        return "table", read_table(path).names, []
+            return kind, *nwb_contents(path), None
+        if isinstance(found := _opened(path, kind), Table):
+            return kind.removeprefix("a "), found.names, [], None
+        return kind, found.channels, [], found.conditions
 
 
 def read_response(
-    path: FilePath,
+    path: FilePath | Any,
     *,
     time: str | int | None = None,
     stimulus: Choice | None = None,
     response: Choice | None = None,
+    condition: Choice | None = None,
     time_unit: str | None = None,
     sweep: Choice | None = None,
     sweep_number: Choice | None = None,
@@ -47,17 +66,20 @@ def read_response(
     on: float | None = None,
     off: float | None = None,
 ) -> Response:
-    """Read a recorded response and its stimulus from CSV, TSV, text, xlsx, ABF or NWB.
+    """Read a recorded response and its stimulus from a table, MATLAB, ABF, NWB, MNE or ERPLAB.
 
     What the file does not settle is never guessed: the error names the option that settles it.
     Columns and channels are chosen by name, in any letter case, or by number from 1.
 
     Args:
-        path: The file. ABF and NWB need the `ephys` extra.
+        path: The file, or MNE's `Evoked`, a list of them, or `Epochs`. ABF and NWB need the `ephys`
+            extra, and MNE the `eeg` one.
         time: A table's time column.
         stimulus: The column, channel, ABF output or time series that holds the stimulus.
         response: The one that holds the response. For trials, give a list or a pattern such as
-            ``"trial*"``.
+            ``"trial*"``. Several EEG or MEG channels are averaged.
+        condition: In EEG or MEG, the conditions to read. In a long table, the column that tells
+            them apart, or ``"dose=2"`` for one of them.
         time_unit: The unit of a table's time column: "s", "ms", "us", "ns" or "min".
         sweep: The position of the sweep or trial to read, from 0; a list of them; or "all". Needed
             where the sweeps of an ABF or NWB file have different stimuli.
@@ -69,31 +91,87 @@ def read_response(
     Raises:
         InputError: If the file is unreadable, ambiguous or too large.
     """
+    columns = {"time": time, "stimulus": stimulus, "response": response, "condition": condition}
+    sweeps = {"sweep": sweep, "sweep_number": sweep_number, "sheet": sheet}
+    return _read(path, None, **columns, **sweeps, time_unit=time_unit, on=on, off=off)[""]
+
+
+def read_groups(
+    paths: FilePath | Iterable[FilePath], by: str | None = None, **options: Any
+) -> dict[str, Response]:
+    """Read a response for each subject or cell, for `compare_groups`.
+
+    Args:
+        paths: A long table, or a file for each group, whose name the group then takes.
+        by: The long table's column that names the groups.
+        **options: Those of `read_response`, such as ``condition="dose"``.
+    """
+    paths = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    files, groups = list(map(existing_file, paths)), {}
+    names = [file.name for file in files]
+    for file, name in zip(files, names if len({*names}) == len(names) else files, strict=True):
+        for group, response in _read(file, by, **options).items():
+            if (group := group or str(name)) in groups:
+                raise InputError(f"{group} occurs twice. Give each group once, in one file.")
+            groups[group] = response
+    return groups
+
+
+def _read(
+    source: Any,
+    by: str | None,
+    *,
+    time: Choice | None = None,
+    stimulus: Choice | None = None,
+    response: Choice | None = None,
+    condition: Choice | None = None,
+    time_unit: str | None = None,
+    sweep: Choice | None = None,
+    sweep_number: Choice | None = None,
+    sheet: str | None = None,
+    on: float | None = None,
+    off: float | None = None,
+) -> dict[str, Response]:
+    """Each group's response. Without `by` there is one, named ""."""
     if on is None and off is not None:
         raise option_error("off= needs on=.")
     if on is not None and stimulus is not None:
         raise option_error("Give either stimulus= or on=, not both.")
     if sweep is not None and sweep_number is not None:
         raise option_error("Give either sweep= or sweep_number=, not both.")
-    path = existing_file(path)
-    kind = _format(path)
-    with reading(path, kind):
+    kind = "MNE" if is_mne(source) else _format(source := existing_file(source))
+    with reading(source if isinstance(source, Path) else type(source).__name__, kind):
         if sweep_number is not None and kind != "NWB":
             raise option_error(
                 "sweep_number= is for NWB, and this is {}. Use sweep=, from 0.", kind
             )
-        if kind == "a table":
-            table = read_table(path, sheet)
-            trials = table_trials(table, time, stimulus, response, time_unit, on is None)
-            return assemble([trials[n] for n in choose_sweeps(sweep, len(trials))], on, off)
-        if (time, time_unit, sheet) != (None, None, None):
-            raise option_error("time=, time_unit= and sheet= are for tables, and this is {}.", kind)
-        if kind == "ABF":
-            trials = abf_trials(path, stimulus, response, sweep, on is None)
+        labels = functools.partial(label_columns, by=by, condition=condition)
+        found = None if kind in ("ABF", "NWB") else _opened(source, kind, sheet, labels)
+        if not isinstance(found, Table) and (time, time_unit, sheet, by) != (None,) * 4:
+            raise option_error(
+                "time=, time_unit=, sheet= and by= are for tables, and this is {}.", kind
+            )
+        if isinstance(found, Table):
+            trials = table_trials(
+                found, time, stimulus, response, time_unit, on is None, by, condition
+            )
+        elif isinstance(found, Evoked):
+            trials = found.trials(response, stimulus, condition)
+        elif condition is not None:
+            raise option_error("{} has no conditions. Choose with sweep=.", kind)
+        elif kind == "ABF":
+            trials = abf_trials(source, stimulus, response, sweep, on is None)
         else:
-            trials = nwb_trials(path, stimulus, response, sweep, sweep_number, on is None)
-        if sweep is None and sweep_number is None:
+            trials = nwb_trials(source, stimulus, response, sweep, sweep_number, on is None)
+        if found is None:
             stimuli = {None if t.stimulus is None else t.stimulus.tobytes() for t in trials}
-            if len(stimuli) > 1:
+            if sweep is None and sweep_number is None and len(stimuli) > 1:
                 raise different_stimuli(len(trials), trials[0].sweep_number is not None)
-        return assemble(trials, on, off)
+            return {"": assemble(trials, on, off)}
+        groups = {}
+        for name in dict.fromkeys(trial.group for trial in trials):
+            own = [trial for trial in trials if trial.group == name]
+            with reading(name, kind) if name else contextlib.nullcontext():
+                own = [own[n] for n in choose_sweeps(sweep, len(own))]
+                groups[name] = assemble(own, on, off, getattr(found, "lowpass", None))
+        return groups

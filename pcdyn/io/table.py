@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -71,8 +71,13 @@ class TableLayout:
     def width(self) -> int:
         return max(map(len, [self.header, *self.rows[self.start :]]))
 
-    def parse(self, lines: str, skipped: int) -> Table:
-        """Parse whole lines of data, which follow `skipped` others in the file."""
+    @property
+    def names(self) -> list[str]:
+        names = itertools.zip_longest(self.header, range(1, self.width + 1))
+        return [name or f"column {n}" for name, n in names]
+
+    def parse(self, lines: str, skipped: int, text: Iterable[int] = ()) -> Table:
+        """Parse whole lines of data, which follow `skipped` others. `text` columns stay as written."""
         require_table_size(rows=lines.count("\n"), columns=self.width)
         try:
             cells = pd.read_csv(
@@ -80,6 +85,7 @@ class TableLayout:
                 io.BytesIO(("\n" + lines.replace("−", "-")).encode()),
                 sep=r"\s+" if self.separator == " " else self.separator,
                 names=range(self.width),
+                dtype=dict.fromkeys(text, str),
                 decimal=self.decimal,
                 na_values=[""],
                 keep_default_na=False,
@@ -91,8 +97,7 @@ class TableLayout:
             cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + skipped - 1), str(error))
             raise InputError(f"{cause.split(':')[-1].strip()}. Correct that line.") from None
         cells.index += skipped
-        names = itertools.zip_longest(self.header, range(1, self.width + 1))
-        table = Table([name or f"column {n}" for name, n in names], cells, self.decimal)
+        table = Table(self.names, cells, self.decimal)
         wordy = np.all([np.isnan(table.floats(column)) for column in range(self.width)], axis=0)
         cells = cells.loc[~wordy].dropna(axis=1, how="all")
         if self.separator == " " and (short := cells.isna().any(axis=1)).any():
@@ -109,8 +114,13 @@ class TableLayout:
         return replace(table, cells=cells)
 
 
-def read_table(path: Path, sheet: str | None = None) -> Table:
-    """Read delimited text, or a sheet of an xlsx workbook."""
+def read_table(
+    path: Path, sheet: str | None = None, as_text: Callable[[list[str]], Iterable[int]] | None = None
+) -> Table:
+    """Read delimited text, or a sheet of an xlsx workbook.
+
+    `as_text` finds among the names those columns in which 007 is not the number 7.
+    """
     require_table_size(size=path.stat().st_size)
     data = path.read_bytes()
     if data.startswith(b"PK\x03\x04"):
@@ -128,7 +138,10 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
         rows = _split(text.split("\n")[top:], layout.separator)
         text = _joined(itertools.zip_longest(*rows), layout.separator.replace(" ", "\t"))
         layout, line = find_layout(text), "column"
-    return replace(layout.parse(text.split("\n", layout.start)[-1], layout.start), line=line)
+    body = text.split("\n", layout.start)[-1]
+    return replace(
+        layout.parse(body, layout.start, as_text(layout.names) if as_text else ()), line=line
+    )
 
 
 def encoding_of(data: bytes) -> str:

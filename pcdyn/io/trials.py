@@ -12,6 +12,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
+from pcdyn.io.filters import LowPass
 from pcdyn.io.reading import shorten
 
 MOST_SAMPLES = 50_000_000
@@ -32,6 +33,7 @@ class Response:
         response_unit: The response's unit as the file gives it, or "".
         trials: The name of each trial.
         sweep_numbers: Each trial's `sweep_number` in an NWB file. None if the file has none.
+        lowpass: The filter that the file says the response went through.
     """
 
     time: Float[np.ndarray, " n"]
@@ -41,6 +43,7 @@ class Response:
     response_unit: str
     trials: tuple[str, ...]
     sweep_numbers: tuple[int | None, ...] | None = None
+    lowpass: LowPass | None = None
 
     def to_pandas(self) -> pd.DataFrame:
         """The stimulus and the response, with a row for each trial and time."""
@@ -69,6 +72,7 @@ class Trial:
     stimulus: Float[np.ndarray, " n"] | None = None
     stimulus_unit: str = ""
     sweep_number: int | None = None
+    group: str = ""
 
 
 def require_samples(count: int, of_sweeps: bool = False) -> None:
@@ -165,7 +169,9 @@ def on_one_axis(trials: Sequence[Trial], share: float) -> list[Trial]:
     return [replace(trial, time=snapped(trial.time, axis, share)) for trial in trials]
 
 
-def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Response:
+def assemble(
+    trials: Sequence[Trial], on: float | None, off: float | None, lowpass: LowPass | None = None
+) -> Response:
     """Put trials on one time axis. With `on`, a unit step stands in for their own stimulus."""
     empty = all(np.isnan(trial.response).all() for trial in trials)
     for trial in trials:
@@ -192,7 +198,7 @@ def assemble(trials: Sequence[Trial], on: float | None, off: float | None) -> Re
         stimulus, unit = step, ""
     names, numbered = zip(*((trial.name, trial.sweep_number) for trial in trials), strict=True)
     numbered = None if set(numbered) == {None} else numbered
-    return Response(time, stimulus, response, unit, units.pop(), names, numbered)
+    return Response(time, stimulus, response, unit, units.pop(), names, numbered, lowpass)
 
 
 def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:

@@ -1,3 +1,5 @@
+from .estimates import fits as fits
+from .estimates import forest as forest
 from .fields import field as field
 from .fields import spectrum as spectrum
 from .graphs import graph as graph

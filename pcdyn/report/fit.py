@@ -1,5 +1,6 @@
 """The page that `pcdyn fit` writes."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -8,68 +9,114 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcdyn import Comparison
+from pcdyn import Comparison, Pooled, Proposal, plot
 from pcdyn.io import Response
-from pcdyn.plot import BLUE, GREY, INK, ORANGE, styled
 from pcdyn.report.page import write_report
 
-_COLOURS = {"massless": ORANGE, "massive": BLUE}
+_WIDTH = 4.6  # Inches. Two fit side by side on a desk, and one is legible on a telephone.
+_MOST_DRAWN = 60
 
 
-def write_fit(folder: Path, result: Comparison, data: Response, results: dict[str, Any]) -> Path:
-    """The verdict, the data with both fits, their residuals, and ζ with its interval."""
-    page = {"name": results["file"], "result": result, "data": data, "version": version("pcdyn")}
-    with styled():
-        figures = {"fits": _fits(result, data), "damping": _damping(result)}
+def write_fit(
+    folder: Path,
+    result: Comparison | Pooled,
+    data: Response,
+    results: dict[str, Any],
+    proposal: Proposal | None,
+) -> Path:
+    """The verdict, the data with every fit, the estimates, the evidence and any next stimulus."""
+    with plot.styled():
+        if isinstance(result, Pooled):
+            figures, one = _of_groups(result, data), next(iter(result.groups.values()))
+        else:
+            figures, one = {"fits": _fits(result, data), "close": _close(result, data)}, result
+        if proposal:
+            ax = (figure := _figure(1.6)).subplots()
+            ax.step(proposal.time, proposal.stimulus, where="post", color=plot.INK, linewidth=0.9)
+            _label(ax, "stimulus", data.stimulus_unit, "time (s)")
+            figures["next"] = figure
+        page = {"name": results["file"], "result": result, "one": one, "data": data}
+        page |= {"proposal": proposal, "version": version("pcdyn")}
         return write_report(folder, "fit", results, figures, **page)
 
 
+def _figure(height: float, layout: Any = "none") -> Figure:
+    return Figure(figsize=(_WIDTH, height), layout=layout)
+
+
+def _label(ax: Axes, name: str, unit: str, below: str = "") -> None:
+    ax.set_ylabel(f"{name} ({unit})" if unit else name, parse_math=False)
+    ax.set_xlabel(below)
+
+
 def _fits(result: Comparison, data: Response) -> Figure:
-    figure = Figure(figsize=(9, 6))
-    stimulus, response, residual = figure.subplots(3, sharex=True, height_ratios=[1, 4, 2])
-    _lines(stimulus, result.time, result.stimulus, color=INK, drawstyle="steps-post")
-    _lines(response, result.time, result.response, "data", color=GREY, linewidth=0.8)
-    residual.axhline(0, color=INK, linewidth=0.6)
-    for model, colour in _COLOURS.items():
-        fit = getattr(result, model)
-        _lines(response, result.time, fit.fitted, f"{model}, R² = {fit.r2:.4f}", color=colour)
-        _lines(residual, result.time, result.response - fit.fitted, color=colour, linewidth=0.7)
-    for ax, label, unit in (
-        (stimulus, "stimulus", data.stimulus_unit),
-        (response, "response", data.response_unit),
-        (residual, "data − fit", data.response_unit),
-    ):
-        ax.set_ylabel(f"{label} ({unit})" if unit else label, parse_math=False)
-    residual.set_xlabel("time (s)")
-    figure.legend(loc="outside upper center", ncols=3)
+    figure = _figure(4.4)
+    stimulus, response, residual = figure.subplots(3, sharex=True, height_ratios=[1, 5, 2])
+    for row in result.stimulus:
+        ends = np.r_[np.flatnonzero(np.diff(row, prepend=np.nan)), -1]
+        stimulus.step(result.time[ends], row[ends], where="post", color=plot.INK, linewidth=0.9)
+    plot.fits(result, response)
+    plot.fits(result, residual, residuals=True).axhline(0, color=plot.INK, linewidth=0.5)
+    _label(stimulus, "stimulus\n"[: 8 + bool(data.stimulus_unit)], data.stimulus_unit)
+    _label(response, "response", data.response_unit)
+    _label(residual, "data − fit", "", "time (s)")
+    _legend(stimulus, response)
     return figure
 
 
-def _lines(ax: Axes, time: np.ndarray, rows: np.ndarray, label: str = "", **style: object) -> None:
-    """A line for each row. A long one is cut down to the extremes of 2,000 stretches."""
-    for index, row in enumerate(rows):
-        shown = np.flatnonzero(np.isfinite(row))
-        if len(shown) > 8000:
-            stretches = np.array_split(shown, 2000)
-            shown = np.unique([s[[0, row[s].argmin(), row[s].argmax(), -1]] for s in stretches])
-        ax.plot(time[shown], row[shown], label="" if index else label, **style)  # pyright: ignore[reportArgumentType]
+def _legend(under: Axes, source: Axes) -> None:
+    entries = source.get_legend_handles_labels()
+    under.legend(*entries, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.3)
 
 
-def _damping(result: Comparison) -> Figure:
-    zeta, (low, high) = result.massive.damping_ratio, result.massive.intervals["damping_ratio"]
-    finite = [x for x in (low, zeta, high) if 0 < x < np.inf]
-    left, right = min([0.1, *finite]) / 1.5, max([10, *finite]) * 1.5
-    figure = Figure(figsize=(9, 1.4))
-    ax = figure.subplots()
-    ax.axvspan(left, 1, color=BLUE, alpha=0.08)
-    ax.text(0.96, 0.6, "rings", ha="right", color=GREY)
-    ax.text(1.04, 0.6, "does not ring", color=GREY)
-    ax.plot(np.clip([low, high], left, right), [0, 0], color=BLUE, linewidth=3)
-    ax.plot([zeta], [0], "o", color=BLUE, markersize=8, markeredgecolor="white")
-    for is_open, end, arrow in (low == 0, left, "<"), (high == np.inf, right, ">"):
-        if is_open:
-            ax.plot([end], [0], arrow, color=BLUE, markersize=9, clip_on=False)
-    ax.set(xscale="log", xlim=(left, right), ylim=(-1, 1), yticks=[], xlabel="damping ratio ζ")
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.spines.left.set_visible(False)
+def _close(result: Comparison, data: Response) -> Figure:
+    """The stretch after the stimulus's first change, in which the fits differ most."""
+    ax = plot.fits(result, (figure := _figure(4.4)).subplots())
+    changes = np.flatnonzero(np.diff(result.stimulus).any(0)) + 1
+    gaps = np.nan_to_num(np.ptp([fit.fitted for fit in result.fits.values()], axis=0)).max(0)
+    gaps = np.cumsum(
+        gaps[changes[0] : max([*changes, len(gaps)][1], changes[0] + len(gaps) // 10)] ** 2
+    )
+    length = max(np.searchsorted(gaps, 0.9 * gaps[-1]) * 3 // 2, 20)
+    shown = slice(max(changes[0] - length // 8, 0), changes[0] + length)
+    values = np.array([result.response, *(fit.fitted for fit in result.fits.values())])[..., shown]
+    ax.set_xlim(*result.time[shown][[0, -1]])
+    if (seen := values[np.isfinite(values)]).size and np.ptp(seen):
+        ax.set_ylim(seen.min() - np.ptp(seen) / 20, seen.max() + np.ptp(seen) / 20)
+    _label(ax, "response", data.response_unit, "time (s)")
+    _legend(ax, ax)
+    return figure
+
+
+def _of_groups(result: Pooled, data: Response) -> dict[str, Figure]:
+    figures, groups = {}, list(result.groups.items())[:_MOST_DRAWN]
+    model, quantity, label = "massive", "friction", "the massive fit's friction (s)"
+    if result.verdict in ("delayed", "massless"):
+        model, label = result.verdict, label.replace("massive", result.verdict)
+    if result.verdict == "delayed":
+        quantity, label = "loop_delay", "the delayed fit's loop delay (s)"
+    zeta = "massive", "damping_ratio", "the massive fit's damping ratio ζ"
+    for key, (model, quantity, label) in {
+        "forest": zeta,
+        "forest2": (model, quantity, label),
+    }.items():  # noqa: B020
+        fits = {name: group.fits[model] for name, group in groups}
+        rows = {name: (x.values[quantity], *x.intervals[quantity]) for name, x in fits.items()}
+        pooled = result.estimates[model][quantity], *result.intervals[model][quantity]
+        figures[key] = _figure(0.9 + 0.19 * len(rows), "constrained")
+        plot.forest(rows, figures[key].subplots(), pooled=pooled).set_xlabel(label)
+    for start in range(0, len(groups), 4):
+        figures[f"groups{start}"] = _panels(groups[start : start + 4], data)
+    return figures
+
+
+def _panels(groups: Iterable[tuple[str, Comparison]], data: Response) -> Figure:
+    figure, groups = _figure(0.5 + 1.6 * (1 + (len(list(groups)) > 2)), "constrained"), list(groups)
+    for number, (name, group) in enumerate(groups, 1):
+        ax = plot.fits(group, figure.add_subplot(1 + (len(groups) > 2), 2, number))
+        ax.set_title(f"{name[-20:]}: {group.verdict}", fontsize=8, parse_math=False)
+    figure.supxlabel("time (s)", fontsize=9)
+    unit = f" ({data.response_unit})" * bool(data.response_unit)
+    figure.supylabel(f"response{unit}", fontsize=9, parse_math=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure

@@ -1,0 +1,169 @@
+"""Many subjects: a comparison for each, and what they say together."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import joblib
+import numpy as np
+from scipy import special
+
+from pcdyn.core.errors import InputError, option_error
+from pcdyn.fitting.disturbance import LEVEL
+from pcdyn.fitting.table import aligned, with_interval
+from pcdyn.inertia.comparison import Comparison, Judgement, compare, labelled
+from pcdyn.inertia.verdict import SIGNIFICANT, Evidence
+from pcdyn.io.trials import Response
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CHANCE = 1.5  # The median score that a search over time scales can gain from noise alone.
+_CLASHES = [("massive", "delayed"), ("massive", "massless"), ("delayed", "massless")]
+_CLASHES += [("massive-or-delayed", "massless")]
+
+
+@dataclass(frozen=True, repr=False)
+class Pooled(Judgement):
+    """What `compare_groups` found. Print it for a summary.
+
+    Attributes:
+        evidence: The median of the groups' figures. The more groups, the lower its threshold.
+        groups: Each one's comparison.
+        estimates: By model and quantity, the groups' geometric mean, or for the delay their mean.
+            Where some group leaves the quantity open, it is their median.
+        intervals: Likewise, 95 % intervals of those, from the variation between groups.
+    """
+
+    groups: dict[str, Comparison]
+    estimates: dict[str, dict[str, float]]
+    intervals: dict[str, dict[str, tuple[float, float]]]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many groups have each verdict."""
+        return dict(Counter(group.verdict for group in self.groups.values()).most_common())
+
+    def _judge(self) -> tuple[Any, str]:
+        (verdict, reason), counts = super()._judge(), Counter(self.counts)
+        alone = ", ".join(f"{count} {name}" for name, count in counts.items())
+        if any(min(counts[a], counts[b]) > max(len(self.groups) / 5, 1) for a, b in _CLASHES):
+            return "undecided", f"The groups disagree: {alone}."
+        return verdict, f"{reason} These are medians over {len(self.groups)} groups: {alone}."
+
+    def to_dict(self) -> dict[str, Any]:
+        """The groups' results and the pooled one, under the keys of the JSON of `pcdyn fit`."""
+        models = {
+            name: x | {"intervals": self.intervals[name]} for name, x in self.estimates.items()
+        }
+        pooled = super().to_dict() | models["massive"] | {"counts": self.counts}
+        pooled |= {name: models.pop(name) for name in ("massive", "massless", "delayed")}
+        groups = {name: group.to_dict() for name, group in self.groups.items()}
+        return {"groups": groups, "pooled": pooled | {"rivals": models}}
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each group and model, with the group's verdict."""
+        import pandas as pd
+
+        tables = {name: x.to_pandas().assign(verdict=x.verdict) for name, x in self.groups.items()}
+        return pd.concat(tables, names=["group", "model"])
+
+    def table(self, time_unit: str = "") -> list[list[str]]:
+        rows = [["model", "", "pooled [95 % interval]"]]
+        for model, values in self.estimates.items():
+            for n, (name, value) in enumerate(values.items()):
+                interval = with_interval(value, *self.intervals[model][name])
+                rows.append(["" if n else model, labelled(name, time_unit), interval])
+        return rows
+
+    def group_table(self) -> list[list[str]]:
+        """Each group's verdict as rows of text, under a header row."""
+        rows = [["group", "verdict", "best R²", "damping ratio"]]
+        for name, group in self.groups.items():
+            zeta = group.massive.damping_ratio, *group.massive.intervals["damping_ratio"]
+            best = f"{max(fit.r2 for fit in group.fits.values()):.3f}"
+            rows.append(
+                [
+                    str(name),
+                    group.verdict + ", poor fit" * group.poor_fit,
+                    best,
+                    with_interval(*zeta),
+                ]
+            )
+        return rows
+
+    def summary(self, time_unit: str = "") -> str:
+        verdict, rest = super().summary(time_unit).split("\n\n", 1)
+        return "\n\n".join([verdict, aligned(self.group_table()), rest])
+
+
+def compare_groups(
+    groups: Mapping[str, Response | tuple[Any, Any, Any]],
+    *,
+    jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    **options: Any,
+) -> Pooled:
+    """Run `compare` on each subject or cell, and pool the results.
+
+    Args:
+        groups: By name, what `read_groups` gives, or (time, stimulus, response).
+        jobs: The number of worker processes. By default it is joblib's setting, so
+            ``joblib.parallel_config("dask")`` sends the groups to a cluster.
+        progress: Called with the number of finished groups and their total.
+        **options: Those of `compare`.
+    """
+    if not isinstance(groups, Mapping) or len(groups) < 2:
+        raise option_error("Pooling needs two groups or more, by name. For one, leave out by=.")
+    if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
+        raise option_error("jobs= must be a whole number of at least 1, not {!r}.", jobs)
+    calls = (joblib.delayed(_compare)(name, data, options) for name, data in groups.items())
+    done: dict[str, Any] = {}
+    for name, result in zip(
+        groups, joblib.Parallel(jobs, return_as="generator")(calls), strict=True
+    ):
+        done[name] = result
+        if progress:
+            progress(len(done), len(groups))
+
+    figures = [vars(result.evidence) for result in done.values()]
+    medians = jax.tree.map(lambda *x: float(np.median(x)), *figures)
+    threshold = _CHANCE + (SIGNIFICANT - _CHANCE) / len(done) ** 0.5
+    evidence = dataclasses.replace(Evidence(**medians), significant_above=threshold)
+    estimates, intervals = {}, {}
+    for model, first in next(iter(done.values())).fits.items():
+        fits = [result.fits[model] for result in done.values()]
+        pooled = {name: _pooled(name, fits) for name in first.intervals}
+        estimates[model] = {name: x[0] for name, x in pooled.items()}
+        intervals[model] = {name: x[1:] for name, x in pooled.items()}
+    return Pooled(evidence, done, estimates, intervals)
+
+
+def _compare(name: str, data: Any, options: dict[str, Any]) -> Comparison:
+    try:
+        return compare(*data if isinstance(data, tuple | list) else [data], **options)
+    except InputError as error:
+        raise option_error("In {}: {}", name, error.args[0]) from None
+
+
+def _pooled(name: str, fits: list[Any]) -> tuple[float, ...]:
+    """The centre of the groups' estimates, and the ends of its interval."""
+    values = np.sort([fit.values.get(name, fit.delay) for fit in fits])
+    count, most = len(values), 1 if name == "loop_share" else np.inf
+    in_logs = name != "delay" and values[-1] >= 0
+    is_open = any(
+        fit.intervals[name][1] == np.inf or (in_logs and not fit.intervals[name][0]) for fit in fits
+    )
+    if (is_open and count > 5) or (in_logs and not 0 < values[0] <= values[-1] < np.inf):
+        # The sign test's interval needs no value to be finite.
+        outside = np.sum(special.bdtr(np.arange(count), count, 0.5) <= (1 - LEVEL) / 2)
+        ends = np.r_[0, values, most][[outside, -1 - outside]]
+        return float(np.median(values)), *ends.tolist()
+    scaled = np.log(values) if in_logs else values
+    half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * scaled.std(ddof=1) / count**0.5
+    found = scaled.mean() + half * np.array([0, -1, 1])
+    found = np.exp(found) if in_logs else found.clip(0 if name == "delay" else None)
+    return tuple(found.clip(max=most).tolist())
