@@ -147,7 +147,9 @@ class Disturbance:
             expected = parts.sum(1)
             shares, ratios = parts / expected[:, None], powers / expected
             curvature = shares.T * freedom * (1 + ratios) / 4 @ shares + prior
-            step = np.linalg.solve(curvature, freedom * (ratios - 1) / 2 @ shares - prior @ (logs - shape))
+            step = np.linalg.solve(
+                curvature, freedom * (ratios - 1) / 2 @ shares - prior @ (logs - shape)
+            )
             if step @ curvature @ step < 3e-3 or (steps := steps + 1) == 40:
                 break
         deviance = freedom @ (np.log(expected) + ratios) + (logs - shape) @ prior @ (logs - shape)

@@ -57,7 +57,9 @@ class Estimate:
         gains = fit.gains[1:] * deviation / np.ptp(data.stimulus) * np.r_[1, dt, dt][: len(terms)]
         return cls(
             {name: float(known[name]) for name in intervals if name != "delay"},
-            float(fit.point[-1] * dt * (fit.point[-1] > 2e-3)),  # Less only puts a jump after a sample.
+            float(
+                fit.point[-1] * dt * (fit.point[-1] > 2e-3)
+            ),  # Less only puts a jump after a sample.
             max(0.0, 1 - fit.cost / recording.total),
             intervals,
             float(mean + deviation * fit.gains[0]),

@@ -94,7 +94,9 @@ class Recording:
     @cached_property
     def total(self) -> float:
         """The sum of squares about the mean."""
-        return float(self.weight @ self.response**2 - (self.weight @ self.response) ** 2 / self.weight.sum())
+        return float(
+            self.weight @ self.response**2 - (self.weight @ self.response) ** 2 / self.weight.sum()
+        )
 
     def sampled(self, series: Float[np.ndarray, "rows conditions times"]) -> np.ndarray:
         """A model's series as they would be recorded, with the roots of the weights."""

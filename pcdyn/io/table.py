@@ -115,7 +115,9 @@ class TableLayout:
 
 
 def read_table(
-    path: Path, sheet: str | None = None, as_text: Callable[[list[str]], Iterable[int]] | None = None
+    path: Path,
+    sheet: str | None = None,
+    as_text: Callable[[list[str]], Iterable[int]] | None = None,
 ) -> Table:
     """Read delimited text, or a sheet of an xlsx workbook.
 
