@@ -1,152 +1,154 @@
-"""Are the comparison's intervals and verdicts right as often as they claim?
+"""Are the comparison's verdicts, and its intervals and `fit`'s, right as often as they claim?
 
-Each case is one system, recorded many times with new noise. The true responses come from SciPy's
-matrix exponential. Finished pieces are kept, so an interrupted run resumes.
+Each case is one system in one kind of noise, recorded many times. The true responses come from
+SciPy. Finished pieces are kept, so an interrupted run resumes.
 
-    python -m benchmarks.calibration [--seed 1] [--recordings 200]
+    python -m benchmarks.calibration [--seed 2] [--recordings 200]
 """
 
 import argparse
+import functools
 import hashlib
 import json
-import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from scipy import linalg, signal, stats
+from scipy import integrate, signal
 
 import pcdyn as pc
 from benchmarks import harness
 from pcdyn.core.files import atomic_write
 
-SAMPLES, DURATION, ON, OFF = 800, 40, 4, 22  # The last three in the case's time scale.
-NOISE = 0.05
+TIME, ON, OFF, DELAY = np.arange(800) * 0.05, 4.0, 22.0, 0.33
+STIMULUS = (TIME >= ON) & (TIME < OFF)
+SIZE = 0.05  # The noise's standard deviation, as a share of the step.
 PIECE = 25  # Recordings that are run and saved together.
-CORRELATIONS = {"white": 0.0, "AR(1) 0.9": 0.9}
-QUANTITIES = "mass", "friction", "damping_ratio"
-# ζ (None without mass), the time scale in seconds (√m, or γ without mass), and in that time scale
-# the readout's velocity gain and the delay.
-CASES = [
-    (0.1, 1.0, 0.0, 0.33),
-    (0.4, 0.001, 0.0, 0.0),
-    (0.4, 10.0, 1.0, 0.33),
-    (0.7, 0.01, 0.0, 0.33),
-    (1.0, 0.1, 0.0, 0.0),
-    (1.5, 0.001, 5.0, 0.33),
-    (3.0, 10.0, 0.0, 0.33),
-    (3.0, 0.1, 2.0, 0.0),
-    (None, 0.001, 0.0, 0.0),
-    (None, 10.0, 0.3, 0.33),
-]
+NOISES = "white", "AR(1)", "drift", "1/f", "hum", "low-pass", "Poisson"
+TRUTHS = {
+    "massless": ("massless", {"friction": 1.0}),
+    "ζ = 0.4": ("massive", {"mass": 1.0, "friction": 0.8, "damping_ratio": 0.4}),
+    "loop": ("delayed", {"friction": 1.0, "loop_delay": 1.05, "loop_share": 0.92}),
+    "ζ = 3": ("massive", {"mass": 1.0, "friction": 6.0, "damping_ratio": 3.0}),
+}
+CASES = [(truth, noise) for truth in ("fit", "massless", "ζ = 0.4") for noise in NOISES]
+CASES += [("ζ = 3", "white"), ("loop", "white"), ("loop", "drift")]
+VERDICTS = "massive", "massive-or-delayed", "delayed", "massless", "undecided"
 
 
-def clean_response(t, zeta, velocity_gain, delay):
-    """u + b u̇ for a unit pulse, in a time scale of 1. The last variable is the input."""
-    if zeta is None:
-        system = np.array([[-1.0, 1], [0, 0]])
+@functools.cache
+def clean_response(truth):
+    """The response to the pulse, from a step response on a grid of a thousandth."""
+    values, ages = TRUTHS[truth][1], np.arange(42_000) / 1000
+    if "loop_delay" in values:
+        share, step = values["loop_share"], np.zeros(1)
+        leg = ages[: round(1000 * values["loop_delay"]) + 1]
+        past = 0 * leg
+        while len(step) < len(ages):  # Each leg is driven by the one before it.
+            drive = np.exp((1 - share) * leg / values["friction"]) * (1 - share * past)
+            rise = integrate.cumulative_simpson(drive / values["friction"], x=leg, initial=0)
+            past = (step[-1] + rise) * np.exp(-(1 - share) * leg / values["friction"])
+            step = np.r_[step, past[1:]]
     else:
-        system = np.array([[0, 1, 0], [-1, -2 * zeta, 1], [0, 0, 0]])
-    readout = np.eye(len(system))[0] + velocity_gain * system[0]
-
-    def step(age):
-        return (age >= 0) * (linalg.expm(age.clip(0)[:, None, None] * system)[:, :, -1] @ readout)
-
-    return step(t - ON - delay) - step(t - OFF - delay)
+        lags = np.trim_zeros([values.get("mass", 0), values["friction"], 1])
+        step = signal.step(([1], lags), T=ages)[1]
+    on, off = (np.interp(TIME - edge - DELAY, ages, step[: len(ages)]) for edge in (ON, OFF))
+    return on - off
 
 
-def run_case(case, correlation, seed, first, last):
-    """How often each verdict was given, and how often each interval held the truth."""
-    zeta, scale, velocity_gain, delay = CASES[case]
-    t = np.arange(SAMPLES) * DURATION / SAMPLES
-    stimulus, clean = (t >= ON) & (t < OFF), clean_response(t, zeta, velocity_gain, delay)
-    truth = {"friction": scale}
-    if zeta is not None:
-        truth = dict(zip(QUANTITIES, (scale**2, 2 * zeta * scale, zeta), strict=True))
-    random = np.random.default_rng([seed, case, round(10 * correlation)])
-    counts = dict.fromkeys(["massive", "massless", "undecided", "poor_fit", *truth], 0)
-    for shocks in random.standard_normal((last, 2 * SAMPLES))[first:]:
-        scaled = shocks * NOISE * np.sqrt(1 - correlation**2)
-        noise = signal.lfilter([1], [1, -correlation], scaled)[SAMPLES:]
-        result = pc.compare(t * scale, stimulus, clean + noise)
-        counts[result.verdict] += 1
-        counts["poor_fit"] += result.poor_fit
-        intervals = (result.massless if zeta is None else result.massive).intervals
-        for name, value in truth.items():
+def recorded(clean, noise, random):
+    """One recording. Frequencies in Hz are for a sampling rate of 1 kHz."""
+    n = len(clean)
+    white, shocks = random.standard_normal(n), random.standard_normal(4 * n)
+    match noise:
+        case "white":
+            errors = white
+        case "AR(1)":
+            errors = signal.lfilter([np.sqrt(1 - 0.9**2)], [1, -0.9], shocks)[-n:]
+        case "drift":
+            walk = np.cumsum(shocks[:n])
+            errors = 0.8 * white + 0.6 * (walk - walk.mean()) / walk.std()
+        case "1/f":
+            frequencies = np.r_[np.inf, np.fft.rfftfreq(4 * n)[1:]]
+            errors = np.fft.irfft(np.fft.rfft(shocks) / np.sqrt(frequencies))[:n]
+            errors /= errors.std()
+        case "hum":  # The mains and its third harmonic.
+            hertz = random.choice([50, 60]) * random.uniform(0.998, 1.002)
+            turns = np.outer([1, 3], np.arange(n) * hertz / 1000) + random.random((2, 1))
+            errors = 0.6 * white + [1.08, 0.33] @ np.sin(2 * np.pi * turns)
+        case "low-pass":
+            errors = signal.sosfiltfilt(signal.butter(4, 50, fs=1000, output="sos"), shocks)
+            errors = errors[n : 2 * n] / errors.std()
+        case _:  # Counts: 80 in a bin at rest, and 400 more for the step.
+            expected = ((clean + 0.2) / SIZE**2).clip(1)
+            errors = (random.poisson(expected) - expected) * SIZE
+    return clean + SIZE * errors
+
+
+def run_case(truth, noise, seed, first, last):
+    """How often each verdict was given or was wrong, and how often each interval held the truth."""
+    counts, case = Counter(), CASES.index((truth, noise))
+    model, values = TRUTHS["ζ = 0.4" if truth == "fit" else truth]
+    for number in range(first, last):
+        random = np.random.default_rng([seed, case, number])
+        if truth == "fit":
+            guess, free = pc.Hierarchy(u1=pc.Massive(0.7, 1.2)), ["*.mass", "*.friction"]
+            observed = {"u1.state": recorded(clean_response("ζ = 0.4"), noise, random)}
+            step = pc.Step(on=ON + DELAY, off=OFF + DELAY)
+            fit = pc.fit(guess, step, TIME, observed, free=[*free, "gain", "offset"])
+            intervals = {name: fit.intervals[f"u1.{name}"] for name in values}
+        else:
+            result = pc.compare(TIME, STIMULUS, recorded(clean_response(truth), noise, random))
+            counts[result.verdict] += 1
+            counts["wrong"] += result.verdict != "undecided" and model not in result.verdict
+            counts["poor_fit"] += result.poor_fit
+            intervals = result.fits[model].intervals
+        for name, value in values.items():
             counts[name] += bool(intervals[name][0] <= value <= intervals[name][1])
-    return counts
+    return {name: int(count) for name, count in counts.items()}
 
 
 def remembered(*arguments):
     """`run_case`, read from disk if this code has already run it."""
-    modules = [
-        "comparison",
-        "landscape",
-        "noise",
-        "profile",
-        "propagator",
-        "recording",
-        "search",
-        "verdict",
-    ]
-    sources = [Path(__file__), *(Path(pc.__file__).parent / "fitting" / f"{m}.py" for m in modules)]
+    package = Path(pc.__file__).parent
+    sources = [Path(__file__), *sorted(package.glob("inertia/*.py"))]
+    sources += sorted(package.glob("fitting/*.py"))
     key = hashlib.sha256(repr((arguments, [s.read_bytes() for s in sources])).encode())
     path = harness.CACHE / "calibration" / f"{key.hexdigest()[:16]}.json"
     if not path.exists():
-        start, counts = time.process_time(), run_case(*arguments)
+        counts = run_case(*arguments)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            file.write(json.dumps(counts | {"seconds": time.process_time() - start}).encode())
+            file.write(json.dumps(counts).encode())
     return json.loads(path.read_text())
 
 
-def criteria(rows, recordings):
-    """Pooled rates. One passes if its 95 % binomial interval reaches the allowed range."""
-    massive = [row for row in rows if row["zeta"] is not None]
-    checks = [(f"{name} covered", massive, name, 0.90, 0.98) for name in QUANTITIES]
-    checks += [
-        ("massless called massive", [r for r in rows if r["zeta"] is None], "massive", 0, 0.05),
-        ("ζ = 0.4 called massive", [r for r in rows if r["zeta"] == 0.4], "massive", 0.95, 1),
-    ]
-    for name, pool, key, least, most in checks:
-        hits, trials = sum(row[key] for row in pool), len(pool) * recordings
-        low, high = stats.binomtest(hits, trials).proportion_ci()
-        yield {
-            "criterion": name,
-            "rate": hits / trials,
-            "interval": [low, high],
-            "allowed": [least, most],
-            "passed": bool(high >= least and low <= most),
-        }
-
-
-def run(quick: bool = False, seed: int = 1, recordings: int = 200) -> dict:
-    recordings = 2 if quick else recordings
-    columns = *QUANTITIES, "massive", "massless", "undecided", "poor_fit"
-    results = {"seed": seed, "recordings": recordings, "cases": {}, "criteria": {}}
-    for noise, correlation in CORRELATIONS.items():
-        print(f"\n{noise} noise: % of {recordings} recordings covered, and given each verdict")
-        print("    ζ  scale/s    b  delay" + "".join(f"{c:>14}" for c in columns))
-        rows = results["cases"][noise] = []
-        for case, (zeta, scale, gain, delay) in enumerate(CASES):
-            counts = Counter()
-            for first in range(0, recordings, PIECE):
-                piece = case, correlation, seed, first, min(first + PIECE, recordings)
-                counts.update((run_case if quick else remembered)(*piece))
-            rows.append({"zeta": zeta, "scale": scale, "velocity_gain": gain, "delay": delay})
-            rows[-1] |= counts
-            cells = (f"{100 * counts[c] / recordings:.1f}" if c in counts else "" for c in columns)
-            label = f"{zeta or 'none':>5}{scale:9g}{gain:5g}{delay:7g}"
-            print(label + "".join(f"{cell:>14}" for cell in cells), flush=True)
-        results["criteria"][noise] = list(criteria(rows, recordings))
-        for check in results["criteria"][noise]:
-            outcome = "passes" if check["passed"] else "FAILS"
-            print(f"  {check['criterion']}: {check['rate']:.1%}, {outcome}")
-    return results
+def run(quick: bool = False, seed: int = 2, recordings: int = 200) -> dict:
+    recordings, rows = 2 if quick else recordings, []
+    print(f"% of {recordings}: wrong; covered; {' / '.join(VERDICTS)}")
+    for truth, noise in CASES[::7] if quick else CASES:
+        counts = Counter()
+        for first in range(0, recordings, PIECE):
+            piece = truth, noise, seed, first, min(first + PIECE, recordings)
+            counts.update((run_case if quick else remembered)(*piece))
+        share = {name: 100 * count / recordings for name, count in counts.items()}
+        covered = {name: share[name] for name in TRUTHS.get(truth, TRUTHS["ζ = 0.4"])[1]}
+        verdicts, wrong = {name: share.get(name, 0) for name in VERDICTS}, share.get("wrong", 0)
+        missed = [name for name, rate in covered.items() if not 90 <= rate <= 98]
+        missed += ["wrong verdicts"] * (wrong > 5)
+        if truth == "ζ = 0.4" and verdicts["massive"] + verdicts["massive-or-delayed"] < 95:
+            missed.append("power")
+        rows.append({"truth": truth, "noise": noise, "covered": covered, "missed": missed})
+        if truth != "fit":
+            rows[-1] |= {"verdicts": verdicts, "wrong": wrong, "poor_fit": share["poor_fit"]}
+        covers, gives = (" / ".join(map("{:g}".format, x.values())) for x in (covered, verdicts))
+        outcome = f"FAILS: {', '.join(missed)}" if missed else "passes"
+        print(f"{truth:9}{noise:9}{wrong:4g}  {covers:20}{gives:30}{outcome}", flush=True)
+    return {"seed": seed, "recordings": recordings, "cases": rows}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--recordings", type=int, default=200)
     harness.save("calibration", run(**vars(parser.parse_args())))

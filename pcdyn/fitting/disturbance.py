@@ -26,7 +26,7 @@ _DRIFT = 8  # A fit can hide drift that is slower than this many half cycles in 
 # Priors on log power against log frequency, from white to rough: the standard deviations of its
 # slope's change over an e-fold, and of its slope at the lowest frequency.
 _PRIORS = (0.01, 0.01), (0.3, 1.5), (1.0, 2.0), (3.0, 2.0), (10.0, 2.0)
-_ODDS = 1, 1, 1, 1, 1, 0.5, 0.2  # Of those, of AR(1), and of a random walk under white noise.
+_ODDS = 1, 1, 1, 1, 1, 0.5, 0.2, 0.2, 0.2  # Of those, of AR(1), and of random walks.
 
 
 class Disturbance:
@@ -80,7 +80,8 @@ class Disturbance:
         memory = left**2 @ np.cos(np.pi * self._frequencies) / (left @ left + floor)
         centres = np.exp(self._centres)
         lagged = -np.log(1 + memory**2 - 2 * memory * np.cos(np.pi * centres))
-        for shape in lagged, np.log1p((self._knee / centres) ** 2):
+        walks = [np.log1p((factor * self._knee / centres) ** 2) for factor in (1, 2, 4)]
+        for shape in lagged, *walks:
             guesses.append(self._most_probable(powers, start, shape, 0.15, 0.3))
         deviances, self._logs, self._covariances = map(np.array, zip(*guesses, strict=True))
         self._odds = special.softmax(np.log(_ODDS) - deviances / 2)

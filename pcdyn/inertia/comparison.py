@@ -1,5 +1,6 @@
 """Does a recorded response have inertia? A massive model against its massless rivals."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.fitting.table import aligned, paragraph, with_interval
 from pcdyn.inertia import verdict as verdicts
-from pcdyn.inertia.estimate import Estimate
+from pcdyn.inertia.estimate import Estimate, Intervals
 from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape
 from pcdyn.inertia.profile import Profile
 from pcdyn.inertia.recording import Averages, Recording
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Readout = Literal["mixed", "state", "rectified"]
-Intervals = dict[str, tuple[float, float]]
 Minima = dict[str, list[Candidate]]
 _POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_time": ""}
 
@@ -237,9 +237,11 @@ def compare(
         if hum.any():
             quiet = replace(recording, response=recording.response - hum / recording.root_weight)
             minima = _minima(quiet, models, readout)
-        evidence, fits = _judged(minima)
-    order = "massive", "delayed", "massless", *(rivals or {})
-    estimates = {name: Estimate.of(data, *fits[name]) for name in order}
+        evidence, best, profiles = _judged(minima)
+    estimates = {}
+    for name in "massive", "delayed", "massless", *(rivals or {}):
+        intervals = functools.partial(_intervals, name, profiles, evidence)
+        estimates[name] = Estimate.of(data, models[name], best[name], intervals)
     size = float(data.moments[1] * np.sqrt(hum @ hum / recording.weight.sum()))
     curves = data.time, data.stimulus, data.response
     return Comparison(evidence, estimates, readout, lowpass, size, *curves)
@@ -251,9 +253,9 @@ def _minima(recording: Recording, models: Mapping[str, Rival], readout: str) -> 
     return {"massless": first} | {name: search(x, first[0]) for name, x in landscapes.items()}
 
 
-def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, tuple[Candidate, Intervals]]]:
-    """The evidence, and each model's best fit with its intervals."""
-    massless, landscapes = minima["massless"][0], {n: x[0].landscape for n, x in minima.items()}
+def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, Candidate], dict[str, Profile]]:
+    """The evidence, and each model's best fit with those that are nearly as good."""
+    massless = minima["massless"][0]
     best = {name: found[0] for name, found in minima.items()}
     for name in "massive", "delayed":  # The massless model is their limit, and can be their best.
         best[name] = min(massless, best[name], key=lambda x: x.cost)
@@ -263,32 +265,27 @@ def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, tuple[Candidat
     if not (evidence.significant or evidence.beats("delayed", "massless")):
         # A free readout can cancel a second time scale exactly, so then none is ever excluded.
         plain = _with_plainest_readout(massless)
-        found = search_near(replace(landscapes["massive"], mixture=plain.gains[1:]), plain)
+        found = search_near(replace(minima["massive"][0].landscape, mixture=plain.gains[1:]), plain)
         profile = Profile(min(plain, found[0], key=lambda x: x.cost), found)
         evidence = replace(evidence, excluded=profile.interval("damping_ratio", 1)[0])
         if evidence.judge()[0] == "massless":
-            best["massive"], profiles["massive"] = (
-                min(massless, found[0], key=lambda x: x.cost),
-                profile,
-            )
+            profiles["massive"] = profile
+            best["massive"] = min(massless, found[0], key=lambda x: x.cost)
+    return evidence, best, profiles
 
-    fits = {}
-    for name, profile in profiles.items():
-        quantities = [*landscapes[name].rival.quantities, "delay"]
-        if name not in ("massive", "delayed") or evidence.beats(name, "massless"):
-            intervals = {quantity: profile.interval(quantity) for quantity in quantities}
-        elif name == "delayed":  # A loop that does nothing can have any of its values.
-            intervals = dict.fromkeys(quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
-        else:
-            sides = {"mass": -1, "damping_ratio": 1}
-            intervals = {x: profile.interval(x, sides.get(x, 0)) for x in quantities}
-            for quantity, (low, high) in fits["massless"][1].items():
-                intervals[quantity] = (
-                    min(low, intervals[quantity][0]),
-                    max(high, intervals[quantity][1]),
-                )
-        fits[name] = best[name], intervals
-    return evidence, fits
+
+def _intervals(model: str, profiles: dict[str, Profile], evidence: verdicts.Evidence) -> Intervals:
+    """A model's intervals. Those of one that does not help include the massless limit."""
+    profile = profiles[model]
+    if model not in ("massive", "delayed") or evidence.beats(model, "massless"):
+        return {name: profile.interval(name) for name in profile.quantities}
+    if model == "delayed":  # A loop that does nothing can have any of its values.
+        return dict.fromkeys(profile.quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
+    sides = {"mass": -1, "damping_ratio": 1}
+    found = {name: profile.interval(name, sides.get(name, 0)) for name in profile.quantities}
+    for name, (low, high) in _intervals("massless", profiles, evidence).items():
+        found[name] = min(low, found[name][0]), max(high, found[name][1])
+    return found
 
 
 def _with_plainest_readout(massless: Candidate) -> Candidate:
@@ -296,4 +293,5 @@ def _with_plainest_readout(massless: Candidate) -> Candidate:
     alone = np.eye(len(massless.gains) - 1)[0]
     plain = search_near(replace(massless.landscape, mixture=alone), massless)[0]
     z = massless.noise.z(plain.cost - massless.cost, plain.residuals - massless.residuals)
-    return plain if z < verdicts.SIGNIFICANT else massless
+    is_exact = plain.cost < 1e-14 * massless.landscape.recording.total  # Then z is of rounding.
+    return plain if z < verdicts.SIGNIFICANT or is_exact else massless

@@ -1,18 +1,23 @@
 """One model's fit to a recording, in the units of the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.inertia.landscape import READOUTS, Candidate
 from pcdyn.inertia.propagator import propagate
 from pcdyn.inertia.recording import Averages, Protocol, checked
+from pcdyn.inertia.rivals import Rival
 from pcdyn.predictive.hierarchy import Hierarchy
 
+Intervals = dict[str, tuple[float, float]]
 _WITHOUT = {"mass": 0.0, "damping_ratio": np.inf, "loop_delay": 0.0, "loop_share": 0.0}
 
 
@@ -26,8 +31,6 @@ class Estimate:
         values: Its own quantities by name. A rival of your own has its free parameters' paths.
         delay: From the stimulus to the response's first movement.
         r2: The share of the response's variance that the fit explains.
-        intervals: 95 % intervals of the values and the delay. An end that the data leave open is 0
-            or infinite.
         baseline: The fitted response at rest, under the stimulus's first value.
         gains: The readout's gains by name, for a state in the units of the stimulus.
         fitted: The fitted response, shaped like `Comparison.response`.
@@ -36,18 +39,18 @@ class Estimate:
     values: dict[str, float]
     delay: float
     r2: float
-    intervals: dict[str, tuple[float, float]]
     baseline: float
     gains: dict[str, float]
     fitted: Float[np.ndarray, "conditions n"] = field(repr=False)
     candidate: Candidate = field(repr=False)
     _rest: float = field(repr=False)
+    _intervals: Callable[[], Intervals] = field(repr=False)
 
     @classmethod
     def of(
-        cls, data: Averages, fit: Candidate, intervals: dict[str, tuple[float, float]]
+        cls, data: Averages, model: Rival, fit: Candidate, intervals: Callable[[], Intervals]
     ) -> "Estimate":
-        """Give a fit its units back."""
+        """Give a fit its units back. It is the model's own, or that of its massless limit."""
         rival, recording = fit.landscape.rival, fit.landscape.recording
         dt, (mean, deviation) = recording.protocol.interval, data.moments
         known = _WITHOUT | dict(zip(rival.quantities, rival.values(fit.point[:-1]), strict=True))
@@ -55,19 +58,27 @@ class Estimate:
         fitted[data.count > 0] = mean + deviation * fit.curve
         terms = READOUTS[fit.landscape.readout](np.ones(1), np.ones(1))
         gains = fit.gains[1:] * deviation / np.ptp(data.stimulus) * np.r_[1, dt, dt][: len(terms)]
+        delay = fit.point[-1] * dt * (fit.point[-1] > 2e-3)  # Less only puts a jump after a sample.
         return cls(
-            {name: float(known[name]) for name in intervals if name != "delay"},
-            float(
-                fit.point[-1] * dt * (fit.point[-1] > 2e-3)
-            ),  # Less only puts a jump after a sample.
+            {name: float(known[name]) for name in model.quantities},
+            float(delay),
             max(0.0, 1 - fit.cost / recording.total),
-            intervals,
             float(mean + deviation * fit.gains[0]),
             dict(zip(terms, gains.tolist(), strict=True)),
             fitted,
             fit,
             float(data.stimulus[0, 0]),
+            intervals,
         )
+
+    @cached_property
+    def intervals(self) -> Intervals:
+        """95 % intervals of the values and the delay, worked out when they are first asked for.
+
+        An end that the data leave open is 0 or infinite.
+        """
+        with threadpool_limits(1):
+            return self._intervals()
 
     @property
     def mass(self) -> float:

@@ -144,9 +144,11 @@ def compare_groups(
 
 def _compare(name: str, data: Any, options: dict[str, Any]) -> Comparison:
     try:
-        return compare(*data if isinstance(data, tuple | list) else [data], **options)
+        result = compare(*data if isinstance(data, tuple | list) else [data], **options)
     except InputError as error:
         raise option_error("In {}: {}", name, error.args[0]) from None
+    result.to_dict()  # The worker works out the intervals too.
+    return result
 
 
 def _pooled(name: str, fits: list[Any]) -> tuple[float, ...]:

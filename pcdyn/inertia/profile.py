@@ -5,6 +5,7 @@ error describes only the valley's floor, and they stay open where the data set n
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -22,10 +23,20 @@ class Profile:
 
     def __init__(self, best: Candidate, minima: Sequence[Candidate]) -> None:
         self._best, self._landscape = best, minima[0].landscape
-        self._accepted = [minima[0], *(x for x in minima[1:] if self._z(x) < CRITICAL)]
+        self._minima, self._known = minima, {}
+        self.quantities = [*self._landscape.rival.quantities, "delay"]
+
+    @cached_property
+    def _accepted(self) -> list[Candidate]:
+        return [self._minima[0], *(x for x in self._minima[1:] if self._z(x) < CRITICAL)]
 
     def interval(self, quantity: str, open_at: int = 0) -> tuple[float, float]:
         """The ends in the unit of the data. `open_at` is a side that is known to be open."""
+        if quantity not in self._known:  # Each walk adds to the accepted fits.
+            self._known[quantity] = self._ends(quantity, open_at)
+        return self._known[quantity]
+
+    def _ends(self, quantity: str, open_at: int) -> tuple[float, float]:
         landscape, sides = self._landscape, (-1, 1)
         if quantity == "delay":
             axis = np.eye(len(landscape.limits[0]))[-1]
