@@ -24,7 +24,8 @@ _GROUPS_PER_JOB = 12  # Starting a worker takes about as long as fitting half as
     condition=(
         str,
         "NAME",
-        "A long table's column of conditions, or COLUMN=VALUE for one. In EEG or MEG, the conditions to read.",
+        "A long table's column of conditions, or COLUMN=VALUE for one. "
+        "In EEG or MEG, the conditions to read.",
     ),
     time=(str, "COLUMN", "A name, or a number from 1."),
     stimulus=(str, "COLUMN", "A column, channel or output."),

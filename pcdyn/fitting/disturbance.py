@@ -137,7 +137,7 @@ class Disturbance:
     def _most_probable(
         self, powers: np.ndarray, logs: np.ndarray, shape: np.ndarray, bend: float, slope: float
     ) -> tuple[float, np.ndarray, np.ndarray]:
-        """Under one prior about a shape: −2 log evidence, each band's log power, and their covariance."""
+        """Under one prior: −2 log evidence, each band's log power, and their covariance."""
         x, freedom = self._centres, self._freedom
         slopes = np.diff(np.eye(len(x)), axis=0) / np.diff(x)[:, None]
         bends = np.diff(slopes, axis=0) / np.sqrt((x[2:] - x[:-2]) / 2)[:, None]

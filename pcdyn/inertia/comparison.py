@@ -197,7 +197,7 @@ def compare(
     lowpass: float | LowPass | None = None,
     rivals: Rivals | None = None,
 ) -> Comparison:
-    """Fit a response with mass, with a delayed loop and with neither, and say what the data support.
+    """Fit a response with mass, with a delayed loop and with neither, and give a verdict.
 
     The models are m ü + γ u̇ + u = x, and γ u̇ + (1 − s) u + s u(t − D) = x, and γ u̇ + u = x. Each
     has its own delay, baseline and readout gains. No starting values are needed, and any units do.

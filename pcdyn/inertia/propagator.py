@@ -23,7 +23,7 @@ from pcdyn.inertia.recording import Protocol
 
 Modal = Inexact[np.ndarray, "batch poles"]
 Systems = Float[np.ndarray, "batch lags variables variables+2"]
-"""For each lag, the Jacobian by the variables, then a column for the input's, and one of its time."""
+"""For each lag, the Jacobian by the variables, a column for the input's, and one of its time."""
 
 _MOST_ORDER = 24
 
@@ -47,8 +47,8 @@ def linearise(build: Callable[[Array], Any], values: Any, at: Any, code: Hashabl
 def poles(systems: Systems, most_order: int = _MOST_ORDER) -> tuple[Modal, Modal]:
     """The rates λ and amplitudes c of the first variable's step response, Σ c exp(λt).
 
-    The last rate is 0. Time counts from when the input arrives. The past that a delay needs is held as a Legendre
-    series (Voelker, Kajić and Eliasmith 2019), with more terms the more can happen within it.
+    The last rate is 0. Time counts from when the input arrives. The past that a delay needs is held
+    as a Legendre series (Voelker, Kajić and Eliasmith 2019), with more terms for a longer delay.
     """
     jacobians, pushes, times = systems[..., :-2], systems[..., -2].sum(1), systems[:, :, 0, -1]
     recalled, (batch, size) = np.flatnonzero(jacobians[:, 1:].any(axis=(0, 1, 2))), pushes.shape

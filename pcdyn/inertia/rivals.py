@@ -132,7 +132,7 @@ def _massive(layers: int, values: Any) -> Hierarchy:
 
 
 def _delayed(layers: int, values: Any) -> Hierarchy:
-    """γ u̇ = x − (1 − s) u − s u(t − D): the prior acts at once, and the error after a round trip."""
+    """γ u̇ = x − (1 − s) u − s u(t − D): the prior acts at once, and the error after D."""
     friction, loop, share = values
     prior = Gaussian(0.0, (1 - share) ** -0.5)
     first = Massless(friction, share**0.5, predict=share, delay=loop / 2, prior=prior)

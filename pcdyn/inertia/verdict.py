@@ -35,7 +35,7 @@ _MODELS = {
 HEADLINES: dict[Verdict, str] = {
     "massive": "The response has mass",
     "delayed": "The response comes from a delayed loop, without mass",
-    "massive-or-delayed": "The response has mass or a delayed loop, and these data cannot say which",
+    "massive-or-delayed": "The response has mass or a delayed loop, and the data cannot say which",
     "massless": "The response needs neither mass nor a delayed loop",
     "undecided": "These data do not settle whether the response has mass",
 }
@@ -118,8 +118,8 @@ class Evidence:
         lead = f"{_named(first)} beats {self._against(first, 'massless')}"
         if len(standing) == 2:
             verdict, reason = "massive-or-delayed", (
-                f"The massless model is ruled out, by the massive one ({self._z(first, 'massless')}) "
-                f"and by the delayed loop ({self._z(second, 'massless')}). Neither of those beats "
+                f"The massless model is ruled out by mass ({self._z(first, 'massless')}) and by "
+                f"the delayed loop ({self._z(second, 'massless')}). Neither of those beats "
                 f"the other ({self._z(first, second)} for mass)."
             )  # fmt: skip
         elif self.beats(first, second):
@@ -145,7 +145,12 @@ class Evidence:
     def notes(self) -> list[str]:
         """The other explanations that a reader of this result should know."""
         verdict, said = self.judge()[0], []
-        if self.poor_fit:
+        if self.explained >= POOR and self.poor_fit:
+            said.append(
+                "The response hardly stands out from slow noise, so do not rely on the estimates "
+                "or the verdict. Record a longer baseline, or more trials."
+            )
+        elif self.poor_fit:
             said.append(
                 "No model describes this response, so do not rely on the estimates or the verdict. "
                 "Look at the residuals, and try another readout."

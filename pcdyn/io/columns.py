@@ -74,7 +74,7 @@ def table_trials(
     by: str | None = None,
     condition: Choice | None = None,
 ) -> list[Trial]:
-    """The trials in a table: one per response column, and per group, condition and "trial" label."""
+    """A table's trials: one for each response column, group, condition and "trial" label."""
     table, names = _samples(table), table.names
     chosen = {
         "time": [] if time is None else [choose_one(time, names, "time=")],
@@ -155,7 +155,7 @@ def _samples(table: Table) -> Table:
 def _groups(
     table: Table, labels: list[int], seconds: np.ndarray, wanted: str, condition: int
 ) -> dict[tuple[str, ...], np.ndarray]:
-    """The rows that have a time, split by their labels. Only `wanted` conditions are kept, if any."""
+    """The rows that have a time, split by their labels. `wanted` may list conditions to keep."""
     rows = np.flatnonzero(~np.isnan(seconds))
     if not labels:
         return {(): rows}

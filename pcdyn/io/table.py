@@ -77,7 +77,7 @@ class TableLayout:
         return [name or f"column {n}" for name, n in names]
 
     def parse(self, lines: str, skipped: int, text: Iterable[int] = ()) -> Table:
-        """Parse whole lines of data, which follow `skipped` others. `text` columns stay as written."""
+        """Parse whole lines of data, which follow `skipped` others. `text` columns stay text."""
         require_table_size(rows=lines.count("\n"), columns=self.width)
         try:
             cells = pd.read_csv(

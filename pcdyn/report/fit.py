@@ -1,6 +1,5 @@
 """The page that `pcdyn fit` writes."""
 
-from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -57,7 +56,7 @@ def _fits(result: Comparison, data: Response) -> Figure:
         stimulus.step(result.time[ends], row[ends], where="post", color=plot.INK, linewidth=0.9)
     plot.fits(result, response)
     plot.fits(result, residual, residuals=True).axhline(0, color=plot.INK, linewidth=0.5)
-    _label(stimulus, "stimulus\n"[: 8 + bool(data.stimulus_unit)], data.stimulus_unit)
+    _label(stimulus, "stimulus" + "\n" * bool(data.stimulus_unit), data.stimulus_unit)
     _label(response, "response", data.response_unit)
     _label(residual, "data − fit", "", "time (s)")
     _legend(stimulus, response)
@@ -90,16 +89,13 @@ def _close(result: Comparison, data: Response) -> Figure:
 
 def _of_groups(result: Pooled, data: Response) -> dict[str, Figure]:
     figures, groups = {}, list(result.groups.items())[:_MOST_DRAWN]
-    model, quantity, label = "massive", "friction", "the massive fit's friction (s)"
-    if result.verdict in ("delayed", "massless"):
-        model, label = result.verdict, label.replace("massive", result.verdict)
-    if result.verdict == "delayed":
-        quantity, label = "loop_delay", "the delayed fit's loop delay (s)"
-    zeta = "massive", "damping_ratio", "the massive fit's damping ratio ζ"
-    for key, (model, quantity, label) in {
-        "forest": zeta,
-        "forest2": (model, quantity, label),
-    }.items():  # noqa: B020
+    model = result.verdict if result.verdict in ("delayed", "massless") else "massive"
+    shown = {
+        "forest": ("massive", "damping_ratio", "ζ"),
+        "forest2": (model, "loop_delay" if model == "delayed" else "friction", "(s)"),
+    }
+    for key, (model, quantity, unit) in shown.items():
+        label = f"the {model} fit's {quantity.replace('_', ' ')} {unit}"
         fits = {name: group.fits[model] for name, group in groups}
         rows = {name: (x.values[quantity], *x.intervals[quantity]) for name, x in fits.items()}
         pooled = result.estimates[model][quantity], *result.intervals[model][quantity]
@@ -110,10 +106,11 @@ def _of_groups(result: Pooled, data: Response) -> dict[str, Figure]:
     return figures
 
 
-def _panels(groups: Iterable[tuple[str, Comparison]], data: Response) -> Figure:
-    figure, groups = _figure(0.5 + 1.6 * (1 + (len(list(groups)) > 2)), "constrained"), list(groups)
+def _panels(groups: list[tuple[str, Comparison]], data: Response) -> Figure:
+    rows = 1 + (len(groups) > 2)
+    figure = _figure(0.5 + 1.6 * rows, "constrained")
     for number, (name, group) in enumerate(groups, 1):
-        ax = plot.fits(group, figure.add_subplot(1 + (len(groups) > 2), 2, number))
+        ax = plot.fits(group, figure.add_subplot(rows, 2, number))
         ax.set_title(f"{name[-20:]}: {group.verdict}", fontsize=8, parse_math=False)
     figure.supxlabel("time (s)", fontsize=9)
     unit = f" ({data.response_unit})" * bool(data.response_unit)
