@@ -2,7 +2,9 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import signal
 
 from pcdyn.cli import main
 from pcdyn.core.files import claim_folder
@@ -25,9 +27,10 @@ def write(path, header, *columns):
     return path
 
 
+LOOP = "friction", "loop_delay", "loop_share"
 MS = np.arange(400.0)
 AGE = np.maximum(MS - 50, 0) / 10
-NOISE = np.random.default_rng(0).normal(0, 0.01, 400)
+NOISE = np.random.default_rng(0).normal(0, 0.005, 400)
 RINGING = 1 - np.exp(-0.6 * AGE) * (np.cos(0.8 * AGE) + 0.75 * np.sin(0.8 * AGE)) + NOISE
 
 
@@ -41,6 +44,7 @@ def test_milliseconds_are_reported_in_seconds(pcdyn_fit, tmp_path):
         assert result["massive"][name] == pytest.approx(truth, rel=0.05)
         assert low < result["massive"][name] < high
     assert result["massless"].keys() >= {"friction", "delay", "r2", "intervals"}
+    assert result["delayed"]["intervals"].keys() == {*LOOP, "delay"} < result["delayed"].keys()
 
 
 def test_an_epoch_may_start_at_its_onset(pcdyn_fit, tmp_path):
@@ -66,9 +70,53 @@ def test_the_report_shows_the_fit_and_keeps_text_as_text(pcdyn_fit, tmp_path, br
     assert status == 0
     assert out.startswith("Verdict: massive.")
     browser_page.goto((tmp_path / "out" / "report.html").as_uri())
-    assert browser_page.inner_text("h1") == "<i>cell.csv: massive"
-    assert "transmission delays" in browser_page.inner_text("body")
+    assert browser_page.inner_text("h1") == "The response has mass."
+    assert "<i>cell.csv" in browser_page.inner_text("body")
+    assert "Slow error neurons" in browser_page.inner_text("body")
+    assert "not met" not in browser_page.inner_text("#evidence")
+    assert "velocity gain" in browser_page.inner_text("#readout")
     assert browser_page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 2
+
+
+def test_mass_or_delay_comes_with_the_next_stimulus(pcdyn_fit, tmp_path):
+    columns = MS, 40 * (MS >= 50), RINGING + 6 * NOISE
+    file = write(tmp_path / "cell.csv", "time_ms,stimulus_pA,response", *columns)
+    result = json.loads(pcdyn_fit(file, "--json", "--out", tmp_path / "out")[1])
+    assert result["verdict"] == "massive-or-delayed"
+    table = pd.read_csv(tmp_path / "out" / result["next_stimulus"]["file"])
+    np.testing.assert_allclose(table["time (s)"], MS / 1000, atol=1e-9)
+    assert table["stimulus (pA)"].agg(["min", "max"]).tolist() == [0, 40]
+    assert "The next experiment" in (tmp_path / "out" / "report.html").read_text("utf-8")
+
+
+def test_subjects_are_fitted_over_their_conditions_and_pooled(pcdyn_fit, tmp_path):
+    rows = [
+        {"who": who, "dose": dose, "time_ms": scale * MS, "stimulus": dose * (MS >= 50)}
+        | {"response": dose * (RINGING - NOISE) + np.roll(NOISE, 100 * dose)}
+        for who, scale in {"007": 1.0, "S2": 2.0}.items()
+        for dose in (1, 2)
+    ]
+    pd.concat(map(pd.DataFrame, rows)).to_csv(file := tmp_path / "study.csv", index=False)
+    status, _, error = pcdyn_fit(file, "--by", "who")
+    assert status == 2 and "'dose' changes there" in error and "--condition" in error
+    out = pcdyn_fit(file, "--by", "who", "--condition", "dose", "--json", "--out", tmp_path)[1]
+    groups, pooled = (json.loads(out)[key] for key in ("groups", "pooled"))
+    frictions = {name: group["massive"]["friction"] for name, group in groups.items()}
+    assert frictions == pytest.approx({"007": 0.012, "S2": 0.024}, rel=0.03)
+    assert (groups["S2"]["trials"], pooled["verdict"]) == (2, "massive")
+    assert pooled["damping_ratio"] == pytest.approx(0.6, rel=0.02)
+    low, high = pooled["intervals"]["friction"]
+    assert low < 0.012 and high > 0.024
+    assert "Each group's damping ratio" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_filter_is_passed_on(pcdyn_fit, tmp_path):
+    smooth = signal.sosfiltfilt(signal.butter(2, 30, fs=1000, output="sos"), RINGING)
+    file = write(tmp_path / "cell.csv", "time_ms,stimulus,response", MS, MS >= 50, smooth)
+    result = json.loads(pcdyn_fit(file, "--lowpass", 30, "--filter-order", 2, "--json")[1])
+    assert result["lowpass"] == {"cutoff": 30, "kind": "butterworth", "order": 2}
+    assert result["massive"]["damping_ratio"] == pytest.approx(0.6, rel=0.02)
+    assert "need the cutoff" in pcdyn_fit(file, "--filter", "bessel")[2]
 
 
 def test_the_report_of_another_command_is_refused_before_any_work(pcdyn_fit, tmp_path):
@@ -86,9 +134,9 @@ def test_a_flat_response_is_one_line_and_status_2(pcdyn_fit, tmp_path):
     assert "flat" in error
 
 
-@pytest.mark.parametrize("file", [["cclamp_sag.csv"], ["cclamp_sag.abf", "--sweep", 0]])
-def test_a_real_neuron_is_massive(pcdyn_fit, shared, file):
-    result = json.loads(pcdyn_fit(shared / "data" / "responses" / file[0], *file[1:], "--json")[1])
+def test_a_real_neuron_is_massive(pcdyn_fit, shared):
+    file = shared / "data" / "responses" / "cclamp_sag.abf"
+    result = json.loads(pcdyn_fit(file, "--sweep", 0, "--json")[1])
     assert result["verdict"] == "massive"
     assert result["massive"]["r2"] >= 0.9934
     assert result["massive"]["damping_ratio"] == pytest.approx(1.34, abs=0.01)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from scipy import linalg, signal
+
+from pcdyn.fitting.disturbance import Disturbance
+
+
+def around(series, tangents, fitted=None, runs=1):
+    residuals = series - series @ np.linalg.pinv(tangents) @ tangents
+    times = [np.arange(len(series) // runs)] * runs
+    return Disturbance(residuals, tangents, tangents[-1] if fitted is None else fitted, times)
+
+
+@pytest.mark.parametrize("correlation, white", [(0.0, 0.0), (0.9, 0.0), (-0.5, 0.0), (0.98, 2.0)])
+def test_the_half_width_matches_the_true_covariance(correlation, white):
+    time = np.arange(20_000)
+    shocks, extra = np.random.default_rng(0).normal(size=(2, len(time)))
+    series = signal.lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], shocks)
+    noise = around(series + white * extra, np.ones((1, len(time))))
+    covariance = correlation**time + white**2 * (time == 0)
+    for period in 5, 60, 1000:
+        direction = np.sin(2 * np.pi * time / period) * np.exp(-time / (2 * period))
+        truth = np.sqrt(direction @ linalg.matmul_toeplitz(covariance, direction))
+        assert noise.half_width(direction) == pytest.approx(1.96 * truth, rel=0.15)
+
+
+def test_drift_that_the_fit_absorbs_is_allowed_for():
+    """Intervals that assumed white noise would cover about 30 % of the time."""
+    time, random, covered = np.arange(400), np.random.default_rng(0), []
+    tangents = np.array([np.ones(400), time > 100, np.exp(-abs(time - 120) / 30)])
+    influence = np.linalg.pinv(tangents)[:, 1]
+    for white, steps in random.normal(size=(60, 2, 400)):
+        series = white + 0.1 * np.cumsum(steps)
+        covered.append(abs(influence @ series) < around(series, tangents).half_width(influence))
+    assert np.mean(covered) >= 0.85
+
+
+def test_the_noise_of_counts_follows_the_rate():
+    rate = np.repeat([4.0, 100.0], 1000)
+    counts = np.random.default_rng(0).poisson(rate)
+    noise = around(counts - rate, np.array([np.ones(2000), rate]))
+    for level in 4, 100:
+        expected = 1.96 * np.sqrt(1000 * level)
+        assert noise.half_width(1.0 * (rate == level)) == pytest.approx(expected, rel=0.15)
+
+
+def test_runs_may_differ_in_noise():
+    sizes = np.repeat([1.0, 5.0], 500)
+    noise = around(np.random.default_rng(0).normal(0, sizes), np.ones((1, 1000)), runs=2)
+    assert noise.size[-1] / noise.size[0] == pytest.approx(5, rel=0.15)

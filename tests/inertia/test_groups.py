@@ -1,0 +1,74 @@
+import pickle
+
+import joblib
+import numpy as np
+import pytest
+from scipy import signal, stats
+
+import pcdyn as pc
+
+
+def subject(zeta, samples=200, size=0.004):
+    time = np.arange(samples) * 0.15
+    stimulus = 1.0 * (time >= 3)
+    system = [1], [1, 2 * zeta, 1] if zeta else [1, 1]
+    clean = signal.lsim(system, stimulus, time, interp=False)[1]
+    return time, stimulus, np.random.default_rng(samples).normal(clean, size)
+
+
+ZETAS = {"a": 0.25, "b": 0.3, "c": 0.45}
+GROUPS = {name: subject(zeta, 200 + n) for n, (name, zeta) in enumerate(ZETAS.items())}
+
+
+@pytest.fixture(scope="module")
+def pooled():
+    return pc.compare_groups(GROUPS)
+
+
+def test_the_pooled_interval_is_students_between_subjects(pooled):
+    found = {name: group.massive.damping_ratio for name, group in pooled.groups.items()}
+    assert found == pytest.approx(ZETAS, rel=0.02)
+    expected = stats.ttest_1samp(np.log(list(found.values())), 0).confidence_interval()
+    assert pooled.intervals["massive"]["damping_ratio"] == pytest.approx(np.exp(expected))
+    assert (pooled.verdict, pooled.counts) == ("massive", {"massive": 3})
+    assert pooled.to_pandas().loc[("b", "massive"), "damping_ratio"] == found["b"]
+
+
+def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pooled, compilations):
+    groups = {f"S{n}": subject(zeta, 220 + n, 0.001) for n, zeta in enumerate([0.3, 0.3, 0, 0])}
+    result = pc.compare_groups(groups)
+    assert not compilations
+    assert (result.verdict, result.counts) == ("undecided", {"massive": 2, "massless": 2})
+    assert "disagree" in result.reason
+    assert result.to_dict()["pooled"]["intervals"]["damping_ratio"][1] == np.inf
+
+
+def test_a_dask_cluster_gives_the_same_fits(pooled):
+    distributed = pytest.importorskip("distributed")
+    options = {"processes": False, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        distributed.Client(n_workers=1, **options) as client,
+        joblib.parallel_config("dask"),
+        distributed.get_task_stream(client) as tasks,
+    ):
+        result = pc.compare_groups({name: GROUPS[name] for name in "ab"})
+    assert tasks.data
+    assert result.groups["b"].massive.to_dict() == pooled.groups["b"].massive.to_dict()
+
+
+def test_a_result_survives_the_way_back_from_a_worker(pooled):
+    fit = pickle.loads(pickle.dumps(pooled.groups["a"])).massive
+    np.testing.assert_allclose(fit.predict(*GROUPS["a"][:2]), fit.fitted[0], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "groups, options, message",
+    [
+        ({"a": GROUPS["a"]}, {}, "two groups or more"),
+        (GROUPS, {"jobs": 0}, "at least 1"),
+        ({"dead": (*GROUPS["a"][:2], np.ones(200))} | GROUPS, {}, "In dead: The response is flat"),
+    ],
+)
+def test_bad_input_is_named(groups, options, message):
+    with pytest.raises(pc.InputError, match=message):
+        pc.compare_groups(groups, **options)

@@ -1,0 +1,61 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pcdyn as pc
+
+ROWS = [
+    (subject, dose, t, dose * (t > 0), 10 * n + dose * t)
+    for n, subject in enumerate(["007", "7", "Zoë"])
+    for dose in (1, 2)
+    for t in range(4)
+]
+TABLE = pd.DataFrame(ROWS, columns=["subject", "dose", "time_s", "stimulus", "response"])
+SAVED = {
+    "plain": TABLE,
+    "sorted by time": TABLE.sort_values("time_s", kind="stable"),
+    "labelled once": TABLE.assign(subject=TABLE.subject.mask(TABLE.subject.duplicated())),
+    "padded": TABLE.assign(subject=TABLE.subject + [" ", ""] * 12),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    TABLE.to_csv(tmp_path / "study.csv", index=False)
+    return tmp_path / "study.csv"
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_each_subject_has_a_trial_for_each_condition(path, form):
+    SAVED[form].to_csv(path, index=False)
+    groups = pc.read_groups(path, by="Subject", condition="dose")
+    assert list(groups) == ["007", "7", "Zoë"]
+    np.testing.assert_array_equal(groups["7"].stimulus, [[0, 1, 1, 1], [0, 2, 2, 2]])
+    np.testing.assert_array_equal(groups["7"].response, [[10, 11, 12, 13], [10, 12, 14, 16]])
+
+
+def test_one_condition_can_be_chosen(path):
+    data = pc.read_groups(path, by="subject", condition="dose=2")["Zoë"]
+    np.testing.assert_array_equal(data.response, [[20, 22, 24, 26]])
+
+
+def test_a_file_for_each_subject(tmp_path):
+    for name, rows in TABLE.groupby("subject"):
+        rows.drop(columns="subject").to_csv(tmp_path / f"{name}.csv", index=False)
+    groups = pc.read_groups(sorted(tmp_path.iterdir()), condition="dose")
+    found = {name: data.response[0, 0] for name, data in groups.items()}
+    assert found == {"007.csv": 0, "7.csv": 10, "Zoë.csv": 20}
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"by": "subject"}, "'dose' changes there"),
+        ({"by": "subjct"}, "names none"),
+        ({"by": "subject", "condition": "dose=3"}, "condition.*'3'"),
+        ({"by": "dose", "condition": "dose"}, "different columns"),
+    ],
+)
+def test_bad_choices_are_named(path, options, message):
+    with pytest.raises(pc.InputError, match=message):
+        pc.read_groups(path, **options)
