@@ -75,6 +75,8 @@ def as_conditions(model: Any, inputs: Any, ts: Any, observed: Any) -> list[Condi
         inputs, ts = map(model.as_input, inputs), [_series(row, "ts").astype(float) for row in ts]
     if any(row.ndim > 1 or not row.size for row in ts):
         raise InputError("ts must be a list of times, or one list for each condition.")
+    if any((np.diff(row) < 0).any() for row in ts):
+        raise InputError("ts must increase. Sort the samples, or give each recording its own.")
     return list(map(Condition, inputs, ts, map(_signals, observed)))
 
 

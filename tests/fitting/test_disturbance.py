@@ -19,9 +19,12 @@ def test_the_half_width_matches_the_true_covariance(correlation, white):
     noise = around(series + white * extra, np.ones((1, len(time))))
     covariance = correlation**time + white**2 * (time == 0)
     for period in 5, 60, 1000:
-        direction = np.sin(2 * np.pi * time / period) * np.exp(-time / (2 * period))
+        age = np.maximum(time - 5000, 0)
+        direction = np.sin(2 * np.pi * age / period) * np.exp(-age / (2 * period))
         truth = np.sqrt(direction @ linalg.matmul_toeplitz(covariance, direction))
         assert noise.half_width(direction) == pytest.approx(1.96 * truth, rel=0.15)
+        # Cosines mirror the noise at the ends, which can count it twice there.
+        assert 0.85 < noise.half_width(np.roll(direction, -5000)) / (1.96 * truth) < 2**0.5
 
 
 def test_drift_that_the_fit_absorbs_is_allowed_for():

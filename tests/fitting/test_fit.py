@@ -1,10 +1,13 @@
+import itertools
 import math
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -128,63 +131,88 @@ def test_time_that_runs_backwards_is_named():
         pc.fit(model, pc.Step(on=1.0), TS[::-1], {"u1.state": ringing(TS)}, free=FREE)
 
 
-def test_tied_parameters_take_one_value():
+@pytest.mark.parametrize("heavy, friction", [("u1.state", 0.6), ("u2.state", 2.0)])
+def test_tied_parameters_take_one_value(heavy, friction):
+    """The two signals disagree about it, and the weights say which counts."""
     model = pc.Hierarchy(u1=pc.Massless(1.0), u2=pc.Massless(3.0))
     rates, shapes = np.linalg.eigh(np.array([[2, -1], [-1, 1]]))
-    data = (1 - np.exp(-np.outer(TS, rates) / 0.6)) @ (shapes[0] ** 2 / rates)
-    result = pc.fit(model, 1.0, TS, {"u1.state": data}, tied="*.friction")
-    assert result["*.friction"] == result["u1.friction"] == pytest.approx(0.6)
-    assert pc.parameters(result.model)["u2.friction"] == pytest.approx(0.6)
+    observed = {
+        f"u{n + 1}.state": (1 - np.exp(-np.outer(TS, rates) / x)) @ (shapes[0] * shapes[n] / rates)
+        for n, x in enumerate([0.6, 2.0])
+    }
+    weights = dict.fromkeys(observed, 1.0) | {heavy: 1e8}
+    result = pc.fit(model, 1.0, TS, observed, tied="*.friction", weights=weights)
+    assert result["*.friction"] == result["u1.friction"] == pytest.approx(friction, rel=1e-5)
+    assert pc.parameters(result.model)["u2.friction"] == pytest.approx(friction, rel=1e-5)
 
 
-def test_conditions_have_their_own_inputs_times_and_separate_parameters():
+@pytest.mark.parametrize("start", [0.0, 1e-12, 0.1 + 0.2 - 0.3, -1e-6])
+def test_conditions_have_their_own_inputs_times_and_parameters_even_from_near_zero(start):
     times = [TS, TS[:120]]
-    trials = np.stack([leaking(TS, 2.0, on=1.2) + offset for offset in (-0.01, 0.01)])
-    observed = [{"y": trials}, {"y": leaking(times[1], 0.5, on=0.7, amplitude=3)}]
-    steps = [pc.Step(on=1.0), pc.Step(on=1.0, amplitude=3.0)]
-    result = pc.fit(
-        Leak(1.0), steps, times, observed, free=["square", "idle", "inputs.on"], separate="rate"
-    )
-    np.testing.assert_allclose(result["rate"], [2, 0.5], rtol=1e-3)
-    np.testing.assert_allclose(result["inputs.on"], [1.2, 0.7], rtol=1e-3)
+    first = leaking(TS, 2.0, amplitude=0.3) + leaking(TS, 2.0, on=1.2)
+    second = leaking(times[1], 0.5, amplitude=0.3) + leaking(times[1], 0.5, on=0.7, amplitude=3)
+    observed = [{"y": np.stack([first - 1e-4, first + 1e-4])}, {"y": second}]
+    steps = [pc.Step(on=1.0, amplitude=x, baseline=start) for x in (1.0, 3.0)]
+    free = {"free": ["square", "idle", "inputs.on"], "tied": "inputs.baseline"}
+    result = pc.fit(Leak(1.0), steps, times, observed, **free, separate="rate")
+    assert result.converged
+    np.testing.assert_allclose(result["rate"], [2, 0.5], rtol=1e-5)
+    np.testing.assert_allclose(result["inputs.on"], [1.2, 0.7], rtol=1e-5)
+    assert result["inputs.baseline"] == pytest.approx(0.3, rel=1e-5)
     assert result["square"] == pytest.approx(0, abs=1e-3)
     assert result.unused == ("idle",)
+    assert [len(x["y"]) for x in result.predictions] == [200, 120]
     assert result.models[1].rate == pytest.approx(0.5, rel=1e-3)
     with pytest.raises(pc.InputError, match=r"\.models"):
         _ = result.model
+
+
+def test_a_long_table_of_thirty_subjects_is_traced_as_one():
+    calls, rates, parts = [], {"drug": 0.5, "control": 2.0}, []
+
+    class Counted(Leak):
+        def vector_field(self, flow, drive):
+            calls.append(1)
+            return super().vector_field(flow, drive)
+
+    for n, (condition, rate) in itertools.product(range(30), rates.items()):
+        time = np.arange(-4, 40 - n // 2) / 8
+        response = 100 * (n + 1) * leaking(time, rate) - 65
+        labels = {"subject": f"S{n}", "condition": condition}
+        parts.append(pd.DataFrame(labels | {"t": time, "x": 1.0 * (time >= 0), "v": response}))
+    data, by = pd.concat(parts).sort_values("t", kind="stable"), {"gain": "subject"}
+    by |= {"rate": "condition"}
+    result = pc.fit(Counted(1.0), "x", "t", {"y": "v"}, data=data, by=by, free="offset")
+    assert len(calls) < 30
+    assert result.labels == {"gain": [f"S{n}" for n in range(30)], "rate": list(rates)}
+    np.testing.assert_allclose(result["gain"], 100 * np.arange(1, 31), rtol=1e-5)
+    assert result["offset"] == pytest.approx(-65, rel=1e-5)
+    assert result.to_pandas().loc["rate[drug]", "estimate"] == pytest.approx(0.5, rel=1e-5)
 
 
 def test_a_step_that_blows_up_is_retried_and_a_start_that_does_is_reported():
     # y' = 1 − y + 0.24 y² has its roots at 5/3 and 5/2. With a square of 0.4, y escapes by t = 8.
     growth = np.exp(0.2 * TS)
     observed = {"y": (growth - 1) / (0.6 * growth - 0.4)}
-    result = pc.fit(Leak(1.0, 0.0), 1.0, TS, observed, free="square", max_steps=1000)
-    assert result["square"] == pytest.approx(0.24)
+    options = {"free": "square", "max_steps": 1000, "solver": diffrax.Bosh3()}
+    result = pc.fit(Leak(1.0, 0.0), 1.0, TS, observed, **options)
+    assert result["square"] == pytest.approx(0.24, rel=1e-5)
     with pytest.raises(pc.SimulationError):
-        pc.fit(Leak(1.0, 5.0), 1.0, TS, observed, free="square", max_steps=1000)
+        pc.fit(Leak(1.0, 5.0), 1.0, TS, observed, **options)
 
 
-@pytest.mark.parametrize("optimizer", [optax.adam(0.05), optax.lbfgs()])
-def test_an_optax_optimiser_minimises_a_robust_loss(optimizer):
+def test_an_optax_optimiser_minimises_a_robust_loss():
     data = leaking(TS, 2.0) + 5.0 * (np.arange(len(TS)) % 10 == 0)
     data[3] = np.nan
     expected = optimize.minimize_scalar(
         lambda rate: np.nansum(np.log(np.cosh(leaking(TS, rate) - data))), bounds=(0.5, 5)
     )
-    options = {"optimizer": optimizer, "loss": optax.log_cosh}
+    options = {"optimizer": optax.adam(0.05), "loss": optax.log_cosh}
+    options |= {"dt": 0.02, "solver": diffrax.Heun()}
     result = pc.fit(Leak(1.0), 1.0, TS, {"y": data}, free="rate", **options)
     assert result.converged
     assert result["rate"] == pytest.approx(expected.x, rel=1e-3)
     assert result.intervals == {}
-
-
-def test_weights_set_each_signals_share():
-    model = pc.Hierarchy(u1=pc.Massless(1.0))
-    observed = {"u1.state": 1 - np.exp(-TS / 0.5), "u1.error": np.exp(-TS / 2)}
-    for path, friction in ("u1.state", 0.5), ("u1.error", 2.0):
-        weights = dict.fromkeys(observed, 1.0) | {path: 1e6}
-        result = pc.fit(model, 1.0, TS, observed, free="*.friction", weights=weights)
-        assert result["u1.friction"] == pytest.approx(friction, rel=1e-3)
 
 
 @eqx.filter_jit
@@ -213,6 +241,9 @@ def test_coordinates_begin_at_the_start_and_stay_in_the_domain(domain, share, z)
         ({"data": TS * np.nan}, "no samples"),
         ({"data": TS + np.inf}, "infinite"),
         ({"batch": True}, "first axis"),
+        ({"by": {"gain": "subject"}}, "by needs labels"),
+        ({"by": {"gain": "subjct"}, "design": {"subject": [1]}}, "Did you mean 'subject'"),
+        ({"by": {"gain": "subject"}, "design": {"subject": [1, 2]}}, "design has 2 rows"),
         ({"loss": optax.huber_loss}, "needs an optimiser"),
         ({"optimiser": optax.adam(0.1)}, "Did you mean 'optimizer'"),
         ({"weights": {"u1.stat": 1}}, "Did you mean 'u1.state'"),
@@ -223,25 +254,9 @@ def test_bad_input_is_named(change, message):
         fit_layer(**{"data": ringing(TS)} | change)
 
 
-@pytest.mark.parametrize("start", [0.0, 1e-12, 0.1 + 0.2 - 0.3, -1e-6])
-def test_a_signed_start_near_zero_reaches_the_minimum(start):
-    data = leaking(TS, 2.0, amplitude=0.3) + leaking(TS, 2.0, on=1.0)
-    drive, free = pc.Step(on=1.0, baseline=start), ["rate", "inputs.baseline"]
-    result = pc.fit(Leak(1.0), drive, TS, {"y": data}, free=free)
-    assert result.converged
-    np.testing.assert_allclose(list(result.estimates.values()), [2, 0.3], rtol=1e-5)
-
-
 def test_a_positive_start_near_zero_reaches_the_minimum():
     result = fit_layer(ringing(TS), mass=0.2, friction=1e-14)
     assert result.converged and result["u1.friction"] == pytest.approx(0.4)
-
-
-def test_an_optax_optimiser_leaves_a_start_near_zero():
-    data = {"y": leaking(TS, 2.0, amplitude=0.3)}
-    options = {"free": ["rate", "inputs.amplitude"], "optimizer": optax.lbfgs()}
-    result = pc.fit(Leak(1.0), pc.Step(amplitude=1e-12), TS, data, **options)
-    assert not result.converged or result["inputs.amplitude"] == pytest.approx(0.3, rel=1e-3)
 
 
 @pytest.mark.parametrize("start", [0.0, 0.05])
@@ -267,26 +282,6 @@ def test_a_mass_that_the_data_do_not_need_has_an_interval_from_zero():
     assert result.intervals["u1.mass"][0] == 0 and 1e-4 < result.intervals["u1.mass"][1] < 0.01
     low, high = result.intervals["u1.damping_ratio"]
     assert 2 < low < 20 and high == math.inf
-
-
-def test_conditions_of_any_length_are_traced_together():
-    calls = []
-
-    class Counted(Leak):
-        def vector_field(self, flow, drive):
-            calls.append(1)
-            return super().vector_field(flow, drive)
-
-    def traces(count):
-        calls.clear()
-        times = [TS[: 200 - 10 * n] for n in range(count)]
-        observed = [{"y": leaking(t, 1 + n)} for n, t in enumerate(times)]
-        result = pc.fit(Counted(1.0), 1.0, times, observed, separate="rate")
-        np.testing.assert_allclose(result["rate"], 1 + np.arange(count), rtol=1e-6)
-        assert [len(x["y"]) for x in result.predictions] == list(map(len, times))
-        return len(calls)
-
-    assert traces(2) >= traces(6)
 
 
 @pytest.mark.parametrize("option", ["free", "separate", "tied"])

@@ -1,6 +1,7 @@
 import numpy as np
 import optax
 import pytest
+from scipy import optimize
 
 import pcdyn as pc
 
@@ -40,3 +41,16 @@ def test_spike_counts_have_no_gradient_without_a_surrogate():
     )
     assert before < 16
     assert after == 20
+
+
+def test_a_line_search_minimises_a_robust_loss_even_from_near_zero(x64):
+    steps = np.arange(1, 61)
+    rise = 18 * (1 - (1 - 1 / 18) ** steps)  # Euler's, for a current of 1.
+    data = 0.3 * rise + 5.0 * (steps % 10 == 0)
+    expected = optimize.minimize_scalar(lambda x: np.log(np.cosh(x * rise - data)).sum(), (0, 1))
+    options = {"optimizer": optax.lbfgs(), "loss": optax.log_cosh, "dt": 1.0, "steps": 60}
+    for start in 0.1, 1e-12:
+        arguments = pc.Circuit(cell=pc.LIF(1)), pc.Step(amplitude=start), 1.0 * steps
+        result = pc.fit(*arguments, {"cell.v": data[:, None]}, free="inputs.amplitude", **options)
+        assert result.converged
+        assert result["inputs.amplitude"] == pytest.approx(expected.x, rel=1e-3)
