@@ -84,7 +84,8 @@ def _explained(
     """The sum of squares that each row of poles explains at every delay at once, by FFT."""
     data, protocol = landscape.recording, landscape.recording.protocol
     count, lead = int(protocol.time[-1] / width) + 1, int(data.longest_delay / width)
-    areas = np.cumsum(np.diff(protocol.time, append=2 * count * width) * protocol.stimulus, axis=1)
+    played = protocol.filtered(protocol.stimulus)  # A filter commutes with a linear model.
+    areas = np.cumsum(np.diff(protocol.time, append=2 * count * width) * played, axis=1)
     ends, times = width * np.arange(count + 1), np.r_[protocol.time, 2 * count * width]
     means = np.diff([np.interp(ends, times, np.r_[0, row]) for row in areas]).round(9) / width
     stimulus = np.c_[protocol.stimulus[:, :1], means]

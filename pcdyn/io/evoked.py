@@ -110,7 +110,7 @@ def from_erplab(erp: dict[str, Any]) -> Evoked:
         labels = [f"channel {n + 1}" for n in range(len(values))]
     lowpass = _erplab_filter(" ".join(map(str, np.atleast_1d(erp.get("history", "")))))
     unit = "" if "CSD" in str(erp.get("datatype")).upper() else "µV"
-    read = lambda index, picks: (time, values[None, picks, :, index])  # noqa: E731
+    read = lambda index, picks: (time, values[..., index][None, picks])  # noqa: E731
     return Evoked(bins, labels, [unit] * len(labels), read, lowpass)
 
 

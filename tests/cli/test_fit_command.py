@@ -135,8 +135,8 @@ def test_a_flat_response_is_one_line_and_status_2(pcdyn_fit, tmp_path):
 
 
 def test_a_real_neuron_is_massive(pcdyn_fit, shared):
-    file = shared / "data" / "responses" / "cclamp_sag.abf"
-    result = json.loads(pcdyn_fit(file, "--sweep", 0, "--json")[1])
+    file = shared / "data" / "responses" / "cclamp_sag.csv"
+    result = json.loads(pcdyn_fit(file, "--json")[1])
     assert result["verdict"] == "massive"
     assert result["massive"]["r2"] >= 0.9934
     assert result["massive"]["damping_ratio"] == pytest.approx(1.34, abs=0.01)

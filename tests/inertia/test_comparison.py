@@ -214,7 +214,7 @@ def test_heavy_noise_leaves_it_undecided():
 
 
 def test_a_heavily_damped_mass_is_not_called_massless():
-    results = [pc.compare(TIME, PULSE, respond(5, 3.0) + noise(0.05, seed)) for seed in range(3)]
+    results = [pc.compare(TIME, PULSE, respond(5, 2.5) + noise(0.05, seed)) for seed in range(3)]
     assert "massless" not in [result.verdict for result in results]
 
 

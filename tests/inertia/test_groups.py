@@ -45,7 +45,8 @@ def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pool
 
 def test_a_dask_cluster_gives_the_same_fits(pooled):
     distributed = pytest.importorskip("distributed")
-    options = {"processes": False, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"processes": False, "threads_per_worker": 2, "protocol": "tcp", "host": "127.0.0.1"}
+    options |= dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
     with (
         distributed.Client(n_workers=1, **options) as client,
         joblib.parallel_config("dask"),

@@ -139,6 +139,6 @@ def test_a_real_erp_set(shared):
 
 def test_a_real_fif_file(shared, mne):
     path = shared / "data" / "evoked" / "mne-ave.fif.gz"
-    evoked = mne.read_evokeds(path, verbose="error")[2]
+    evoked = mne.read_evokeds(path, 2, verbose="error")
     data = pc.read_response(path, response="MEG 2443", condition=evoked.comment, on=0.0)
     np.testing.assert_allclose(data.response, evoked.get_data("MEG 2443", units="fT/cm"))
