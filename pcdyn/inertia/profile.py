@@ -64,6 +64,8 @@ class Profile:
         scale, origin = abs(axis) @ inner.scales, axis @ self._accepted[0].point
         if inner_z > CRITICAL:
             return axis @ inner.point
+        # Where a time scale spans this many samples, it hardly matters which one a jump falls on.
+        is_fine = min(inner.scales[-1], len(inner.residuals) / 5) > 300
         change = self._valley(inner, axis) @ inner.tangents
         along = change if change.any() else inner.features[-1]
         slack = self._best.noise.half_width(along / (np.linalg.norm(along) + 1e-150))
@@ -75,7 +77,7 @@ class Profile:
             there = landscape.descend(
                 start, 0.02 * slack**2 / np.mean(inner.residuals**2 + 1e-100), spring=spring
             )
-            if (z := self._z(there)) > 1.1 * CRITICAL and not axis[-1]:
+            if (z := self._z(there)) > 1.1 * CRITICAL and not (axis[-1] or is_fine):
                 z = self._z(there := landscape.hop(there, spring))
             moved = axis @ there.point - here
             if abs(z - CRITICAL) < 0.15 * (CRITICAL - inner_z) + 0.02:

@@ -104,10 +104,12 @@ def propagate(
         return motion
     # exp(λ(a + b)) = exp(λa) exp(λb), so two short tables make a long one.
     steps = np.arange(side := int(count**0.5) + 1)
-    coarse = np.exp(rates[:, None] * (side * steps + max(first - delay, 0))[:, None])
-    fine = np.exp(rates[..., None] * steps)
-    table = (amplitudes[:, :, None] * coarse[:, None]) @ fine[:, None]
-    response = table.real.reshape(len(rates), 2, -1)[..., :count]
+    coarse = _decayed(rates[:, None] * (side * steps + max(first - delay, 0))[:, None])
+    coarse, fine = amplitudes[:, :, None] * coarse[:, None], _decayed(rates[..., None] * steps)
+    table = (
+        np.concatenate([coarse.real, -coarse.imag], -1) @ np.hstack([fine.real, fine.imag])[:, None]
+    )
+    response = table.reshape(len(rates), 2, -1)[..., :count]
     if len(protocol.edges) > 24:
         size = fft.next_fast_len(2 * count, real=True)
         jumps = np.fft.rfft(protocol.jumps[:, :count], size)
@@ -118,6 +120,11 @@ def propagate(
         jump = protocol.jumps[condition, place]
         motion[:, :, condition, first + place :] += jump * response[..., : count - place]
     return motion
+
+
+def _decayed(exponents: np.ndarray) -> np.ndarray:
+    """exp, without the subnormal numbers that are slow to multiply."""
+    return np.exp(exponents) * (exponents.real > -100)
 
 
 def _carried(rate: Inexact[np.ndarray, "batch 1"], times: np.ndarray, jumps: np.ndarray) -> Modal:

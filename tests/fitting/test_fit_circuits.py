@@ -51,6 +51,8 @@ def test_a_line_search_minimises_a_robust_loss_even_from_near_zero(x64):
     options = {"optimizer": optax.lbfgs(), "loss": optax.log_cosh, "dt": 1.0, "steps": 60}
     for start in 0.1, 1e-12:
         arguments = pc.Circuit(cell=pc.LIF(1)), pc.Step(amplitude=start), 1.0 * steps
-        result = pc.fit(*arguments, {"cell.v": data[:, None]}, free="inputs.cell.amplitude", **options)
+        result = pc.fit(
+            *arguments, {"cell.v": data[:, None]}, free="inputs.cell.amplitude", **options
+        )
         assert result.converged
         assert result["inputs.cell.amplitude"] == pytest.approx(expected.x, rel=1e-3)
