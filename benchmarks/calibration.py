@@ -36,10 +36,9 @@ CASES += [("ζ = 3", "white"), ("loop", "white"), ("loop", "drift")]
 VERDICTS = "massive", "massive-or-delayed", "delayed", "massless", "undecided"
 
 
-@functools.cache
-def clean_response(truth):
-    """The response to the pulse, from a step response on a grid of a thousandth."""
-    values, ages = TRUTHS[truth][1], np.arange(42_000) / 1000
+def step_response(values):
+    """The response to a step at time 0, from a grid of a thousandth."""
+    ages = np.arange(42_000) / 1000
     if "loop_delay" in values:
         share, step = values["loop_share"], np.zeros(1)
         leg = ages[: round(1000 * values["loop_delay"]) + 1]
@@ -52,8 +51,17 @@ def clean_response(truth):
     else:
         lags = np.trim_zeros([values.get("mass", 0), values["friction"], 1])
         step = signal.step(([1], lags), T=ages)[1]
-    on, off = (np.interp(TIME - edge - DELAY, ages, step[: len(ages)]) for edge in (ON, OFF))
-    return on - off
+    return np.interp(TIME - DELAY, ages, step[: len(ages)])
+
+
+def driven(step, stimulus):
+    """The response to any stimulus."""
+    return np.convolve(np.diff(1.0 * stimulus, prepend=0), step)[: len(TIME)]
+
+
+@functools.cache
+def clean_response(truth):
+    return driven(step_response(TRUTHS[truth][1]), STIMULUS)
 
 
 def recorded(clean, noise, random):

@@ -44,6 +44,6 @@ def _show(key: str, value: Any) -> str:
         items = [f"{_show('', k)}: {_show(k, v)}" for k, v in value.items() if v is not None]
         return ("\n" + " " * 15 if key in ("parts", "notes") else ", ").join(items)
     if isinstance(value, list):
-        listed = key != "recordings" and len(value) <= 20
+        listed = key != "recordings" and len(value) <= (400 if key == "channels" else 20)
         return f"[{', '.join(_show(key, item) for item in value)}]" if listed else f"{len(value):,}"
     return printable(str(value))
