@@ -130,9 +130,9 @@ class Disturbance:
 
     def _cosines(self, series: Rows) -> Rows:
         if len(lengths := np.unique(np.diff(np.r_[0, self._cuts, series.shape[-1]]))) == 1:
-            return fft.dct(series.reshape(-1, lengths[0]), norm="ortho").reshape(series.shape)
+            return _dct(series.reshape(-1, lengths[0])).reshape(series.shape)
         runs = np.split(series, self._cuts, axis=-1)
-        return np.concatenate([fft.dct(run, norm="ortho") for run in runs], axis=-1)
+        return np.concatenate([_dct(run) for run in runs], axis=-1)
 
     def _most_probable(
         self, powers: np.ndarray, logs: np.ndarray, shape: np.ndarray, bend: float, slope: float
@@ -159,6 +159,10 @@ class Disturbance:
         return deviance, logs, np.linalg.inv(curvature)
 
 
+def _dct(series: Rows) -> Rows:
+    return np.asarray(fft.dct(series, norm="ortho"))
+
+
 def _z(gain: float, change: Series, half_width: float) -> float:
     return float(np.sign(gain) * CRITICAL * np.sqrt(abs(gain) * (change @ change)) / half_width)
 
@@ -168,7 +172,8 @@ def _hum(time: np.ndarray, residuals: Series, fitted: Series, tangents: Rows) ->
     places, hum = np.round(time - time[0]).astype(int), np.zeros_like(residuals)
     if not 100 <= len(time) > (span := places[-1] + 1) / 4:
         return hum
-    window, size = np.sin(np.pi * (places + 0.5) / span) ** 2, 2 * fft.next_fast_len(span)
+    window = np.sin(np.pi * (places + 0.5) / span) ** 2
+    size = 2 * (fft.next_fast_len(span) or span)
 
     def contrast(series: Series) -> np.ndarray:
         power = abs(np.fft.rfft(np.bincount(places, (series - series.mean()) * window), size)) ** 2
@@ -183,11 +188,11 @@ def _hum(time: np.ndarray, residuals: Series, fitted: Series, tangents: Rows) ->
         if peaks.max() < _LINE:
             break
         rate = 2 * np.pi * span * peaks.argmax() / size
-        for _ in range(3):  # The phase drifts along the run as fast as the frequency is wrong.
-            turned = (residuals - hum) * window * (wave := np.exp(-1j * rate * age))
+        for _ in range(2):  # The phase drifts along the run as fast as the frequency is wrong.
+            turned = (residuals - hum) * window * np.exp(-1j * rate * age)
             lag = (turned @ age / turned.sum()).imag / np.average(age**2, weights=window)
             rate += np.clip(lag, -2, 2)
-        waves = np.vstack([waves, wave.real, wave.imag])
+        waves = np.vstack([waves, np.cos(rate * age), np.sin(rate * age)])
         basis = np.vstack([waves, _orthonormal(tangents)])
         hum = np.linalg.lstsq(basis @ basis.T, basis @ residuals)[0][: len(waves)] @ waves
     return hum

@@ -17,7 +17,7 @@ class Levels(NamedTuple):
     """The labels for which a parameter takes a value each, and which one each condition has."""
 
     labels: list[Any]
-    index: np.ndarray
+    which: np.ndarray
 
 
 def levels_by(by: By, design: Any, conditions: int) -> dict[str, Levels]:
@@ -35,7 +35,7 @@ def levels_by(by: By, design: Any, conditions: int) -> dict[str, Levels]:
     levels = {}
     for pattern, columns in by.items():
         rows = zip(*(design[column].tolist() for column in listed(columns)), strict=True)
-        labels = [row if len(row) > 1 else row[0] for row in rows]
+        labels = [row[0] if len(row) == 1 else row for row in rows]
         numbers = {label: n for n, label in enumerate(dict.fromkeys(labels))}
         levels[pattern] = Levels(list(numbers), np.array([numbers[x] for x in labels]))
     return levels

@@ -114,7 +114,9 @@ def fit(
         if data is not None:
             inputs, ts, observed, design = recordings(data, inputs, ts, observed, by or {})
             if (first := min(map(min, ts))) < 0 and isinstance(model, AbstractModel):
-                options = {"state": State(model.initial_flow(), clock=np.asarray(first))} | options
+                options = {
+                    "state": State(model.initial_flow(), clock=jax.numpy.asarray(first))
+                } | options
         conditions = as_conditions(model, inputs, ts, observed)
         levels = levels_by(by or {}, design, len(conditions))
         chosen = free_parameters(model, conditions, free, separate, tied, levels)

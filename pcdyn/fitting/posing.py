@@ -123,7 +123,7 @@ def pose(
     def stacked(times: Any, members: list[int]) -> Conditions:
         inputs, ts, observed = zip(*(conditions[n] for n in members), strict=True)
         own = [
-            [x[levels[p].index[n]] if p in levels else x for p, x in places.items()]
+            [x[levels[p].which[n]] if p in levels else x for p, x in places.items()]
             for n in members
         ]
         return Conditions(
@@ -215,7 +215,7 @@ def _laid_out(
     starts = [known | parameters(tree) for tree in trees]
     rows, places = [], {}
     for path, (first, *_), shape, separate in free:
-        firsts = np.unique(levels[path].index, return_index=True)[1] if separate else [0]
+        firsts = np.unique(levels[path].which, return_index=True)[1] if separate else [0]
         given = [np.asarray(starts[n].get(first, first.endswith("gain")), float) for n in firsts]
         values = np.ravel([x if shape else x.mean() for x in given])
         full, domain = (len(firsts),) * separate + shape, limits.get(first, Domain())

@@ -205,7 +205,7 @@ class Fit:
         own = [f.path for f in self._problem.free if not f.targets[0].startswith((INPUTS, READOUT))]
         levels, found = [x for path, x in self._posed.levels.items() if path in own], {}
         for number in range(len(self._posed.conditions)):
-            labels = tuple(x.labels[x.index[number]] for x in levels)
+            labels = tuple(x.labels[x.which[number]] for x in levels)
             found.setdefault(labels[0] if len(set(labels)) == 1 else labels, number)
         return found
 

@@ -49,9 +49,9 @@ class Judgement:
     @property
     def headline(self) -> str:
         """The verdict as a sentence."""
-        return (
-            verdicts.HEADLINES[self.verdict] + ", but no model fits it well" * self.poor_fit + "."
-        )
+        link = "and" if self.verdict == "undecided" else "but"
+        caveat = f", {link} no model fits it well" * self.poor_fit
+        return f"{verdicts.HEADLINES[self.verdict]}{caveat}."
 
     @property
     def reason(self) -> str:

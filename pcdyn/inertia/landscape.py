@@ -111,8 +111,8 @@ class Landscape:
         scales = np.append(np.ones(free - 1), 1 / pace(rates, amplitudes)[0])
         amplitudes[-1] *= np.exp(-rates[0] * _NUDGE * scales[-1])
         # An unstable model is none, and ringing above the Nyquist frequency has a slower alias.
-        refused = rates[0].real.max() > 0 or pace(rates.imag, amplitudes)[0] > np.pi
-        rates -= rates.real.clip(min=0)
+        refused = rates[0].real.max() > 0 or pace(np.imag(rates), amplitudes)[0] > np.pi
+        rates -= np.real(rates).clip(min=0)
         motion = propagate(rates, amplitudes, data.protocol, point[-1])
         terms = np.stack(list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values()))
         mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
@@ -155,7 +155,7 @@ class Landscape:
             extra = np.zeros((len(start), 3))
             extra[:, 0], extra[-1, 1] = spring, np.sqrt(here.bend)
             refusal = np.linalg.norm(self.recording.root_weight) * (here.cost == np.inf)
-            errors = np.append(-here.residuals, [spring @ (here.point - start), 0, 2 * refusal])
+            errors = np.r_[-here.residuals, spring @ (here.point - start), 0, 2 * refusal]
             slope = (rows := np.hstack([here.tangents, extra])) @ errors
             blocked = ((here.point <= low) & (slope > 0)) | ((here.point >= high) & (slope < 0))
             return errors, rows * (first.scales * ~blocked)[:, None]

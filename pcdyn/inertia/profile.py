@@ -6,6 +6,7 @@ error describes only the valley's floor, and they stay open where the data set n
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Profile:
             return excess
         return self._best.noise.z(max(excess, 0), other.residuals - self._best.residuals)
 
-    def _reach(self, axis: Point) -> float:
+    def _reach(self, axis: Point) -> Any:
         """The greatest axis · point: walk from the furthest accepted fit until z is critical."""
         landscape, inner = self._landscape, max(self._accepted, key=lambda x: axis @ x.point)
         inner_z, outer, outer_z = self._z(inner), np.inf, np.inf
@@ -74,9 +75,8 @@ class Profile:
         for _ in range(30):
             here, spring = axis @ inner.point, 20 * slack * axis / step
             start = inner.point + step * self._valley(inner, axis)
-            there = landscape.descend(
-                start, 0.02 * slack**2 / np.mean(inner.residuals**2 + 1e-100), spring=spring
-            )
+            tolerance = float(0.02 * slack**2 / np.mean(inner.residuals**2 + 1e-100))
+            there = landscape.descend(start, tolerance, spring=spring)
             if (z := self._z(there)) > 1.1 * CRITICAL and not (axis[-1] or is_fine):
                 z = self._z(there := landscape.hop(there, spring))
             moved = axis @ there.point - here

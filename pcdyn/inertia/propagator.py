@@ -86,7 +86,7 @@ def propagate(
     """The state and the velocity, for each row of poles, with rates per sampling interval."""
     amplitudes = np.stack([amplitudes, amplitudes * rates], axis=1)
     motion = np.zeros((len(rates), 2, *protocol.stimulus.shape))
-    motion += amplitudes[..., -1, None, None].real * protocol.stimulus[:, :1]
+    motion += np.real(amplitudes[..., -1, None, None]) * protocol.stimulus[:, :1]
     # A sample at an edge, to within rounding, is after it.
     if not protocol.even:
         for condition, jumps in enumerate(protocol.jumps):
@@ -106,9 +106,8 @@ def propagate(
     steps = np.arange(side := int(count**0.5) + 1)
     coarse = _decayed(rates[:, None] * (side * steps + max(first - delay, 0))[:, None])
     coarse, fine = amplitudes[:, :, None] * coarse[:, None], _decayed(rates[..., None] * steps)
-    table = (
-        np.concatenate([coarse.real, -coarse.imag], -1) @ np.hstack([fine.real, fine.imag])[:, None]
-    )
+    halves = np.concatenate([np.real(coarse), -np.imag(coarse)], -1)
+    table = halves @ np.hstack([np.real(fine), np.imag(fine)])[:, None]
     response = table.reshape(len(rates), 2, -1)[..., :count]
     if len(protocol.edges) > 24:
         size = fft.next_fast_len(2 * count, real=True)
@@ -124,7 +123,7 @@ def propagate(
 
 def _decayed(exponents: np.ndarray) -> np.ndarray:
     """exp, without the subnormal numbers that are slow to multiply."""
-    return np.exp(exponents) * (exponents.real > -100)
+    return np.exp(exponents) * (np.real(exponents) > -100)
 
 
 def _carried(rate: Inexact[np.ndarray, "batch 1"], times: np.ndarray, jumps: np.ndarray) -> Modal:

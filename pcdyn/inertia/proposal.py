@@ -144,7 +144,8 @@ def separating_stimulus(result: Comparison | Pooled) -> Proposal:
         (result.stimulus[0, 0] + stimulus * np.ptp(result.stimulus)).clip(
             result.stimulus.min(), result.stimulus.max()
         ),
-        *(dict(zip(("massive", "delayed"), x, strict=True)) for x in (deviances, present)),
+        {"massive": deviances[0], "delayed": deviances[1]},
+        {"massive": present[0], "delayed": present[1]},
     )
 
 

@@ -55,7 +55,7 @@ class Rival:
     def values(self, points: Float[np.ndarray, "*batch free"]) -> np.ndarray:
         """Each quantity, along a last axis."""
         factors, powers = zip(*self.quantities.values(), strict=True)
-        return factors * np.exp(points @ np.transpose(powers))
+        return np.array(factors) * np.exp(points @ np.transpose(powers))
 
     def systems(self, points: Float[np.ndarray, "batch free"], at: float = 0.0) -> Systems:
         """The linearisation at each point. It is compiled for a point and one nudge of each."""
@@ -74,7 +74,8 @@ def built_in(layers: int) -> dict[str, Rival]:
         eqx.Partial(_massless, int(layers)),
         {"friction": (1, (1,))},
         np.ones(1),
-        *np.log([[1e-2], [100]]),
+        np.log([1e-2]),
+        np.log([100]),
         [(np.zeros(1), 1.5)],
     )
     # A point is the log of γ and of m/γ. Sharp resonances need a fine grid of time scales.
@@ -83,7 +84,8 @@ def built_in(layers: int) -> dict[str, Rival]:
         eqx.Partial(_massive, int(layers)),
         {"mass": (1, (1, 1)), "friction": (1, (1, 0))},
         np.ones(2),
-        *np.log([[1e-4, 1e-2], [100, 1e4]]),
+        np.log([1e-4, 1e-2]),
+        np.log([100, 1e4]),
         [(np.log([2 * zeta, 1 / (2 * zeta)]), ratio) for zeta, ratio in ratios.items()],
         _second_time_scales,
     )
@@ -101,7 +103,8 @@ def built_in(layers: int) -> dict[str, Rival]:
         eqx.Partial(_delayed, int(layers)),
         {"friction": (1, (1, 0, 0)), "loop_delay": (1, (1, 1, 0)), "loop_share": (1, (0, 0, 1))},
         np.array([1.0, 0, 0]),
-        *np.log([[0.1, 0.05, 1e-3], [100, 10, 1 - 1e-9]]),
+        np.log([0.1, 0.05, 1e-3]),
+        np.log([100, 10, 1 - 1e-9]),
         [(np.log([1, *loop]), ratio) for loop, ratio in loops.items()],
         _short_loop,
     )
@@ -135,7 +138,7 @@ def _delayed(layers: int, values: Any) -> Hierarchy:
     """γ u̇ = x − (1 − s) u − s u(t − D): the prior acts at once, and the error after D."""
     friction, loop, share = values
     prior = Gaussian(0.0, (1 - share) ** -0.5)
-    first = Massless(friction, share**0.5, predict=share, delay=loop / 2, prior=prior)
+    first = Massless(friction, sigma=share**0.5, predict=share, delay=loop / 2, prior=prior)
     return _chain(first, Massless(friction), layers)
 
 
@@ -174,7 +177,7 @@ def _own(name: str, model: Any, free: Any) -> Rival:
         np.where(stretch, np.log(100) * stretch, start + 7),
         [],
         starts=[start],
-        code=stamp_of(model, model.as_input(0.0)(0.0)),
+        code=stamp_of(model, model.as_input(0.0)(jax.numpy.zeros(()))),
     )
     if _inputs(model) != 1:
         raise InputError(f"The rival {name!r} must take one input, which is the stimulus.")

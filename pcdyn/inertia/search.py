@@ -64,7 +64,7 @@ def _scan(landscape: Landscape) -> list[Point]:
         grids.append(shape + np.outer(scales + np.log(protocol.interval), rival.stretch))
     points, grid = np.vstack(grids), np.repeat(range(len(grids)), list(map(len, grids)))
     rates, amplitudes = poles(rival.systems(points), most_order=8)
-    rates = (np.minimum(rates.real, 0) + 1j * rates.imag) * protocol.interval
+    rates = (np.minimum(np.real(rates), 0) + 1j * np.imag(rates)) * protocol.interval
     # A slow response is scanned on wide bins.
     widths = np.minimum(1 / (3 * pace(rates, amplitudes)), duration / 64).clip(finest) / finest
     widths, best = finest * 2 ** np.log2(widths).astype(int), np.zeros((len(points), 2))

@@ -130,7 +130,7 @@ class Evidence:
         else:
             return "undecided", _sentence(
                 f"{lead} but not {self._against(first, second)}, which does not itself beat the "
-                "massless model. More trials or less noise would settle it."
+                "massless model. More trials or less noise may settle it."
             )
         if (fastest := min(self.time_scales[name] for name in standing)) < self.resolved_above:
             return "undecided", _sentence(
@@ -183,7 +183,7 @@ class Evidence:
         left = f"damping ratios above {bound} remain" if bound != "0" else "any damping ratio is"
         return "undecided", (
             f"{lead}, but {left} possible, and massless needs all up to {EXCLUDED:g} ruled out. "
-            "More trials, less noise or faster sampling would settle it."
+            "More trials, less noise or faster sampling may settle it."
         )
 
     def _z(self, model: str, other: str) -> str:

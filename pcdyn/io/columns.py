@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import LiteralString
+from typing import Any, LiteralString
 
 import numpy as np
 import pandas as pd
@@ -163,8 +163,8 @@ def _groups(
         raise InputError(f"Column {shorten(empty[0])!r} has no values. Choose another.")
     cells = table.cells[labels].iloc[rows].ffill().bfill().convert_dtypes().astype(str)
     keys = pd.MultiIndex.from_frame(cells.apply(lambda column: column.str.strip()))
-    found = {key: rows[at] for key, at in pd.Series(rows).groupby(keys, sort=False).indices.items()}
-    found = dict(sorted(found.items(), key=lambda item: item[1][0]))
+    places: Any = pd.Series(rows).groupby(keys, sort=False).indices
+    found = {key: rows[at] for key, at in sorted(places.items(), key=lambda item: item[1][0])}
     known = list(dict.fromkeys(key[condition] for key in found)) if wanted else []
     kept = [wanted] if wanted in known else [x.strip() for x in wanted.split(",")]
     for name in set(kept) - set(known) if wanted else ():

@@ -57,7 +57,7 @@ class LowPass:
             options = {"norm": "mag"} if self.kind == "bessel" else {}
             sections = design(self.order, self.cutoff, fs=rate, output="sos", **options)
             reach = round((2 + self.order) * rate / min(self.cutoff, rate / 2 - self.cutoff))
-            taps = signal.sosfilt(sections, np.eye(1, 2 * reach + 1, reach)[0])
+            taps: Any = signal.sosfilt(sections, np.eye(1, 2 * reach + 1, reach)[0])
             taps = signal.sosfilt(sections, taps[::-1]) if self.kind == "butterworth" else taps
         return functools.partial(_convolved, taps)
 

@@ -45,7 +45,7 @@ def test_spike_counts_have_no_gradient_without_a_surrogate():
 
 def test_a_line_search_minimises_a_robust_loss_even_from_near_zero(x64):
     steps = np.arange(1, 61)
-    rise = 18 * (1 - (1 - 1 / 18) ** steps)  # Euler's, for a current of 1.
+    rise = 18 * (1 - np.exp(-steps / 18))  # For a current of 1.
     data = 0.3 * rise + 5.0 * (steps % 10 == 0)
     expected = optimize.minimize_scalar(lambda x: np.log(np.cosh(x * rise - data)).sum(), (0, 1))
     options = {"optimizer": optax.lbfgs(), "loss": optax.log_cosh, "dt": 1.0, "steps": 60}
