@@ -138,7 +138,9 @@ def _delayed(layers: int, values: Any) -> Hierarchy:
     """γ u̇ = x − (1 − s) u − s u(t − D): the prior acts at once, and the error after D."""
     friction, loop, share = values
     prior = Gaussian(0.0, (1 - share) ** -0.5)
-    first = Massless(friction, sigma=share**0.5, predict=share, delay=loop / 2, prior=prior)
+    first = Massless(
+        friction=friction, sigma=share**0.5, predict=share, delay=loop / 2, prior=prior
+    )
     return _chain(first, Massless(friction), layers)
 
 
