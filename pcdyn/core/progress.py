@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 
-class Progress:
+class Bar:
     """Counts a run's steps. Its bar opens at the first report, and closes after the last."""
 
     def __init__(self, steps: int, is_shown: bool) -> None:
@@ -32,10 +32,10 @@ class Progress:
         self._bar = None
 
 
-QUIET = Progress(0, is_shown=False)
+QUIET = Bar(0, is_shown=False)
 
 
 @functools.lru_cache(64)
-def bar(steps: int) -> Progress:
+def bar(steps: int) -> Bar:
     """The one bar for runs of this length, since a new object would compile again."""
-    return Progress(steps, is_shown=True)
+    return Bar(steps, is_shown=True)

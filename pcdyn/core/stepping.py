@@ -18,7 +18,7 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats
-from pcdyn.core.progress import QUIET, Progress, bar
+from pcdyn.core.progress import QUIET, Bar, bar
 from pcdyn.core.result import TIMES, Result, SpikeList
 
 MAX_STEPS = 2_000_000_000
@@ -76,7 +76,7 @@ class Plan:
     period: int | None
     needs_kernel: bool
     max_spikes: int | None
-    report: Progress
+    report: Bar
 
     @property
     def rows(self) -> int:

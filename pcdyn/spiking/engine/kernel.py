@@ -10,7 +10,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.spiking.engine import frames as f
 from pcdyn.spiking.engine.schedule import Schedule
 from pcdyn.spiking.engine.stages import Arrays, Loop, Train
-from pcdyn.spiking.engine.tracing import TANGENT, Memory, Operand, Traced
+from pcdyn.spiking.engine.tracing import TANGENT, Inventory, Operand, Traced
 
 FIRST = object()
 """In a frame, stands for the first step of a call."""
@@ -57,11 +57,11 @@ class Kernel:
         listed: For each list of spikes, the number of units that it covers.
     """
 
-    def __init__(self, schedule: Schedule, variables: Arrays, memory: Memory) -> None:
+    def __init__(self, schedule: Schedule, variables: Arrays, inventory: Inventory) -> None:
         self.bounds: dict[str, int] = {}
         self.trains, self.summed = schedule.trains, schedule.summed
         self.units = sum(train.size for train in self.trains)
-        self.variables = {key: memory.shapes[key] for key in variables}
+        self.variables = {key: inventory.shapes[key] for key in variables}
         self.scratch = {
             key
             for x in schedule.parts.values()
@@ -69,33 +69,33 @@ class Kernel:
             if key.endswith((":events", ":moved"))
         }
         self.restored = {
-            key: x if x is None else memory.constant(x) for key, x in schedule.rest.items()
+            key: x if x is None else inventory.constant(x) for key, x in schedule.rest.items()
         }
         self.recorded, self.listed = {}, schedule.listed
         for path, chosen in schedule.recorded.items():
-            key = memory.constant(schedule.fixed[path]) if path in schedule.fixed else chosen.key
-            row = jax.eval_shape(chosen.of, memory.shapes[key])
+            key = inventory.constant(schedule.fixed[path]) if path in schedule.fixed else chosen.key
+            row = jax.eval_shape(chosen.of, inventory.shapes[key])
             self.recorded[path] = key, chosen.units.start if chosen.units else 0, row
-        traced = [(Traced(stage, memory), stage.loop) for stage in schedule.stages]
-        self.stages = [(x, self._walk(loop, memory)) for x, loop in traced if x.writes]
+        traced = [(Traced(stage, inventory), stage.loop) for stage in schedule.stages]
+        self.stages = [(x, self._walk(loop, inventory)) for x, loop in traced if x.writes]
         self._jobs: dict[frozenset[str], list[Job]] = {}
         self.jobs(frozenset())
 
-    def _walk(self, loop: Loop, memory: Memory) -> _Walk:
+    def _walk(self, loop: Loop, inventory: Inventory) -> _Walk:
         def indices(values: Any, length: int, bound: int | None, kinds: Any = ("int32",)) -> Any:
             if values is None:
                 return 0
             if values.shape != (length,) or values.dtype.name not in kinds:
                 raise InputError("The wiring or the events are damaged. Build them again.")
             if bound is not None:
-                self.bounds[memory.constant(values)] = bound
-            return memory.constant(values)
+                self.bounds[inventory.constant(values)] = bound
+            return inventory.constant(values)
 
         kind, index, frame = loop.kind, "int32", {f.SIZE: loop.size, f.WORK: 1}
         owned: tuple[str, ...] = ("source", "target", "synapse", "weight", "row")
         train = None if kind == "units" else loop.train
         if train is not None:
-            later = memory.constant(np.subtract(loop.lags, loop.lags[0], dtype="int32"))
+            later = inventory.constant(np.subtract(loop.lags, loop.lags[0], dtype="int32"))
             frame |= _train_slots(train) | {
                 f.LAG: loop.lags[0],
                 f.LAGS: len(loop.lags),
@@ -212,5 +212,5 @@ def prepared(schedule: Schedule) -> tuple[Kernel, Arrays, Arrays]:
     tables = {
         key: jax.eval_shape(lambda x=x: x(schedule.first, 1)) for key, x in schedule.tables.items()
     }
-    memory = Memory(variables | tables)
-    return Kernel(schedule, variables, memory), variables, memory.constants
+    inventory = Inventory(variables | tables)
+    return Kernel(schedule, variables, inventory), variables, inventory.constants

@@ -53,7 +53,7 @@ class Operand(NamedTuple):
     lag: int | None = 0
 
 
-class Memory:
+class Inventory:
     """The shapes of a run's arrays by key, and those arrays that no stage changes."""
 
     def __init__(self, arrays: dict[str, Any]) -> None:
@@ -74,13 +74,13 @@ class Memory:
 class _OnePlace(AbstractPlace):
     """Gives the values of operands, and notes which are asked for."""
 
-    def __init__(self, loop: Loop, memory: Memory, values: dict[Operand, Array]) -> None:
+    def __init__(self, loop: Loop, inventory: Inventory, values: dict[Operand, Array]) -> None:
         super().__init__()
-        self.loop, self.memory, self.values = loop, memory, values
+        self.loop, self.inventory, self.values = loop, inventory, values
 
     def _value(self, operand: Operand) -> Array:
         if operand not in self.values:
-            dtype = self.memory.shapes[operand.key].dtype if operand.key else "int32"
+            dtype = self.inventory.shapes[operand.key].dtype if operand.key else "int32"
             self.values[operand] = jnp.zeros((), dtype)
         return self.values[operand]
 
@@ -89,13 +89,13 @@ class _OnePlace(AbstractPlace):
 
     def pick(self, role: Role, parameters: T) -> T:
         def entry(x: Any) -> Any:
-            return self.read(role, self.memory.constant(x)) if eqx.is_array(x) and x.ndim else x
+            return self.read(role, self.inventory.constant(x)) if eqx.is_array(x) and x.ndim else x
 
         return jax.tree.map(entry, parameters)
 
     def table(self, key: str) -> Array:
         return self._value(
-            Operand("row" if self.memory.shapes[key].shape[1] > 1 else "level", key, None)
+            Operand("row" if self.inventory.shapes[key].shape[1] > 1 else "level", key, None)
         )
 
     def clock(self) -> Array:
@@ -127,7 +127,7 @@ class _OnePlace(AbstractPlace):
             if role == "train":
                 writes.append((Operand("target", f"{key.key} flags"), False, jnp.greater(value, 0)))
                 role, key = "row", key.key
-            value = jnp.asarray(value, self.memory.shapes[key].dtype)
+            value = jnp.asarray(value, self.inventory.shapes[key].dtype)
             writes.append((Operand(role, key), adds, value))
         return writes
 
@@ -144,9 +144,9 @@ class Traced:
     writes: list[tuple[Operand, bool]]
     shapes: list[jax.ShapeDtypeStruct]
 
-    def __init__(self, stage: Stage, memory: Memory) -> None:
+    def __init__(self, stage: Stage, inventory: Inventory) -> None:
         def run(values: dict[Operand, Array]) -> list[Array]:
-            stage.function(place := _OnePlace(stage.loop, memory, values))
+            stage.function(place := _OnePlace(stage.loop, inventory, values))
             writes = place.written()
             self.reads, self.writes = list(values), [(operand, adds) for operand, adds, _ in writes]
             self.shapes = [jax.ShapeDtypeStruct((), x.dtype) for x in values.values()]
@@ -158,11 +158,11 @@ class Traced:
         self.jaxpr, self.consts = traced.jaxpr, [None if is_traced(x) else x for x in traced.consts]
         closed_over: list[Any] = [x for x in traced.consts if is_traced(x)]
         for x in closed_over:
-            self.reads.append(Operand("whole", memory.constant(x)))
+            self.reads.append(Operand("whole", inventory.constant(x)))
             self.shapes.append(jax.ShapeDtypeStruct(x.shape, x.dtype))
         for operand in [*self.reads, *(x for x, _ in self.writes)]:
-            if operand.key in memory.shapes:
-                _check_size(operand, memory.shapes[operand.key].shape, stage.loop)
+            if operand.key in inventory.shapes:
+                _check_size(operand, inventory.shapes[operand.key].shape, stage.loop)
 
     def translate(self, active: Collection[str]) -> "Body":
         """The function, with derivatives of the arrays whose keys are `active`."""
