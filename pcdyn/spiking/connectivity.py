@@ -196,7 +196,8 @@ class FixedInDegree(AbstractConnectivity):
     self_connections: bool = False
 
     def __post_init__(self) -> None:
-        as_count(self.n, "FixedInDegree's n"), as_seed(self.seed)
+        as_count(self.n, "FixedInDegree's n")
+        as_seed(self.seed)
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes = n_sources, n_targets = math.prod(source), math.prod(target)
@@ -235,7 +236,8 @@ class FixedTotal(AbstractConnectivity):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        as_count(self.n, "FixedTotal's n"), as_seed(self.seed)
+        as_count(self.n, "FixedTotal's n")
+        as_seed(self.seed)
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
         sizes, rng = (math.prod(source), math.prod(target)), _generator(self.seed, name)

@@ -145,6 +145,26 @@ def test_damaged_arrays_are_refused_before_the_kernel_runs(where, change):
         simulate(eqx.tree_at(where, circuit, replace_fn=change), inputs)
 
 
+def test_a_sampler_that_gives_too_few_rows_is_refused():
+    class Short(pc.Step):
+        def counted(self, dt):
+            return self
+
+        def sampler(self, dt):
+            return lambda first, count: jnp.ones((1, 64))
+
+    with pytest.raises(pc.InputError, match="a row for each step"):
+        pc.simulate(pc.Circuit(cells=pc.LIF(64)), Short(), until=64.0, dt=1.0)
+
+
+def test_a_traced_clock_does_not_wrap():
+    circuit = pc.Circuit(cell=pc.LIF(1))
+    state = pc.simulate(circuit, until=1.0, dt=1.0).state
+    late = eqx.tree_at(lambda x: x.clock, state, jnp.int32(2_000_000_000))
+    with pytest.raises(Exception, match="must end within"):
+        jax.block_until_ready(jax.jit(lambda x: pc.simulate(circuit, state=x, duration=2e8))(late))
+
+
 def test_the_cache_is_used_and_survives_damage_and_loss(tmp_path, monkeypatch):
     def load():
         stage, frame = cache._compiled(cache._HEADER + SOURCE), np.zeros(1, np.int64)

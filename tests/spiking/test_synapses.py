@@ -200,6 +200,21 @@ def test_a_modulator_takes_an_input_and_has_a_factor_for_each_target(engine):
     np.testing.assert_allclose(run.state["synapses.weight"], [0, 0.5, 3])
 
 
+def test_a_modulators_variable_may_be_named_multiplier():
+    class Steady(pc.AbstractModulator):
+        def initial_flow(self):
+            return {"multiplier": 1.0}
+
+        def vector_field(self, flow, rate):
+            return {"multiplier": 0.0}
+
+        def multiplier(self, flow):
+            return flow["multiplier"]
+
+    circuit = pc.Circuit(cells=integrators(1), gate=Steady("cells"))
+    assert pc.simulate(circuit, until=1.0, dt=1.0, record="gate.*")["gate.multiplier"] == 1
+
+
 class Relaxer(pc.AbstractNeuron):
     """It relaxes to its input at a rate that no plain Euler step could follow, and has no reset."""
 

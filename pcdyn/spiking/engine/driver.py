@@ -39,6 +39,7 @@ def drive(run: Any, step: int, thread: int, threads: int) -> None:
                 for k in range(first, run[f.STEPPING if is_reset else f.RESETS]):
                     copy(frame_at(program[k]), row)
             meetings = meet(run, meetings, threads)
+            work += is_reset * run[f.RESET_WORK]
             row, next_reset = row + is_sampled, next_reset + is_reset * period
         if is_over:
             break

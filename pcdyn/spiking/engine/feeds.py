@@ -71,9 +71,14 @@ class Feed:
 
     def _tabulated(self, key: str, given: AbstractInput) -> Level:
         sample = given.sampler(self.dt)
-        self.tables[key] = lambda first, count: (
-            sample(first, count).reshape(count, -1).astype(float)
-        )
+        width = jax.eval_shape(lambda: sample(jnp.int32(0), 1)).size
+
+        def table(first: Array, count: int) -> Array:
+            if (rows := sample(first, count)).size != count * width:
+                raise InputError(f'The sampler for "{self.name}" must give a row for each step.')
+            return rows.reshape(count, width).astype(float)
+
+        self.tables[key] = table
         return lambda at: at.table(key)
 
     def _events(self, key: str, events: Events) -> Level:

@@ -28,4 +28,4 @@ OPERANDS = 20  # The arrays of the traced function follow.
 
 # The driver's own frame. PROGRAM lists the addresses of the frames that record, reset and step.
 PROGRAM, RESETS, STEPPING, END = range(4)
-LAST, PERIOD, SAMPLES, ROW, N_ROWS, BUDGET, ARRIVALS, REACHED, SPENT = range(4, 13)
+LAST, PERIOD, SAMPLES, ROW, N_ROWS, BUDGET, ARRIVALS, REACHED, SPENT, RESET_WORK = range(4, 14)

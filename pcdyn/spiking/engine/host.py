@@ -163,6 +163,7 @@ class _Machine:
                 f.N_ROWS: len(self.samples),
                 f.ARRIVALS: self.arrivals.ctypes.data,
                 f.REACHED: self.first,
+                f.RESET_WORK: sum(frame[f.SIZE] for frame in resets) // 16,
             }
         )
 

@@ -148,7 +148,7 @@ def staggered(visit: Any, frame: Any, step: int, low: int, high: int, index: Any
                 for lane in range(8):
                     queues[0][count + lane], queues[1][count + lane] = first + lane, source
                     queues[2][count + lane] = start + neurons[k]
-                count, first = count + min(last - first, 8), first + 8
+                count, first = count + min(max(last - first, 0), 8), first + 8
                 if count > SPARE - 8:
                     count = queued(visit, frame, step, low, high, index, queues, count)
                 if first >= last:

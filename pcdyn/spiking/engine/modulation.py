@@ -29,7 +29,7 @@ class Modulation(Part):
         return self.modulator.multiplier({name: side[self.key(name)] for name in self.names})
 
     def loggable(self) -> list[str]:
-        return [self.key("multiplier")]
+        return [] if "multiplier" in self.names else [self.key("multiplier")]
 
     def stages(self, logged: set[str]) -> list[Stage]:
         def step(at: AbstractPlace) -> None:

@@ -13,7 +13,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Sampler, as_input
 from pcdyn.core.model import State
-from pcdyn.core.stepping import Stepping, whole_steps
+from pcdyn.core.stepping import MAX_STEPS, Stepping, whole_steps
 from pcdyn.spiking.engine.cells import Cells, Units
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.learning import LearningLink
@@ -250,7 +250,11 @@ class Schedule:
 
     def faults(self, variables: Arrays, last: Array) -> list[Fault]:
         """What may have gone wrong up to that step."""
-        faults = []
+        cause = f"A run must end within {MAX_STEPS:,} steps of time 0"
+        is_late = (last < self.first) | (last > MAX_STEPS)
+        faults = [
+            Fault(is_late, cause, "Start afresh from circuit.learned(state).", error=InputError)
+        ]
         for name, link in self.links.items():
             if link.synapses.sign is not None and link.key("weight") in self.given:
                 cause, remedy = (

@@ -220,7 +220,9 @@ class Body:
     def __init__(
         self, jaxpr: Any, consts: Any, reads: list[Operand], closed: list[Operand], writes: Any
     ) -> None:
-        self.lines, self.loads = Lines(), {}
+        # Once the kernel has taken a function, it must take its derivative however long that is.
+        has_slopes = any(operand.key.endswith(TANGENT) for operand, _ in writes)
+        self.lines, self.loads = Lines(math.inf) if has_slopes else Lines(), {}
 
         def load(operand: Operand, variable: Any) -> np.ndarray:
             shape, dtype = variable.aval.shape, np.dtype(variable.aval.dtype)

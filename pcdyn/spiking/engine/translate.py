@@ -92,9 +92,10 @@ def known(values: Any) -> np.ndarray:
 
 
 class Lines:
-    """Assignments of one scalar each."""
+    """Assignments of one scalar each, up to the `most` that are worth compiling."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = MOST_LINES) -> None:
+        self.most = most
         self.terms: dict[str, Term] = {}
         self.arguments: dict[str, tuple[Term, ...]] = {}
 
@@ -109,7 +110,7 @@ class Lines:
                 names = {"np": np, "math": math, "select": np.where}
                 return known(np.asarray(eval(text, names), dtype)).item()
         if text not in self.terms:
-            if len(self.terms) >= MOST_LINES:
+            if len(self.terms) >= self.most:
                 raise UntranslatableError(f"over {MOST_LINES:,} operations")
             self.terms[text] = Term(f"x{len(self.terms)}", np.dtype(dtype))
             self.arguments[self.terms[text].text] = args
