@@ -62,6 +62,7 @@ def test_alpha_rhythm(results):
     assert ((lags > 0.1) & (lags < 0.4)).all()
 
 
+@pytest.mark.slow
 def test_sampling(results):
     samples, zetas, rates = results
     assert len(samples) == 3
@@ -142,6 +143,7 @@ def test_brunel(results):
     assert results == pytest.approx(37.95, rel=0.03)
 
 
+@pytest.mark.slow
 def test_microcircuit(results):
     """At a small scale every pair is connected several times, so only the rates' order holds."""
     assert (results[[0, 6]] < results[[1, 7]]).all() and 1 < results.mean() < 30

@@ -125,6 +125,7 @@ def test_a_sigma_that_collapses_stops_the_run_and_never_passes_0():
         pc.simulate(model, until=20.0, record="u.sigma", dt=0.01)
 
 
+@pytest.mark.slow
 def test_everything_together_has_true_gradients():
     paths = "u.error_time", "adaptation.u.sigma.rate", "u.prior.scale", "u.delay", "u.temperature"
     model = pc.Hierarchy(

@@ -79,6 +79,7 @@ def test_a_solver_follows_the_same_path_or_is_refused_by_name(diffrax_solver):
         np.testing.assert_allclose(found, expected, atol=3e-3)
 
 
+@pytest.mark.slow
 def test_the_spectrum_of_a_temperature_and_of_a_noisy_input():
     model, noise = sampler(0.3, size=40), 1 + 3 * pc.Noise(interval=0.125)
     run = pc.simulate(model, noise, until=400.0, every=0.125, record="u.state")

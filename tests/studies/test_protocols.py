@@ -72,6 +72,7 @@ def test_oriented_kernels_have_opposite_lobes_a_pixel_from_the_centre():
     np.testing.assert_allclose(swapped, horizontal[::-1])
 
 
+@pytest.mark.slow
 def test_three_studies_share_one_trained_izhikevich_column(monkeypatch):
     trainings = []
     train = column_protocol.Experiment.train
