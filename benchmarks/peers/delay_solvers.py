@@ -49,7 +49,7 @@ def with_ddeint(spec, ts):
 
     def solve(refinement):
         grid = np.linspace(0, ts[-1], refinement * len(ts) + 1)
-        rest = np.zeros(spec["levels"]).squeeze()  # ddeint needs a scalar for one variable.
+        rest = np.zeros(spec["levels"]) if spec["levels"] > 1 else 0.0  # As ddeint needs.
         return ddeint(field, lambda t: rest, grid)[refinement::refinement]
 
     return solve, [1, 4]

@@ -35,9 +35,12 @@ def microcircuit(tables):
             t["sizes"], t["currents"], t["v_mean"], t["v_sd"], strict=True
         )
     ]
+    # NEST holds at most 2²⁷ synapses of one model on a thread.
+    nest.CopyModel("static_synapse_hpc", "inhibitory")
     for to, of in np.argwhere(t["synapses"]):
         weight, delay = t["weights"][to][of], t["delays"][of]
-        synapse = {"synapse_model": "static_synapse_hpc", "weight": weight * normal(1.0, 0.1)}
+        model = "static_synapse_hpc" if weight > 0 else "inhibitory"
+        synapse = {"synapse_model": model, "weight": weight * normal(1.0, 0.1)}
         synapse["delay"] = nest.math.max(normal(delay, delay / 2), 0.1)
         rule = {"rule": "fixed_total_number", "N": t["synapses"][to][of]}
         nest.Connect(groups[of], groups[to], rule, synapse)

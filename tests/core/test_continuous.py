@@ -223,6 +223,15 @@ class TestGradients:
         stiff = gradient(jnp.array([1e-6, 1, 1.03, 3.52]))
         np.testing.assert_allclose(stiff, self.expected([1e-4, 1, 1.03, 3.52]), rtol=2e-3)
 
+    def test_a_tiny_mass_at_a_loose_tolerance(self):
+        def loss(mass):
+            return jnp.sum(
+                respond(mass, on=1.03, off=3.52, rtol=1e-4, mode="forward")[PATHS[0]] ** 2
+            )
+
+        expected = self.expected([1e-4, 1, 1.03, 3.52])[0]
+        assert jax.jacfwd(loss)(1e-6) == pytest.approx(expected, rel=2e-3)
+
     @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
     def test_damping_ratio(self, transform):
         mode = "forward" if transform is jax.jacfwd else "reverse"

@@ -85,7 +85,9 @@ def _dense(field: Field, y: Vector) -> Callable[[Scalar], Field]:
     jacobian = jax.jacfwd(field)(y)
 
     def damp(dt: Scalar) -> Field:
-        inverse = jnp.linalg.inv(jax.lax.stop_gradient(jnp.eye(y.size) - dt * jacobian))
+        matrix = jnp.eye(y.size) - dt * jacobian
+        # Its derivative sharpens that for a tiny mass, but is lost in float32's rounding.
+        inverse = jnp.linalg.inv(matrix if y.dtype == "float64" else jax.lax.stop_gradient(matrix))
         return lambda change: jnp.sum(inverse * change, axis=1)
 
     return damp
