@@ -1,6 +1,7 @@
 """The cortical microcircuit of Potjans and Diesmann (2014): 77,169 cells, 0.3 billion synapses.
 
 Units are mV, ms, pF and pA. A `scale` below 1 has fewer cells, each with all of its synapses.
+They then share more input, and a small network fires in bursts at other rates.
 """
 
 import matplotlib.pyplot as plt
