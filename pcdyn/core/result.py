@@ -59,7 +59,7 @@ class Result(eqx.Module):
         if path in self.recordings:
             return self.recordings[path]
         if path in self.spikes:
-            name = path.removesuffix(".spike_times")
+            name = path.removesuffix(TIMES)
             raise InputError(f'{path} is a list. Read it with .spike_times("{name}").')
         error = unknown("recording", path, self.recordings)
         raise InputError(f"{error} Choose what to keep with simulate(..., record=[...]).")
@@ -72,8 +72,8 @@ class Result(eqx.Module):
 
         It needs ``record="name.spike_times"``. In a slice, neurons count from its first.
         """
-        whole = self.spikes.get(f"{population_of(name)}.spike_times")
-        if (found := self.spikes.get(f"{name}.spike_times", whole)) is None:
+        whole = self.spikes.get(population_of(name) + TIMES)
+        if (found := self.spikes.get(name + TIMES, whole)) is None:
             raise InputError(
                 f'This run lists no spikes of "{name}". Pass record="{name}.spike_times".'
             )

@@ -1,7 +1,7 @@
 """The slots of a frame: the row of integers that tells a compiled stage where its arrays are."""
 
 # What the driver reads. A stage is skipped if its train has no spikes.
-FUNCTION = 0  # The stage's address, or one of the driver's own two jobs.
+FUNCTION = 0  # The stage's address, or LIST.
 MEETS = 1  # Whether the threads wait for each other first.
 ALONE = 2  # Whether the first thread does it all.
 WORK = 3  # About how many units or synapses it visits, for each spike if it has a train.
@@ -20,7 +20,7 @@ STEPS, CHANNELS, CURSOR = STARTS, ROWS, BLOCKS
 IDLE_UNTIL = LAG  # A stage without a train is skipped before this step.
 
 # The driver's own jobs: listing the flags of the units that fired, and copying or clearing bytes.
-LIST, COPY = 0, 1
+LIST = 0
 FLAGS = STARTS
 FROM, TO, STRIDE = STARTS, ROWS, BLOCKS
 
