@@ -54,6 +54,7 @@ class Criterion:
         test: Takes one run, and says whether the claim holds in it.
         published: The outcome to show beside ours.
         pooled: Give `test` the list of all runs instead, for a claim about them together.
+        numbers: What decides it in each seed, by label: a key of the run, or a function of the run.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Criterion:
     test: Callable[[Any], Any]
     published: str | None = None
     pooled: bool = False
+    numbers: Mapping[str, str | Callable[[Run], float | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,7 @@ class Study:
         settings: The protocol's values.
         title: Its heading in the report.
         question: What it asks.
+        answer: Takes the list of runs, and answers the question in a plain sentence or two.
         measures: The values to summarise. By default, every number that a run returns.
         criteria: The claims to judge.
         figure: Takes the list of runs, and returns a matplotlib figure.
@@ -90,6 +93,7 @@ class Study:
     settings: Mapping[str, Any] = field(default_factory=dict)
     title: str = ""
     question: str = ""
+    answer: Callable[[Sequence[Run]], str] | None = None
     measures: Sequence[Measure] = ()
     criteria: Sequence[Criterion] = ()
     figure: "Callable[[Sequence[Run]], Figure] | None" = None
