@@ -76,7 +76,10 @@ from .spiking.connectivity import FixedTotal as FixedTotal
 from .spiking.connectivity import OneToOne as OneToOne
 from .spiking.connectivity import Random as Random
 from .spiking.connectivity import ReceptiveField as ReceptiveField
+from .spiking.coupled import Coupled as Coupled
+from .spiking.coupled import Output as Output
 from .spiking.modulators import AbstractModulator as AbstractModulator
+from .spiking.modulators import Reading as Reading
 from .spiking.modulators import Surprise as Surprise
 from .spiking.neurons import LIF as LIF
 from .spiking.neurons import AbstractNeuron as AbstractNeuron

@@ -115,6 +115,10 @@ class AbstractModel(Component):
         """Check what the user gave as inputs, and wrap bare functions and constants."""
         return as_input(inputs)
 
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each input by name, or under "input". A circuit assumes scalars without."""
+        return {}
+
     def lags(self) -> dict[str, Lag]:
         """The earlier moments that the model reads, by name. With any, its drive is `Recalled`."""
         return {}

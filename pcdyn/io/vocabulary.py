@@ -25,6 +25,7 @@ from pcdyn.predictive.networks import Dense
 from pcdyn.predictive.predictions import Gain
 from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
+from pcdyn.spiking.coupled import Coupled, Output
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import LIF, IntegrateAndFire, Izhikevich, SpikeSource
 from pcdyn.spiking.projection import SignedSynapses, Synapses
@@ -38,6 +39,7 @@ OURS: dict[str, type] = {
     "pcdyn.Circuit": Circuit,
     "pcdyn.Combined": Combined,
     "pcdyn.Constant": Constant,
+    "pcdyn.Coupled": Coupled,
     "pcdyn.Dense": Dense,
     "pcdyn.Gain": Gain,
     "pcdyn.Gaussian": Gaussian,
@@ -49,6 +51,7 @@ OURS: dict[str, type] = {
     "pcdyn.Massless": Massless,
     "pcdyn.Motion": Motion,
     "pcdyn.Noise": Noise,
+    "pcdyn.Output": Output,
     "pcdyn.PCL": PCL,
     "pcdyn.Poisson": Poisson,
     "pcdyn.STDP": STDP,

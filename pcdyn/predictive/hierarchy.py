@@ -120,6 +120,10 @@ class Hierarchy(AbstractDampedModel):
     def as_input(self, inputs: Any) -> AbstractInput:
         return wiring.as_inputs(self.parts, inputs)
 
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = wiring.input_shapes(self.parts)
+        return {wiring.INPUT: shapes.popitem()[1]} if wiring.is_bare(self.parts) else shapes
+
     def lags(self) -> dict[str, Lag]:
         found, adapting = {}, sorted(self.adaptation)
         for name, below in self.below.items():

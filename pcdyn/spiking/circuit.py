@@ -1,6 +1,7 @@
 """A circuit: named populations, projections and modulators."""
 
 import dataclasses
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -138,7 +139,7 @@ class Circuit(AbstractSteppedModel):
                 if not population.takes_input or given.event_channels:
                     raise InputError(
                         f'"{name}" cannot take this input. A modulator takes a signal, such as a '
-                        "Step, if its vector_field has a third argument for it."
+                        "Step, if its vector_field has a third argument for it, or it reads None."
                     )
                 continue
             if (given.event_channels is not None) != isinstance(population, SpikeSource):
@@ -160,21 +161,19 @@ class Circuit(AbstractSteppedModel):
         return checked
 
     def probe(self) -> list[Any]:
-        found = [neuron.probe() for neuron in self._own_neurons()]
-        return found + [probe(jnp.zeros(1)) for _, probe in self._own_probes()]
+        own = filter(own_code, named(self.parts, AbstractNeuron | AbstractModulator).values())
+        return [x.probe() for x in own] + [probe(jnp.zeros(1)) for _, probe in self._own_probes()]
 
     def needs_masks(self) -> str | None:
-        mixing: list[Any] = [x for x in self._own_neurons() if not x.is_elementwise()]
         for part, probe in self._own_probes():
-            if is_elementwise(probe, np.zeros(1, "float32")):
-                continue
-            if not isinstance(part, AbstractModulator):
+            if not is_elementwise(probe, np.zeros(1, "float32")):
                 raise InputError(
                     f"{type(part).__name__} is not elementwise: it sees one synapse at a time, so "
                     "it cannot sum, index or draw over synapses, nor read an array with an entry "
                     "for each. Keep such values in variables, and normalise with incoming_total."
                 )
-            mixing += [part] if part.per_cell else []
+        own = filter(own_code, named(self.parts, AbstractNeuron).values())
+        mixing = [x for x in own if not x.is_elementwise()]
         return f"{type(mixing[0]).__name__} is not elementwise" if mixing else None
 
     def advance(self, inputs: Any, state: State | None, surrogate: Any, plan: Any) -> Any:
@@ -188,12 +187,9 @@ class Circuit(AbstractSteppedModel):
     def _projections(self) -> dict[str, Synapses]:
         return named(self.parts, Synapses)
 
-    def _own_neurons(self) -> list[AbstractNeuron]:
-        return list(filter(own_code, named(self.parts, AbstractNeuron).values()))
-
     def _own_probes(self) -> list[tuple[Any, Callable[[Any], Any]]]:
-        """Users' other parts, each with a call of all its methods on an array."""
-        found: list[Any] = [(x, x.probe) for x in named(self.parts, AbstractModulator).values()]
+        """Users' parts of projections, each with a call of all its methods on an array."""
+        found: list[Any] = []
         for synapses in self._projections().values():
             found += [(x, x.probe) for x in (synapses.synapse, synapses.short_term) if x]
             if (rule := synapses.active_rule) is not None and own_code(rule):
@@ -244,24 +240,56 @@ def _joined(name: str, parts: Mapping[str, Any]) -> Part:
     part = parts[name]
     if isinstance(part, AbstractModulator | Thinning):
         _find(parts, part.population, AbstractPopulation, "population")
+    if isinstance(part, AbstractModulator):
+        _check_modulator(part, parts)
     if not isinstance(part, Projection | Synapses):
         return part
     source = _find(parts, population_of(part.source), AbstractPopulation, "population")
     target = _find(parts, population_of(part.target), AbstractNeuron, "population of neurons")
     if part.modulator is not None:
         modulator = _find(parts, part.modulator, AbstractModulator, "modulator")
-        if (
-            modulator.per_cell
-            and getattr(parts.get(modulator.population), "size", 0) != target.size
-        ):
-            raise InputError(
-                f'"{part.modulator}" needs a cell for each of the {target.size} targets.'
-            )
+        if not modulator.gates:
+            raise InputError(f'"{part.modulator}" has no gate. Give it gate=Output(...).')
+        shape = modulator.output_shapes()["multiplier"]
+        _check_fit(f'The factor from "{part.modulator}"', modulator, shape, target, parts)
     if isinstance(part, Projection):
         return part.connect(name, source, target)
     if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
         raise InputError("It was wired between populations of other sizes. Make a new Projection.")
     return part
+
+
+def _check_modulator(modulator: AbstractModulator, parts: Mapping[str, Any]) -> None:
+    readings, shapes = modulator.readings(), [x.shape for x in modulator.first_flow().values()]
+    if modulator.per_cell and any(shapes + [x.shape for x in readings]):
+        raise InputError(
+            "per_cell=True copies a model of scalars, and this one has arrays. Leave it out for a "
+            "model that has a unit for each cell."
+        )
+    if sum(reading.path is None for reading in readings) > 1:
+        raise InputError("It can take only one signal from simulate.")
+    for reading in (x for x in readings if x.path is not None):
+        heard = _find(parts, reading.population, AbstractPopulation, "population")
+        own = ["current", *heard.initial_flow()] if isinstance(heard, AbstractNeuron) else []
+        if reading.variable not in ("rate", *own):
+            raise unknown(f'variable of "{reading.population}"', reading.variable, ["rate", *own])
+        _check_fit(f'Its input from "{reading.population}"', modulator, reading.shape, heard, parts)
+    for output, shape in modulator.output_shapes().items():
+        if (name := output.removeprefix("current:")) != output:
+            cells = _find(parts, name, AbstractNeuron, "population of neurons")
+            _check_fit(f'Its current to "{name}"', modulator, shape, cells, parts)
+
+
+def _check_fit(
+    label: str, modulator: AbstractModulator, shape: Any, cells: Any, parts: Mapping[str, Any]
+) -> None:
+    """Refuse a value that is neither one number nor one for each of these cells."""
+    own = _find(parts, modulator.population, AbstractPopulation, "population")
+    size = math.prod(shape) * (own.size if modulator.per_cell else 1)
+    if size not in (1, cells.size):
+        raise InputError(
+            f"{label} has {size} values. It needs one, or one for each of {cells.size} cells."
+        )
 
 
 def _describe(part: Part) -> str:

@@ -1,8 +1,9 @@
-"""Modulators, which scale learning by a population's activity, and the deletion of spikes."""
+"""Modulators, which follow a circuit and act back on it, and the deletion of spikes."""
 
 import abc
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,20 +11,44 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.counts import as_seed
-from pcdyn.core.errors import returned_dict
+from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.faults import Fault
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rules import Scalar
 
 
-class AbstractModulator(Component):
-    """A signal that follows a population's rate and scales the weight changes of projections.
+class Reading(NamedTuple):
+    """Something that a modulator follows.
 
-    Subclass it to add your own. A projection names the modulator that it obeys.
+    Attributes:
+        path: A population's name for its rate, or a path such as "cells.current" or "cells.v".
+            None is the signal that `simulate` has under the modulator's name.
+        shape: By default it is one number: the population's mean, or with `per_cell` the value of
+            the copy's own cell. Otherwise it is an array of this shape, with one for each cell.
+    """
+
+    path: str | None
+    shape: tuple[int, ...] = ()
+
+    @property
+    def population(self) -> str:
+        return (self.path or "").partition(".")[0]
+
+    @property
+    def variable(self) -> str:
+        return "" if self.path is None else self.path.partition(".")[2] or "rate"
+
+
+class AbstractModulator(Component):
+    """A continuous system in a circuit, which follows its activity and acts back on it.
+
+    A subclass needs `initial_flow`, `vector_field` and `multiplier`. It then follows one
+    population's rate, and scales the weight changes of the projections that name it.
 
     Args:
         population: The name of the population to follow.
-        per_cell: Whether it follows each cell's own rate, and has a factor for that target.
+        per_cell: Whether each cell has a copy that follows it alone, and acts on that target.
     """
 
     population: str = eqx.field(static=True)
@@ -38,27 +63,75 @@ class AbstractModulator(Component):
 
     @abc.abstractmethod
     def vector_field(self, flow: Flow, rate: Scalar) -> Flow:
-        """Their time derivatives, given this step's rate in spikes per ms per neuron.
+        """Their time derivatives, given each of the `readings` in this step.
 
-        With a third argument, it also gets the input that `simulate` has under its name.
+        A rate is in spikes per ms per neuron.
         """
+
+    @abc.abstractmethod
+    def multiplier(self, flow: Flow) -> Float[Array, "*#targets"]:
+        """The factor on weight changes."""
+
+    def readings(self) -> list[Reading]:
+        """What it follows: the rate, and the signal if `vector_field` has an argument for that."""
+        takes_signal = len(inspect.signature(self.vector_field).parameters) > 2
+        return [Reading(self.population)] + [Reading(None)] * takes_signal
+
+    def currents(self, flow: Flow) -> Flow:
+        """By population, a current to add: one number, or one for each cell."""
+        return {}
+
+    def observables(self, flow: Flow) -> Flow:
+        """Other values that can be recorded, by name."""
+        return {}
+
+    def step(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
+        """The variables one step later, by Euler's method."""
+        slopes = returned_dict(self.vector_field, flow, *heard)
+        if slopes.keys() != flow.keys():
+            raise InputError(
+                f"{type(self).__name__}.vector_field must return the variables {list(flow)}, "
+                f"but gave {list(slopes)}."
+            )
+        return {name: x + dt * slopes[name] for name, x in flow.items()}
+
+    def faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
+        """What may have gone wrong in so many steps, given the first variables and the last."""
+        return []
+
+    @property
+    def gates(self) -> bool:
+        """Whether a projection may obey it."""
+        return True
 
     @property
     def takes_input(self) -> bool:
-        return len(inspect.signature(self.vector_field).parameters) > 2
+        return any(reading.path is None for reading in self.readings())
 
-    @abc.abstractmethod
-    def multiplier(self, flow: Flow) -> Scalar:
-        """The factor on weight changes."""
+    def first_flow(self) -> dict[str, Array]:
+        """`initial_flow` as arrays."""
+        return {n: jnp.asarray(x, float) for n, x in returned_dict(self.initial_flow).items()}
 
-    def probe(self, rate: Any) -> Any:
+    def stepped(self, flow: Flow, heard: Sequence[Array], dt: float) -> dict[str, Array]:
+        """`step`, with each variable in its own shape."""
+        moved = self.step(flow, heard, dt)
+        return {n: jnp.reshape(jnp.asarray(moved[n], float), x.shape) for n, x in flow.items()}
+
+    def outputs(self, flow: Flow) -> dict[str, Array]:
+        """The observables that are no variables, "multiplier", and "current:" and a population."""
+        found = {n: x for n, x in returned_dict(self.observables, flow).items() if n not in flow}
+        found |= {f"current:{n}": x for n, x in returned_dict(self.currents, flow).items()}
+        found["multiplier"] = self.multiplier(flow)
+        return {name: jnp.asarray(x, float) for name, x in found.items()}
+
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = jax.eval_shape(lambda: self.outputs(self.first_flow()))
+        return {name: x.shape for name, x in shapes.items()}
+
+    def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        flow = dict.fromkeys(first := returned_dict(self.initial_flow), rate)
-        return (
-            first,
-            self.vector_field(flow, *[rate] * (1 + self.takes_input)),
-            self.multiplier(flow),
-        )
+        flow, heard = self.first_flow(), [jnp.zeros(x.shape) for x in self.readings()]
+        return flow, self.stepped(flow, heard, 1.0), self.outputs(flow)
 
 
 class Surprise(AbstractModulator):

@@ -47,9 +47,9 @@ class Units(Part):
         self.feed: Feed | None = None
         self.kept: str | None = None
 
-    def loggable(self) -> list[str]:
-        """What can be recorded of steps, as opposed to the states between them."""
-        return [self.key("spikes")]
+    def loggable(self) -> dict[str, int]:
+        """The sizes of what can be recorded of steps, as opposed to the states between them."""
+        return {self.key("spikes"): self.size}
 
     def stages(self, logged: set[str]) -> list[Stage]:
         """Its step. Those of `loggable` that are `logged` are variables."""
@@ -132,8 +132,8 @@ class Cells(Units):
         self.inbox = self.scratch("jump", self.size), self.scratch("events", self.size)
         return self.inbox
 
-    def loggable(self) -> list[str]:
-        return [*super().loggable(), self.key("current")]
+    def loggable(self) -> dict[str, int]:
+        return super().loggable() | {self.key("current"): self.size}
 
     def _step(self, logged: set[str], at: AbstractPlace) -> None:
         """Integrate the currents that the last step left, take the jumps, then spike and reset."""

@@ -66,6 +66,7 @@ class Schedule:
         self._add_parts(parts, stepping)
         self.cells: dict[str, Cells] = named(self.parts, Cells)
         self.links: dict[str, Link] = named(self.parts, Link)
+        self.modulations: list[Modulation] = list(named(self.parts, Modulation).values())
         feeds = []
         gated = {n: x for n, x in named(parts, AbstractModulator).items() if x.takes_input}
         inputs = dict.fromkeys(gated, as_input(0.0)) | inputs
@@ -77,18 +78,19 @@ class Schedule:
         self.tables |= {key: x for feed in feeds for key, x in feed.tables.items()}
 
         loggers = named(self.parts, Units | Modulation).values()
-        sizes = {key: part.size for part in loggers for key in part.loggable()}
+        sizes = {key: size for part in loggers for key, size in part.loggable().items()}
         kept = [key for part in self.parts.values() for key in part.flow | part.held]
         weights = [link.key("weight") for link in self.links.values()]
         public = [*sizes, *kept, *weights]
-        populations, lists = named(self.parts, Units), {}
+        populations, lists, self.logs = named(self.parts, Units), {}, {}
+        wanted = {key for part in self.modulations for key in part.needs()}
         if stepping.record == RASTER:
             self.logs = {x.fired: jnp.zeros(x.size, "uint32") for x in self.cells.values()}
             self.recorded = {key: Recorded(key) for key in self.logs}
         else:
             self.recorded, lists = choose(stepping.record, public, populations)
-            wanted = {x.key for x in self.recorded.values()}
-            self.logs = {key: jnp.zeros(size) for key, size in sizes.items() if key in wanted}
+            wanted |= {x.key for x in self.recorded.values()}
+        self.logs |= {key: jnp.zeros(size) for key, size in sizes.items() if key in wanted}
         self.summed = [key for key in self.logs if key.endswith(".spikes")]
         self.listed = {
             path: len(x.units or range(populations[x.key].size)) for path, x in lists.items()
@@ -101,6 +103,8 @@ class Schedule:
         for part in self.parts.values():
             for key, first in (part.flow | part.held).items():
                 self.rest[key] = None if key in part.zeroed else first
+        for part in self.modulations:
+            self.rest |= part.outputs(part.flow, set())
 
     def _add_parts(self, parts: dict[str, Any], stepping: Stepping) -> None:
         populations, projections = named(parts, AbstractPopulation), named(parts, Synapses)
@@ -140,15 +144,13 @@ class Schedule:
             units.kept = f"{units.name}:kept"
             self.tables[units.kept] = partial(thinning.kept, k, units.size)
         for name, modulator in named(parts, AbstractModulator).items():
-            self.parts[name] = Modulation(
-                name, modulator, self.parts[modulator.population], self.dt
-            )
+            self.parts[name] = Modulation(name, modulator, named(self.parts, Units), self.dt)
         for name, synapses in projections.items():
             weight = self._continued(f"{name}.weight", synapses.weight, synapses.weight.shape)
             ends = self.parts[synapses.source].train, lags[name], self.parts[synapses.target]
             link = (LearningLink if synapses.active_rule else Link)(name, synapses, weight, *ends)
             if isinstance(link, LearningLink) and synapses.modulator is not None:
-                link.modulation = self.parts[synapses.modulator].multiplier
+                link.modulation = self.parts[synapses.modulator].output("multiplier")
             self.parts[name] = link
 
     def _stages(self, logged: set[str]) -> list[Stage]:
@@ -163,10 +165,8 @@ class Schedule:
         # 4. Spikes reach the other synapses, and then rules see the postsynaptic spikes.
         for link in links:
             stages += ([] if link.filter is None else link.on_pre()) + link.on_post()
-        # 5. Modulators follow the rates.
-        return stages + [
-            x for part in named(self.parts, Modulation).values() for x in part.stages(logged)
-        ]
+        # 5. Modulators follow the activity.
+        return stages + [x for part in self.modulations for x in part.stages(logged)]
 
     @property
     def trains(self) -> set[Train]:
@@ -188,9 +188,8 @@ class Schedule:
                 variables[key] = first if value is first else part.packed(key, value)
             if isinstance(part, LearningLink):
                 variables[part.weights] = part.weight
-            if isinstance(part, Modulation) and (key := part.key("multiplier")) in self.logs:
-                flow = {n: variables[part.key(n)] for n in part.names}
-                variables[key] = variables[key] + part.modulator.multiplier(flow)
+            if isinstance(part, Modulation):
+                variables |= part.outputs(variables, set(self.logs))
             if (
                 isinstance(part, Units)
                 and self.longest_lag[name]
@@ -264,4 +263,6 @@ class Schedule:
                 faults.append(Fault(link.first_weight.min() < 0, cause, remedy, error=InputError))
         for given in self.inputs.values():
             faults += given.sampling_faults(self.first, last, self.dt)
+        for part in self.modulations:
+            faults += part.instability(variables, last - self.first)
         return faults + [x for part in self.parts.values() for x in part.faults(variables)]

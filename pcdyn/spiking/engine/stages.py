@@ -17,7 +17,7 @@ from pcdyn.spiking.wiring import Wiring
 
 T = TypeVar("T")
 Arrays = dict[str, Array]
-Role = Literal["source", "target", "synapse", "weight", "feature", "shared"]
+Role = Literal["source", "target", "synapse", "weight", "feature", "shared", "whole"]
 
 
 def fitted(value: ArrayLike, shape: tuple[int, ...]) -> Array:
@@ -96,7 +96,7 @@ class AbstractPlace(abc.ABC):
         self.source, self.synapse = Side(self, "source"), Side(self, "synapse")
         self.weight, self.feature = Side(self, "weight"), Side(self, "feature")
         self.unit = self.target = Side(self, "target")
-        self.shared = Side(self, "shared")
+        self.shared, self.whole = Side(self, "shared"), Side(self, "whole")
 
     @abc.abstractmethod
     def read(self, role: Role, key: str) -> Array:

@@ -81,8 +81,11 @@ class _OnePlace(AbstractPlace):
     def _value(self, operand: Operand) -> Array:
         if operand not in self.values:
             dtype = self.inventory.shapes[operand.key].dtype if operand.key else "int32"
-            self.values[operand] = jnp.zeros((), dtype)
+            self.values[operand] = jnp.zeros(self._shape(operand), dtype)
         return self.values[operand]
+
+    def _shape(self, operand: Operand) -> tuple[int, ...]:
+        return self.inventory.shapes[operand.key].shape if operand.role == "whole" else ()
 
     def read(self, role: Role, key: str) -> Array:
         return self._value(Operand(role, key))
@@ -129,7 +132,7 @@ class _OnePlace(AbstractPlace):
                 role, key = "row", key.key
             value = jnp.asarray(value, self.inventory.shapes[key].dtype)
             writes.append((Operand(role, key), adds, value))
-        return writes
+        return [(x, adds, fitted(value, self._shape(x))) for x, adds, value in writes]
 
 
 class Traced:
@@ -149,8 +152,8 @@ class Traced:
             stage.function(place := _OnePlace(stage.loop, inventory, values))
             writes = place.written()
             self.reads, self.writes = list(values), [(operand, adds) for operand, adds, _ in writes]
-            self.shapes = [jax.ShapeDtypeStruct((), x.dtype) for x in values.values()]
-            return [fitted(value, ()) for *_, value in writes]
+            self.shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values.values()]
+            return [value for *_, value in writes]
 
         jax.eval_shape(lambda: run({}))  # This finds what it reads.
         traced = jax.make_jaxpr(lambda *x: run(dict(zip(self.reads, x, strict=True))))(*self.shapes)
@@ -214,7 +217,7 @@ class Body:
 
     Attributes:
         loads: The operand and the entry that each term of the lines stands for.
-        results: Each operand that is written, whether it is added to, and with which term.
+        results: Each operand that is written, whether it is added to, its entry and the term.
     """
 
     def __init__(
@@ -234,8 +237,8 @@ class Body:
         pairs = zip(consts, jaxpr.constvars, strict=True)
         consts = [load(next(remaining), v) if x is None else known(x) for x, v in pairs]
         args = [load(*pair) for pair in zip(reads, jaxpr.invars, strict=True)]
-        terms = [x.item() for x in self.lines.call(jaxpr, args, consts)]
-        self.results = [(*write, term) for write, term in zip(writes, terms, strict=True)]
+        found = zip(writes, self.lines.call(jaxpr, args, consts), strict=True)
+        self.results = [(*write, *entry) for write, x in found for entry in enumerate(x.flat)]
 
     def reads(self) -> dict[Term, tuple[Operand, int]]:
         """Those of `loads` that the results need."""
@@ -257,8 +260,8 @@ class Body:
             f"{x.text} = {entry(operand, x.dtype, k)}" for x, (operand, k) in self.reads().items()
         ]
         body += self.lines.source(term for *_, term in self.results)
-        for operand, adds, term in self.results:
-            body.append(f"{entry(operand, term.dtype)} {'+=' if adds else '='} {term.text}")
+        for operand, adds, k, term in self.results:
+            body.append(f"{entry(operand, term.dtype, k)} {'+=' if adds else '='} {term.text}")
         source = _SOURCE.format(
             body="\n    ".join(body),
             loop=loop,

@@ -1,0 +1,196 @@
+"""Any continuous model, such as a hierarchy, as a part of a circuit."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from pcdyn.core.continuous.flat import Field, Flat, flatten, starting_flow
+from pcdyn.core.continuous.stability import excess_growth, instability
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Fault
+from pcdyn.core.model import AbstractDampedModel, AbstractModel
+from pcdyn.core.parameters import Component, Numbers, parameter
+from pcdyn.core.paths import leaves_by_path
+from pcdyn.spiking.modulators import AbstractModulator, Reading
+from pcdyn.spiking.neurons import Flow
+
+INPUT = "input"
+
+
+class Output(Component):
+    """What a circuit takes from a `Coupled` model: offset + gain × through(observable).
+
+    Args:
+        path: The observable, such as "u1.error".
+        gain: The factor on it.
+        offset: The value when it is 0.
+        through: A function to apply first, such as `jnp.abs`. It may map an array of units to
+            one value, or to one for each cell.
+    """
+
+    path: str = eqx.field(static=True)
+    gain: Float[Numbers, "*#cells"] = parameter(1.0)
+    offset: Float[Numbers, "*#cells"] = parameter(0.0)
+    through: Callable[[Array], Array] | None = None
+
+    def check(self) -> None:
+        if not isinstance(self.path, str) or not (self.through is None or callable(self.through)):
+            raise InputError('Give a path and a function, as in Output("u.error", through=abs).')
+
+    def __call__(self, observables: Mapping[str, Array]) -> Array:
+        if self.path not in observables:
+            raise unknown("observable", self.path, observables)
+        value = observables[self.path]
+        return self.offset + self.gain * (value if self.through is None else self.through(value))
+
+
+def _as_output(given: Any) -> Any:
+    return given if isinstance(given, Output | None) else Output(given)
+
+
+def _as_drives(given: Any) -> dict[str, Output]:
+    if not isinstance(given, Mapping):
+        raise InputError('drives takes an output for each population: {"cells": "u1.state"}.')
+    return {name: _as_output(x or "") for name, x in given.items()}
+
+
+def _as_reads(given: Any) -> tuple[tuple[str, str | None], ...]:
+    reads = {INPUT: given} if isinstance(given, str) else given
+    if not isinstance(reads, Mapping | tuple):
+        raise InputError('reads takes a path, or one for each input: {"input": "cells.v"}.')
+    return tuple(dict(reads).items())
+
+
+class Coupled(AbstractModulator):
+    """A continuous model that follows a circuit, and gates its learning or drives its cells.
+
+    Its time is in ms, and rates are in spikes per ms. An input that the model takes as one number
+    gets the mean over a population. One that it takes as an array gets each cell's own value.
+
+    Args:
+        population: The name of the population whose rate it follows.
+        model: A `Hierarchy` or any other `AbstractModel`, without delays or noise.
+        gate: The factor on learning in the projections that name this part as their `modulator`:
+            an `Output`, or just its path. It is one number, or one for each target.
+        drives: By population, a current to add, in the same forms.
+        reads: What to follow instead: "cells.rate", "cells.current" or a variable such as
+            "cells.v". For several inputs, give one for each by name. None stands for the signal
+            that `simulate` has under this part's name.
+        smoothing: The time constant of the running mean that turns spikes into a rate.
+        per_cell: Run a copy of a model of scalars for each cell of `population`.
+
+    Example:
+        >>> gate = Output("u.error", gain=500.0, offset=1.0, through=jnp.abs)
+        >>> part = Coupled("cells", Hierarchy(u=Massless(friction=5000.0)), gate=gate)
+    """
+
+    model: AbstractModel
+    _: dataclasses.KW_ONLY
+    gate: Output | None = eqx.field(default=None, converter=_as_output)
+    drives: dict[str, Output] = eqx.field(default_factory=dict, converter=_as_drives)
+    reads: tuple[tuple[str, str | None], ...] = eqx.field(
+        static=True, default=(), converter=_as_reads
+    )
+    smoothing: Float[Numbers, ""] = parameter(20.0, above=0)
+
+    def check(self) -> None:
+        if not isinstance(self.model, AbstractModel):
+            raise InputError('Give a population and a model: Coupled("cells", Hierarchy(...)).')
+        if self.model.lags():
+            raise InputError("A model in a circuit keeps no history. Use error_time, not a delay.")
+        if self.model.is_stochastic:
+            raise InputError("A model in a circuit has no temperature. Give it Noise as an input.")
+        if self.smoothing.ndim:
+            raise InputError("smoothing must be one number.")
+        wanted = self.model.input_shapes()
+        if wanted and wanted.keys() != self._inputs().keys():
+            raise InputError(
+                f"The model's inputs are {list(wanted)}, but it is given {list(self._inputs())}. "
+                f'Say what each follows, as in reads={{"{next(iter(wanted))}": "cells.rate"}}.'
+            )
+
+    @property
+    def gates(self) -> bool:
+        return self.gate is not None
+
+    def readings(self) -> list[Reading]:
+        shapes = self.model.input_shapes()
+        return [Reading(path, shapes.get(name, ())) for name, path in self._inputs().items()]
+
+    def initial_flow(self) -> Flow:
+        heard = zip(self._inputs(), self.readings(), strict=True)
+        flow = {f"heard.{name}": jnp.zeros(reading.shape) for name, reading in heard}
+        return flow | leaves_by_path(starting_flow(self.model, None))
+
+    def vector_field(self, flow: Flow, rate: Any = None) -> Flow:
+        """The model's derivatives. What it has heard is among the variables."""
+        y, unravel, slope = self._flat(flow)
+        return leaves_by_path(unravel(slope(y, self._drive(flow))))
+
+    def step(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
+        flow = dict(flow)
+        for name, reading, value in zip(self._inputs(), self.readings(), heard, strict=True):
+            old = flow[key := f"heard.{name}"]
+            share = -jnp.expm1(-dt / self.smoothing)
+            flow[key] = old + share * (value - old) if reading.variable == "rate" else value
+        y, unravel, _ = flat = self._flat(flow)
+        return flow | leaves_by_path(unravel(self._stepper(flat, dt)(self._field(flow))(y)))
+
+    def observables(self, flow: Flow) -> Flow:
+        return dict(self.model.observables(self._own(flow), self._drive(flow)))
+
+    def multiplier(self, flow: Flow) -> Array:
+        return jnp.ones(()) if self.gate is None else self.gate(self.observables(flow))
+
+    def currents(self, flow: Flow) -> Flow:
+        return {name: output(self.observables(flow)) for name, output in self.drives.items()}
+
+    def faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
+        growths = []
+        for flow in flows:
+            flat = self._flat(flow)
+            stepper = self._stepper(flat, dt)
+            growths.append(excess_growth(self._field(flow), flat.y, stepper, jnp.asarray(dt)))
+        fault = instability(jnp.stack(growths), jnp.asarray(dt, float), steps)
+        cause = f"Steps of dt are unstable for the {type(self.model).__name__} in this circuit"
+        remedy = "Its time is in ms. Use a smaller dt, or a slower model."
+        return [dataclasses.replace(fault, cause=cause, remedy=remedy)]
+
+    def _inputs(self) -> dict[str, str | None]:
+        return dict(self.reads) or {INPUT: self.population}
+
+    def _drive(self, flow: Flow) -> Any:
+        heard = {name: flow[f"heard.{name}"] for name in self._inputs()}
+        return heard[INPUT] if list(heard) == [INPUT] else heard
+
+    def _own(self, flow: Flow) -> PyTree[Array]:
+        """The model's variables, in its own container."""
+        first = self.model.initial_flow()
+        return jax.tree.unflatten(jax.tree.structure(first), map(flow.get, leaves_by_path(first)))
+
+    def _flat(self, flow: Flow) -> Flat:
+        return flatten(self.model, self._own(flow))
+
+    def _field(self, flow: Flow) -> Field:
+        slope = self._flat(flow).slope
+        return lambda y: slope(y, self._drive(flow))
+
+    def _stepper(self, flat: Flat, dt: float) -> Callable[[Field], Field]:
+        """Makes an Euler step of a field. Friction is implicit, so no mass is too small."""
+        model = self.model
+        if not isinstance(model, AbstractDampedModel):
+            return lambda field: lambda y: y + dt * field(y)
+
+        def on_vector(method: Callable[..., Any], y: Array, *args: Any) -> Array:
+            return flatten(model, method(flat.unravel(y), *args)).y
+
+        def step(field: Field, y: Array) -> Array:
+            pushed = y + dt * (field(y) - on_vector(model.coasting, y))
+            return on_vector(model.coast, pushed, jnp.asarray(dt, float))
+
+        return lambda field: lambda y: step(field, y)

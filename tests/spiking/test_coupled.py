@@ -1,0 +1,155 @@
+"""Continuous models inside circuits, against closed forms and finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.linalg import expm
+
+import pcdyn as pc
+
+both_engines = pytest.mark.parametrize("engine", ["events", "masked"])
+DT = 0.02
+EVENTS = pc.Events([1.0, 2.0, 2.0, 6.0], [0, 1, 1, 0], size=2)
+
+
+def integrators(size):
+    return pc.LIF(size, tau=1e9, v_threshold=1e6, v_floor=None, refractory_drop=None)
+
+
+class Grow(pc.AbstractRule):
+    def on_pre(self, synapse):
+        return {"change": 1.0}
+
+
+def exact(times, at, mass=2.0, friction=1.0, smoothing=3.0):
+    """The rate, state, velocity and integrated state of a massive unit that hears some spikes."""
+    slopes = np.array(
+        [
+            [-1 / smoothing, 0, 0, 0],
+            [0, 0, 1, 0],
+            [1 / mass, -1 / mass, -friction / mass, 0],
+            [0, 1, 0, 0],
+        ]
+    )
+    return sum(expm(slopes * (at - t))[:, 0] / smoothing for t in times if t < at)
+
+
+def coupled(size=(), **options):
+    gate = pc.Output("u.error", gain=2.0, offset=1.0, through=jnp.abs)
+    model = pc.Hierarchy(u=pc.Massive(2.0, size=size))
+    return pc.Circuit(
+        input=pc.SpikeSource(2),
+        cue=pc.SpikeSource(1),
+        cells=integrators(2),
+        part=pc.Coupled(
+            "input", model, gate=gate, drives={"cells": "u.state"}, smoothing=3.0, **options
+        ),
+        synapses=pc.Projection("cue", "cells", weight=0.0, rule=Grow(), modulator="part"),
+    )
+
+
+def run(circuit, **options):
+    inputs = {"input": EVENTS, "cue": pc.Events([9.0])}
+    return pc.simulate(circuit, inputs, dt=DT, **{"until": 10.0} | options)
+
+
+@both_engines
+@pytest.mark.parametrize("layout", ["mean", "copies", "array"])
+def test_a_hierarchy_follows_rates_gates_learning_and_drives_currents(engine, layout):
+    circuit = coupled(size=2 if layout == "array" else (), per_cell=layout == "copies")
+    found = run(circuit, engine=engine, record="part.*", every=1.0)
+    end, cued = (np.array([exact(x, t) for x in ([1, 6], [2, 2])]).T for t in (10, 9))
+    if layout == "mean":
+        end, cued = end.mean(1), cued.mean(1)
+    close = lambda x, y: np.testing.assert_allclose(x, y, rtol=0.01, atol=2e-3)  # noqa: E731
+    assert found["part.u.state"].shape[1:] == end[1].shape
+    close(found.state["part.u.velocity"], end[2])
+    close(found["part.u.error"][-1], end[0] - end[1])
+    close(found["part.current.cells"][-1], end[1])
+    close(found.state["cells.v"], end[3])
+    close(found.state["synapses.weight"], 1 + 2 * abs(cued[0] - cued[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("layout", ["copies", "array"])
+def test_gradients_reach_mass_and_friction(differentiate, layout):
+    circuit = coupled(size=2 if layout == "array" else (), per_cell=layout == "copies")
+
+    def simulated(x):
+        changed = pc.replace(circuit, {"part.model.u.mass": x[0], "part.model.u.friction": x[1]})
+        state = run(changed).state
+        return jnp.stack([state["cells.v"][1], state["synapses.weight"][1]])
+
+    def closed(x):
+        rate, state = exact([2, 2], 9, *x)[:2]
+        return np.array([exact([2, 2], 10, *x)[3], 2 * abs(rate - state)])
+
+    x = np.array([2.0, 1.0])
+    expected = np.array([closed(x + h) - closed(x - h) for h in 1e-5 * np.eye(2)]).T / 2e-5
+    np.testing.assert_allclose(differentiate(simulated)(x), expected, rtol=0.03, atol=2e-3)
+
+
+def test_a_tiny_mass_moves_as_none_does_and_an_unstable_step_is_refused():
+    circuit = coupled()
+    tiny = run(pc.replace(circuit, {"*.mass": 1e-6}), record="part.*", every=1.0, engine="events")
+    expected = (exact([1, 6, 2, 2], 10, mass=1e-6) / 2)[1]
+    np.testing.assert_allclose(tiny.state["part.u.state"], expected, rtol=0.01)
+    with pytest.raises(pc.SimulationError, match="unstable for the Hierarchy"):
+        quick = pc.replace(circuit, {"*.mass": 1e-6, "*.friction": 0.0097})
+        run(quick, record="part.*", every=1.0, engine="events")
+
+
+def test_a_run_splits_resets_and_saves(tmp_path):
+    circuit, options = coupled(), {"record": "part.*", "every": 1.0, "engine": "events"}
+    whole, first = run(circuit, **options), run(circuit, until=4.0, **options)
+    pc.save(tmp_path / "x.pcdyn", circuit, first.state)
+    circuit, state = pc.load(tmp_path / "x.pcdyn", custom=[Grow])
+    second = run(circuit, state=state, **options)
+    for path, value in whole.state.variables().items():
+        np.testing.assert_allclose(second.state[path], value, rtol=1e-6)
+    afresh = run(circuit, reset_every=9.0, **options)
+    np.testing.assert_array_equal(afresh.state["synapses.weight"], 1)
+
+
+class Comparer(pc.AbstractModel):
+    def initial_flow(self):
+        return {"sum": jnp.zeros(3)}
+
+    def vector_field(self, flow, drive):
+        return {"sum": jnp.stack([drive["a"], drive["b"], drive["c"]])}
+
+
+@both_engines
+def test_a_model_of_ones_own_reads_currents_potentials_and_a_signal(engine):
+    reads = {"a": "cells.current", "b": "cells.v", "c": None}
+    circuit = pc.Circuit(cells=integrators(2), part=pc.Coupled("cells", Comparer(), reads=reads))
+    inputs = {"cells": np.array([1.0, 3.0]), "part": pc.Step(2.0, amplitude=5.0)}
+    state = pc.simulate(circuit, inputs, until=4.0, dt=1.0, engine=engine).state
+    np.testing.assert_allclose(state["part.sum"], [8, 2 + 4 + 6 + 8, 10], rtol=1e-6)
+
+
+def part(model=None, **options):
+    return pc.Coupled("cells", model or pc.Hierarchy(u=pc.Massless()), **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: part(gate="u.eror"), "Did you mean 'u.error'"),
+        (lambda: part(), "has no gate"),
+        (lambda: part(reads="cells.w"), "variable of \"cells\" 'w'"),
+        (lambda: part(reads={"x": "cells"}), r"inputs are \['input'\]"),
+        (lambda: part(drives={"cell": "u.state"}), "Did you mean 'cells'"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(size=2))), "has 2 values.*each of 3 cells"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(size=3)), per_cell=True), "model of scalars"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(delay=1.0))), "Use error_time"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(temperature=1.0))), "Give it Noise"),
+        (lambda: part(pc.Massless()), r"Hierarchy\(...\)"),
+    ],
+)
+def test_mistakes_are_named(build, message):
+    with pytest.raises(pc.InputError, match=message):
+        learning = pc.Projection("cells", "cells", weight=0.0, rule=Grow(), modulator="part")
+        pc.Circuit(cells=pc.LIF(3), part=build(), synapses=learning)
