@@ -239,6 +239,7 @@ class Body:
         args = [load(*pair) for pair in zip(reads, jaxpr.invars, strict=True)]
         found = zip(writes, self.lines.call(jaxpr, args, consts), strict=True)
         self.results = [(*write, *entry) for write, x in found for entry in enumerate(x.flat)]
+        self.lines.check_length(len(self.lines.source(term for *_, term in self.results)))
 
     def reads(self) -> dict[Term, tuple[Operand, int]]:
         """Those of `loads` that the results need."""

@@ -92,7 +92,10 @@ def known(values: Any) -> np.ndarray:
 
 
 class Lines:
-    """Assignments of one scalar each, up to the `most` that are worth compiling."""
+    """Assignments of one scalar each, up to the `most` that are worth compiling.
+
+    Several times as many may be added, since the results need only some of them.
+    """
 
     def __init__(self, most: float = MOST_LINES) -> None:
         self.most = most
@@ -110,11 +113,14 @@ class Lines:
                 names = {"np": np, "math": math, "select": np.where}
                 return known(np.asarray(eval(text, names), dtype)).item()
         if text not in self.terms:
-            if len(self.terms) >= self.most:
-                raise UntranslatableError(f"over {MOST_LINES:,} operations")
+            self.check_length(len(self.terms) // 8)
             self.terms[text] = Term(f"x{len(self.terms)}", np.dtype(dtype))
             self.arguments[self.terms[text].text] = args
         return self.terms[text]
+
+    def check_length(self, count: int) -> None:
+        if count > self.most:
+            raise UntranslatableError(f"over {MOST_LINES:,} operations")
 
     def needed(self, results: Iterable[Term]) -> set[str]:
         """The names that some terms depend on, with their own."""
