@@ -22,6 +22,8 @@ from .core.inputs import AbstractInput as AbstractInput
 from .core.inputs import Function as Function
 from .core.model import AbstractModel as AbstractModel
 from .core.model import AbstractSteppedModel as AbstractSteppedModel
+from .core.model import Lag as Lag
+from .core.model import Recalled as Recalled
 from .core.model import State as State
 from .core.noise import Noise as Noise
 from .core.parameters import parameter as parameter

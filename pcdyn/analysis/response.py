@@ -10,15 +10,16 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from pcdyn.analysis.linear import Linear, drive_of, stamp_of
+from pcdyn.analysis.modal import modes
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Diagnosis, Fault, diagnose
+from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.inputs import AbstractInput, Constant
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.noise import Noise
 from pcdyn.core.parameters import as_floats
 from pcdyn.core.paths import listed, select
-from pcdyn.predictive.layers import fits
+from pcdyn.predictive.layers import broadcasts_to
 from pcdyn.spiking.neurons import AbstractNeuron
 
 Gains = dict[str, Complex[Array, "..."]]
@@ -83,7 +84,14 @@ def predicted_spectrum(
     drive = drive_of(model, inputs)
     if not (drive.is_random or getattr(model, "is_stochastic", False)):
         raise InputError("There is no noise. Give a layer a temperature, or add Noise to an input.")
-    level = input_level(_with_means(drive, [x.mean for x in _noises(drive)]), state)
+    level = input_level(mean := _with_means(drive, [x.mean for x in _noises(drive)]), state)
+    if not is_traced(model, drive, state):
+        poles = modes(model, mean, state=state).poles
+        if (poles.real > 1e-5 * abs(poles).max()).any():
+            raise InputError(
+                f"The model is unstable here, with a pole at {poles[poles.real.argmax()]:.3g}, so "
+                "it has no spectrum. Shorten any delay, or add friction."
+            )
     arguments = _as_frequencies(frequencies), state, tuple(listed(record)), stamp_of(model, level)
     spectrum, diagnosis = _spectrum(model, drive, *arguments)
     return diagnosis.enforce(spectrum)
@@ -100,7 +108,7 @@ def _response(
     model: Any, level: Any, direction: Any, frequencies: Array, state: Any, record: Any, _: Hashable
 ) -> tuple[Gains, Diagnosis]:
     def shape(level: Array, direction: Array) -> tuple[int, ...]:
-        if not (fits(direction.shape, level.shape) or level.ndim == 0):
+        if not (broadcasts_to(direction.shape, level.shape) or level.ndim == 0):
             raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")
         return jnp.broadcast_shapes(level.shape, direction.shape)
 
@@ -124,7 +132,7 @@ def _spectrum(
     gains = _gains(linear := Linear(model, level, state), record)
     heat = (
         jnp.diag(ravel_pytree(model.diffusion())[0])
-        if model.is_stochastic
+        if getattr(model, "is_stochastic", False)
         else jnp.zeros((0, linear.flat.y.size))
     )
     # Each independent source of noise is a row: first those in the input, then the temperature's.

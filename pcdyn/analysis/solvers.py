@@ -9,6 +9,7 @@ from typing import Any
 import diffrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike
@@ -20,6 +21,7 @@ from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.result import Result
 from pcdyn.core.simulate import simulate
+from pcdyn.core.trains import populations, trains_of
 
 Solvers = Mapping[str, diffrax.AbstractSolver | None]
 
@@ -78,10 +80,14 @@ def compare_solvers(
         return pd.DataFrame(_spiking_rows(model, inputs, until, solvers, steps))
 
     if tolerances is None:
-        tolerances = 10.0 ** -np.arange(2, 13 if jax.config.jax_enable_x64 else 8, 2)  # pyright: ignore[reportAttributeAccessIssue]
+        tolerances = 10.0 ** -np.arange(2, 13 if jnp.result_type(float) == np.float64 else 8, 2)
+    if dts is None:  # No step may be longer than a delay.
+        delays = [float(lag.time) for lag in model.lags().values() if lag.time > 0]
+        dts = [x for x in until / np.array([1e2, 1e3, 1e4, 1e5]) if x <= min([until, *delays])]
+        dts = dts[:2] or [min(delays)] if delays else dts
     settings = {
         "rtol": _positive("tolerances", tolerances),
-        "dt": _positive("dts", until / np.array([1e2, 1e3, 1e4, 1e5]) if dts is None else dts),
+        "dt": _positive("dts", dts),
     }
     rows = _continuous_rows(model, inputs, until, solvers or SOLVERS, settings, exact, max_steps)
     columns = ["solver", "rtol", "dt", "error", "seconds", "steps", "evaluations", "failure"]
@@ -161,7 +167,7 @@ def _evaluations_per_step(solver: Any, stiff: bool) -> float:
 def _spiking_rows(
     circuit: AbstractSteppedModel, inputs: Any, until: float, solvers: Solvers, dts: list[float]
 ) -> Iterable[dict[str, Any]]:
-    run = functools.partial(simulate, circuit, inputs, until=until, record="*.spikes")
+    run = functools.partial(simulate, circuit, inputs, until=until, record="*.spike_times")
     truth = _spike_times(run(dt=min(dts) / 20))
 
     def score(result: Result) -> dict[str, Any]:
@@ -170,7 +176,7 @@ def _spiking_rows(
         return {
             "error": shifts.mean() if shifts.size else math.nan,
             "unmatched_spikes": sum(abs(a.size - b.size) for a, b in pairs),
-            "steps": result.ts.size,
+            "steps": int(result.stats["steps"]),
         }
 
     for name, solver in solvers.items():
@@ -180,5 +186,5 @@ def _spiking_rows(
 
 
 def _spike_times(run: Result) -> list[np.ndarray]:
-    counts = np.hstack([np.reshape(x, (run.ts.size, -1)) for x in run.recordings.values()])
-    return [np.repeat(np.asarray(run.ts, float), train.astype(int)) for train in counts.T]
+    found = (trains_of(run, name) for name in populations(run))
+    return [x.times[x.neurons == cell] for x in found for cell in range(x.size)]

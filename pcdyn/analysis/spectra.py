@@ -61,7 +61,9 @@ def band_power(
 ) -> Float[np.ndarray, " *channels"]:
     """The power between two frequencies in Hz, inclusive. See `power_spectrum` for the rest."""
     frequencies, density = power_spectrum(signal, dt, segment=segment)
-    low, high = as_doubles(band, "band")
+    if (edges := as_doubles(band, "band")).shape != (2,):
+        raise InputError(f"band must be the lowest and the highest frequency, not {band!r}.")
+    low, high = edges
     inside = (frequencies >= low) & (frequencies <= high)
     if not inside.any():
         raise InputError(

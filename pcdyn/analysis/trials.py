@@ -28,6 +28,6 @@ def as_trials(
             f"Got counts of shape {counts.shape} and labels of shape {labels.shape}. "
             "Give counts as [trials, *cells], and one label for each trial."
         )
-    if labels.dtype.kind == "f" and np.isnan(labels).any():
-        raise InputError("A label is NaN. Leave out the trials that have no label.")
+    if any(x is None or x != x for x in labels.tolist()):
+        raise InputError("A label is NaN or missing. Leave out the trials that have no label.")
     return counts, labels

@@ -55,6 +55,11 @@ class State(eqx.Module):
             raise unknown("state variable", path, variables)
         return variables[path]
 
+    def __contains__(self, path: str) -> bool:
+        return path in self.variables()
+
+    __iter__ = None  # Python would otherwise iterate by asking for item 0.
+
     def __repr__(self) -> str:
         # Inside JAX's transformations, the clock can be a placeholder that cannot be multiplied.
         time = brief(self.time if eqx.is_array(self.clock) else self.clock)

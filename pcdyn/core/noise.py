@@ -62,6 +62,15 @@ class Noise(AbstractInput):
             else jnp.asarray(self.covered, float) * self.interval
         )
 
+    def check(self) -> None:
+        try:
+            _ = self.shape
+        except ValueError:
+            raise InputError(
+                f"Noise's mean, std and size do not fit: they have shapes {self.mean.shape}, "
+                f"{self.std.shape} and {self.size or ()}. Give one number, or one for each unit."
+            ) from None
+
     @property
     def is_stepwise(self) -> bool:
         return True

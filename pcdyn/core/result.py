@@ -67,6 +67,8 @@ class Result(eqx.Module):
     def __contains__(self, path: str) -> bool:
         return path in self.recordings or path in self.spikes
 
+    __iter__ = None  # Python would otherwise iterate by asking for item 0.
+
     def spike_times(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The time in ms and the neuron of each spike, in order. A time is the end of its step.
 
@@ -90,11 +92,18 @@ class Result(eqx.Module):
         return (np.repeat(steps, counts) + 1.0) * self.state.dt, np.repeat(neurons, counts)  # pyright: ignore[reportOperatorIssue]
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A table indexed by time, with a column for each unit of each recording."""
+        """A table indexed by time, with a column for each unit of each recording.
+
+        A run that recorded only "spike_times" gives a row for each spike instead.
+        """
         import pandas as pd
 
         if self.ts.ndim != 1:
             raise InputError("This is a batch of runs. Pick one with jax.tree.map, then convert.")
+        if self.spikes and not self.recordings:
+            found = {x: self.spike_times(x) for x in (y.removesuffix(TIMES) for y in self.spikes)}
+            tables = {x: pd.DataFrame({"time": t, "neuron": n}) for x, (t, n) in found.items()}
+            return pd.concat(tables, names=["population"]).reset_index(0).set_index("time")
         columns = {}
         for path, recording in self.recordings.items():
             values = np.asarray(recording)

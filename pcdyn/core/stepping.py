@@ -21,7 +21,7 @@ from pcdyn.core.parameters import as_floats
 from pcdyn.core.progress import QUIET, Bar, bar
 from pcdyn.core.result import TIMES, Result, SpikeList
 
-MAX_STEPS = 2_000_000_000
+LAST_STEP = 2_000_000_000
 # By the stamp of users' code, why it needs the masked engine.
 _OBSTACLES: dict[Hashable, str | None] = {None: None}
 
@@ -135,8 +135,8 @@ def integrate(
                     f"until = {until} is not after the state's time, or is before the last of ts. "
                     "Give a later time, or duration=...."
                 )
-    if steps < 1 or steps + (first or 0) > MAX_STEPS:
-        raise InputError(f"A run must end after 1 to {MAX_STEPS:,} steps, not {steps:,.10g}.")
+    if steps < 1 or steps + (first or 0) > LAST_STEP:
+        raise InputError(f"A run must end after 1 to {LAST_STEP:,} steps, not {steps:,.10g}.")
 
     if samples is not None:
         stride = int(np.gcd.reduce(samples)) or steps
@@ -203,7 +203,7 @@ def whole_steps(time: Any, dt: float, name: str) -> Any:
 def _interval(time: Any, dt: float, name: str) -> int:
     if (steps := whole_steps(time, dt, name)) < 1:
         raise InputError(f"{name} must be at least dt = {dt:g}, but got {time}.")
-    return min(steps, MAX_STEPS)
+    return min(steps, LAST_STEP)
 
 
 def _sample_steps(ts: Any, dt: float, first: int) -> np.ndarray:

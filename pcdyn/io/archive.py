@@ -41,7 +41,7 @@ def open_archive(path: FilePath) -> Iterator[tuple[dict[str, Any], Callable[[int
     """The manifest, and a function that reads an array. Nothing is larger than the file itself."""
     path = existing_file(path)
     with reading(path, "a saved model"), _open_zip(path) as archive:
-        if sum(member.file_size for member in archive.filelist) > path.stat().st_size:
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
             raise InputError("It was compressed after it was saved. Use the original file.")
         if archive.getinfo(MANIFEST).file_size > _LARGEST_MANIFEST:
             raise ValueError("its description is too long")

@@ -40,13 +40,13 @@ class Evoked:
             raise option_error("Choose a channel with response=: {}.", listing(self.channels))
         if condition is None and len(self.conditions) > 1:
             raise option_error("Choose with condition=: {}.", listing(self.conditions))
-        picks = choose(response or 1, self.channels, "response=")
+        picks = choose(1 if response is None else response, self.channels, "response=")
         picks = [n for n in picks if self.channels[n] not in self.bad] or picks
         if len(units := {self.units[n] for n in picks}) > 1:
             raise option_error("response= must choose channels of one kind, not {}.", sorted(units))
         drive = [] if stimulus is None else [choose_one(stimulus, self.channels, "stimulus=")]
         trials = []
-        for index in choose(condition or 1, self.conditions, "condition="):
+        for index in choose(1 if condition is None else condition, self.conditions, "condition="):
             time, values = self.read(index, picks)
             played = self.read(index, drive)[1][:, 0] if drive else [None] * len(values)
             for number, pair in enumerate(zip(values.mean(1), played, strict=True), 1):

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import State
+from pcdyn.core.model import State, as_state
 from pcdyn.core.parameters import parameters
 from pcdyn.core.plain import plain
 from pcdyn.io.archive import open_archive, write_archive
@@ -52,8 +52,7 @@ def save(
             f"save takes a path and then a model, but got a {type(path).__name__} and a "
             f"{type(model).__name__}."
         )
-    if not isinstance(state, State | None):
-        raise InputError(f"state must be a run's .state, not a {type(state).__name__}.")
+    state = None if state is None else as_state(state)
     try:
         notes = json.loads(json.dumps(plain(dict(notes or {}))))
     except (TypeError, ValueError) as error:

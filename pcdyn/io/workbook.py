@@ -19,7 +19,7 @@ def sheet_rows(
     """The rows of the sheet with this name, or else of the only one that has data."""
     import openpyxl
 
-    require_table_size(size=sum(x.file_size for x in zipfile.ZipFile(io.BytesIO(data)).filelist))
+    require_table_size(size=sum(x.file_size for x in zipfile.ZipFile(io.BytesIO(data)).infolist()))
     with warnings.catch_warnings(action="ignore"):  # About styles and charts, which we never use.
         book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         sheets = {sheet.title: sheet for sheet in book.worksheets}

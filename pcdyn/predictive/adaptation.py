@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.core.paths import path_of, select
-from pcdyn.predictive.layers import AbstractLayer, fits
+from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 from pcdyn.predictive.priors import Cauchy, Gaussian
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def adaptations(layers: Mapping[str, AbstractLayer], rates: Any) -> dict[str, Ad
             )
         for path in paths:
             chosen[path] = Adaptation(rate)
-            if not fits(chosen[path].rate.shape, known[path].shape):
+            if not broadcasts_to(chosen[path].rate.shape, known[path].shape):
                 raise InputError(
                     f"{path} takes one rate, or an array of shape {known[path].shape}."
                 )

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import is_traced
 from pcdyn.predictive import wiring
 from pcdyn.predictive.clamping import Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -88,7 +89,9 @@ def with_loss(model: Hierarchy, loss: str, clamps: Clamps) -> Hierarchy:
                     "classes along its last axis, and known must be left out."
                 )
     for data in clamps.bottom.values():
-        if isinstance(data, np.ndarray) and (data.min() < 0 or abs(data.sum(-1) - 1).max() > 1e-3):
+        if is_traced(data):
+            continue
+        if (data := np.asarray(data)).min() < 0 or abs(data.sum(-1) - 1).max() > 1e-3:
             raise InputError(
                 "For a cross-entropy, bottom must hold probabilities, such as one-hot rows."
             )

@@ -18,7 +18,7 @@ from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import State
 from pcdyn.core.parameters import Domain, as_floats
 from pcdyn.predictive.adaptation import having
-from pcdyn.predictive.layers import Massive, Units, fits
+from pcdyn.predictive.layers import Massive, Units, broadcasts_to
 
 
 def critical_friction(model: Any, inputs: Any, state: State | None) -> dict[str, Units]:
@@ -31,7 +31,7 @@ def critical_friction(model: Any, inputs: Any, state: State | None) -> dict[str,
 def as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:
     """A damping ratio for a layer of this size."""
     ratio = as_floats(zeta, "A damping ratio")
-    if ratio is None or not fits(ratio.shape, size):
+    if ratio is None or not broadcasts_to(ratio.shape, size):
         raise InputError(f"Give one damping ratio, or one per unit of shape {size}, not {zeta!r}.")
     if not is_traced(ratio) and not Domain(0).contains(np.asarray(ratio)).all():
         raise InputError(f"A damping ratio must be {Domain(0)}, but got {zeta}.")

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractDampedModel, Lag, Recalled, State, as_state
-from pcdyn.core.parameters import parameters, replace
+from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.printing import brief
 from pcdyn.predictive import messages, wiring
 from pcdyn.predictive.adaptation import Adaptation, adaptations, having, log_scales
@@ -58,17 +58,17 @@ class Hierarchy(AbstractDampedModel):
 
     def free_energy(self, states: States, drive: Any) -> Float[Array, ""]:
         """F, given each layer's state by name, and the input's value or the inputs' by name."""
-        levels = self.levels(states, drive)
+        levels = self.levels(states := _as_arrays(states), drive)
         terms = [layer.term(states[name], levels[name]) for name, layer in self.parts.items()]
         return sum(terms[1:], terms[0])
 
     def forces(self, states: States, drive: Any) -> dict[str, Units]:
         """−∂F/∂u for each layer."""
-        return jax.grad(lambda u: -self.free_energy(u, drive))(dict(states))
+        return jax.grad(lambda u: -self.free_energy(u, drive))(_as_arrays(states))
 
     def errors(self, states: States, drive: Any) -> dict[str, tuple[Array, ...]]:
         """Each layer's precision-weighted errors about the levels below it."""
-        levels = self.levels(states, drive)
+        levels = self.levels(states := _as_arrays(states), drive)
         return {n: messages.errors(x, states[n], levels[n]) for n, x in self.parts.items()}
 
     def levels(self, states: States, drive: Any) -> dict[str, list[Array]]:
@@ -132,7 +132,10 @@ class Hierarchy(AbstractDampedModel):
 
     @property
     def is_stochastic(self) -> bool:
-        return any(layer.temperature is not None for layer in self.parts.values())
+        return type(self).diffusion is not Hierarchy.diffusion or any(
+            x.temperature is not None or type(x).diffusion is not AbstractLayer.diffusion
+            for x in self.parts.values()
+        )
 
     def diffusion(self) -> Flow:
         return self._each(super().diffusion(), lambda layer, _: layer.diffusion())
@@ -167,7 +170,7 @@ class Hierarchy(AbstractDampedModel):
         owners = [type(self).free_energy, type(self).forces, type(self).vector_field]
         for layer in self.parts.values():
             kind = type(getattr(layer, "original", layer))
-            owners += [kind.term, kind.energy, kind.vector_field]
+            owners += [kind.term, kind.energy, kind.prior_energy, kind.vector_field]
         return all(method.__module__.startswith("pcdyn.") for method in owners)
 
     def adapting(self, rates: Mapping[str, Any]) -> Self:
@@ -309,6 +312,10 @@ class Hierarchy(AbstractDampedModel):
         """The rate at which a variable that is no layer's motion decays by itself."""
         time = None if path in self.adaptation else self.parts[path.partition(".")[0]].error_time
         return 0 if time is None else 1 / time
+
+
+def _as_arrays(states: Mapping[str, Any]) -> dict[str, Units]:
+    return {n: x if isinstance(x, jax.Array) else as_floats(x, n) for n, x in states.items()}
 
 
 def _without_force(layer: AbstractLayer, move: Callable[..., Motion], motion: Motion) -> Motion:

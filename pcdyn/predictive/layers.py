@@ -30,7 +30,7 @@ class Motion(NamedTuple):
     velocity: Units | None = None
 
 
-def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Whether `shape` broadcasts to `target` without enlarging it."""
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in pairs)
@@ -221,7 +221,7 @@ class AbstractLayer(Component, _Fields):
         if isinstance(self.prior, Gaussian | Cauchy):
             per_unit |= {f"prior's {name}": x for name, x in parameters(self.prior).items()}
         for name, value in per_unit.items():
-            if value is not None and not fits(value.shape, self.size):
+            if value is not None and not broadcasts_to(value.shape, self.size):
                 raise InputError(
                     f"A layer of size {self.size} cannot take a {name} of shape {value.shape}. "
                     "Give one number or one per unit, or set size=...."
@@ -229,7 +229,7 @@ class AbstractLayer(Component, _Fields):
         if np.ndim(self.delay) or np.ndim(self.error_time):  # pyright: ignore[reportArgumentType]
             raise InputError("A layer has one delay and one error_time. Use several layers.")
         for below in self.prediction_shapes():
-            if not fits(self.sigma.shape, below):
+            if not broadcasts_to(self.sigma.shape, below):
                 raise InputError(
                     f"A layer that predicts shape {below} cannot take a sigma of shape "
                     f"{self.sigma.shape}. Give one number, or one per predicted value."

@@ -2,9 +2,9 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -21,8 +21,11 @@ from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
 from pcdyn.predictive.clamping import Clamped, Clamps, Scalar, length
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
+from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
 from pcdyn.predictive.relaxation import Data, data_fault
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Weights = dict[str, PyTree]
 
@@ -48,6 +51,16 @@ class Learned(NamedTuple):
     optimizer_state: optax.OptState
     free_energy: Float[np.ndarray, " updates"]
 
+    def to_pandas(self) -> "pd.DataFrame":
+        """The free energy, with a row for each update."""
+        import pandas as pd
+
+        return pd.DataFrame({"free_energy": self.free_energy}).rename_axis("update")
+
+    def __repr__(self) -> str:
+        first, last = self.free_energy[[0, -1]]
+        return f"Learned({len(self.free_energy):,} updates, free energy {first:g} to {last:g})"
+
 
 def learn(
     model: Hierarchy,
@@ -67,7 +80,7 @@ def learn(
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
     tolerance: float | None = None,
-    max_steps: int = MAX_STEPS,
+    max_steps: int = DEFAULT_MAX_STEPS,
 ) -> Learned:
     """Train the predictions of a hierarchy on its relaxed errors.
 
@@ -116,7 +129,7 @@ def learn(
     if not jax.tree.leaves(weights := weights_of(model)):
         raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
     if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
-        if top is not None and not isinstance(top, int | float) and dt is None:
+        if (isinstance(top, Mapping) or np.ndim(top)) and dt is None:
             sweeps = 1
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))

@@ -61,13 +61,15 @@ def relayed(
     state, paths, own = flow[name].state, error_paths(name, below), f"{name}.state"
     once = past[f"{name}.once"][0] if f"{name}.once" in past else None
     sent = errors(layer, state if once is None else once[own], levels)
+    pairs = zip(levels, layer.predictions(state if once is None else once[own]), sent, strict=True)
+    beyond = tuple(jax.grad(layer.energy)(x + jnp.zeros_like(g), g) - e for x, g, e in pairs)
     if layer.error_time is None:
         then = earlier and errors(earlier[0], past[f"{name}.twice"][0][own], earlier[1])
-        return Relayed(layer, sent, then or sent, None), {}
+        return Relayed(layer, sent, then or sent, None, beyond), {}
 
     goals = dict(zip(paths, sent, strict=True))
     if layer.prior is not None:
         goals[f"{name}.prior_error"] = jax.grad(layer.prior_energy)(state)
     slopes = {path: (goal - flow[path]) / layer.error_time for path, goal in goals.items()}
     sent, arrived = (tuple(values[path] for path in paths) for values in (flow, once or flow))
-    return Relayed(layer, sent, arrived, flow.get(f"{name}.prior_error")), slopes
+    return Relayed(layer, sent, arrived, flow.get(f"{name}.prior_error"), beyond), slopes

@@ -23,7 +23,7 @@ from pcdyn.predictive.descent import Conjugate, FixedStep, sweep
 from pcdyn.predictive.hierarchy import Hierarchy
 
 TOLERANCE = 1e-4
-MAX_STEPS = 10_000
+DEFAULT_MAX_STEPS = 10_000
 
 # From rest, F cannot rise above its start. A stable discrete step may overshoot by this many times.
 _MOST_RISE = 3.0

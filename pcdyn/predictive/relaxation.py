@@ -17,7 +17,7 @@ from pcdyn.core.printing import brief
 from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
 from pcdyn.predictive.clamping import Clamped, Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.methods import MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
+from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +76,7 @@ def relax(
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
     tolerance: float = TOLERANCE,
-    max_steps: int = MAX_STEPS,
+    max_steps: int = DEFAULT_MAX_STEPS,
     throw: bool = True,
 ) -> Relaxed:
     """Lower the free energy of each sample, with one end or both held at data.

@@ -61,8 +61,10 @@ class Relayed(StandIn):
     sent: tuple[Below, ...]
     arrived: tuple[Below, ...]
     prior_error: Units | None
+    beyond: tuple[Below, ...]
 
     def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
-        levels = zip(self.sent, below, self.arrived, self.predictions(state), strict=True)
+        pushes = map(jnp.add, self.sent, self.beyond)
+        levels = zip(pushes, below, self.arrived, self.predictions(state), strict=True)
         prior = self.prior_energy(state) if self.prior_error is None else self.prior_error * state
         return sum((jnp.sum(a * x - b * g) for a, x, b, g in levels), jnp.sum(prior))

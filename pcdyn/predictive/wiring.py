@@ -10,7 +10,7 @@ import numpy as np
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import AbstractInput, Combined, Constant, as_input
-from pcdyn.predictive.layers import AbstractLayer, fits
+from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 
 INPUT = "input"
 """The name of the input that the first layer predicts unless it says otherwise."""
@@ -79,7 +79,7 @@ def check_values(layers: Layers, values: Mapping[str, Any]) -> None:
     for name, below in levels_below(layers).items():
         for index, level in enumerate(below):
             given = np.shape(values.get(level, 0))
-            if given and not fits(given, shape := layers[name].prediction_shapes()[index]):
+            if given and not broadcasts_to(given, shape := layers[name].prediction_shapes()[index]):
                 label = "The input" if is_bare(layers) else f"The input {level}"
                 raise InputError(
                     f"{label} has shape {given}, but {name} predicts {shape}. Give an input of "

@@ -142,3 +142,9 @@ def test_a_real_fif_file(shared, mne):
     evoked = mne.read_evokeds(path, 2, verbose="error")
     data = pc.read_response(path, response="MEG 2443", condition=evoked.comment, on=0.0)
     np.testing.assert_allclose(data.response, evoked.get_data("MEG 2443", units="fT/cm"))
+
+
+def test_channels_and_conditions_count_from_1(evokeds):
+    for options in {"response": 0, "condition": 1}, {"response": 1, "condition": 0}:
+        with pytest.raises(pc.InputError):
+            pc.read_response(evokeds, on=0.0, **options)

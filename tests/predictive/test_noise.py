@@ -137,3 +137,11 @@ def test_noise_is_independent_between_cells_and_populations_and_ignores_the_step
 def test_bad_arguments_are_named(attempt, message):
     with pytest.raises(pc.InputError, match=message):
         attempt()
+
+
+def test_an_unstable_model_has_no_spectrum():
+    model = pc.Hierarchy(u=pc.Massless(delay=2.0, temperature=0.1))
+    with pytest.raises(pc.InputError, match="unstable"):
+        pc.predicted_spectrum(model, [0.1, 1.0])
+    with pytest.raises(pc.InputError, match="do not fit"):
+        pc.Noise(np.zeros(3), np.ones(4))

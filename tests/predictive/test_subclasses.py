@@ -79,3 +79,39 @@ def test_a_twin_that_is_not_known_is_refused():
     assert type(Shrunk(u=pc.Massive(1.0)).massless()) is Shrunk
     with pytest.raises(pc.InputError, match="Leaky"):
         pc.Hierarchy(u=Leaky(1.0)).massless()
+
+
+def test_error_neurons_keep_the_equilibrium_of_a_layers_own_energy():
+    class Doubling(pc.Massless):
+        def energy(self, below, prediction):
+            return (below - 2 * prediction) ** 2 / 2
+
+    top = Doubling(error_time=0.05, prior=pc.Gaussian())
+    model = pc.Hierarchy(u=pc.Massless(), v=top)
+    slopes = model.vector_field(model.initial_flow() | rest(u=2.5, v=1.0), 3.0)
+    np.testing.assert_allclose(jax.tree.leaves(slopes), 0, atol=1e-12)
+
+
+def rest(u, v):
+    """The variables at the minimum of (3 − u)²/2 + (u − 2v)²/2 + v²/2."""
+    motions = {"u": pc.Motion(jnp.array(u)), "v": pc.Motion(jnp.array(v))}
+    return motions | {"v.error": jnp.array(2 * (u - 2 * v)), "v.prior_error": jnp.array(v)}
+
+
+def test_a_layers_own_noise_and_prior_count():
+    class Shaken(pc.Massless):
+        def diffusion(self):
+            return pc.Motion(jnp.ones(()))
+
+    class Stiffened(pc.Massive):
+        def prior_energy(self, state):
+            return 3 * state**2 / 2
+
+    assert pc.Hierarchy(u=Shaken()).is_stochastic
+    assert pc.Hierarchy(u=Stiffened(1.0)).damping_ratios()["u"] == pytest.approx(1 / (2 * 2))
+
+
+def test_states_may_be_plain_numbers():
+    model = pc.Hierarchy(u=pc.Massless())
+    assert model.free_energy({"u": 0.5}, 1.0) == 0.125
+    assert model.forces({"u": 3}, 1.0)["u"] == -2

@@ -12,9 +12,10 @@ def test_each_group_copies_its_share_of_its_own_leader_until_the_reversal():
 
     def copied(name, after):
         lead, own = inputs["lead"], inputs[f"{name}_events"]
-        codes = [np.round(x.times, 6) + 1e6 * np.asarray(x.channels) for x in (lead, own)]
-        is_copy = np.isin(np.round(codes[1] - 1, 4), np.round(codes[0], 4))
-        return is_copy[(own.times > 20_100) == after].mean()
+        times, own_times = (np.asarray(x.times(), float) for x in (lead, own))
+        gaps = abs(own_times[:, None] - 1 - np.nan_to_num(times))
+        is_copy = ((gaps < 0.01) & np.equal.outer(own.channels, lead.channels)).any(1)
+        return is_copy[np.isfinite(own_times) & ((own_times > 20_100) == after)].mean()
 
     shares = [[copied(x, after) for x in ("first", "second", "third")] for after in (False, True)]
     np.testing.assert_allclose(shares, [[0.9, 0.5, 0.1], [0.1, 0.5, 0.9]], atol=0.04)

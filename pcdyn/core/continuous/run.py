@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
 from pcdyn.core.continuous.method import MAX_STEPS, MOST_HISTORY, Method, as_number
-from pcdyn.core.continuous.solve import Run, Shortfall
+from pcdyn.core.continuous.solve import InitialValueProblem, Shortfall
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_staged, is_traced
 from pcdyn.core.inputs import MOST_BLUR, AbstractInput
@@ -134,7 +134,9 @@ def _run(
     wanted, held = set(paths), (state and state.held) or {}
     end, ts, timing_faults = _times(start, timing, method.dt)
     in_bulk = y0.size <= 2 * sum(seen[path].size for path in paths) or y0.size * ts.size < 2**22
-    solution = Run(model, drive, flow, held, start, end, ts, chosen, in_bulk, method).solve()
+    solution = InitialValueProblem(
+        model, drive, flow, held, start, end, ts, chosen, in_bulk, method
+    ).solve()
     recordings = solution.observed
 
     overflow = Fault(

@@ -59,7 +59,7 @@ class _Path(NamedTuple):
 
 
 @dataclasses.dataclass
-class Run:
+class InitialValueProblem:
     """An initial value problem from `start` to `end`, observed at each of `ts`.
 
     Observing all samples `in_bulk` is faster, but needs every variable at each.

@@ -13,7 +13,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Sampler, as_input
 from pcdyn.core.model import State
-from pcdyn.core.stepping import MAX_STEPS, Stepping, whole_steps
+from pcdyn.core.stepping import LAST_STEP, Stepping, whole_steps
 from pcdyn.spiking.engine.cells import Cells, Units
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.learning import LearningLink
@@ -249,8 +249,8 @@ class Schedule:
 
     def faults(self, variables: Arrays, last: Array) -> list[Fault]:
         """What may have gone wrong up to that step."""
-        cause = f"A run must end within {MAX_STEPS:,} steps of time 0"
-        is_late = (last < self.first) | (last > MAX_STEPS)
+        cause = f"A run must end within {LAST_STEP:,} steps of time 0"
+        is_late = (last < self.first) | (last > LAST_STEP)
         faults = [
             Fault(is_late, cause, "Start afresh from circuit.learned(state).", error=InputError)
         ]
