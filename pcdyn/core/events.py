@@ -226,10 +226,8 @@ class Poisson(AbstractEventInput):
         rates = self.rate.sampler(dt)
 
         def sample(first: Array, count: int) -> Array:
-            steps, given = (
-                first + jnp.arange(count)[:, None],
-                rates(first, count).reshape(count, -1),
-            )
+            steps = first + jnp.arange(count)[:, None]
+            given = rates(first, count).reshape(count, -1)
             if given.shape[1] not in (1, self.size):
                 raise InputError(f"Poisson has size {self.size} but {given.shape[1]} rates.")
             return self.counts(

@@ -167,10 +167,8 @@ class Random(AbstractConnectivity):
         for start in range(0, enough, _CHUNK):
             gaps = rng.geometric(self.probability, min(_CHUNK, enough - start))
             chosen = last + np.cumsum(np.minimum(gaps, pairs + 1))
-            last, (row, column) = (
-                min(chosen[-1], pairs),
-                np.divmod(chosen[chosen < pairs], n_targets),
-            )
+            last = min(chosen[-1], pairs)
+            (row, column) = np.divmod(chosen[chosen < pairs], n_targets)
             if recurrent and not self.self_connections:
                 is_other = row + offset(source, target) != column
                 row, column = row[is_other], column[is_other]
@@ -206,10 +204,8 @@ class FixedInDegree(AbstractConnectivity):
         skips = (own >= 0) & (own < n_sources) & (recurrent and not self.self_connections)
         if self.n > (most := n_sources - skips.any()):
             raise InputError(f"Each target is to hear {self.n} sources, but can hear only {most}.")
-        sources, rng = (
-            np.empty((n_targets, self.n), index_type(n_sources)),
-            _generator(self.seed, name),
-        )
+        sources = np.empty((n_targets, self.n), index_type(n_sources))
+        rng = _generator(self.seed, name)
         for k in range(n_targets):
             chosen = rng.choice(n_sources - skips[k], self.n, replace=False, shuffle=False)
             sources[k] = chosen + (skips[k] & (chosen >= own[k]))

@@ -253,11 +253,9 @@ class Rows:
     """A wiring as masked code uses it, with every synapse at once."""
 
     def __init__(self, wiring: Wiring) -> None:
-        self.wiring, self.source, self.block = (
-            wiring,
-            wiring.sources(),
-            wiring.block.astype("int32"),
-        )
+        self.wiring = wiring
+        self.source = wiring.sources()
+        self.block = wiring.block.astype("int32")
 
     def spread(self, weight: Float[Array, " places"]) -> Float[Array, "rows width"]:
         """The weight of every synapse, repeating shared kernels."""

@@ -138,10 +138,8 @@ class Memory:
             read = window.history.at(then)
             values = {p: read(self.spans[p]).reshape(self.shapes[p]) for p in lag.paths}
             if lag.reads_input:
-                earlier, later = (
-                    self.as_level(read(self.input_span)),
-                    self.drive.between_edges(then, edge),
-                )
+                earlier = self.as_level(read(self.input_span))
+                later = self.drive.between_edges(then, edge)
                 level = _where(then < self.start, earlier, later)
             past[name] = _where(lag.time == 0, present[name], (values, level))
         return past

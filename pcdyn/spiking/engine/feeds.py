@@ -96,10 +96,8 @@ class Feed:
         return level
 
     def _pulses(self, key: str, pulses: Pulses) -> Level:
-        events, length = (
-            (pulses.onsets.steps(self.dt), pulses.onsets.channels),
-            pulses.length(self.dt),
-        )
+        events = (pulses.onsets.steps(self.dt), pulses.onsets.channels)
+        length = pulses.length(self.dt)
         amplitude = (
             pulses.amplitude.ravel() if pulses.amplitude.size > 1 else pulses.amplitude.sum()
         )

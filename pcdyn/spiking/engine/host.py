@@ -120,15 +120,11 @@ class _Machine:
                 raise InputError("A synapse or an event lies outside its population.")
         for train in kernel.trains:
             slots, units = np.divmod(np.flatnonzero(arrays[train.key] > 0), train.size)
-            lengths, lists = (
-                np.bincount(slots, minlength=train.depth),
-                np.zeros((train.depth, train.size), np.int32),
-            )
+            lengths = np.bincount(slots, minlength=train.depth)
+            lists = np.zeros((train.depth, train.size), np.int32)
             lists[slots, np.arange(len(slots)) - (np.cumsum(lengths) - lengths)[slots]] = units
-            arrays[f"{train.key} lengths"], arrays[f"{train.key} lists"] = (
-                lengths.astype(np.int64),
-                lists,
-            )
+            arrays[f"{train.key} lengths"] = lengths.astype(np.int64)
+            arrays[f"{train.key} lists"] = lists
             arrays[f"{train.key} flags"] = _aligned((train.size + 64,), np.uint8)
         for path in kernel.listed:  # A stretch cannot fill this.
             arrays[path] = np.empty((_BUDGET // CALL_COST + kernel.units + 1, 3), np.int32)

@@ -66,10 +66,8 @@ class LearningLink(Link):
         return stages
 
     def on_post(self) -> list[Stage]:
-        stages, has_total = (
-            [Stage(self.incoming, self._answer)],
-            self.synapses.incoming_total is not None,
-        )
+        stages = [Stage(self.incoming, self._answer)]
+        has_total = self.synapses.incoming_total is not None
         if self.is_shared:
             stages += self._committing(self.incoming, normalises=has_total)
         elif has_total:
@@ -93,10 +91,8 @@ class LearningLink(Link):
 
     def _rise(self, at: AbstractPlace, traces: dict[str, Trace]) -> None:
         for name, trace in traces.items():
-            old, count = (
-                at.unit[self.key(name)],
-                self.released(at) if name in self.activation else at.count(),
-            )
+            old = at.unit[self.key(name)]
+            count = self.released(at) if name in self.activation else at.count()
             at.unit[self.key(name)] = jnp.where(count > 0, 1, old) if trace.nearest else old + count
 
     def _arrive(self, at: AbstractPlace) -> None:

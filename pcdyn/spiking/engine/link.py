@@ -39,12 +39,10 @@ class Link(Part):
         target: Cells,
     ) -> None:
         super().__init__(name)
-        self.synapses, self.wiring, self.cells, self.dt = (
-            synapses,
-            synapses.wiring,
-            target,
-            target.dt,
-        )
+        self.synapses = synapses
+        self.wiring = synapses.wiring
+        self.cells = target
+        self.dt = target.dt
         self.first_weight, self.weight = weight, self.wiring.weights.pack(weight)
         self.arrivals = Loop("fired", source.size * len(lags), source, lags)
         self.outgoing = Loop("outgoing", target.size, source, lags, self.wiring)
@@ -62,10 +60,8 @@ class Link(Part):
             self.resources = tuple(first)
             self.flow |= {self.claim(n): jnp.full(size, x, float) for n, x in first.items()}
             self.held[self.key("last_spike")] = jnp.full(size, -NEVER, "int32")
-            self.efficacy, self.crowded = (
-                self.scratch("efficacy", size),
-                self.scratch("crowded", size, bool),
-            )
+            self.efficacy = self.scratch("efficacy", size)
+            self.crowded = self.scratch("crowded", size, bool)
 
     def claim(self, name: str) -> str:
         """The key of a new variable."""

@@ -155,13 +155,11 @@ def take_step(
 
 def advance(schedule: Schedule, variables: Arrays, plan: Plan) -> tuple[Arrays, Arrays]:
     """The last variables, and a row of each recording at the start and after every stride."""
-    first, steps, stride, rows, period = (
-        schedule.first,
-        plan.steps,
-        plan.stride,
-        plan.rows,
-        plan.period,
-    )
+    first = schedule.first
+    steps = plan.steps
+    stride = plan.stride
+    rows = plan.rows
+    period = plan.period
     wirings = {id(link.wiring): Rows(link.wiring) for link in schedule.links.values()}
 
     def sample(step: Array, count: int) -> Arrays:

@@ -129,10 +129,8 @@ class Schedule:
             )
 
         for name, population in populations.items():
-            is_neuron, depth = (
-                isinstance(population, AbstractNeuron),
-                1 << self.longest_lag[name].bit_length(),
-            )
+            is_neuron = isinstance(population, AbstractNeuron)
+            depth = 1 << self.longest_lag[name].bit_length()
             train = Train(f"{name}:spikes", population.size, depth, counted=not is_neuron)
             self.parts[name] = (
                 Cells(name, population, train, self.dt, solver)
@@ -197,10 +195,8 @@ class Schedule:
             ):
                 # Row j was j + 1 steps ago.
                 recent = self.given[key][: self.longest_lag[name]].reshape(-1, part.size)
-                ring, rows = (
-                    variables[part.train.key],
-                    self._rows(part.train, self.first, len(recent)),
-                )
+                ring = variables[part.train.key]
+                rows = self._rows(part.train, self.first, len(recent))
                 variables[part.train.key] = ring.at[rows].set(recent.astype(ring.dtype))
         return variables
 
@@ -256,10 +252,8 @@ class Schedule:
         ]
         for name, link in self.links.items():
             if link.synapses.sign is not None and link.key("weight") in self.given:
-                cause, remedy = (
-                    f"The state's {name}.weight is negative",
-                    "Give magnitudes, without a sign.",
-                )
+                cause = f"The state's {name}.weight is negative"
+                remedy = "Give magnitudes, without a sign."
                 faults.append(Fault(link.first_weight.min() < 0, cause, remedy, error=InputError))
         for given in self.inputs.values():
             faults += given.sampling_faults(self.first, last, self.dt)

@@ -64,10 +64,8 @@ class Inventory:
     def constant(self, array: Any) -> str:
         """The key of an array that stages read."""
         key = self._keys.setdefault(id(array), f"#{len(self._keys)}")
-        self.constants[key], self.shapes[key] = (
-            array,
-            jax.ShapeDtypeStruct(array.shape, array.dtype),
-        )
+        self.constants[key] = array
+        self.shapes[key] = jax.ShapeDtypeStruct(array.shape, array.dtype)
         return key
 
 
@@ -280,10 +278,8 @@ def _check_size(operand: Operand, shape: tuple[int, ...], loop: Loop) -> None:
     elif (wiring := loop.wiring) is not None and loop.kind != "units":
         sizes |= {"source": wiring.n_groups, "feature": wiring.width}
         sizes |= {"synapse": wiring.synapses.places, "weight": wiring.weights.places}
-    found, needed = (
-        math.prod(shape),
-        sizes.get(operand.role, 1 if operand.role == "shared" else None),
-    )
+    found = math.prod(shape)
+    needed = sizes.get(operand.role, 1 if operand.role == "shared" else None)
     if operand.role == "row":
         found, needed = shape[1], loop.size
     if needed not in (None, found):

@@ -212,10 +212,8 @@ class Lines:
         return chosen
 
     def _power(self, exponent: int, x: Term) -> Term:
-        one, times = (
-            known(x.dtype.type(1)).item(),
-            functools.partial(self.add, "{0} * {1}", x.dtype),
-        )
+        one = known(x.dtype.type(1)).item()
+        times = functools.partial(self.add, "{0} * {1}", x.dtype)
         if exponent < 0:
             return self.add("{0} / {1}", x.dtype, one, self._power(-exponent, x))
         if exponent < 2:
