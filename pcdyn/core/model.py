@@ -15,6 +15,9 @@ from pcdyn.core.parameters import Component
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.printing import brief
 
+INPUT = "input"
+"""The name of a model's input, if it has only the usual one."""
+
 
 class State(eqx.Module):
     """Everything that changes in a run. Pass it back to `simulate` to continue.

@@ -88,7 +88,7 @@ def _built_in() -> dict[str, Any]:
     }
     elementwise = {f"jax.numpy.{name}": getattr(jnp, name) for name in _ELEMENTWISE}
     pooling = {f"jax.lax.{name}": getattr(jax.lax, name) for name in ("add", "max", "min")}
-    pooling |= {f"jax.numpy.{name}": getattr(jnp, name) for name in ("max", "mean", "min")}
+    pooling |= {f"jax.numpy.{name}": getattr(jnp, name) for name in ("max", "mean", "min", "sum")}
     floats = {name: getattr(jnp, name) for name in ("bfloat16", "float16", "float32", "float64")}
     others = {"equinox.Partial": eqx.Partial}
     return OURS | layers | public(jax.nn) | hidden | elementwise | pooling | floats | others

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -155,10 +156,12 @@ class Hierarchy(AbstractDampedModel):
             (key, x if key in self.parts else x / (1 + dt * self._decay(key)))
             for key, x in flow.items()
         )
-        return self._each(
-            decayed,
-            lambda layer, x: _without_force(layer, lambda x, force: layer.step(x, force, dt), x),
-        )
+
+        def coasted(layer: AbstractLayer, motion: Motion) -> Motion:
+            step = partial(layer.step_about, jnp.zeros(layer.size), dt=dt)
+            return _without_force(layer, step, motion)
+
+        return self._each(decayed, coasted)
 
     def fastest_decay(self) -> Float[Array, ""]:
         moving = jax.tree.map(lambda x: 1 - x, self.positions())

@@ -139,9 +139,14 @@ class AbstractLayer(Component, _Fields):
         With mass, m (v′ − v) / dt = force − γ v′ and u′ = u + dt v′. No friction is too strong
         for it, and no mass too small.
         """
+        return self.step_about(motion.velocity, motion, force, dt)
+
+    def step_about(self, velocity: Any, motion: Motion, force: Units, dt: Any) -> Motion:
+        """`step`, with the friction linearised about a velocity. About 0, nothing cancels."""
         if motion.velocity is not None:
-            acceleration, rate = self.acceleration(motion, force)
-            motion = Motion(motion.state, motion.velocity + dt * acceleration / (1 + dt * rate))
+            acceleration, rate = self.acceleration(Motion(motion.state, velocity), force)
+            change = (motion.velocity - velocity + dt * acceleration) / (1 + dt * rate)
+            motion = Motion(motion.state, velocity + change)
         return Motion(motion.state + dt * self.vector_field(motion, force).state, motion.velocity)
 
     def acceleration(self, motion: Motion, force: Units) -> tuple[Units, Units]:

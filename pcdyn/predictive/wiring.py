@@ -10,10 +10,8 @@ import numpy as np
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import AbstractInput, Combined, Constant, as_input
+from pcdyn.core.model import INPUT
 from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
-
-INPUT = "input"
-"""The name of the input that the first layer predicts unless it says otherwise."""
 
 Layers = Mapping[str, AbstractLayer]
 

@@ -18,18 +18,18 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import Raster
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
-from pcdyn.core.parameters import as_floats
+from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of
 from pcdyn.spiking.elementwise import is_elementwise
 from pcdyn.spiking.engine.schedule import named
-from pcdyn.spiking.modulators import AbstractModulator, Thinning
+from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Projection, Synapses
 from pcdyn.spiking.synapses import Current
 from pcdyn.spiking.wiring import Rows, Wiring
 
-Part = AbstractPopulation | AbstractModulator | Synapses | Thinning
+Member = AbstractPopulation | AbstractModulator | Synapses | Thinning
 _LARGEST_DENSE = 500_000_000
 
 
@@ -41,16 +41,16 @@ class Circuit(AbstractSteppedModel):
     methods return copies, and what a run learns is in that run's state.
     """
 
-    parts: OrderedDict[str, Part]
+    parts: OrderedDict[str, Member]
 
-    def __init__(self, **parts: Part | Projection) -> None:
+    def __init__(self, **parts: Member | Projection) -> None:
         self.parts = OrderedDict()
         for name, part in parts.items():
             if not name.isidentifier():
                 raise InputError(f"A part's name must be like a Python name, not {name!r}.")
             if isinstance(part, type):
                 raise InputError(f'"{name}" is a class. Call it: {name}={part.__name__}(...).')
-            if not isinstance(part, Part | Projection):
+            if not isinstance(part, Member | Projection):
                 raise InputError(
                     f'"{name}" is a {type(part).__name__}. A circuit takes populations, '
                     "projections and modulators."
@@ -61,6 +61,13 @@ class Circuit(AbstractSteppedModel):
                 raise InputError(f'In "{name}": {error}') from None
         if not any(isinstance(part, AbstractNeuron) for part in parts.values()):
             raise InputError("A circuit needs neurons, as in Circuit(cells=Izhikevich(10)).")
+
+    def check(self) -> None:
+        for name in named(self.parts, AbstractModulator):
+            try:
+                _check_modulator(name, self.parts)
+            except InputError as error:
+                raise InputError(f'In "{name}": {error}') from None
 
     def freeze(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy in which these projections, or with no argument all, do not learn.
@@ -77,12 +84,19 @@ class Circuit(AbstractSteppedModel):
         return Circuit(**{name: part for name, part in self.parts.items() if name not in dropped})
 
     def learned(self, state: State) -> "Circuit":
-        """A copy that starts from the weights in `state`, for the projections that it has."""
+        """A copy that starts from the weights in `state`, and from what adapted in its models."""
         variables = as_state(state).variables()
         names = [name for name in self._projections() if f"{name}.weight" in variables]
-        if not names:
+        known, adapted = parameters(self), {}
+        for key, value in variables.items():
+            if (path := key.replace(".", ".model.", 1)) in known:
+                if value.shape != known[path].shape:
+                    raise InputError(f"Each cell has its own {key}. Continue with state=....")
+                adapted[path] = value
+        if not names and not adapted:
             raise InputError("The state has no weights for this circuit. Pass one of its runs'.")
-        return self._changed({name: {"weight": self._weight(name, state)} for name in names})
+        circuit = self._changed({name: {"weight": self._weight(name, state)} for name in names})
+        return replace(circuit, adapted) if adapted else circuit
 
     def normalised(self) -> "Circuit":
         """A copy whose first weights are rescaled to their incoming or outgoing totals."""
@@ -230,28 +244,24 @@ def _dense(weight: Float[Array, " weights"], wiring: Wiring) -> Float[Array, "ta
 def _find(parts: Mapping[str, Any], name: str, kind: Any, label: str) -> Any:
     if not isinstance(name, str):
         raise InputError(f"Give the {label}'s name, as a string, not a {type(name).__name__}.")
+    if "[" in name:
+        raise InputError(f'"{name}" is a slice, and this takes a whole {label}.')
     if not isinstance(parts.get(name), kind):
         raise unknown(label, name, named(parts, kind))
     return parts[name]
 
 
-def _joined(name: str, parts: Mapping[str, Any]) -> Part:
+def _joined(name: str, parts: Mapping[str, Any]) -> Member:
     """A part, with the names that it mentions checked, and wired if it is a projection."""
     part = parts[name]
     if isinstance(part, AbstractModulator | Thinning):
         _find(parts, part.population, AbstractPopulation, "population")
-    if isinstance(part, AbstractModulator):
-        _check_modulator(part, parts)
     if not isinstance(part, Projection | Synapses):
         return part
     source = _find(parts, population_of(part.source), AbstractPopulation, "population")
     target = _find(parts, population_of(part.target), AbstractNeuron, "population of neurons")
     if part.modulator is not None:
-        modulator = _find(parts, part.modulator, AbstractModulator, "modulator")
-        if not modulator.gates:
-            raise InputError(f'"{part.modulator}" has no gate. Give it gate=Output(...).')
-        shape = modulator.output_shapes()["multiplier"]
-        _check_fit(f'The factor from "{part.modulator}"', modulator, shape, target, parts)
+        _find(parts, part.modulator, AbstractModulator, "modulator")
     if isinstance(part, Projection):
         return part.connect(name, source, target)
     if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
@@ -259,40 +269,46 @@ def _joined(name: str, parts: Mapping[str, Any]) -> Part:
     return part
 
 
-def _check_modulator(modulator: AbstractModulator, parts: Mapping[str, Any]) -> None:
-    readings, shapes = modulator.readings(), [x.shape for x in modulator.first_flow().values()]
-    if modulator.per_cell and any(shapes + [x.shape for x in readings]):
+def _check_modulator(name: str, parts: Mapping[str, Any]) -> None:
+    """Refuse a modulator that does not fit what it reads, drives or gates."""
+    modulator: AbstractModulator = parts[name]
+    readings, outputs = modulator.readings(), modulator.output_shapes()
+    copies = parts[modulator.population].size if modulator.per_cell else 1
+    if modulator.per_cell and any(x.shape for x in [*modulator.first_flow().values(), *readings]):
         raise InputError(
             "per_cell=True copies a model of scalars, and this one has arrays. Leave it out for a "
             "model that has a unit for each cell."
         )
     if sum(reading.path is None for reading in readings) > 1:
         raise InputError("It can take only one signal from simulate.")
+
+    def check_fit(label: str, shape: tuple[int, ...], population: str) -> None:
+        size, cells = copies * math.prod(shape), parts[population].size
+        if modulator.per_cell and shape:
+            raise InputError(f"With per_cell=True, its {label} must be one number in each copy.")
+        if size not in (1, cells):
+            raise InputError(
+                f"Its {label} has {size} values. It needs one, or one for each of the {cells} "
+                f'cells of "{population}".'
+            )
+
     for reading in (x for x in readings if x.path is not None):
         heard = _find(parts, reading.population, AbstractPopulation, "population")
         own = ["current", *heard.initial_flow()] if isinstance(heard, AbstractNeuron) else []
         if reading.variable not in ("rate", *own):
             raise unknown(f'variable of "{reading.population}"', reading.variable, ["rate", *own])
-        _check_fit(f'Its input from "{reading.population}"', modulator, reading.shape, heard, parts)
-    for output, shape in modulator.output_shapes().items():
-        if (name := output.removeprefix("current:")) != output:
-            cells = _find(parts, name, AbstractNeuron, "population of neurons")
-            _check_fit(f'Its current to "{name}"', modulator, shape, cells, parts)
+        check_fit("input", reading.shape, reading.population)
+    for output, shape in outputs.items():
+        if (driven := output.removeprefix(CURRENT)) != output:
+            _find(parts, driven, AbstractNeuron, "population of neurons")
+            check_fit("current", shape, driven)
+    for synapses in (x for x in named(parts, Synapses).values() if x.modulator == name):
+        if not modulator.has_gate:
+            raise InputError("A projection obeys it, but it has no gate. Give it gate=Output(...).")
+        check_fit("factor on learning", outputs["multiplier"], population_of(synapses.target))
 
 
-def _check_fit(
-    label: str, modulator: AbstractModulator, shape: Any, cells: Any, parts: Mapping[str, Any]
-) -> None:
-    """Refuse a value that is neither one number nor one for each of these cells."""
-    own = _find(parts, modulator.population, AbstractPopulation, "population")
-    size = math.prod(shape) * (own.size if modulator.per_cell else 1)
-    if size not in (1, cells.size):
-        raise InputError(
-            f"{label} has {size} values. It needs one, or one for each of {cells.size} cells."
-        )
-
-
-def _describe(part: Part) -> str:
+def _describe(part: Member) -> str:
     kind = type(part).__name__
     if isinstance(part, AbstractPopulation):
         return f"{kind}, {' × '.join(map(str, part.shape))}"

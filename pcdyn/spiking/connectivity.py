@@ -297,19 +297,19 @@ class ReceptiveField(AbstractConnectivity):
         check_synapses(math.prod(fitted) * int(size.prod()) * channels * width)
 
         grid = np.indices((*fitted, *size)).reshape(4, -1).T
-        window, offset = grid[:, :2], grid[:, 2:]
-        seen = window * stride + offset - padding
+        window, within = grid[:, :2], grid[:, 2:]
+        seen = window * stride + within - padding
         keep = ((seen >= 0) & (seen < fine[:2])).all(1)
         if not self.centre:
-            keep &= (offset != size // 2).any(1)
-        window, offset, seen = (
+            keep &= (within != size // 2).any(1)
+        window, within, seen = (
             np.ravel(np.ravel_multi_index(tuple(index[keep].T), shape))
-            for index, shape in ((window, fitted), (offset, tuple(size)), (seen, fine[:2]))
+            for index, shape in ((window, fitted), (within, tuple(size)), (seen, fine[:2]))
         )
         place, block = (window, seen) if self.transposed else (seen, window)
 
         sources = (place[:, None] * channels + np.arange(channels)).ravel()
-        kernel_rows = (offset[:, None] * channels + np.arange(channels)).ravel()
+        kernel_rows = (within[:, None] * channels + np.arange(channels)).ravel()
         blocks = np.repeat(block, channels)
         order = np.lexsort((sources, blocks))
         sources, blocks, kernel_rows = sources[order], blocks[order], kernel_rows[order]

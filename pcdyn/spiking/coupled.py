@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,17 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.flat import Field, Flat, flatten, starting_flow
+from pcdyn.core.continuous.flat import Field, flatten, starting_flow
 from pcdyn.core.continuous.stability import excess_growth, instability
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
-from pcdyn.core.model import AbstractDampedModel, AbstractModel
+from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
 from pcdyn.core.parameters import Component, Numbers, parameter
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.spiking.modulators import AbstractModulator, Reading
 from pcdyn.spiking.neurons import Flow
-
-INPUT = "input"
 
 
 class Output(Component):
@@ -40,13 +39,19 @@ class Output(Component):
 
     def check(self) -> None:
         if not isinstance(self.path, str) or not (self.through is None or callable(self.through)):
-            raise InputError('Give a path and a function, as in Output("u.error", through=abs).')
+            raise InputError('Give a path, as in Output("u.error", through=jnp.abs).')
 
     def __call__(self, observables: Mapping[str, Array]) -> Array:
         if self.path not in observables:
             raise unknown("observable", self.path, observables)
         value = observables[self.path]
-        return self.offset + self.gain * (value if self.through is None else self.through(value))
+        value = value if self.through is None else self.through(value)
+        if len({jnp.shape(x) for x in (value, self.gain, self.offset) if jnp.size(x) > 1}) > 1:
+            raise InputError(
+                f'The gain and offset for "{self.path}" must each be one number, or have its '
+                f"shape, {jnp.shape(value)}."
+            )
+        return self.offset + self.gain * value
 
 
 def _as_output(given: Any) -> Any:
@@ -60,10 +65,12 @@ def _as_drives(given: Any) -> dict[str, Output]:
 
 
 def _as_reads(given: Any) -> tuple[tuple[str, str | None], ...]:
-    reads = {INPUT: given} if isinstance(given, str) else given
-    if not isinstance(reads, Mapping | tuple):
+    reads = {INPUT: given} if isinstance(given, str | None) else given
+    if isinstance(reads, tuple) and all(isinstance(x, tuple) for x in reads):
+        reads = dict(reads)
+    if not isinstance(reads, Mapping) or not all(isinstance(x, str | None) for x in reads.values()):
         raise InputError('reads takes a path, or one for each input: {"input": "cells.v"}.')
-    return tuple(dict(reads).items())
+    return tuple(reads.items())
 
 
 class Coupled(AbstractModulator):
@@ -104,7 +111,11 @@ class Coupled(AbstractModulator):
         if self.model.lags():
             raise InputError("A model in a circuit keeps no history. Use error_time, not a delay.")
         if self.model.is_stochastic:
-            raise InputError("A model in a circuit has no temperature. Give it Noise as an input.")
+            raise InputError(
+                "A model in a circuit has no temperature. Use reads=None, and give it Noise."
+            )
+        if "" in leaves_by_path(self.model.initial_flow()):
+            raise InputError('A model in a circuit needs named variables, as in {"x": ...}.')
         if self.smoothing.ndim:
             raise InputError("smoothing must be one number.")
         wanted = self.model.input_shapes()
@@ -115,7 +126,7 @@ class Coupled(AbstractModulator):
             )
 
     @property
-    def gates(self) -> bool:
+    def has_gate(self) -> bool:
         return self.gate is not None
 
     def readings(self) -> list[Reading]:
@@ -125,21 +136,26 @@ class Coupled(AbstractModulator):
     def initial_flow(self) -> Flow:
         heard = zip(self._inputs(), self.readings(), strict=True)
         flow = {f"heard.{name}": jnp.zeros(reading.shape) for name, reading in heard}
-        return flow | leaves_by_path(starting_flow(self.model, None))
+        own = leaves_by_path(starting_flow(self.model, None))
+        return flow | own | {f"rounding.{path}": jnp.zeros_like(x) for path, x in own.items()}
 
     def vector_field(self, flow: Flow, rate: Any = None) -> Flow:
         """The model's derivatives. What it has heard is among the variables."""
-        y, unravel, slope = self._flat(flow)
+        y, unravel, slope = flatten(self.model, self._own(flow))
         return leaves_by_path(unravel(slope(y, self._drive(flow))))
 
-    def step(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
+    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
         flow = dict(flow)
         for name, reading, value in zip(self._inputs(), self.readings(), heard, strict=True):
             old = flow[key := f"heard.{name}"]
             share = -jnp.expm1(-dt / self.smoothing)
             flow[key] = old + share * (value - old) if reading.variable == "rate" else value
-        y, unravel, _ = flat = self._flat(flow)
-        return flow | leaves_by_path(unravel(self._stepper(flat, dt)(self._field(flow))(y)))
+        # Kahan's sum, since a slow model moves by less than float32 resolves in a step.
+        for path, change in self._changes(self.vector_field(flow), dt).items():
+            old, change = flow[path], change + flow[f"rounding.{path}"]
+            flow[path] = old + change
+            flow[f"rounding.{path}"] = change - (flow[path] - old)
+        return flow
 
     def observables(self, flow: Flow) -> Flow:
         return dict(self.model.observables(self._own(flow), self._drive(flow)))
@@ -150,13 +166,19 @@ class Coupled(AbstractModulator):
     def currents(self, flow: Flow) -> Flow:
         return {name: output(self.observables(flow)) for name, output in self.drives.items()}
 
-    def faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
-        growths = []
-        for flow in flows:
-            flat = self._flat(flow)
-            stepper = self._stepper(flat, dt)
-            growths.append(excess_growth(self._field(flow), flat.y, stepper, jnp.asarray(dt)))
-        fault = instability(jnp.stack(growths), jnp.asarray(dt, float), steps)
+    def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
+        last, unravel, _ = flatten(self.model, self._own(flows[-1]))
+
+        def on_vector(function: Callable[[Flow], Flow], y: Array) -> Array:
+            return flatten(self.model, self._own(function(leaves_by_path(unravel(y))))).y
+
+        def stepper(field: Field) -> Field:
+            return lambda y: y + on_vector(partial(self._changes, dt=dt), field(y))
+
+        field = partial(on_vector, lambda own: self.vector_field(flows[-1] | own))
+        points = flatten(self.model, self._own(flows[0])).y, last
+        growths = jnp.stack([excess_growth(field, y, stepper, jnp.asarray(dt)) for y in points])
+        fault = instability(growths, jnp.asarray(dt, float), steps)
         cause = f"Steps of dt are unstable for the {type(self.model).__name__} in this circuit"
         remedy = "Its time is in ms. Use a smaller dt, or a slower model."
         return [dataclasses.replace(fault, cause=cause, remedy=remedy)]
@@ -173,24 +195,8 @@ class Coupled(AbstractModulator):
         first = self.model.initial_flow()
         return jax.tree.unflatten(jax.tree.structure(first), map(flow.get, leaves_by_path(first)))
 
-    def _flat(self, flow: Flow) -> Flat:
-        return flatten(self.model, self._own(flow))
-
-    def _field(self, flow: Flow) -> Field:
-        slope = self._flat(flow).slope
-        return lambda y: slope(y, self._drive(flow))
-
-    def _stepper(self, flat: Flat, dt: float) -> Callable[[Field], Field]:
-        """Makes an Euler step of a field. Friction is implicit, so no mass is too small."""
-        model = self.model
-        if not isinstance(model, AbstractDampedModel):
-            return lambda field: lambda y: y + dt * field(y)
-
-        def on_vector(method: Callable[..., Any], y: Array, *args: Any) -> Array:
-            return flatten(model, method(flat.unravel(y), *args)).y
-
-        def step(field: Field, y: Array) -> Array:
-            pushed = y + dt * (field(y) - on_vector(model.coasting, y))
-            return on_vector(model.coast, pushed, jnp.asarray(dt, float))
-
-        return lambda field: lambda y: step(field, y)
+    def _changes(self, slopes: Flow, dt: float) -> Flow:
+        """What an Euler step adds. Friction is implicit, so that no mass is too small."""
+        if isinstance(self.model, AbstractDampedModel):
+            slopes = leaves_by_path(self.model.coast(self._own(slopes), jnp.asarray(dt, float)))
+        return {path: dt * x for path, x in slopes.items()}

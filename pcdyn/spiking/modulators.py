@@ -10,12 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pcdyn.core.compiling import trace
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rules import Scalar
+
+CURRENT = "current."
+"""Begins the name of an output that is a population's current."""
 
 
 class Reading(NamedTuple):
@@ -85,8 +89,14 @@ class AbstractModulator(Component):
         """Other values that can be recorded, by name."""
         return {}
 
-    def step(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
+    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
         """The variables one step later, by Euler's method."""
+        try:
+            inspect.signature(self.vector_field).bind(flow, *heard)
+        except TypeError:
+            raise InputError(
+                f"{type(self).__name__}.vector_field must take the flow and {len(heard)} readings."
+            ) from None
         slopes = returned_dict(self.vector_field, flow, *heard)
         if slopes.keys() != flow.keys():
             raise InputError(
@@ -95,12 +105,12 @@ class AbstractModulator(Component):
             )
         return {name: x + dt * slopes[name] for name, x in flow.items()}
 
-    def faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
+    def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
         """What may have gone wrong in so many steps, given the first variables and the last."""
         return []
 
     @property
-    def gates(self) -> bool:
+    def has_gate(self) -> bool:
         """Whether a projection may obey it."""
         return True
 
@@ -113,25 +123,32 @@ class AbstractModulator(Component):
         return {n: jnp.asarray(x, float) for n, x in returned_dict(self.initial_flow).items()}
 
     def stepped(self, flow: Flow, heard: Sequence[Array], dt: float) -> dict[str, Array]:
-        """`step`, with each variable in its own shape."""
-        moved = self.step(flow, heard, dt)
+        """`next_flow`, with each variable in its own shape."""
+        moved = self.next_flow(flow, heard, dt)
         return {n: jnp.reshape(jnp.asarray(moved[n], float), x.shape) for n, x in flow.items()}
 
-    def outputs(self, flow: Flow) -> dict[str, Array]:
-        """The observables that are no variables, "multiplier", and "current:" and a population."""
+    def all_outputs(self, flow: Flow) -> dict[str, Array]:
+        """The observables that are no variables, "multiplier", and `CURRENT` with a population."""
         found = {n: x for n, x in returned_dict(self.observables, flow).items() if n not in flow}
-        found |= {f"current:{n}": x for n, x in returned_dict(self.currents, flow).items()}
+        if taken := [name for name in [*found, *flow] if name.startswith(CURRENT)]:
+            raise InputError(f'Paths like "{taken[0]}" are kept for driven currents. Rename it.')
+        found |= {CURRENT + n: x for n, x in returned_dict(self.currents, flow).items()}
         found["multiplier"] = self.multiplier(flow)
         return {name: jnp.asarray(x, float) for name, x in found.items()}
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = jax.eval_shape(lambda: self.outputs(self.first_flow()))
-        return {name: x.shape for name, x in shapes.items()}
+        shapes = {}
+
+        def note() -> None:
+            shapes.update({n: x.shape for n, x in self.all_outputs(self.first_flow()).items()})
+
+        trace(note)
+        return shapes
 
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         flow, heard = self.first_flow(), [jnp.zeros(x.shape) for x in self.readings()]
-        return flow, self.stepped(flow, heard, 1.0), self.outputs(flow)
+        return flow, self.stepped(flow, heard, 1.0), self.all_outputs(flow)
 
 
 class Surprise(AbstractModulator):

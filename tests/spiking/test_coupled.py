@@ -113,6 +113,35 @@ def test_a_run_splits_resets_and_saves(tmp_path):
     np.testing.assert_array_equal(afresh.state["synapses.weight"], 1)
 
 
+def test_slow_models_and_tiny_masses_settle_in_float32():
+    model = pc.Hierarchy(u=pc.Massive([1e-6, 1e-9], [2e3, 1e5], size=2))
+    circuit = pc.Circuit(cells=pc.LIF(1), part=pc.Coupled("cells", model, reads=None))
+    run = pc.simulate(circuit, {"part": 1.0}, ts=[2e3, 1e6], dt=0.1, record="part.u.error")
+    np.testing.assert_allclose(np.diag(run["part.u.error"]), np.exp([-1, -10]), rtol=5e-3)
+
+
+class Leak(pc.AbstractModel):
+    def initial_flow(self):
+        return {"x": 0.0}
+
+    def vector_field(self, flow, drive):
+        return {"x": drive * (1 - flow["x"])}
+
+
+def test_any_unstable_copy_is_found():
+    part = pc.Coupled("cells", Leak(), reads=None, per_cell=True)
+    with pytest.raises(pc.SimulationError, match="unstable for the Leak"):
+        circuit = pc.Circuit(cells=pc.LIF(2), part=part)
+        pc.simulate(circuit, {"part": np.array([0.1, 4.2])}, until=50.0, dt=0.5)
+
+
+def test_a_circuit_keeps_what_adapted():
+    model = pc.Hierarchy(u=pc.Massless(predict=1.0)).adapting({"u.predict.*": 1.0})
+    circuit = pc.Circuit(cells=pc.LIF(1), part=pc.Coupled("cells", model))
+    state = pc.State({"part": {"u.predict.theta": jnp.array(3.0)}})
+    assert pc.parameters(circuit.learned(state))["part.model.u.predict.theta"] == 3
+
+
 class Comparer(pc.AbstractModel):
     def initial_flow(self):
         return {"sum": jnp.zeros(3)}
@@ -142,10 +171,14 @@ def part(model=None, **options):
         (lambda: part(reads="cells.w"), "variable of \"cells\" 'w'"),
         (lambda: part(reads={"x": "cells"}), r"inputs are \['input'\]"),
         (lambda: part(drives={"cell": "u.state"}), "Did you mean 'cells'"),
-        (lambda: part(pc.Hierarchy(u=pc.Massless(size=2))), "has 2 values.*each of 3 cells"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(size=2))), "has 2 values.*each of the 3 cells"),
         (lambda: part(pc.Hierarchy(u=pc.Massless(size=3)), per_cell=True), "model of scalars"),
         (lambda: part(pc.Hierarchy(u=pc.Massless(delay=1.0))), "Use error_time"),
-        (lambda: part(pc.Hierarchy(u=pc.Massless(temperature=1.0))), "Give it Noise"),
+        (lambda: part(pc.Hierarchy(u=pc.Massless(temperature=1.0))), "give it Noise"),
+        (lambda: part(reads=("cells.v", "cells.rate")), "one for each input"),
+        (lambda: part(reads="cells[:2]"), "is a slice"),
+        (lambda: part(gate=pc.Output("u.error", through=np.abs)), "jax.numpy"),
+        (lambda: part(gate=pc.Output("u.error", [1, 2, 3]), per_cell=True), "in each copy"),
         (lambda: part(pc.Massless()), r"Hierarchy\(...\)"),
     ],
 )

@@ -15,7 +15,7 @@ from pcdyn.spiking.engine.cells import Cells, Units
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage
-from pcdyn.spiking.modulators import AbstractModulator, Reading
+from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
 
 
 class Modulation(Part):
@@ -50,8 +50,8 @@ class Modulation(Part):
         ]
         self.used: dict[str, str] = {}
         for target, cells in populations.items():
-            if isinstance(cells, Cells) and f"current:{target}" in self.shapes:
-                cells.synaptic.append(partial(_drive, self.output(f"current:{target}")))
+            if isinstance(cells, Cells) and CURRENT + target in self.shapes:
+                cells.synaptic.append(partial(_drive, self.output(CURRENT + target)))
 
     def output(self, name: str) -> Callable[[AbstractPlace], Array]:
         """Keep an output, and give the way to read it at a target."""
@@ -60,7 +60,7 @@ class Modulation(Part):
 
     def loggable(self) -> dict[str, int]:
         shown = (name for name in self.shapes if name not in self.names)
-        return {self.key(name.replace(":", ".")): self._size(name) for name in shown}
+        return {self.key(name): self._size(name) for name in shown}
 
     def needs(self) -> list[str]:
         """The keys of what it reads that is kept only on request."""
@@ -68,13 +68,13 @@ class Modulation(Part):
 
     def outputs(self, variables: Arrays, logged: set[str]) -> Arrays:
         """The outputs that are used or logged, by key, as these variables give them."""
-        found = self._copied(self.modulator.outputs)(self._flow(variables))
+        found = self._copied(self.modulator.all_outputs)(self._flow(variables))
         return {key: found[name].ravel() for key, name in self._kept(logged).items()}
 
     def stages(self, logged: set[str]) -> list[Stage]:
         def advance(flow: Arrays, *heard: Array) -> tuple[Arrays, Arrays]:
             flow = self.modulator.stepped(flow, heard, self.dt)
-            return flow, self.modulator.outputs(flow)
+            return flow, self.modulator.all_outputs(flow)
 
         def step(at: AbstractPlace) -> None:
             side = at.unit if self.copies else at.whole
@@ -121,21 +121,22 @@ class Modulation(Part):
     def instability(self, variables: Arrays, steps: Array) -> list[Fault]:
         """Whether the steps are unstable at the first variables, or at these."""
         flows = [self._flow(x) for x in (self.flow, variables)]
-        flows = jax.tree.map(lambda x: x[0] if self.copies else x, flows)
+        if self.copies and self.names:  # An unstable copy ends up furthest from 0.
+            furthest = jnp.argmax(sum(map(abs, flows[-1].values())))
+            flows = jax.tree.map(lambda x: x[furthest], flows)
         arrays, rest = eqx.partition((self.modulator, flows), eqx.is_array)
         modulator, flows = eqx.combine(jax.lax.stop_gradient(arrays), rest)
-        return modulator.faults(flows, self.dt, steps)
+        return modulator.step_faults(flows, self.dt, steps)
 
     def published(self, key: str, values: Array) -> Array:
-        name = key.partition(".")[2]
-        shape = self.shapes[name if name in self.shapes else name.replace(".", ":")]
+        shape = self.shapes[key.partition(".")[2]]
         return values.reshape(*values.shape[:-1], *self.copies, *shape)
 
     def _size(self, name: str) -> int:
         return math.prod(self.copies + self.shapes[name])
 
     def _kept(self, logged: set[str]) -> dict[str, str]:
-        keys = {self.key(name.replace(":", ".")): name for name in self.shapes}
+        keys = {self.key(name): name for name in self.shapes}
         return self.used | {key: name for key, name in keys.items() if key in logged}
 
     def _flow(self, variables: Arrays) -> Arrays:

@@ -68,8 +68,8 @@ class Schedule:
         self.links: dict[str, Link] = named(self.parts, Link)
         self.modulations: list[Modulation] = list(named(self.parts, Modulation).values())
         feeds = []
-        gated = {n: x for n, x in named(parts, AbstractModulator).items() if x.takes_input}
-        inputs = dict.fromkeys(gated, as_input(0.0)) | inputs
+        signalled = {n: x for n, x in named(parts, AbstractModulator).items() if x.takes_input}
+        inputs = dict.fromkeys(signalled, as_input(0.0)) | inputs
         for name, given in inputs.items():
             self.parts[name].feed = Feed(
                 name, self.parts[name].shape, given, self.dt, stepping.masked

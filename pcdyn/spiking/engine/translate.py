@@ -163,9 +163,7 @@ class Lines:
         made: Any = equation.outvars[0].aval if equation.outvars else None
         if made is None or math.prod(made.shape) > MOST_LINES:
             raise UntranslatableError(name if made is None else "a large array")
-        if (
-            name in ("squeeze", "reshape") and options.get("dimensions") is None
-        ) or name == "squeeze":
+        if name == "squeeze" or (name == "reshape" and options.get("dimensions") is None):
             return [args[0].reshape(made.shape)]
         if name == "broadcast_in_dim":
             new = tuple(set(range(len(made.shape))) - set(options["broadcast_dimensions"]))

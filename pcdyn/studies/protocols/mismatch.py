@@ -40,6 +40,8 @@ def relearning(
         course = courses[name] = experiment.gated(gate)
         courses[matched] = experiment.fixed(course.multiplier[reversal:].mean(0))
         courses[shuffled] = experiment.shuffled(course)
+    courses["steady"] = experiment.fixed(courses["gated"].multiplier[:reversal].mean(0))
+    courses["smoothed"] = experiment.smoothed(gates[1])
 
     seconds = (np.arange(2 * reversal) + 1 - reversal) * EVERY / 1000
     values: dict[str, Any] = {}
@@ -81,7 +83,7 @@ def _beats_controls(code: str, name: str) -> list[Criterion]:
         Criterion(
             f"{code}b",
             f"While nothing changes, the weights are less noisy under the {label.lower()} gate "
-            "than at a fixed rate with the same mean.",
+            "than at a fixed rate with the gate's mean after the reversal.",
             _below("noise", name, matched),
             numbers={"Gated (mV)": f"noise_{name}", "Same mean (mV)": f"noise_{matched}"},
         ),
@@ -92,15 +94,20 @@ def _answer(runs: Sequence[Run]) -> str:
     def count(test: Callable[[Run], bool]) -> str:
         return f"{sum(map(test, runs))} of {len(runs)} seeds"
 
+    def ratio(measure: str, *names: str) -> str:
+        top, bottom = (np.median([x[f"{measure}_{n}"] or math.inf for x in runs]) for n in names)
+        return f"{top / bottom:.2f}" if bottom < math.inf else "an unknown number of"
+
     sooner = _below("t", "gated", "fixed", "matched", "shuffled")
     wins = sum(map(sooner, runs))
     return (
         f"{'Yes' if wins == len(runs) else 'Not always' if wins else 'No'}. A gate from the "
-        f"prediction error re-learned sooner than all three controls in {count(sooner)}, and with "
-        f"less noise than the same mean rate in {count(_below('noise', 'gated', 'matched'))}. "
-        f"A massive layer's velocity was a quieter signal in "
-        f"{count(_below('noise', 'velocity', 'gated'))}, and a quicker one in "
-        f"{count(_below('t', 'velocity', 'gated'))}."
+        f"prediction error re-learned sooner than all three controls in {count(sooner)}. While "
+        f"nothing changed, its weights had {ratio('noise', 'gated', 'fixed')} times the noise of "
+        f"the fixed rate. A massive layer's velocity took {ratio('t', 'velocity', 'gated')} times "
+        f"as long as the error, with {ratio('noise', 'velocity', 'gated')} times the noise. A "
+        f"massless layer that smooths more gave {ratio('t', 'smoothed', 'gated')} and "
+        f"{ratio('noise', 'smoothed', 'gated')}."
     )
 
 
@@ -139,6 +146,7 @@ def _measures() -> list[Measure]:
     for name, (label, _, matched, shuffled) in _GATES.items():
         gate = f"{label.lower()} gate"
         conditions |= {name: gate, matched: f"{gate}'s mean", shuffled: f"{gate} shuffled"}
+    conditions |= {"steady": "error gate's steady mean", "smoothed": "smoothed error gate"}
     return [
         *(Measure(f"t_{x}", f"Time to re-learn (s), {text}") for x, text in conditions.items()),
         *(Measure(f"noise_{x}", f"Weight noise (mV), {text}") for x, text in conditions.items()),
@@ -193,6 +201,7 @@ MISMATCH = Study(
         "The gate is the size of the error, whatever its sign, and one gate serves 40 cells.",
         "The mean rate is matched over the reversed phase, for each group. A longer phase would "
         "bring it closer to the fixed rate.",
-        "The massless gate was not tuned, so the tuned gate's lead does not show that mass helps.",
+        "Friction × velocity is the error smoothed over mass / friction, which a massless layer "
+        "can match. The massless gate was not tuned, so nothing here shows that mass helps.",
     ),
 )

@@ -65,6 +65,10 @@ class MismatchProtocol:
     smoothing: float = 200.0
     dt: float = 0.5
 
+    def __post_init__(self) -> None:
+        if len(self.fractions) != 3 or self.phase < 2 * EVERY or self.phase % EVERY:
+            raise pc.InputError(f"Give three fractions, and a phase of several times {EVERY:g} ms.")
+
     def circuit(self, signal: Literal["error", "velocity", "replayed"]) -> pc.Circuit:
         """The untrained circuit, with a gate of gain 0 on each group."""
         is_massive = signal == "velocity"
@@ -133,8 +137,15 @@ class Mismatch:
         friction = self.protocol.expectation
         if gate.zeta is None:
             return self._run("error", {"*.gate.gain": 1000 * gate.gain})
+        if isinstance(gate.zeta, float | int) and gate.zeta <= 0:
+            raise pc.InputError("A gate's damping ratio must be above 0.")
         mass = (friction / (2 * gate.zeta)) ** 2
         return self._run("velocity", {"*.gate.gain": 1000 * friction * gate.gain, "*.mass": mass})
+
+    def smoothed(self, gate: Gate) -> Course:
+        """Learn under a massless gate that smooths its rate for mass / friction longer."""
+        smoothing = self.protocol.smoothing + self.protocol.expectation / (4 * gate.zeta**2)
+        return self._run("error", {"*.gate.gain": 1000 * gate.gain, "*.smoothing": smoothing})
 
     def fixed(self, factors: Any = (1.0, 1.0, 1.0)) -> Course:
         """Learn with a constant factor on each group's rate."""
