@@ -62,7 +62,7 @@ def command(
         print(to_json(summary))
         return
     passed = sum(criterion["passed"] for criterion in summary["criteria"])
-    print(f"Means over seeds {seeds}, with 95 % intervals\n\n{results}\n")
+    print(f"{results}\n")
     print(
         f"{passed} of {len(summary['criteria'])} criteria pass. "
         f"Runs: {len(summary['runs']) - results.reused} new, {results.reused} reused. {ending}"

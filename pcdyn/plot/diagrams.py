@@ -1,6 +1,7 @@
 """A model as nodes and edges, with no thought of where they go."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -94,7 +95,7 @@ def _circuit(circuit: Circuit) -> Diagram:
             nodes[name] = Node([kind + ", per cell" * part.per_cell], GREEN)
             edges.append(Edge(part.population, name, "rate"))
         elif isinstance(part, Synapses):
-            label = "\n".join([name, *_projection(part)])
+            label = "\n".join([name, *_slices(part), *_projection(part)])
             edges.append(Edge(part.source, part.target, label, part.sign == -1))
     for part in circuit.parts.values():
         if isinstance(part, Thinning):
@@ -102,6 +103,17 @@ def _circuit(circuit: Circuit) -> Diagram:
     return Diagram(
         nodes, edges, "Arrows carry spikes" + ". Dots inhibit" * any(x[3] for x in edges)
     )
+
+
+def _slices(part: Synapses) -> Iterator[str]:
+    """The cells from the first with a synapse to the last, where that is not all of them."""
+    wiring = part.wiring
+    fan_out = np.diff(wiring.by_source.starts).reshape(-1, wiring.lags).sum(axis=1)
+    ends = [("from", part.source, fan_out), ("to", part.target, wiring.fan_in())]
+    for way, name, counts in ends if wiring.kernels is None else ():
+        first, last = np.flatnonzero(counts)[[0, -1]]
+        if last + 1 - first < len(counts):
+            yield f"{way} {name}[{first or ''}:{last + 1 if last + 1 < len(counts) else ''}]"
 
 
 def _projection(part: Synapses) -> list[str]:

@@ -42,7 +42,9 @@ def field(
         times, depths, values.T, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True
     )
     ax.yaxis.set_inverted(True)
-    ax.set(xlabel="Time (ms)", ylabel="Depth")
+    ax.set(
+        xlabel="Time (ms)", ylabel=f"Depth ({'relative' if contacts is None else 'model units'})"
+    )
     if label is not None:
         ax.figure.colorbar(mesh, ax=ax, label=label)
     return ax
@@ -54,5 +56,5 @@ def spectrum(frequencies: ArrayLike, power: ArrayLike, ax: Axes | None = None, *
     frequencies = as_doubles(frequencies, "frequencies")
     power = as_doubles(power, "power", "any", gaps=True)
     ax.loglog(frequencies[frequencies > 0], power[frequencies > 0], **line)
-    ax.set(xlabel="Frequency (Hz)", ylabel="Power per Hz")
+    ax.set(xlabel="Frequency (Hz)", ylabel="Power (signal² / Hz)")
     return ax

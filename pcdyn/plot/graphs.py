@@ -32,7 +32,8 @@ def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
     adapts, and each arrow its delay. A long chain is folded into columns.
 
     Neurons are blue and modulators green. Each projection gives its synapses, delays and
-    plasticity, and ends in a dot if its sign is -1.
+    plasticity, and ends in a dot if its sign is -1. One whose synapses lie within a slice of a
+    population names the smallest such slice.
 
     Args:
         model: A hierarchy or a circuit of up to 200 boxes and 400 arrows.

@@ -53,10 +53,10 @@ def response(
             _trace(ax, twin, paths, "massless twin", style)
         is_single = sum(run[path][0].size for path in paths) == 1
         _trace(ax, run, paths, layer, {"color": BLUE} if is_single else {})
-        ax.set_ylabel(name.capitalize())
+        ax.set_ylabel(f"{name.capitalize()}\n(model units)")
         ax.margins(x=0, y=0.08)
     axes[0].legend(loc="upper right")
-    axes[-1].set_xlabel("Time")
+    axes[-1].set_xlabel("Time (model units)")
     return axes
 
 

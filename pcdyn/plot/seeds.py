@@ -14,6 +14,7 @@ def per_seed(
     ax: Axes | None = None,
     *,
     colours: Sequence[str] = COLOURS,
+    label: str = "Value",
 ) -> Axes:
     """A dot for each seed in each condition, with lines that join a seed, and a bar at the mean.
 
@@ -21,6 +22,7 @@ def per_seed(
         values: Each condition's values, with the seeds in one order. None leaves a gap.
         ax: Where to draw.
         colours: One for each condition, in turn.
+        label: What the values are, with their unit.
     """
     if len({len(column) for column in values.values()}) != 1:
         raise InputError("Give every condition one value for each seed, with None for a gap.")
@@ -36,5 +38,5 @@ def per_seed(
     middles = np.arange(conditions)
     ax.hlines(table.mean(axis=1), middles - 0.26, middles + 0.26, color=INK, zorder=1.5)
     ax.set_xticks(middles, list(values))
-    ax.set_xlim(-0.5, conditions - 0.5)
+    ax.set(xlim=(-0.5, conditions - 0.5), ylabel=label)
     return ax

@@ -127,21 +127,28 @@ def weights(
         lines = ax.plot(seconds, values, linewidth=1)
         if labels:
             ax.legend(lines, labels)
-    ax.set(xlabel="Time (s)", ylabel="Weight")
+    ax.set(xlabel="Time (s)", ylabel="Weight (model units)")
     return ax
 
 
-def kernels(values: ArrayLike, ax: Axes | None = None, *, columns: int | None = None) -> Axes:
+def kernels(
+    values: ArrayLike,
+    ax: Axes | None = None,
+    *,
+    columns: int | None = None,
+    label: str | None = None,
+) -> Axes:
     """A mosaic of receptive fields, with ON minus OFF from blue through white to red.
 
     Args:
         values: Kernels, as [features, y, x, 2] for ON and OFF, or [features, y, x] with signs.
         ax: Where to draw.
         columns: Kernels in a row. By default the mosaic is about square.
+        label: The colour bar's label, with the weights' unit.
     """
     values = as_doubles(values, "kernels", "any")
     if values.ndim == 4 and values.shape[-1] == 2:
-        values = values[..., 0] - values[..., 1]
+        values, label = values[..., 0] - values[..., 1], label or "ON − OFF weight (model units)"
     if values.ndim != 3 or not values.size:
         raise InputError(
             f"Give kernels as [features, y, x, 2] or [features, y, x], not in shape {values.shape}."
@@ -155,8 +162,10 @@ def kernels(values: ArrayLike, ax: Axes | None = None, *, columns: int | None = 
     mosaic = tiles.reshape(rows, columns, height + 1, width + 1).swapaxes(1, 2)
     mosaic = mosaic.reshape(rows * (height + 1), -1)[:-1, :-1]
     limit = np.abs(values).max() or 1.0
-    ax.imshow(mosaic, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
-    ax.set_axis_off()
+    image = ax.imshow(mosaic, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label=label or "Weight (model units)", shrink=0.8)
+    ax.set(xlabel=f"x ({width} pixels a kernel)", ylabel=f"y ({height} pixels a kernel)")
+    ax.set(xticks=[], yticks=[], frame_on=False)
     return ax
 
 

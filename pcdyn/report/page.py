@@ -1,8 +1,7 @@
 """Rendering a page, and writing it beside its results."""
 
-import base64
-import io
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from pcdyn.report.images import Image
 from pcdyn.support import atomic_write, output_folder, to_json
 
 _TEMPLATES = jinja2.Environment(
@@ -21,11 +21,12 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def _figure_uri(figure: Figure) -> str:
-    """A figure as the source of an image tag, so that the page needs no other file."""
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=180, bbox_inches="tight")
-    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+def _rounded(value: Any) -> str:
+    """A setting as text, with no more than six digits of any number that has a fraction."""
+    return re.sub(r"(?<![\w.])\d+\.\d{6,}(e[-+]\d+)?", lambda x: f"{float(x[0]):g}", str(value))
+
+
+_TEMPLATES.filters["rounded"] = _rounded
 
 
 def write_report(
@@ -36,8 +37,14 @@ def write_report(
     **context: Any,
 ) -> Path:
     """Write results.json, and report.html from a command's template. Return the page's path."""
-    images = {name: _figure_uri(figure) for name, figure in figures.items()}
+    drawn = {name: Image.of(figure) for name, figure in figures.items()}
+    images, by_uri = {name: x.uri for name, x in drawn.items()}, {x.uri: x for x in drawn.values()}
     html = _TEMPLATES.get_template(f"{command}.html").render(images=images, **context)
+    html = re.sub(
+        r'<img\b[^>]*?src="([^"]*)"[^>]*>',
+        lambda tag: by_uri[tag[1]].picture(tag[0]) if tag[1] in by_uri else tag[0],
+        html,
+    )
     # Both are written out before either replaces its old version, so that they stay a pair.
     with (
         output_folder(folder, report_by=command),

@@ -17,7 +17,7 @@ def write_studies(
 
     Args:
         folder: Where to write.
-        results: What `Results.to_dict` returns.
+        results: What `Results.to_dict` returns, or the content of a results.json.
         figures: What `Results.figures` returns.
     """
     return write_report(folder, "reproduce", results, figures, **results)

@@ -1,16 +1,13 @@
-"""The runs of some studies, with their means, intervals and verdicts."""
+"""The runs of some studies, with their answers, means and verdicts."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from scipy.special import stdtrit
-
 from pcdyn.studies.fingerprint import versions
-from pcdyn.studies.study import Criterion, Measure, Run, Study
-from pcdyn.support import plain, unknown
+from pcdyn.studies.study import Run, Study
+from pcdyn.studies.summaries import description, verdict
+from pcdyn.studies.wording import named_seeds, terms_in
+from pcdyn.support import unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,16 +36,16 @@ class Results:
         return self.runs[name]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of results.json: runs, criteria, studies, seeds and versions."""
+        """The content of results.json: runs, criteria, studies, terms, seeds and versions."""
+        criteria = [verdict(s, x, self[s.name]) for s in self.studies for x in s.criteria]
+        studies = [description(study, self[study.name]) for study in self.studies]
         return {
             "runs": self._records(),
-            "criteria": [
-                _verdict(study, criterion, self[study.name])
-                for study in self.studies
-                for criterion in study.criteria
-            ],
-            "studies": [_description(study, self[study.name]) for study in self.studies],
+            "criteria": criteria,
+            "studies": studies,
+            "terms": terms_in(str([studies, criteria])),
             "seeds": list(self.seeds),
+            "seeds_text": named_seeds(self.seeds),
             "versions": dict(versions()),
         }
 
@@ -66,16 +63,17 @@ class Results:
             return {s.name: s.figure(self[s.name]) for s in self.studies if s.figure is not None}
 
     def __repr__(self) -> str:
-        summary, lines = self.to_dict(), []
+        summary = self.to_dict()
+        lines = [f"Means over {summary['seeds_text']}, with the seeds or their range in brackets"]
         for study in summary["studies"]:
-            lines.append(study["name"])
-            width = max((len(measure["label"]) for measure in study["measures"]), default=0)
-            lines += [f"  {m['label']:{width}}  {m['text']}" for m in study["measures"]]
-            lines += [
-                f"  {c['name']} {c['text']}: {c['statement']}"
-                for c in summary["criteria"]
-                if c["study"] == study["name"]
-            ]
+            lines += ["", ": ".join(dict.fromkeys([study["name"], study["title"]]))]
+            lines += [f"  {study[key]}" for key in ("question", "answer") if study[key]]
+            lines += _aligned([[x["label"], x["text"]] for x in study["measures"]], "    ")
+            for claim in (x for x in summary["criteria"] if x["study"] == study["name"]):
+                lines.append(f"  {claim['name']} {claim['text']}: {claim['statement']}")
+                lines += _aligned(claim["table"], "    ")
+        if terms := [f"{term}: {meaning}." for term, meaning in summary["terms"].items()]:
+            lines += ["", *terms]
         return "\n".join(lines)
 
     def _records(self) -> list[dict[str, Any]]:
@@ -83,58 +81,6 @@ class Results:
         return [{key: value for key, value in run.items() if key != "details"} for run in runs]
 
 
-def _description(study: Study, runs: Sequence[Run]) -> dict[str, Any]:
-    measures = study.measures or [
-        Measure(key, key)
-        for key in runs[0]
-        if key != "seed" and all(isinstance(run.get(key, ""), int | float | None) for run in runs)
-    ]
-    return {
-        "name": study.name,
-        "title": study.title or study.name,
-        "question": study.question,
-        "settings": json.loads(json.dumps(plain(study.settings), default=repr)),
-        "precision": "float64" if study.x64 else "float32",
-        "measures": [_estimate(measure, runs) for measure in measures],
-        "caption": study.caption,
-        "limits": list(study.limits),
-    }
-
-
-def _estimate(measure: Measure, runs: Sequence[Run]) -> dict[str, Any]:
-    """The mean over the seeds that have a value, with Student's 95 % interval."""
-    values = np.array([value for value in measure.values(runs) if value is not None], dtype=float)
-    count, mean, sd, interval, text = len(values), None, None, None, "none"
-    if count:
-        mean = float(values.mean())
-        text = f"{mean:,.0f}" if abs(mean) >= 1e4 else f"{mean:.5g}"
-    if count > 1:
-        sd = float(values.std(ddof=1)) if np.ptp(values) else 0.0
-        half = float(stdtrit(count - 1, 0.975) * sd / np.sqrt(count))
-        interval = [float(values.mean() - half), float(values.mean() + half)]
-        if half:
-            # Enough digits to show the interval's half-width to two.
-            places = max(0, 1 - int(np.floor(np.log10(half))))
-            style = f",.{places}f" if places <= 6 else ".3g"
-            text = f"{mean:{style}} [{interval[0]:{style}}, {interval[1]:{style}}]"
-    if 0 < count < len(runs):
-        text += f" ({count} of {len(runs)} seeds)"
-    estimate = {"mean": mean, "sd": sd, "interval": interval, "seeds": count, "text": text}
-    return vars(measure) | estimate
-
-
-def _verdict(study: Study, criterion: Criterion, runs: Sequence[Run]) -> dict[str, Any]:
-    if criterion.pooled:
-        failing, passed, where = None, bool(criterion.test(runs)), "seeds pooled"
-    else:
-        failing = [run["seed"] for run in runs if not criterion.test(run)]
-        passed, where = not failing, f"holds in {len(runs) - len(failing)} of {len(runs)}"
-    return {
-        "study": study.name,
-        "name": criterion.name,
-        "statement": criterion.statement,
-        "passed": passed,
-        "failing_seeds": failing,
-        "published": criterion.published,
-        "text": f"{'passes' if passed else 'fails'} ({where})",
-    }
+def _aligned(rows: list[list[str]], indent: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

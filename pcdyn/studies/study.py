@@ -55,6 +55,7 @@ class Criterion:
         published: The outcome to show beside ours.
         pooled: Give `test` the list of all runs instead, for a claim about them together.
         numbers: What decides it in each seed, by label: a key of the run, or a function of the run.
+            Either may give a list. By default, the keys that `test` reads.
     """
 
     name: str
@@ -62,7 +63,16 @@ class Criterion:
     test: Callable[[Any], Any]
     published: str | None = None
     pooled: bool = False
-    numbers: Mapping[str, str | Callable[[Run], float | None]] = field(default_factory=dict)
+    numbers: Mapping[str, str | Callable[[Run], Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.numbers, Mapping) or not all(
+            isinstance(x, str) or callable(x) for x in self.numbers.values()
+        ):
+            raise InputError(
+                f"The numbers of criterion {self.name!r} must give a key or a function of the run "
+                'for each label, such as {"Accuracy": "decoding"}.'
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +117,8 @@ class Study:
             raise InputError(
                 f'Name a study with up to 100 letters, digits, "-" and "_", not {self.name!r}.'
             )
+        if not (self.answer is None or callable(self.answer)):
+            raise InputError("answer must be a function that takes the runs and returns text.")
         if isinstance(self.limits, str):
             raise InputError('limits must be a list of sentences, such as ["Only one input."].')
         try:

@@ -127,7 +127,7 @@ def test_a_circuit_shows_each_projection_and_which_inhibit():
     assert set(labels) == {
         "feed\n6 jumps\ndelay 1 to 2.5 ms\nSTDP\nmodulated by gate",
         "shunt\n6 conductances\nreversal -80 mV",
-        "local\n2 jumps",
+        "local\nfrom cells[:1]\nto cells[1:]\n2 jumps",
     }
     assert not any(a.overlaps(b) for a, b in itertools.combinations(labels.values(), 2))
     (dot,) = (x.get_window_extent() for x in ax.patches if type(x) is Circle)

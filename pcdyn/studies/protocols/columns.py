@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import how_often, mean
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, experiment
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
@@ -20,21 +21,25 @@ CONDITIONS = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletio
 CRITERIA = (
     Criterion(
         "A1",
-        f"Simple cells become tuned: OSI is at least {LEAST_OSI}, and above the untrained OSI.",
+        "Simple cells become tuned: their median orientation selectivity index (OSI) is at least "
+        f"{LEAST_OSI}, and above the untrained one.",
         lambda run: (run["osi"] or 0) >= LEAST_OSI and run["osi"] > (run["osi_untrained"] or 0),
         published="fails",
+        numbers={"OSI": "osi", "Untrained": "osi_untrained"},
     ),
     Criterion(
         "A2",
         "Learned inhibition keeps at most 0.9 of the simple-cell spikes.",
         lambda run: run["kept"] is not None and run["kept"] <= 0.9,
         published="passes",
+        numbers={"Share kept": "kept"},
     ),
     Criterion(
         "A3",
-        "The spikes that it keeps decode better than as many kept at random.",
+        "The spikes that inhibition keeps tell orientation better than as many kept at random.",
         lambda run: run["decoding"] > run["decoding_random"],
         published="passes",
+        numbers={"Accuracy": "decoding", "With random deletion": "decoding_random"},
     ),
 )
 
@@ -53,12 +58,23 @@ def column_study(seed: int, **settings: Any) -> Run:
     return outcome | {"mismatch": mismatch, "details": details}
 
 
+def _answer(runs: Sequence[Run]) -> str:
+    return (
+        f"Learned inhibition keeps {mean(runs, 'kept', '.0%')} of the simple cells' spikes. "
+        f"Orientation is read from them with {mean(runs, 'decoding', '.0%')} accuracy, against "
+        f"{mean(runs, 'decoding_without', '.0%')} from all spikes and "
+        f"{mean(runs, 'decoding_random', '.0%')} from as many kept at random. The cells become "
+        f"tuned {how_often(runs, CRITERIA[0])}: their orientation selectivity index goes from "
+        f"{mean(runs, 'osi_untrained')} to {mean(runs, 'osi')}, and {LEAST_OSI} is needed."
+    )
+
+
 def osi_panel(
     ax: Axes, runs: Sequence[Run], keys: dict[str, str], *colours: str, criterion: str = "A1"
 ) -> None:
     """Median OSIs, against the level that the criterion asks for."""
-    dots(ax, runs, keys, *colours, ylabel="Median OSI")
-    mark_level(ax, LEAST_OSI, criterion)
+    dots(ax, runs, keys, *colours, ylabel="Median selectivity (OSI)")
+    mark_level(ax, LEAST_OSI, f"needed for {criterion}")
     ax.set_ylim(bottom=0)
 
 
@@ -70,11 +86,11 @@ def _figure(runs: Sequence[Run]) -> Figure:
     pc.plot.per_seed(spikes, axes["a"], colours=colours)
     axes["a"].set(ylabel="Simple-cell spikes (thousands)", ylim=0)
     decoding = {label: f"decoding{end}" for label, end in CONDITIONS.items()}
-    dots(axes["b"], runs, decoding, *colours, ylabel="Accuracy")
+    dots(axes["b"], runs, decoding, *colours, ylabel="Accuracy (share of trials)")
     mark_level(axes["b"], 1 / ORIENTATIONS, "chance")
     axes["b"].set_ylim(0, 1.03)
     osi_panel(axes["c"], runs, {"Untrained": "osi_untrained", "Trained": "osi"}, GREY, ORANGE)
-    pc.plot.kernels(details["kernels"], axes["d"])
+    pc.plot.kernels(details["kernels"], axes["d"], label="ON − OFF weight (model units)")
     pc.plot.tuning(details["tuning"], axes["e"])
     entitle(axes, "Spikes", "Decoding", "Selectivity", "Learned input kernels", "Tuning")
     return figure
@@ -83,26 +99,28 @@ def _figure(runs: Sequence[Run]) -> Figure:
 def _study(published: Sequence[str | None], limits: Sequence[str], **fields: Any) -> Study:
     labels = {
         "kept": "Share of simple-cell spikes kept",
-        "decoding": "Decoding, with learned inhibition",
-        "decoding_without": "Decoding, without it",
-        "decoding_random": "Decoding, with random deletion",
-        "osi": "Median OSI",
+        "decoding": "Decoding accuracy, with learned inhibition",
+        "decoding_without": "Decoding accuracy, without it",
+        "decoding_random": "Decoding accuracy, with random deletion",
+        "osi": "Median orientation selectivity index (OSI)",
         "osi_untrained": "Median OSI, untrained",
         "spikes_without": "Simple-cell spikes without inhibition",
-        "mismatch": "Mismatch of the random control's count",
+        "mismatch": "Relative mismatch of the random control's count",
     }
     figures = dict(zip(labels, published, strict=False))
     return Study(
         run=column_study,
+        answer=_answer,
         measures=[Measure(key, label, figures.get(key)) for key, label in labels.items()],
         criteria=CRITERIA,
         figure=_figure,
         caption="(a to c) Dots are seeds, and bars means. (d) ON minus OFF weights of the "
-        "simple features at one position in the first seed, from blue through white to red. (e) "
+        "simple features at one position in the first seed. (e) "
         "That seed's simple cells without the predictive inhibition (grey), and their mean (blue).",
         limits=(
-            "Hand-set oriented kernels can miss A1 on bars too, as oriented-control tests. So "
-            "missing A1 does not alone show that learning failed: compare the two OSIs.",
+            "Hand-set oriented kernels can miss the tuning criterion on bars too, as the study "
+            "oriented-control tests. So missing it does not alone show that learning failed: "
+            "compare the two OSIs.",
             *limits,
         ),
         **fields,
@@ -118,7 +136,7 @@ _LIF_LIMITS = (
 
 COLUMN_LIF = _study(
     name="column-lif",
-    title="A LIF column on drifting bars",
+    title="A leaky integrate-and-fire (LIF) column on drifting bars",
     question="Does learned inhibition delete spikes while it keeps what they say about "
     "orientation, and do simple cells become tuned?",
     settings=asdict(ColumnProtocol()),
@@ -137,7 +155,8 @@ COLUMN_SEGMENTS = _study(
 COLUMN_IZHIKEVICH = _study(
     name="column-izhikevich",
     title="An Izhikevich column on drifting bars",
-    question="Does the same hold with Izhikevich neurons, current synapses and no shared kernels?",
+    question="Does inhibition delete spikes and keep what they say with Izhikevich neurons too, "
+    "which have current synapses and no shared kernels?",
     settings=asdict(ColumnProtocol("izhikevich")),
     published=("0.28–0.30", "0.68", "0.73", "0.28", "0.05", "0.05", "35,485 (one seed)"),
     limits=("The random control thins the counts after the run, so no cell feels the deletion.",),

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, RaoBallard, Run, Study
+from pcdyn.studies.protocols.answers import how_often, mean, whether
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 from pcdyn.studies.protocols.rao_ballard import VIEW, Images
 
@@ -60,7 +61,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
     dots(axes["a"], runs, counts, BLUE, ORANGE)
     mark_level(axes["a"], 28, "published, with feedback")
     mark_level(axes["a"], 5, "published, without")
-    axes["a"].set(ylabel="Units of 32", ylim=(0, 32))
+    axes["a"].set(ylabel="End-stopped units, of 32", ylim=(0, 32))
     for (label, suffix), colour in zip(conditions.items(), (BLUE, ORANGE), strict=True):
         errors = np.array([run["details"][f"errors{suffix}"] for run in runs])
         sizes = np.linalg.norm(errors, axis=2).T
@@ -73,9 +74,51 @@ def _figure(runs: Sequence[Run]) -> Figure:
     axes["c"].set(xlabel="End-stopping index (%)", ylabel="Units, over all seeds")
     axes["b"].legend(loc="lower left")
     axes["c"].legend()
-    pc.plot.kernels(runs[0]["details"]["fields"], axes["d"], columns=8)
+    pc.plot.kernels(
+        runs[0]["details"]["fields"], axes["d"], columns=8, label="Predicted brightness"
+    )
     entitle(axes, "End-stopped units", "The whole module", "Each unit", "Receptive fields")
     return figure
+
+
+_COUNTS = {"Units with feedback": "end_stopped", "Without": "end_stopped_without"}
+_CRITERIA = (
+    Criterion(
+        "E1",
+        "Most of the 32 units are end-stopped with feedback, and at most half as many without.",
+        lambda run: (
+            run["end_stopped"] > 16 and 2 * run["end_stopped_without"] <= run["end_stopped"]
+        ),
+        "holds",
+        numbers=_COUNTS,
+    ),
+    Criterion(
+        "E2",
+        "More units are end-stopped with feedback than without.",
+        lambda run: run["end_stopped"] > run["end_stopped_without"],
+        "holds",
+        numbers=_COUNTS,
+    ),
+    Criterion(
+        "E3",
+        "Feedback raises the end-stopping index of the 32 errors' size by at least 10 points.",
+        lambda run: run["module_index"] >= run["module_index_without"] + 10,
+        numbers={
+            "Index with feedback (%)": "module_index",
+            "Without (%)": "module_index_without",
+            "Rise": lambda run: run["module_index"] - run["module_index_without"],
+        },
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    as_published, more, _ = _CRITERIA
+    return (
+        f"{whether(runs, more)}. Of 32 units, {mean(runs, 'end_stopped', '.1f')} prefer short bars "
+        f"with feedback and {mean(runs, 'end_stopped_without', '.1f')} without, where 28 and 5 "
+        f"were published. An effect near that size appears {how_often(runs, as_published)}."
+    )
 
 
 END_STOPPING = Study(
@@ -93,27 +136,8 @@ END_STOPPING = Study(
         Measure("module_index_without", "The same, without feedback (%)"),
         Measure("module_index_shuffled", "The same, with feedback sent to the wrong units (%)"),
     ),
-    criteria=(
-        Criterion(
-            "E1",
-            "Most units are end-stopped with feedback, and at most half as many without.",
-            lambda run: (
-                run["end_stopped"] > 16 and 2 * run["end_stopped_without"] <= run["end_stopped"]
-            ),
-            "holds",
-        ),
-        Criterion(
-            "E2",
-            "More units are end-stopped with feedback than without.",
-            lambda run: run["end_stopped"] > run["end_stopped_without"],
-            "holds",
-        ),
-        Criterion(
-            "E3",
-            "Feedback raises the index of the 32 errors' size by at least 10 points.",
-            lambda run: run["module_index"] >= run["module_index_without"] + 10,
-        ),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
     caption="The central module's errors, for dark horizontal bars. The index is 100 (peak − "
     "plateau) / peak, and a unit is end-stopped above 50. (a) Each dot is a seed, and each bar a "

@@ -17,6 +17,7 @@ from pcdyn.studies import (
     drifting_gratings,
     drifting_photographs,
 )
+from pcdyn.studies.protocols.answers import mean, whether
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
 from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
 from pcdyn.studies.protocols.figures import entitle, panels
@@ -97,10 +98,41 @@ def _figure(runs: Sequence[Run]) -> Figure:
     keys = {"Untrained": "osi_untrained", "Shuffled": "osi_shuffled", "Trained": "osi"}
     osi_panel(axes["a"], runs, keys, GREY, BLUE, ORANGE, criterion="N1")
     pc.plot.tuning(details["tuning"], axes["b"])
-    pc.plot.kernels(details["kernels"], axes["c"], columns=6)
-    pc.plot.kernels(details["shuffled"], axes["d"], columns=6)
+    for letter, key in {"c": "kernels", "d": "shuffled"}.items():
+        pc.plot.kernels(details[key], axes[letter], columns=6, label="ON − OFF weight (mV)")
     entitle(axes, "Selectivity", "Tuning", "Learned input kernels", "The same, shuffled")
     return figure
+
+
+_CRITERIA = (
+    Criterion(
+        "N1",
+        f"The median orientation selectivity index (OSI) is at least {LEAST_OSI}.",
+        lambda run: (run["osi"] or 0) >= LEAST_OSI,
+        numbers={"OSI": "osi"},
+    ),
+    Criterion(
+        "N2",
+        "The median OSI is above the untrained network's, and above that with shuffled kernels.",
+        lambda run: _exceeds(run, "osi_untrained") and _exceeds(run, "osi_shuffled"),
+        numbers={"OSI": "osi", "Untrained": "osi_untrained", "Shuffled": "osi_shuffled"},
+    ),
+    Criterion(
+        "N3",
+        "A share of at least 0.5 of the cells respond.",
+        lambda run: run["responsive"] >= 0.5,
+        numbers={"Share that respond": "responsive"},
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    return (
+        f"{whether(runs, *_CRITERIA)}. The median orientation selectivity index is "
+        f"{mean(runs, 'osi')} after learning, against {mean(runs, 'osi_untrained')} before and "
+        f"{mean(runs, 'osi_shuffled')} with shuffled kernels, and "
+        f"{mean(runs, 'responsive', '.0%')} of the cells respond."
+    )
 
 
 NATURAL_TUNING = Study(
@@ -121,23 +153,12 @@ NATURAL_TUNING = Study(
         Measure("responsive_untrained", "The same, untrained"),
         Measure("responsive_shuffled", "The same, with shuffled kernels"),
     ),
-    criteria=(
-        Criterion(
-            "N1",
-            f"The median OSI is at least {LEAST_OSI}.",
-            lambda run: (run["osi"] or 0) >= LEAST_OSI,
-        ),
-        Criterion(
-            "N2",
-            "It is above the untrained network's, and above that with shuffled kernels.",
-            lambda run: _exceeds(run, "osi_untrained") and _exceeds(run, "osi_shuffled"),
-        ),
-        Criterion("N3", "At least half the cells respond.", lambda run: run["responsive"] >= 0.5),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
     caption="(a) Each dot is a seed, and each bar a mean. (b) The first seed's simple cells (grey) "
-    "and their mean (blue). (c) That seed's kernels, as ON minus OFF weights from blue through "
-    "white to red. (d) The control: each kernel's weights in a random order.",
+    "and their mean (blue). (c) That seed's kernels, as ON minus OFF weights. "
+    "(d) The control: each kernel's weights in a random order.",
     limits=(
         "Every seed learns from the same two photographs, through an ideal camera.",
         "The photographs pass a centre-surround filter first. In the pilot, the kernels were noisy "

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot import BLUE, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import mean, whether
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, Experiment
 from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
 from pcdyn.studies.protocols.figures import dots, entitle, panels
@@ -49,8 +50,8 @@ def oriented_control(
 
 def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
-    figure, axes = panels("abcd", 2.7, width_ratios=(4, 4, 2, 3))
-    pc.plot.kernels(details["kernels"], axes["a"])
+    figure, axes = panels("ab;cd", 5.0)
+    pc.plot.kernels(details["kernels"], axes["a"], label="ON − OFF weight / peak")
     pc.plot.tuning(details["tuning"], axes["b"])
     osi_panel(axes["c"], runs, {"Bars": "osi"}, ORANGE)
     responsive = {"Bars": "responsive", "Segments": "responsive_segments"}
@@ -59,10 +60,29 @@ def _figure(runs: Sequence[Run]) -> Figure:
     return figure
 
 
+_CRITERIA = (
+    Criterion(
+        "A1",
+        f"Oriented kernels reach an orientation selectivity index (OSI) of {LEAST_OSI} on bars.",
+        lambda run: (run["osi"] or 0) >= LEAST_OSI,
+        published="fails",
+        numbers={"Median OSI": "osi"},
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    return (
+        f"{whether(runs, *_CRITERIA)}. On bars they reach an orientation selectivity index of "
+        f"{mean(runs, 'osi', '.3f')}, where {LEAST_OSI} is needed, and orientation is read from "
+        f"their spikes with {mean(runs, 'decoding', '.0%')} accuracy."
+    )
+
+
 ORIENTED_CONTROL = Study(
     name="oriented-control",
     title="Hand-set oriented kernels",
-    question="Do kernels that are oriented by hand meet the tuning criterion A1 on these stimuli?",
+    question="Do kernels that are oriented by hand meet the columns' criterion for tuning?",
     run=oriented_control,
     settings={"offset": 1.0, "sigma": 0.5, "length": 8.0, "repeats": 20, "dt": 0.5},
     measures=(
@@ -71,16 +91,10 @@ ORIENTED_CONTROL = Study(
         Measure("responsive", "Responsive simple cells on bars, of 256"),
         Measure("responsive_segments", "Responsive simple cells on segments"),
     ),
-    criteria=(
-        Criterion(
-            "A1",
-            f"Oriented kernels reach an OSI of {LEAST_OSI} on bars.",
-            lambda run: (run["osi"] or 0) >= LEAST_OSI,
-            published="fails",
-        ),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
-    caption="(a) ON minus OFF weights, from blue through white to red. (b) The first seed's simple "
+    caption="(a) ON minus OFF weights. (b) The first seed's simple "
     "cells (grey) and their mean (blue). (c, d) Each dot is a seed. A responsive cell fires at "
     "least 0.5 spikes in a sequence, on average.",
     limits=(

@@ -1,6 +1,6 @@
 """Whether the form in which the rule holds its state matters more than rounding does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREEN, GREY, ORANGE, PINK
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import how_often
 from pcdyn.studies.protocols.column_protocol import experiment
-from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA
+from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA, LEAST_OSI
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
 
@@ -65,6 +66,11 @@ def rounding_control(seed: int, **settings: Any) -> Run:
         "nudge_changes": nudge,
         "form_changes": form,
         "same_outcomes": all(claim.test(base) == claim.test(other) for claim in CRITERIA),
+        "details": {
+            "osi": np.array([base["osi"], other["osi"]], float),
+            "kept": np.array([base["kept"], other["kept"]], float),
+            "advantage": [run["decoding"] - run["decoding_random"] for run in (base, other)],
+        },
     }
 
 
@@ -81,12 +87,50 @@ def _figure(runs: Sequence[Run]) -> Figure:
         mark_level(axes[letter], 0, "")
     limit = 1.15 * max(_largest(runs, "nudge_difference"), _largest(runs, "form_difference"), 0.01)
     for letter in "ab":
-        axes[letter].set(ylabel="Change in decoding", ylim=(-limit, limit))
+        axes[letter].set(ylabel="Change in accuracy", ylim=(-limit, limit))
     largest = {"One ulp": "nudge_difference", "Other form": "form_difference"}
     dots(axes["c"], runs, largest, GREEN, PINK)
-    axes["c"].set(ylabel="Largest change in a seed", ylim=(-0.03 * limit, limit))
+    axes["c"].set(ylabel="Largest change in accuracy", ylim=(-0.03 * limit, limit))
     entitle(axes, "Weights one ulp higher", "State held per synapse", "Compared")
     return figure
+
+
+def _in_both_forms(key: str) -> Callable[[Run], Any]:
+    return lambda run: run["details"].get(key)
+
+
+_CRITERIA = (
+    Criterion(
+        "R1",
+        "The highest change in decoding that the other form makes, in any seed, is no more than "
+        "the highest that one unit in the last place (ulp) of the first weights makes.",
+        lambda runs: _largest(runs, "form_difference") <= _largest(runs, "nudge_difference"),
+        pooled=True,
+        numbers={"Change by the form": "form_difference", "By one ulp": "nudge_difference"},
+    ),
+    Criterion(
+        "R2",
+        f"Both forms give the column's three verdicts alike: on tuning (OSI from {LEAST_OSI}), on "
+        "spikes kept (up to 0.9), and on decoding (above random deletion). Each pair is for the "
+        "state held per neuron, then per synapse.",
+        lambda run: run["same_outcomes"],
+        numbers={
+            "OSI": _in_both_forms("osi"),
+            "Share kept": _in_both_forms("kept"),
+            "Accuracy above random": _in_both_forms("advantage"),
+        },
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    no_further, alike = _CRITERIA
+    return (
+        f"{'No' if no_further.test(runs) else 'In these seeds, yes'}. The other form changes "
+        f"decoding accuracy by up to {_largest(runs, 'form_difference'):.3g}, and one rounding by "
+        f"up to {_largest(runs, 'nudge_difference'):.3g}. The column's verdicts are the same "
+        f"{how_often(runs, alike)}."
+    )
 
 
 ROUNDING = Study(
@@ -101,20 +145,11 @@ ROUNDING = Study(
         Measure("nudge_difference", "A seed's largest change in decoding, one ulp", "up to 0.069"),
         Measure("form_difference", "A seed's largest change in decoding, other form"),
     ),
-    criteria=(
-        Criterion(
-            "R1",
-            "Over all seeds and conditions, the form moves decoding no further than the ulp does.",
-            lambda runs: _largest(runs, "form_difference") <= _largest(runs, "nudge_difference"),
-            pooled=True,
-        ),
-        Criterion(
-            "R2", "Both forms give the same A1, A2 and A3.", lambda run: run["same_outcomes"]
-        ),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
     caption="Decoding in the Izhikevich column, less that of the same seed's base run. Each dot is "
-    "a seed, and each bar a mean.",
+    "a seed, and each bar a mean. One ulp is one unit in the last place of a float32 number.",
     limits=(
         "Learning can amplify rounding into different spikes. If both changes are only rounding, "
         "either is about as likely to be the larger, so R1 can fail by chance.",

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import mean
 from pcdyn.studies.protocols.figures import entitle, panels
 
 _TRACES = ("input", "u1.state", "u1.velocity", "u1.error")
@@ -73,35 +74,67 @@ def step_response(
 
 def _figure(runs: Sequence[Run]) -> Figure:
     run, details = runs[0], runs[0]["details"]
-    figure, axes = panels("abc;dec;fgc", 4.6, width_ratios=(3, 3, 2))
+    figure, axes = panels("adg;beg;cfg", 4.8, width_ratios=(3, 3, 2))
 
     def result(name: str) -> pc.Result:
         return pc.Result(
             details["ts"], dict(zip(_TRACES, details[name], strict=True)), pc.State(None), {}
         )
 
-    for name, letters in {"reference": "adf", "ringing": "beg"}.items():
+    for name, letters in {"reference": "abc", "ringing": "def"}.items():
         column = [axes[letter] for letter in letters]
         pc.plot.response(result(name), result(f"{name}_twin"), column)
         for ax in column[:-1]:
+            ax.sharex(column[-1])
             ax.tick_params(labelbottom=False)
         column[0].legend().remove()
-    for left, right in ("ab", "de", "fg"):
+    for left, right in ("ad", "be", "cf"):
         axes[left].dataLim.update_from_data_y(axes[right].dataLim.intervaly, ignore=False)
         axes[right].sharey(axes[left])
         axes[right].autoscale(axis="y")
         axes[right].set_ylabel("")
     handles, _ = axes["a"].get_legend_handles_labels()
     axes["a"].legend(handles, ["input", "massless", "massive"], loc="upper right")
-    axes["c"].loglog(details["small_masses"], run["gaps"], marker="o", markersize=4)
-    axes["c"].set(xlabel="Mass", ylabel="Largest gap to the twin's state")
+    axes["g"].loglog(details["small_masses"], run["gaps"], marker="o", markersize=4)
+    axes["g"].set(xlabel="Mass (model units)", ylabel="Largest gap to the twin (model units)")
     entitle(
-        axes,
+        {"a": axes["a"], "b": axes["d"], "c": axes["g"]},
         f"Reference, ζ = {run['damping_ratio']:.2f}",
         f"Ringing, ζ = {run['ringing_damping_ratio']:.2f}",
         "The massless limit",
     )
     return figure
+
+
+_CRITERIA = (
+    Criterion(
+        "S1",
+        "The ringing model overshoots, and its massless twin does not.",
+        lambda run: run["overshoot"] > _ZERO >= run["overshoot_massless"],
+        numbers={"Overshoot, as a share of the step": "overshoot", "Twin": "overshoot_massless"},
+    ),
+    Criterion(
+        "S2",
+        "Velocity and error have opposite signs for longer with mass than without.",
+        lambda run: run["opposed"] > run["opposed_massless"],
+        numbers={"Share of time, with mass": "opposed", "Without": "opposed_massless"},
+    ),
+    Criterion(
+        "S3",
+        "The gap to the massless twin shrinks each time that the mass does.",
+        lambda run: all(heavy > light for heavy, light in pairwise(run["gaps"])),
+        numbers={"Largest gap, from the first mass to the last": "gaps"},
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    return (
+        "The velocity answers each change of the input, but is not the error: in the ringing model "
+        f"their signs differ {mean(runs, 'opposed', '.0%')} of the time, against "
+        f"{mean(runs, 'opposed_massless', '.0%')} without mass. Its state overshoots by "
+        f"{mean(runs, 'overshoot', '.1%')}, against {mean(runs, 'overshoot_massless', '.1%')}."
+    )
 
 
 STEP_RESPONSE = Study(
@@ -122,27 +155,13 @@ STEP_RESPONSE = Study(
         Measure("opposed", "Share of time with velocity against error, ringing"),
         Measure("opposed_massless", "Share of time with velocity against error, its twin"),
     ),
-    criteria=(
-        Criterion(
-            "S1",
-            "The ringing model overshoots, and its massless twin does not.",
-            lambda run: run["overshoot"] > _ZERO >= run["overshoot_massless"],
-        ),
-        Criterion(
-            "S2",
-            "Velocity and error have opposite signs for longer with mass than without.",
-            lambda run: run["opposed"] > run["opposed_massless"],
-        ),
-        Criterion(
-            "S3",
-            "The gap to the massless twin shrinks each time that the mass does.",
-            lambda run: all(heavy > light for heavy, light in pairwise(run["gaps"])),
-        ),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
     caption="Layer 1's state, velocity and error during a step of the input, (a) in the reference "
     "model and (b) in one with more mass and less friction. Each massless twin keeps its model's "
-    "friction. (c) The reference model approaches its twin as its mass falls.",
+    "friction. ζ is the damping ratio, and a state rings where it is under 1. (c) The reference "
+    "model approaches its twin as its mass falls.",
     limits=(
         "The model is linear and has no noise, so every seed gives the same result.",
         "The velocity is not the error: with mass it lags the force, and can have the other sign.",

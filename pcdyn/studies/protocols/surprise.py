@@ -1,7 +1,7 @@
 """Whether a surprise signal speeds up re-learning."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import how_often, whether
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.figures import entitle, mark_level, panels
 
@@ -61,19 +62,19 @@ def _gated_beats(run: Run, other: str) -> bool:
 
 def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
-    figure, axes = panels("ac;bc", 3.8, width_ratios=(5, 3))
+    figure, axes = panels("ac;bc", 4.2, width_ratios=(5, 3))
     for (name, colour), style in zip(_COLOURS.items(), ("-", "-", "--"), strict=True):
         axes["a"].plot(details["ends"], details[name], style, color=colour, label=name, linewidth=1)
     mark_level(axes["a"], 0, "")
     low, high = axes["a"].get_ylim()
     axes["a"].set_ylim(low, high + 0.25 * (high - low))
     axes["a"].legend(ncols=3, loc="upper right")
-    axes["a"].set(ylabel="$w_3 - w_1$ (mV)")
+    axes["a"].set(xlabel="Time since the reversal (s)", ylabel="Last − first weight (mV)")
     axes["a"].sharex(axes["b"])
     axes["b"].plot(details["seconds"], details["multiplier"], color=BLUE, linewidth=0.8)
     mark_level(axes["b"], 1, "")
     end = details["seconds"][-1]
-    axes["b"].set(xlabel="Time since the reversal (s)", ylabel="Multiplier", xlim=(0, end))
+    axes["b"].set(xlabel="Time since the reversal (s)", ylabel="Factor on the rate", xlim=(0, end))
 
     never = 1.12 * end
     times = {name.capitalize(): [run[f"t_{name}"] for run in runs] for name in _COLOURS}
@@ -84,6 +85,36 @@ def _figure(runs: Sequence[Run]) -> Figure:
     axes["c"].set(ylabel="Time to reverse (s)", ylim=(0, never))
     entitle(axes, "The weights' new order", "Learning rate in the gated run", "Re-learning")
     return figure
+
+
+def _time(key: str) -> Callable[[Run], Any]:
+    return lambda run: run[key] or "never"
+
+
+_CRITERIA = (
+    Criterion(
+        "T1",
+        "The weights reverse sooner with a rate gated by surprise than with a fixed rate.",
+        lambda run: _gated_beats(run, "t_fixed"),
+        published="fails (holds in 2 of 3)",
+        numbers={"Gated (s)": _time("t_gated"), "Fixed (s)": _time("t_fixed")},
+    ),
+    Criterion(
+        "T2",
+        "The weights reverse sooner with the gated rate than with a fixed rate of the same mean.",
+        lambda run: _gated_beats(run, "t_matched"),
+        published="fails",
+        numbers={"Gated (s)": _time("t_gated"), "Same mean (s)": _time("t_matched")},
+    ),
+)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    fixed, matched = (how_often(runs, claim) for claim in _CRITERIA)
+    return (
+        f"{whether(runs, *_CRITERIA)}. The gated rate reverses the weights sooner than the fixed "
+        f"one {fixed}, and sooner than a fixed rate of the same mean {matched}."
+    )
 
 
 SURPRISE = Study(
@@ -99,20 +130,8 @@ SURPRISE = Study(
         Measure("t_matched", "Time to reverse (s), matched mean rate"),
         Measure("mean_multiplier", "Mean multiplier, gated", "0.97–1.00"),
     ),
-    criteria=(
-        Criterion(
-            "T1",
-            "The gated run reverses sooner than the fixed one.",
-            lambda run: _gated_beats(run, "t_fixed"),
-            published="fails (holds in 2 of 3)",
-        ),
-        Criterion(
-            "T2",
-            "It reverses sooner than a fixed run with the same mean rate.",
-            lambda run: _gated_beats(run, "t_matched"),
-            published="fails",
-        ),
-    ),
+    answer=_answer,
+    criteria=_CRITERIA,
     figure=_figure,
     caption="(a) The trailing mean of the last weight less the first, and (b) the factor on the "
     "learning rate, in the first seed. (c) The time from which that mean stays positive. Each dot "
