@@ -12,10 +12,11 @@ from benchmarks import harness
 
 COMMAND = "from pcdyn.cli import main; main()"
 MOVE = """async position => {
-    const find = name => Bokeh.documents[0].get_model_by_name(name);
-    const before = find("code").text, start = performance.now();
-    find("mass").value = position;
-    while (find("code").text == before) await new Promise(wake => setTimeout(wake));
+    const [code, mass] = ["code", "mass"].map(id => document.getElementById(id));
+    const before = code.textContent, start = performance.now();
+    mass.value = position;
+    mass.dispatchEvent(new Event("input"));
+    while (code.textContent == before) await new Promise(wake => setTimeout(wake));
     await new Promise(wake => requestAnimationFrame(() => setTimeout(wake)));
     return performance.now() - start;
 }"""

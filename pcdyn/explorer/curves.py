@@ -1,57 +1,28 @@
-"""What the explorer shows for one position of its sliders."""
+"""What the explorer shows for one position of its controls."""
 
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Complex, Float
 
 import pcdyn as pc
+from pcdyn.explorer.settings import RIVALS, STEP, TIMES, Settings
 from pcdyn.plot.responses import QUANTITIES
 
 LAYERS = ("u1", "u2")
-FREQUENCIES = np.geomspace(0.01, 100, 241)
-ON, OFF, UNTIL, EVERY = 1.0, 3.5, 6.0, 0.005
+KINDS = ("massive", "massless", "rival")
+# Every grid has this one length, so that the frequency response compiles once.
+FREQUENCIES = np.geomspace(1e-3, 1e3, 360)
+_RESONANCES, _ACROSS = 3, np.tan(np.linspace(-1.5, 1.5, 61))
 
-
-class Settings(NamedTuple):
-    """The parameters of the two-layer model. Both layers share their mass and friction."""
-
-    mass: float = 0.08
-    friction: float = 1.0
-    theta: float = 1.0
-    sigma_1: float = 1.0
-    sigma_2: float = 1.5
-
-    def model(self) -> pc.Hierarchy:
-        """The massive model."""
-        return pc.Hierarchy(
-            u1=pc.Massive(self.mass, self.friction, self.sigma_1, predict=self.theta),
-            u2=pc.Massive(self.mass, self.friction, self.sigma_2),
-        )
-
-    def code(self) -> str:
-        """The Python lines that give the same curves."""
-        shared = f"mass={self.mass:g}, friction={self.friction:g}"
-        return f"""import pcdyn as pc
-
-model = pc.Hierarchy(
-    u1=pc.Massive({shared}, sigma={self.sigma_1:g}, predict={self.theta:g}),
-    u2=pc.Massive({shared}, sigma={self.sigma_2:g}),
-)
-step = pc.Step(on={ON}, off={OFF})
-run = pc.simulate(model, step, until={UNTIL}, every={EVERY})
-twin = pc.simulate(model.massless(), step, until={UNTIL}, every={EVERY})
-pc.plot.response(run, twin)"""
-
-
-PRESETS = {
-    "Overdamped": Settings(),
-    "Critical": Settings(friction=0.68),
-    "Underdamped": Settings(mass=0.5, friction=0.4),
-}
+Grid = Float[np.ndarray, " frequencies"]
 
 
 class Curves(NamedTuple):
-    """Columns such as "massive.u1.state" over time and over frequency, and the damping ratios."""
+    """Columns such as "massive.u1.state" over time and over frequency, and the damping ratios.
+
+    Without a rival, or with an unstable one, there are no columns for it.
+    """
 
     response: dict[str, np.ndarray]
     gain: dict[str, np.ndarray]
@@ -60,20 +31,57 @@ class Curves(NamedTuple):
 
 
 def curves(settings: Settings) -> Curves:
-    """Simulate and analyse the model and its massless twin."""
-    massive, step = settings.model(), pc.Step(ON, OFF)
-    response: dict[str, np.ndarray] = {}
-    gain: dict[str, np.ndarray] = {"frequency": FREQUENCIES}
-    for kind, model in {"massive": massive, "massless": massive.massless()}.items():
-        run = pc.simulate(model, step, until=UNTIL, every=EVERY)
-        transfer = pc.frequency_response(model, FREQUENCIES, record="*.state")
-        response |= {"time": np.asarray(run.ts), "input": np.asarray(run["input"])}
-        for layer in LAYERS:
+    """Simulate and analyse the model, its massless twin and any rival."""
+    massive = settings.model()
+    modes, models = pc.modes(massive), {"massive": massive, "massless": massive.massless()}
+    linear, grids = dict(models), [_resolving(massive, modes.poles)]
+    if settings.rival == "noise":  # It leaves the mean response as it is.
+        models["rival"], linear["rival"] = settings.rival_model(), models["massless"]
+    elif settings.rival != "none":
+        rival = settings.rival_model()
+        if is_stable(poles := pc.modes(rival).poles):
+            models["rival"] = linear["rival"] = rival
+            grids.append(_resolving(rival, poles))
+
+    frequencies, order = np.unique(np.concatenate(grids), return_index=True)
+    response, gain = {"time": TIMES}, {"frequency": frequencies}
+    for kind, model in models.items():
+        dt = RIVALS[settings.rival].dt if kind == "rival" else None
+        run = pc.simulate(model, pc.Step(**STEP), ts=TIMES, dt=dt)
+        response["input"] = np.asarray(run["input"])
+        gains = np.hstack([transfer(linear[kind], grid) for grid in grids])[:, order]
+        for layer, values in zip(LAYERS, gains, strict=True):
             response |= {f"{kind}.{layer}.{q}": np.asarray(run[f"{layer}.{q}"]) for q in QUANTITIES}
-            gain[f"{kind}.{layer}.state"] = np.abs(np.asarray(transfer[f"{layer}.state"]))
-    modal = pc.modes(massive).damping_ratios
-    local = float(massive.damping_ratios()["u1"])
+            gain[f"{kind}.{layer}.state"] = np.abs(values)
+    local, modal = float(massive.damping_ratios()["u1"]), modes.damping_ratios
     return Curves(response, gain, local, [] if modal is None else modal.tolist())
+
+
+def transfer(model: pc.Hierarchy, frequencies: Grid) -> Complex[np.ndarray, "layers frequencies"]:
+    """The complex gain from the stimulus to each layer's state."""
+    parts = np.split(frequencies, len(frequencies) // len(FREQUENCIES))
+    found = [pc.frequency_response(model, part, record="*.state") for part in parts]
+    return np.array([np.hstack([x[f"{layer}.state"] for x in found]) for layer in LAYERS])
+
+
+def is_stable(poles: Complex[np.ndarray, " poles"]) -> bool:
+    """Whether nothing grows. At θ = 0 one pole is 0, but for rounding."""
+    return bool(poles.real.max() < 1e-4)
+
+
+def _resolving(model: pc.Hierarchy, poles: Complex[np.ndarray, " poles"]) -> Grid:
+    """Frequencies that miss no peak and no notch, however narrow."""
+    # Across a pole, these are even steps of its phase, and one of them is its very frequency.
+    ringing = poles[poles.imag > 0]
+    sharpest = ringing[np.argsort(-ringing.real / abs(ringing))[:_RESONANCES], None]
+    near = (sharpest.imag + sharpest.real * _ACROSS).ravel() / (2 * np.pi)
+    near = near[(near > FREQUENCIES[0]) & (near < FREQUENCIES[-1])]
+    first = np.sort(np.r_[near, np.geomspace(*FREQUENCIES[[0, -1]], len(FREQUENCIES) - len(near))])
+    # The phase turns at a notch too. Add as many again, where it turns most.
+    gains = transfer(model, first).astype(complex)
+    turns = abs(np.angle(gains[:, 1:] * gains[:, :-1].conj())).max(axis=0)
+    turned = np.r_[0, np.cumsum(turns**2 + 1e-9)]
+    return np.r_[first, np.interp(np.linspace(0, turned[-1], len(first)), turned, first)]
 
 
 def regime(zeta: float) -> str:

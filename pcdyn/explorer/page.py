@@ -1,153 +1,122 @@
-"""The explorer's page: controls on the left, and plots that follow them."""
+"""The explorer's page, and what it is sent for each position of its controls."""
 
-import math
-from typing import Any, NamedTuple
+import base64
+from typing import Any
 
-from bokeh.document import Document
-from bokeh.layouts import column, row
-from bokeh.models import Button, ColumnDataSource, CustomJSTickFormatter, Div, PreText, Slider
+import jinja2
+import numpy as np
+from bokeh.embed import components
+from bokeh.models import ColumnDataSource, DataRange1d
 from bokeh.plotting import figure
+from bokeh.resources import Resources
 
-from pcdyn.explorer.curves import LAYERS, PRESETS, UNTIL, Curves, Settings, curves, regime
+from pcdyn.explorer.curves import FREQUENCIES, KINDS, LAYERS, Curves, curves, regime
+from pcdyn.explorer.settings import PRESETS, RIVALS, SLIDERS, UNTIL, Settings
+from pcdyn.plot.responses import QUANTITIES
 from pcdyn.plot.style import BLUE, GREY, ORANGE
 
-LAYER_COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
-STROKES = {"massive": {"line_width": 2}, "massless": {"line_width": 1, "line_dash": [5, 3]}}
-
-
-class Scale(NamedTuple):
-    """A slider's range. A logarithmic slider holds the exponent of its parameter."""
-
-    title: str
-    low: float
-    high: float
-    logarithmic: bool = False
-
-    def position(self, value: float) -> float:
-        return math.log10(value) if self.logarithmic else value
-
-    def value(self, position: float) -> float:
-        """Rounded as it is displayed, so that the Python lines give exactly the same curves."""
-        return float(f"{10**position if self.logarithmic else round(position, 2):.3g}")
-
-    def slider(self, name: str, value: float) -> Slider:
-        shown = "10 ** tick" if self.logarithmic else "Math.round(100 * tick) / 100"
-        return Slider(
-            name=name,
-            title=self.title,
-            start=self.position(self.low),
-            end=self.position(self.high),
-            value=self.position(value),
-            step=0.01,
-            format=CustomJSTickFormatter(code=f"return String(+({shown}).toPrecision(3))"),
-            sizing_mode="stretch_width",
-        )
-
-
-SCALES = {
-    "mass": Scale("Mass m", 1e-4, 10, logarithmic=True),
-    "friction": Scale("Friction γ", 0.1, 10, logarithmic=True),
-    "theta": Scale("Gain θ", 0, 2),
-    "sigma_1": Scale("σ₁", 0.25, 4),
-    "sigma_2": Scale("σ₂", 0.25, 4),
+_COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
+_STROKES: Any = {
+    "rival": {"line_width": 7, "line_alpha": 0.28, "line_join": "round"},
+    "massless": {"line_width": 1, "line_dash": [5, 3]},
+    "massive": {"line_width": 2},
 }
 
 
-def build(document: Document) -> None:
-    """Fill one browser tab's document."""
-    sliders = {name: SCALES[name].slider(name, x) for name, x in Settings()._asdict().items()}
-    response, gain = ColumnDataSource(name="response"), ColumnDataSource(name="gain")
-    damping, code = Div(name="damping"), PreText(name="code", styles={"font-size": "12px"})
-    shown: Settings | None = None
-
-    def refresh() -> None:
-        nonlocal shown
-        settings = Settings(**{name: SCALES[name].value(s.value) for name, s in sliders.items()})
-        if settings != shown:
-            found, shown = curves(settings), settings
-            response.data, gain.data = dict(found.response), dict(found.gain)
-            damping.text, code.text = _describe(found), settings.code()
-
-    def preset(label: str) -> Button:
-        def choose() -> None:
-            for name, value in PRESETS[label]._asdict().items():
-                sliders[name].value = SCALES[name].position(value)
-
-        button = Button(label=label, sizing_mode="stretch_width")
-        button.on_click(choose)
-        return button
-
-    def moved(attr: str, old: float, new: float) -> None:
-        document.add_next_tick_callback(refresh)  # So that a burst of changes is drawn once.
-
-    for slider in sliders.values():
-        slider.on_change("value", moved)
-    refresh()
-
-    heading = Div(
-        text="<h2 style='margin:0'>Step response</h2>"
-        "<p>Layer u₁ predicts the stimulus as θu₁, and u₂ predicts u₁. With mass, "
-        "<i>mü + γu̇</i> = force. Without, <i>γu̇</i> = force.</p>"
+def page() -> str:
+    """The whole page, with its scripts, and with plots that are still empty."""
+    script, plots = components(_plots())
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("pcdyn.explorer"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
     )
-    presets = row(*map(preset, PRESETS), sizing_mode="stretch_width")
-    controls = column(heading, *sliders.values(), presets, damping, width=330)
-    over_time, others = _time_plots(response), [*_other_plots(response, gain), code]
-    plots = [column(*group, sizing_mode="stretch_width") for group in (over_time, others)]
-    document.add_root(row(controls, *plots, sizing_mode="stretch_width", margin=12, spacing=12))
-    document.title = "pcdyn explorer"
+    return templates.get_template("page.html").render(
+        bokeh=Resources("inline", components=["bokeh"], log_level="error").render_js() + script,
+        plots=plots,
+        sliders=SLIDERS,
+        rivals=RIVALS,
+        presets={name: x._asdict() for name, x in PRESETS.items()},
+        start=Settings()._asdict(),
+        colours=_COLOURS | {"stimulus": GREY},
+    )
 
 
-def _describe(found: Curves) -> str:
+def content(settings: Settings) -> dict[str, Any]:
+    """Each source's columns, as float32 in base 64, and each text by the id of its element."""
+    found = curves(settings)
+    gain = {name: np.where(x > 0, x, np.nan) for name, x in found.gain.items()}
+    sources = {
+        source: {name: base64.b64encode(x.astype("<f4")).decode() for name, x in columns.items()}
+        for source, columns in {"response": found.response, "gain": gain}.items()
+    }
+    return {"sources": sources, "texts": _texts(settings, found)}
+
+
+def _texts(settings: Settings, found: Curves) -> dict[str, str]:
     modal = " and ".join(f"{zeta:.4g}".replace("inf", "∞") for zeta in found.modal_ratios)
-    return (
-        f"<h3>ζ = {found.local_ratio:.4f}: {regime(found.local_ratio)}</h3>"
-        f"<p>That is layer u₁, with u₂ held still. The two coupled modes have ζ = {modal}.</p>"
+    states = {k: x for k in KINDS if (x := found.response.get(f"{k}.u1.state")) is not None}
+    gain, massive = found.gain["massive.u1.state"], states["massive"]
+    texts = dict.fromkeys(("likeness", "phase-note"), "") | {
+        "damping": f"ζ = {found.local_ratio:.4f}: {regime(found.local_ratio)}",
+        "modal": f"The two layers move together in two modes, with ζ = {modal}.",
+        "gain-note": f"With mass, the highest gain of u₁ here is {gain.max():.4g}, "
+        f"at a frequency of {found.gain['frequency'][gain.argmax()]:.3g}.",
+        "code": settings.code(with_rival="rival" in states),
+    }
+    if settings.theta == 0:
+        cause = "At θ = 0 no layer predicts the stimulus, so it moves nothing"
+        texts["phase-note"] = f"{cause}: without noise, the states stay at 0. Raise θ."
+        texts["gain-note"] = f"{cause}: the gain is 0, which this axis cannot show. Raise θ."
+    elif "rival" in states:
+        gaps = {k: abs(x - massive).max() / np.ptp(massive) for k, x in states.items()}
+        texts["likeness"] = (
+            f"The largest gap to u₁ with mass is {100 * gaps['rival']:.1f} % of its range for the "
+            f"rival, and {100 * gaps['massless']:.1f} % for the massless twin."
+        )
+    if settings.rival != "none" and "rival" not in states:
+        texts["likeness"] = (
+            "This rival is unstable: its states grow without end, so it is not drawn. "
+            "Shorten its delay, or raise its friction."
+        )
+    return texts
+
+
+def _plots() -> dict[str, figure]:
+    traces = [f"{kind}.{layer}.{q}" for kind in KINDS for layer in LAYERS for q in QUANTITIES]
+    states = [name for name in traces if name.endswith("state")]
+    response = ColumnDataSource({x: [] for x in ["time", "input", *traces]}, name="response")
+    gain = ColumnDataSource({x: [] for x in ["frequency", *states]}, name="gain")
+    time, labels = "Time (model units)", {q: f"{q.capitalize()} (model units)" for q in QUANTITIES}
+    plots = {
+        q: _plot(response, ("time", f"*.{q}"), (time, label), x_range=(0, UNTIL))
+        for q, label in labels.items()
+    }
+    plots["state"].line("time", "input", source=response, color=GREY)
+    plots["phase"] = _plot(
+        response, ("*.state", "*.velocity"), (labels["state"], labels["velocity"])
     )
-
-
-def _plot(title: str, height: int, **options: Any) -> figure:
-    plot = figure(title=title, height=height, sizing_mode="stretch_width", tools="", **options)
-    plot.toolbar_location = None
-    plot.min_border_left = 55
-    return plot
-
-
-def _draw(plot: figure, source: ColumnDataSource, x: str, y: str, legend: bool = False) -> None:
-    """One line for each layer of each model. A * in a column's name stands for the two."""
-    for kind, stroke in STROKES.items():
-        for layer, colour in LAYER_COLOURS.items():
-            columns = (name.replace("*", f"{kind}.{layer}") for name in (x, y))
-            label = {"legend_label": f"{layer} {kind}"} if legend else {}
-            plot.line(*columns, source=source, color=colour, **stroke, **label)
-
-
-def _time_plots(source: ColumnDataSource) -> list[figure]:
-    state, velocity, error = (
-        _plot(title, 250, x_range=(0, UNTIL))
-        for title in ("Stimulus and state", "Velocity", "Error")
-    )
-    state.line("time", "input", source=source, color=GREY, legend_label="stimulus")
-    _draw(state, source, "time", "*.state", legend=True)
-    _draw(velocity, source, "time", "*.velocity")
-    _draw(error, source, "time", "*.error")
-    state.legend.update(ncols=3, padding=2, margin=2, border_line_color=None)
-    state.add_layout(state.legend[0], "above")
-    state.height, error.xaxis.axis_label = 300, "Time"
-    return [state, velocity, error]
-
-
-def _other_plots(response: ColumnDataSource, gain: ColumnDataSource) -> list[figure]:
-    phase = _plot("Phase portrait", 300, x_axis_label="State", y_axis_label="Velocity")
-    _draw(phase, response, "*.state", "*.velocity")
-    bode = _plot(
-        "Frequency response of the state",
-        290,
-        x_axis_label="Cycles per unit time",
-        y_axis_label="Gain",
+    plots["gain"] = _plot(
+        gain,
+        ("frequency", "*.state"),
+        ("Frequency (cycles per unit time)", "Gain (state / stimulus)"),
         x_axis_type="log",
         y_axis_type="log",
-        x_range=(0.01, 100),
-        y_range=(1e-4, 100),
+        x_range=tuple(FREQUENCIES[[0, -1]]),
+        y_range=DataRange1d(start=1e-4, range_padding=0.04),
     )
-    _draw(bode, gain, "frequency", "*.state")
-    return [phase, bode]
+    return plots
+
+
+def _plot(
+    source: ColumnDataSource, columns: tuple[str, str], labels: tuple[str, str], **options: Any
+) -> figure:
+    """One line for each layer of each model. A * in a column's name stands for the two."""
+    options |= {"x_axis_label": labels[0], "y_axis_label": labels[1], "min_border_left": 60}
+    plot = figure(height=240, sizing_mode="stretch_width", tools="", **options)
+    plot.toolbar_location, plot.axis.axis_label_text_font_style = None, "normal"
+    for kind, stroke in _STROKES.items():
+        for layer, colour in _COLOURS.items():
+            x, y = (name.replace("*", f"{kind}.{layer}") for name in columns)
+            plot.line(x, y, source=source, color=colour, **stroke)
+    return plot

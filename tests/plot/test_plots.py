@@ -28,7 +28,9 @@ def test_few_weights_get_a_line_each_and_many_get_their_median(ax):
 def test_kernels_show_on_minus_off_in_reading_order(ax):
     kernels = np.zeros((3, 2, 2, 2))
     kernels[1, 0, 1, 0], kernels[2, 1, 0, 1] = 5, 7
-    mosaic = pc.plot.kernels(kernels, ax).images[0].get_array()
+    (image,) = pc.plot.kernels(kernels, ax).images
+    assert image.colorbar.ax.get_ylabel().startswith("ON − OFF") and "2 pixels" in ax.get_xlabel()
+    mosaic = image.get_array()
     assert (mosaic[0, 4], mosaic[4, 0], np.abs(mosaic).sum()) == (5, -7, 12)
 
 

@@ -38,6 +38,7 @@ def test_training_and_the_responses_follow_the_papers_equations():
             run["details"][f"errors{suffix}"], errors, atol=1e-3 * errors.max()
         )
         assert run[f"end_stopped{suffix}"] == np.sum(errors[-4:].mean(0) < errors.max(0) / 2)
+    assert f"Of 32 units, {run['end_stopped']}.0 prefer" in str(results)
     assert set(results.figures()) == {"end-stopping"} and "end-stopping" not in pc.studies.DEFAULT
 
 

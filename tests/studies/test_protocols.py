@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
-from pcdyn.report.studies import write_studies
 from pcdyn.studies.protocols import column_protocol
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.oriented import oriented_kernels
@@ -17,8 +16,13 @@ SHORT = {"phase1": 40, "phase2": 40, "repeats": 10}
 def run_once(*names, **changes):
     studies = [pc.studies.get(name).with_settings(**changes) for name in names]
     results = pc.studies.run(studies, [0])
-    assert set(results.figures()) == set(names)
-    verdicts = {c["name"]: c["passed"] for c in results.to_dict()["criteria"]}
+    figures, summary = results.figures(), results.to_dict()
+    assert set(figures) == set(names)
+    for ax in (ax for figure in figures.values() for ax in figure.axes):
+        assert ax.get_ylabel() and all(image.colorbar for image in ax.images)
+    assert all(any(map(str.isdigit, study["answer"])) for study in summary["studies"])
+    assert all(claim.numbers for study in studies for claim in study.criteria)
+    verdicts = {c["name"]: c["passed"] for c in summary["criteria"]}
     return *(results[name][0] for name in names), verdicts
 
 
@@ -102,34 +106,3 @@ def test_the_per_synapse_form_learns_what_the_per_neuron_form_does(x64):
     weights = np.asarray(learned(pc.PCL))
     assert np.abs(weights - 4).min() > 0.1
     np.testing.assert_allclose(learned(PerSynapsePCL), weights, rtol=1e-10)
-
-
-def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path, browser_page):
-    from matplotlib.figure import Figure
-
-    study = pc.studies.Study(
-        name="mine",
-        title="<b>Bold</b> & co",
-        run=lambda seed: {"x": float(seed)},
-        measures=[pc.studies.Measure("x", "Value", published="1.5")],
-        criteria=[pc.studies.Criterion("X1", "x < 3", lambda run: run["x"] < 3)],
-        figure=lambda runs: pc.plot.per_seed({"x": [1, 2, 3]}, Figure().subplots()).figure,
-        limits=["Only a test."],
-    )
-    results = pc.studies.run(study, [1, 2, 3])
-    page = write_studies(tmp_path, results.to_dict(), results.figures())
-    requests = []
-    browser_page.on("request", lambda request: requests.append(request.url))
-    browser_page.goto(page.as_uri())
-    text = browser_page.inner_text("section")
-    # Student's t for 2 degrees of freedom is 4.303, and 4.303 / √3 = 2.48.
-    for shown in (
-        "<b>Bold</b> & co",
-        "2.0 [-0.5, 4.5]",
-        "1.5",
-        "fails (holds in 2 of 3)",
-        "Only a",
-    ):
-        assert shown in text
-    assert browser_page.eval_on_selector("img", "image => image.naturalWidth") > 500
-    assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]

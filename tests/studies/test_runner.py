@@ -12,7 +12,6 @@ import time
 import jax
 import numpy as np
 import pytest
-from scipy import stats
 
 import pcdyn as pc
 from pcdyn.studies import Criterion, Measure, Study, runner
@@ -31,7 +30,7 @@ def firsts(results):
     return [run["first"] for run in results["noisy"]]
 
 
-def test_summaries_match_scipy_and_verdicts_name_the_failing_seeds():
+def test_summaries_leave_out_gaps_and_verdicts_name_the_failing_seeds():
     study = Study(
         name="squares",
         run=lambda seed: {"pair": [seed, seed**2], "odd": seed if seed % 2 else np.nan},
@@ -43,8 +42,7 @@ def test_summaries_match_scipy_and_verdicts_name_the_failing_seeds():
     )
     summary = pc.studies.run(study, [1, 2, 3, 4]).to_dict()
     square, odd = summary["studies"][0]["measures"]
-    expected = stats.ttest_1samp([1, 4, 9, 16], 0).confidence_interval()
-    assert square["interval"] == pytest.approx(list(expected))
+    assert (square["range"], square["text"]) == ([1, 16], "7.50 (1; 4; 9; 16)")
     assert (odd["mean"], odd["seeds"]) == (2, 2)
     assert "2 of 4 seeds" in odd["text"]
     assert summary["runs"][1] == {"study": "squares", "seed": 2, "pair": [2, 4], "odd": None}
@@ -285,6 +283,8 @@ def test_a_failing_run_is_named_and_earlier_ones_are_kept(tmp_path):
         (lambda: pc.studies.run(Study(name="a", run=lambda seed: 3)), "return a dictionary"),
         (lambda: pc.studies.run(Study(name="a", run=lambda seed: {"seed": 1})), "without the keys"),
         (lambda: noisy().with_settings(scales=2), "Did you mean 'scale'"),
+        (lambda: Study(name="a", run=print, answer="Yes."), "must be a function"),
+        (lambda: Criterion("A", "", print, numbers=["x"]), "for each label"),
         (lambda: Study(name="../up", run=print), "letters"),
         (lambda: Study(name="a", run=lambda seed: {}, settings={"x": 1}), "cannot call"),
     ],
