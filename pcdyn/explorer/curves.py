@@ -13,7 +13,7 @@ LAYERS = ("u1", "u2")
 KINDS = ("massive", "massless", "rival")
 # Every grid has this one length, so that the frequency response compiles once.
 FREQUENCIES = np.geomspace(1e-3, 1e3, 360)
-_RESONANCES, _ACROSS = 3, np.tan(np.linspace(-1.5, 1.5, 61))
+_RESONANCES, _ACROSS = 3, np.sinh(np.linspace(-5, 5, 61))
 
 Grid = Float[np.ndarray, " frequencies"]
 
@@ -71,17 +71,17 @@ def is_stable(poles: Complex[np.ndarray, " poles"]) -> bool:
 
 def _resolving(model: pc.Hierarchy, poles: Complex[np.ndarray, " poles"]) -> Grid:
     """Frequencies that miss no peak and no notch, however narrow."""
-    # Across a pole, these are even steps of its phase, and one of them is its very frequency.
+    # A pole's real part is the half-width of its peak. Go from its top to well down its flanks.
     ringing = poles[poles.imag > 0]
     sharpest = ringing[np.argsort(-ringing.real / abs(ringing))[:_RESONANCES], None]
     near = (sharpest.imag + sharpest.real * _ACROSS).ravel() / (2 * np.pi)
     near = near[(near > FREQUENCIES[0]) & (near < FREQUENCIES[-1])]
     first = np.sort(np.r_[near, np.geomspace(*FREQUENCIES[[0, -1]], len(FREQUENCIES) - len(near))])
-    # The phase turns at a notch too. Add as many again, where it turns most.
-    gains = transfer(model, first).astype(complex)
-    turns = abs(np.angle(gains[:, 1:] * gains[:, :-1].conj())).max(axis=0)
-    turned = np.r_[0, np.cumsum(turns**2 + 1e-9)]
-    return np.r_[first, np.interp(np.linspace(0, turned[-1], len(first)), turned, first)]
+    # A notch has no pole. Add as many again, where the gain and the phase change most.
+    gains = transfer(model, first).astype(complex) + 1e-30  # At θ = 0 they are all 0.
+    changes = abs(np.log(gains[:, 1:] / gains[:, :-1])).max(axis=0)
+    total = np.r_[0, np.cumsum(changes**2 + 1e-9)]
+    return np.r_[first, np.interp(np.linspace(0, total[-1], len(first)), total, first)]
 
 
 def regime(zeta: float) -> str:

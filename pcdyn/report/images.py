@@ -34,8 +34,7 @@ class Image:
     @classmethod
     def of(cls, figure: Figure) -> "Image":
         uri, least = _uri(figure), round(figure.get_figwidth() * _LEAST_DPI)
-        is_movable = isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine)
-        if least + _MARGINS <= _PHONE or not is_movable or figure.subfigs or not _panels(figure):
+        if least + _MARGINS <= _PHONE or not _is_grid(figure):
             return cls(uri, least, None)
         return cls(uri, least, _uri(_stacked(figure)))
 
@@ -52,6 +51,13 @@ def _uri(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=_DPI, bbox_inches="tight", pad_inches=0.03)
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _is_grid(figure: Figure) -> bool:
+    """Whether a layout places all of it, and nothing was placed by hand."""
+    placed = (x.get_subplotspec() or x.get_label() == "<colorbar>" for x in figure.axes)
+    has_layout = isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine)
+    return has_layout and bool(figure.axes) and all(placed) and not figure.subfigs
 
 
 def _panels(figure: Figure) -> dict[SubplotSpec, list[Axes]]:
@@ -79,12 +85,11 @@ def _stacked(original: Figure) -> Figure:
         for ax in (first, *twins):
             ax.set_subplotspec(grid[row])
         _label_alone(first)
-    size = _STACKED, sum(heights) + 0.8 * len(heights)
-    for bar in (ax for ax in figure.axes if ax.get_subplotspec() is None and ax.get_in_layout()):
-        # The layout makes room for a colour bar by its present size, which would grow too.
-        bar.set_position(bar.get_position().shrunk(*figure.get_size_inches() / size))
-        bar.set_in_layout(True)
-    figure.set_size_inches(size)
+    figure.set_size_inches(_STACKED, sum(heights) + 0.8 * len(heights))
+    # The layout takes a colour bar's distance from its panel for a margin, so start all as one.
+    for ax in figure.axes:
+        ax.set_position((0.2, 0, 0.6, min(heights) / figure.get_figheight()))
+        ax.set_in_layout(True)
     return figure
 
 

@@ -17,6 +17,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from scipy.linalg import expm
+from threadpoolctl import threadpool_limits
 
 pytest.importorskip("bokeh")
 
@@ -30,6 +31,7 @@ COLUMN = "name => Array.from(Bokeh.documents[0].get_model_by_name('response').da
 ENDS = [(x.low, x.high) for x in list(SLIDERS.values())[:5]]
 
 
+@threadpool_limits.wrap(1)
 def first_layer(settings, times=TIMES):
     """The state and the velocity of the massive u1, by the matrix exponential."""
     mass, friction, theta, sigma_1, sigma_2 = settings[:5]
@@ -161,8 +163,11 @@ def test_the_page_follows_its_controls(browser_page, url):
     page.get_by_role("button", name="Underdamped").click()
     expect(0.5, 0.4)
     page.get_by_text(": underdamped").wait_for()
-    mass = page.get_by_role("slider", name="Mass m")
-    assert mass.get_attribute("aria-valuetext") == mass.get_attribute("aria-valuenow") == "0.5"
+    nodes = page.context.new_cdp_session(page).send("Accessibility.getFullAXTree")["nodes"]
+    sliders = (x for x in nodes if x.get("role", {}).get("value") == "slider")
+    heard = {x["name"]["value"]: float(x["value"]["value"]) for x in sliders}
+    names = "Mass m", "Friction γ", "Gain θ", "Uncertainty σ₁", "Uncertainty σ₂"
+    assert heard == pytest.approx(dict(zip(names, (0.5, 0.4, 1, 1, 1.5), strict=True)))
     page.get_by_role("button", name="Copy").click()
     page.get_by_text("Copied.").wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == Settings(0.5, 0.4).code()

@@ -88,9 +88,9 @@ def test_results_saved_without_answers_or_numbers_still_make_a_report(tmp_path):
 
 
 def wide_figure(runs):
-    figure = Figure(figsize=(9, 2))
-    for ax in figure.subplots(1, 2):
-        pc.plot.kernels(np.ones((1, 2, 2)), ax)
+    figure = Figure(figsize=(9, 4))
+    for ax in figure.subplots(2, 2).T.flat:
+        pc.plot.field(np.ones((2, 2)), 1.0, ax)
     return figure
 
 
@@ -99,6 +99,7 @@ CUT = """() => [...document.querySelectorAll("td, th, img, p, li, h2")]
     .map(x => x.outerHTML.slice(0, 80))"""
 
 
+@pytest.mark.filterwarnings("error:constrained_layout")
 def test_the_report_explains_itself_at_any_width_and_keeps_text_as_text(tmp_path, browser_page):
     many = {f"Number {n}": lambda run: 1234567.0 + run["x"] for n in range(6)}
     found = results(
