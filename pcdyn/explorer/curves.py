@@ -66,17 +66,17 @@ def transfer(model: pc.Hierarchy, frequencies: Grid) -> Complex[np.ndarray, "lay
 
 def is_stable(poles: Complex[np.ndarray, " poles"]) -> bool:
     """Whether nothing grows. At θ = 0 one pole is 0, but for rounding."""
-    return bool(poles.real.max() < 1e-4)
+    return bool(np.real(poles).max() < 1e-4)
 
 
 def _resolving(model: pc.Hierarchy, poles: Complex[np.ndarray, " poles"]) -> Grid:
     """Frequencies that miss no peak and no notch, however narrow."""
     # A pole's real part is the half-width of its peak. Go from its top to well down its flanks.
-    ringing = poles[poles.imag > 0]
-    sharpest = ringing[np.argsort(-ringing.real / abs(ringing))[:_RESONANCES], None]
-    near = (sharpest.imag + sharpest.real * _ACROSS).ravel() / (2 * np.pi)
-    near = near[(near > FREQUENCIES[0]) & (near < FREQUENCIES[-1])]
-    first = np.sort(np.r_[near, np.geomspace(*FREQUENCIES[[0, -1]], len(FREQUENCIES) - len(near))])
+    ringing, (low, high) = poles[np.imag(poles) > 0], FREQUENCIES[[0, -1]]
+    sharpest = ringing[np.argsort(np.angle(ringing))[:_RESONANCES], None]
+    near = (np.imag(sharpest) + np.real(sharpest) * _ACROSS).ravel() / (2 * np.pi)
+    near = near[(near > low) & (near < high)]
+    first = np.sort(np.r_[near, np.geomspace(low, high, len(FREQUENCIES) - len(near))])
     # A notch has no pole. Add as many again, where the gain and the phase change most.
     gains = transfer(model, first).astype(complex) + 1e-30  # At θ = 0 they are all 0.
     changes = abs(np.log(gains[:, 1:] / gains[:, :-1])).max(axis=0)

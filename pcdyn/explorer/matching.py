@@ -34,7 +34,7 @@ def _nearest(settings: Settings) -> dict[str, float]:
     def gaps(point: np.ndarray) -> np.ndarray:
         return (weight * (transfer(rival(values(point)), FREQUENCIES)[0] - target)).view(float)
 
-    starts = [np.array(x) for x in itertools.product(*np.linspace(*bounds, 6).T)]
+    starts = [np.array(x) for x in itertools.product(*np.linspace(bounds[0], bounds[1], 6).T)]
     starts.sort(key=lambda point: float(np.linalg.norm(gaps(point))))
     best = least_squares(gaps, starts[0], bounds=bounds, diff_step=1e-3, ftol=1e-4, max_nfev=25).x
     candidates = (values(point, 3) for point in [best, *starts])

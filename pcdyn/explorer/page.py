@@ -25,7 +25,7 @@ _STROKES: Any = {
 
 def page() -> str:
     """The whole page, with its scripts, and with plots that are still empty."""
-    script, plots = components(_plots())
+    script, plots = components(dict[str, Any](_plots()))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pcdyn.explorer"),
         autoescape=True,
@@ -47,10 +47,14 @@ def content(settings: Settings) -> dict[str, Any]:
     found = curves(settings)
     gain = {name: np.where(x > 0, x, np.nan) for name, x in found.gain.items()}
     sources = {
-        source: {name: base64.b64encode(x.astype("<f4")).decode() for name, x in columns.items()}
+        source: {name: _encoded(x) for name, x in columns.items()}
         for source, columns in {"response": found.response, "gain": gain}.items()
     }
     return {"sources": sources, "texts": _texts(settings, found)}
+
+
+def _encoded(column: np.ndarray) -> str:
+    return base64.b64encode(column.astype("<f4").tobytes()).decode()
 
 
 def _texts(settings: Settings, found: Curves) -> dict[str, str]:

@@ -40,9 +40,10 @@ class Image:
 
     def picture(self, tag: str) -> str:
         """Its image tag, in an element that stacks it on a narrow screen, or else scrolls."""
+        if self.least + _MARGINS <= _PHONE:
+            return tag
         if self.stacked is None:
-            least = self.least * (self.least + _MARGINS > _PHONE)
-            return f'<picture style="--least: {least}px">{tag}</picture>'
+            return f'<div class="scrolls"><div style="min-width: {self.least}px">{tag}</div></div>'
         narrow = f"(max-width: {self.least + _MARGINS}px)"
         return f'<picture><source media="{narrow}" srcset="{self.stacked} 1.6x">{tag}</picture>'
 

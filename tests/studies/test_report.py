@@ -140,3 +140,9 @@ def test_the_report_explains_itself_at_any_width_and_keeps_text_as_text(tmp_path
         assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator("table.stacked td[data-label='Number 5']").first.inner_text() == "1,234,568"
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+
+def test_a_wide_figure_that_was_placed_by_hand_keeps_its_size(tmp_path):
+    (figure := Figure(figsize=(10, 1))).add_axes((0, 0, 1, 1))
+    page = write_studies(tmp_path, results([1]).to_dict(), {"mine": figure}).read_text()
+    assert 'min-width: 780px"><img' in page
