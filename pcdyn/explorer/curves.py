@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Complex, Float
 
 import pcdyn as pc
-from pcdyn.explorer.settings import RIVALS, STEP, TIMES, Settings
+from pcdyn.explorer.settings import STEP, TIMES, Settings
 from pcdyn.plot.responses import QUANTITIES
 
 LAYERS = ("u1", "u2")
@@ -46,7 +46,7 @@ def curves(settings: Settings) -> Curves:
     frequencies, order = np.unique(np.concatenate(grids), return_index=True)
     response, gain = {"time": TIMES}, {"frequency": frequencies}
     for kind, model in models.items():
-        dt = RIVALS[settings.rival].dt if kind == "rival" else None
+        dt = settings.rival_dt() if kind == "rival" else None
         run = pc.simulate(model, pc.Step(**STEP), ts=TIMES, dt=dt)
         response["input"] = np.asarray(run["input"])
         gains = np.hstack([transfer(linear[kind], grid) for grid in grids])[:, order]

@@ -16,7 +16,7 @@ from tornado.web import Application, RequestHandler
 from pcdyn.core.errors import InputError, SimulationError, option_error
 from pcdyn.explorer.matching import matched
 from pcdyn.explorer.page import content, page
-from pcdyn.explorer.settings import Settings
+from pcdyn.explorer.settings import SLIDERS, Settings
 
 LOOPBACK = "127.0.0.1"
 
@@ -45,7 +45,9 @@ def serve(port: int, on_ready: Callable[[str], None]) -> None:
             "Cannot listen on port {}: {}. Choose another with port=.", port, error.strerror
         ) from error
     port = sockets[0].getsockname()[1]
-    content(Settings())  # Compile before the first visitor waits for it.
+    # Compile before the first visitor waits for it. A tiny mass has a solver of its own.
+    for settings in Settings(), Settings(mass=SLIDERS["mass"].low):
+        content(settings)
     html = page()
     routes = {"/": lambda _: html, "/content": content, "/matched": matched}
 

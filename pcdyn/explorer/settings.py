@@ -48,7 +48,6 @@ class Rival(NamedTuple):
     title: str
     arguments: dict[str, str]
     meaning: str
-    dt: float | None = None
 
 
 RIVALS = {
@@ -69,7 +68,6 @@ RIVALS = {
         {"temperature": "temperature"},
         "No mass, but a random force. One trial can seem to overshoot or ring. The mean of many "
         "trials, and so the frequency response, is that of the massless twin.",
-        dt=2**-10,  # The default can be so long that the path looks smooth.
     ),
 }
 
@@ -114,11 +112,18 @@ class Settings(NamedTuple):
         layers = self._layers(RIVALS[self.rival].arguments)
         return pc.Hierarchy(**{name: pc.Massless(**x) for name, x in layers.items()})
 
+    def rival_dt(self) -> float | None:
+        """The step for noise. The default can be so long that the path looks smooth."""
+        if self.rival != "noise":
+            return None
+        fastest = abs(pc.modes(self.model().massless()).poles).max()
+        return 2.0 ** -max(7, int(np.ceil(np.log2(4 * fastest))))
+
     def code(self, with_rival: bool = True) -> str:
         """A program that gives the same runs, and shows the first layer's."""
-        own = RIVALS[self.rival]
+        own, dt = RIVALS[self.rival], self.rival_dt()
         rival = f"""rival = {self._text("Massless", own.arguments)}
-other = pc.simulate(rival, step, ts=ts{f", dt={own.dt}" * bool(own.dt)})
+other = pc.simulate(rival, step, ts=ts{f", dt={dt}" * bool(dt)})
 for ax, name in zip(axes, ("state", "velocity", "error")):
     ax.plot(ts, other[f"u1.{{name}}"], "C2", label="rival")
 axes[0].legend()
