@@ -6,7 +6,7 @@ QUICK := tests/core/test_continuous.py::TestAccuracy tests/predictive/test_learn
 	tests/spiking/test_translate.py tests/spiking/test_runs.py \
 	tests/fitting/test_fit.py::test_tied_parameters_take_one_value
 
-.PHONY: run test test-all test-newest lint reference
+.PHONY: run test test-all test-newest lint docs
 
 run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
@@ -33,8 +33,9 @@ lint: .venv/installed-dev
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
-reference: .venv/installed-dev
-	$(BIN)/python docs/build_reference.py
+# Material's notice is about MkDocs 2, which it does not install.
+docs: .venv/installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The stem names the extra to install.
 .venv/installed-%: pyproject.toml

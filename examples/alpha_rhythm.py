@@ -39,11 +39,13 @@ def main(quick=False):
     # Nothing here is stiff, and naming a solver saves compiling the one for stiff models.
     options = {"until": 1.0, "every": 0.001, "record": "*.state", "solver": diffrax.Tsit5()}
     flash = pc.Step(0.01, 0.02)
-    one, eight = (pc.simulate(x, flash, **options) for x in (cortex(1, 0.017), cortex(8, 0.02)))
+    levels = np.arange(1, 4 if quick else 9)
+    models = cortex(1, 0.017), cortex(len(levels), 0.02)
+    one, deep = (pc.simulate(model, flash, **options) for model in models)
     frequency, decay = ringing(np.asarray(one["y1.state"])[200::10], 0.01)
     print(f"One level rings at {frequency:.3f} Hz, and decays at {decay:.3f}/s.")
 
-    waves = np.stack([eight[f"y{level}.state"] for level in range(1, 9)])
+    waves = np.stack([deep[f"y{level}.state"] for level in levels])
     waves /= abs(waves).max(axis=1, keepdims=True)
     with pc.plot.styled():
         figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4))
@@ -53,12 +55,12 @@ def main(quick=False):
         left.plot(ms, envelope, "--", color=pc.plot.GREY, lw=1, label=f"decay at {decay:.3f}/s")
         left.set(title="One level after a 10 ms flash, τ = 17 ms", ylabel="State / flash")
         left.legend()
-        mesh = right.pcolormesh(ms, np.arange(1, 9), waves, cmap="RdBu_r", vmin=-1, vmax=1)
-        right.set(title="Eight levels, τ = 20 ms: the waves travel up", ylabel="Level")
+        mesh = right.pcolormesh(ms, levels, waves, cmap="RdBu_r", vmin=-1, vmax=1)
+        right.set(title=f"{len(levels)} levels, τ = 20 ms: the waves travel up", ylabel="Level")
         figure.colorbar(mesh, label="State / that level's peak")
         plt.setp([left, right], xlabel="Time (ms)", xlim=(0, 800))
         figure.savefig("alpha_rhythm.png", dpi=120)
-    return frequency, decay, eight
+    return frequency, decay, deep
 
 
 if __name__ == "__main__":

@@ -22,9 +22,10 @@ def main(quick=False):
     until = 300.0 if quick else 1000.0
     run = pc.simulate(*network(), until=until, dt=0.1, record="cells.spike_times")
     rate = (run.spike_times("cells")[0] > 100).sum() / 12.5 / (until - 100)
-    axes = pc.plot.raster(run, population="cells[:50]")
-    axes.set(title=f"50 of 12,500 cells, which fire at {rate:.1f} Hz")
-    axes.figure.savefig("brunel.png", dpi=120)
+    with pc.plot.styled():
+        axes = pc.plot.raster(run, population="cells[:50]")
+        axes.set(title=f"50 of 12,500 cells, which fire at {rate:.1f} Hz")
+        axes.figure.savefig("brunel.png", dpi=120)
     return rate
 
 

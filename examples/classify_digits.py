@@ -24,7 +24,8 @@ def main(quick=False):
             y_test, guesses, ax=confusion, cmap="Blues", colorbar=False
         )
         confusion.set_title(f"{accuracy:.1%} of {len(y_test)} test digits")
-        figure.savefig("classify_digits.png", dpi=150)
+        figure.savefig("classify_digits.png", dpi=120)
+    return accuracy
 
 
 if __name__ == "__main__":

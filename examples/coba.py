@@ -24,9 +24,10 @@ def network(size=4000, delay=0.0):
 def main(quick=False):
     run = pc.simulate(*network(), until=1000.0, dt=0.1, record="cells.spike_times")
     rate = len(run.spike_times("cells")[0]) / 4000
-    axes = pc.plot.raster(run, population="cells[:200]")
-    axes.set(title=f"200 of 4,000 cells, which fire at {rate:.1f} Hz")
-    axes.figure.savefig("coba.png", dpi=120)
+    with pc.plot.styled():
+        axes = pc.plot.raster(run, population="cells[:200]")
+        axes.set(title=f"200 of 4,000 cells, which fire at {rate:.1f} Hz")
+        axes.figure.savefig("coba.png", dpi=120)
     return rate
 
 

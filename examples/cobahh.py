@@ -5,6 +5,7 @@ Units are mV, ms, nS, pF and pA. The neuron has no reset, and all its variables 
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 
 import pcdyn as pc
@@ -53,9 +54,14 @@ def main(quick=False):
     until, record = 400.0 if quick else 1000.0, ["cells.spike_times", "cells[:3].v"]
     run = pc.simulate(*network(), until=until, dt=0.1, record=record)
     rate = len(run.spike_times("cells")[0]) / 4 / until
-    axes = run.to_pandas().plot(xlabel="Time (ms)", ylabel="v (mV)", linewidth=0.7, figsize=(9, 4))
-    axes.set(title=f"Three of 4,000 cells, which fire at {rate:.1f} Hz")
-    axes.figure.savefig("cobahh.png", dpi=120)
+    with pc.plot.styled():
+        figure, axes = plt.subplots(3, sharex=True, sharey=True, figsize=(8, 4))
+        for ax, v in zip(axes, run["cells[:3].v"].T, strict=True):
+            ax.plot(run.ts, v, linewidth=0.6)
+            ax.set_ylabel("v (mV)")
+        axes[0].set_title(f"Three of 4,000 cells, which fire at {rate:.1f} Hz")
+        axes[2].set_xlabel("Time (ms)")
+        figure.savefig("cobahh.png", dpi=120)
     return rate
 
 

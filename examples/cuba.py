@@ -28,7 +28,7 @@ def main(quick=False):
         figure, (top, bottom) = plt.subplots(2, sharex=True, height_ratios=[3, 1])
         pc.plot.raster(run, ax=top, population="cells[:400]").set(title="CUBA", xlabel="")
         pc.plot.psth(run, ax=bottom, width=5.0)
-        figure.savefig("cuba.png", dpi=150)
+        figure.savefig("cuba.png", dpi=120)
     return run
 
 

@@ -26,7 +26,7 @@ def film(sequences, seed):
 
 def main(quick=False, recording=None, sensor=None):
     if recording is None:
-        learn, test, sensor = film(2 if quick else 1500, 0), film(2 if quick else 100, 1), SENSOR
+        learn, test, sensor = film(60 if quick else 1500, 0), film(10 if quick else 100, 1), SENSOR
         column = pc.column(sensor=SENSOR)
         rate = "input_simple.rule.rate"
         column = pc.replace(column, {rate: 50 * pc.parameters(column)[rate]})
@@ -48,7 +48,8 @@ def main(quick=False, recording=None, sensor=None):
         left.set_title("Input kernels, ON minus OFF")
         right.bar(list(spikes), list(spikes.values()))
         right.set(title="Learned inhibition", ylabel="Simple-cell spikes")
-        figure.savefig("event_camera.png")
+        figure.savefig("event_camera.png", dpi=120)
+    return spikes
 
 
 if __name__ == "__main__":

@@ -31,13 +31,14 @@ def main(quick=False):
     best = float(jnp.exp(log_zeta))
     print(f"The fastest settling is at ζ = {best:.3f}.")
 
-    figure, ax = plt.subplots(layout="constrained")
-    ax.axhline(1, color="0.7", linewidth=0.8)
-    for zeta, name in (2.0, "start"), (0.3, "ringing"), (best, "tuned"):
-        ax.plot(ts, response(zeta), label=f"{name}, ζ = {zeta:.2f}")
-    ax.set(xlabel="Time", ylabel="State", xlim=(0, 20))
-    ax.legend()
-    figure.savefig("fastest_settling.png", dpi=150)
+    with pc.plot.styled():
+        figure, ax = plt.subplots(figsize=(7, 3.4))
+        ax.axhline(1, color="0.7", linewidth=0.8)
+        for zeta, name in (2.0, "start"), (0.3, "ringing"), (best, "tuned"):
+            ax.plot(ts, response(zeta), label=f"{name}, ζ = {zeta:.2f}")
+        ax.set(xlabel="Time", ylabel="State", xlim=(0, 20))
+        ax.legend()
+        figure.savefig("fastest_settling.png", dpi=120)
     return best
 
 

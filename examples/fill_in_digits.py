@@ -19,7 +19,7 @@ def main(quick=False):
     # A top layer held at zero gives the causes below it a standard normal prior.
     model = pc.Hierarchy(**network.parts, prior=pc.Massless(size=CAUSES))
     optimizer = optax.adamw(3e-3, weight_decay=0.5)
-    epochs = 2 if quick else 40
+    epochs = 10 if quick else 40
     model = pc.learn(model, images, top=0.0, optimizer=optimizer, epochs=epochs).model
 
     known = np.arange(64) < 40  # The upper five of eight rows.
@@ -40,7 +40,8 @@ def main(quick=False):
             for ax, digit in zip(axes, digits, strict=False):
                 ax.imshow(digit.reshape(8, 8), cmap=greys, vmin=0, vmax=1)
                 ax.spines[:].set_visible(False)
-        figure.savefig("fill_in_digits.png", dpi=150)
+        figure.savefig("fill_in_digits.png", dpi=120)
+    return filled, unseen, known
 
 
 if __name__ == "__main__":

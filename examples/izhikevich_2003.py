@@ -33,7 +33,7 @@ def main(quick=False):
         figure, (top, bottom) = plt.subplots(2, sharex=True, height_ratios=[3, 1])
         pc.plot.raster(run, ax=top).set(title="Izhikevich (2003)", xlabel="")
         pc.plot.psth(run, ax=bottom, width=2.0)
-        figure.savefig("izhikevich_2003.png", dpi=150)
+        figure.savefig("izhikevich_2003.png", dpi=120)
     return run
 
 

@@ -25,13 +25,14 @@ def main(quick=False):
     predicted = (cell.a - alpha) / (2 * np.sqrt(cell.a * (cell.b - alpha)))
     print(f"\nFitted ζ = {result.massive.damping_ratio:.3f}. Linearised ζ = {predicted:.3f}.")
 
-    figure, ax = plt.subplots(layout="constrained")
-    ax.plot(ts, 1000 * (voltage + 70), color="0.75", linewidth=5, label="Izhikevich cell")
-    ax.plot(ts, 1000 * (result.massive.fitted[0] + 70), label="massive fit")
-    ax.plot(ts, 1000 * (result.massless.fitted[0] + 70), ":", label="massless fit")
-    ax.set(xlabel="Time (ms)", ylabel="Voltage above rest (µV)")
-    ax.legend()
-    figure.savefig("izhikevich_inertia.png", dpi=150)
+    with pc.plot.styled():
+        figure, ax = plt.subplots(figsize=(7, 3.4))
+        ax.plot(ts, 1000 * (voltage + 70), color="0.75", linewidth=5, label="Izhikevich cell")
+        ax.plot(ts, 1000 * (result.massive.fitted[0] + 70), label="massive fit")
+        ax.plot(ts, 1000 * (result.massless.fitted[0] + 70), ":", label="massless fit")
+        ax.set(xlabel="Time (ms)", ylabel="Voltage above rest (µV)")
+        ax.legend()
+        figure.savefig("izhikevich_inertia.png", dpi=120)
     return result
 
 

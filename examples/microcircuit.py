@@ -55,22 +55,26 @@ def network(scale=1.0):
 
 
 def main(quick=False):
-    circuit, inputs = network(0.02 if quick else 1.0)
+    scale = 0.02 if quick else 1.0
+    circuit, inputs = network(scale)
     run = pc.simulate(circuit, inputs, until=1500.0, dt=0.1, record="*.spike_times", progress=True)
-    figure, (raster, bars) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
-    rates, first = [], 0
-    for name in NAMES:
-        (times, cells), size = run.spike_times(name), circuit.parts[name].size
-        rates.append((times > 500).sum() / size)
-        shown, colour = (times > 1200) & (cells % 10 == 0), "C3" if "I" in name else "C0"
-        raster.scatter(times[shown], first + cells[shown], s=1, color=colour, linewidths=0)
-        first += size
-    raster.set(xlabel="Time (ms)", ylabel="Cell", ylim=(first, 0), title="Every tenth cell")
-    bars.barh(NAMES, rates, label="pcdyn")
-    bars.plot(RATES, NAMES, "k|", markersize=20, label="NEST")
-    bars.set(xlabel="Rate (Hz)", ylim=(7.5, -0.5), title="Rates after the first 500 ms")
-    bars.legend()
-    figure.savefig("microcircuit.png", dpi=120)
+    with pc.plot.styled():
+        figure, (raster, bars) = plt.subplots(1, 2, figsize=(9, 4))
+        rates, first = [], 0
+        for name in NAMES:
+            (times, cells), size = run.spike_times(name), circuit.parts[name].size
+            rates.append((times > 500).sum() / size)
+            shown, colour = (times > 1200) & (cells % 10 == 0), "C3" if "I" in name else "C0"
+            raster.scatter(
+                times[shown], first + cells[shown], s=1 / scale**0.5, color=colour, linewidths=0
+            )
+            first += size
+        raster.set(xlabel="Time (ms)", ylabel="Cell", ylim=(first, 0), title="Every tenth cell")
+        bars.barh(NAMES, rates, label=f"pcdyn, {scale:.0%} of the cells")
+        bars.plot(RATES, NAMES, "k|", markersize=20, label="NEST, all cells")
+        bars.set(xlabel="Rate (Hz)", ylim=(7.5, -0.5), title="Rates after the first 500 ms")
+        bars.legend()
+        figure.savefig("microcircuit.png", dpi=120)
     return np.array(rates)
 
 

@@ -56,6 +56,7 @@ JITTER = Study(
             "J1",
             "Mass at least halves the jitter.",
             lambda run: run["jitter"] <= run["jitter_massless"] / 2,
+            numbers={"SD, massive": "jitter", "SD, massless": "jitter_massless"},
         )
     ],
     figure=figure,
@@ -68,7 +69,10 @@ def main(quick=False):
     lighter = JITTER.with_settings("jitter-light", mass=0.02)
     results = pc.studies.run([JITTER, lighter], range(2 if quick else 10), folder="own-study")
     print(results)
-    print(write_studies("own-study", results.to_dict(), results.figures()))
+    figures = results.figures()
+    figures["jitter"].savefig("own_study.png", dpi=120)
+    print(write_studies("own-study", results.to_dict(), figures))
+    return results
 
 
 if __name__ == "__main__":

@@ -51,16 +51,17 @@ def main(quick=False):
     fit = pc.fit(guess, inputs, ts, {"inhibition.weight": observed}, free="surprise.gain", dt=DT)
     print(f"{fit}\n\nThe true gain is {TRUE_GAIN}.")
 
-    figure, ax = plt.subplots(layout="constrained")
-    for label, values, style in [
-        (f"observed, gain {TRUE_GAIN:g}", observed, {"color": "0.75", "linewidth": 5}),
-        ("first guess, gain 1", weights(guess), {"color": "C1", "linestyle": ":"}),
-        (f"fitted, gain {fit['surprise.gain']:.3f}", weights(fit.model), {"color": "C0"}),
-    ]:
-        ax.plot(ts / 1000, values, **style)[0].set_label(label)
-    ax.set(xlabel="Time (s)", ylabel="Inhibitory weights")
-    ax.legend()
-    figure.savefig("recover_surprise_gain.png", dpi=150)
+    with pc.plot.styled():
+        figure, ax = plt.subplots(figsize=(7, 3.4))
+        for label, values, style in [
+            (f"observed, gain {TRUE_GAIN:g}", observed, {"color": "0.75", "linewidth": 5}),
+            ("first guess, gain 1", weights(guess), {"color": "C1", "linestyle": ":"}),
+            (f"fitted, gain {fit['surprise.gain']:.3f}", weights(fit.model), {"color": "C0"}),
+        ]:
+            ax.plot(ts / 1000, values, **style)[0].set_label(label)
+        ax.set(xlabel="Time (s)", ylabel="Inhibitory weights")
+        ax.legend()
+        figure.savefig("recover_surprise_gain.png", dpi=120)
     return fit
 
 

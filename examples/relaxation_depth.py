@@ -30,7 +30,8 @@ def main(quick=False):
         forces.legend()
         costs.set(title="To cut the force to 0.001", xlabel="depth", ylabel="force evaluations")
         costs.set_xticks(depths)
-        figure.savefig("relaxation_depth.png", dpi=150)
+        figure.savefig("relaxation_depth.png", dpi=120)
+    return counts
 
 
 if __name__ == "__main__":

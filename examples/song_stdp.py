@@ -40,7 +40,7 @@ def main(quick=False):
         )
         right.hist(weights[-1], 20, range=(0, 1), orientation="horizontal")
         right.set(title="All after 100 s", xlabel="Synapses")
-        figure.savefig("song_stdp.png", dpi=150)
+        figure.savefig("song_stdp.png", dpi=120)
     return weights
 
 

@@ -60,7 +60,7 @@ def main(quick=False):
         left.set(title=f"{accuracy:.1%} of test digits", xlabel="Batch", ylabel="Cross-entropy")
         pc.plot.raster(runs["hidden.spikes"][0], 1.0, right)
         right.set_title(f"The hidden cells see a {y_test[0]}")
-        figure.savefig("spiking_classifier.png", dpi=150)
+        figure.savefig("spiking_classifier.png", dpi=120)
     return accuracy, weights
 
 

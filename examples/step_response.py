@@ -30,6 +30,7 @@ def main(quick=False):
 
     height, slope = jax.value_and_grad(peak)(0.25)
     print(f"At ζ = 0.25 the state peaks at {height:.3f}, which changes by {slope:.3f} per unit ζ.")
+    return height, slope
 
 
 if __name__ == "__main__":

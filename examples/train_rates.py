@@ -44,13 +44,14 @@ def main(quick=False):
         "trained, on new input": rates(fit.model, seed=1),
     }
 
-    figure, ax = plt.subplots(layout="constrained")
-    for index, (label, values) in enumerate(measured.items()):
-        print(f"{label:22}{values} Hz")
-        ax.bar(np.arange(3) + 0.2 * (index - 1.5), values, 0.18, label=label)
-    ax.set(xlabel="Cell", xticks=range(3), ylabel="Rate (Hz)")
-    ax.legend()
-    figure.savefig("train_rates.png", dpi=150)
+    with pc.plot.styled():
+        figure, ax = plt.subplots(figsize=(7, 3.4))
+        for index, (label, values) in enumerate(measured.items()):
+            print(f"{label:22}{values} Hz")
+            ax.bar(np.arange(3) + 0.2 * (index - 1.5), values, 0.18, label=label)
+        ax.set(xlabel="Cell", xticks=range(3), ylabel="Rate (Hz)")
+        ax.legend()
+        figure.savefig("train_rates.png", dpi=120)
     return measured
 
 

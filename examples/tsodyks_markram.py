@@ -29,7 +29,7 @@ def main(quick=False):
             ax.plot(run.ts, run[f"{name}.current"], linewidth=1)
             ax.set(title=f"A {name} synapse", ylabel="Current / weight")
         axes[1].set_xlabel("Time (ms)")
-        figure.savefig("tsodyks_markram.png", dpi=150)
+        figure.savefig("tsodyks_markram.png", dpi=120)
     return run
 
 

@@ -47,12 +47,15 @@ def main(quick=False):
     rate, until = (0.2, 8000.0) if quick else (0.01, 160_000.0)
     run = pc.simulate(*network(rate), until=until, dt=0.1, every=250.0, record="cells.spikes")
     rates = 4 * run["cells.spikes"][:, :8000].mean(axis=1)
-    figure, axes = plt.subplots()
-    axes.semilogy(run.ts / 1000, rates, label="Excitatory cells")
-    axes.axhline(3, color="grey", linestyle="--", label="Target")
-    axes.set(xlabel="Time (s)", ylabel="Rate (Hz)", title="Inhibition learns to balance excitation")
-    axes.legend()
-    figure.savefig("vogels.png", dpi=120)
+    with pc.plot.styled():
+        figure, axes = plt.subplots(figsize=(7, 3.4))
+        axes.semilogy(run.ts / 1000, rates, label="Excitatory cells")
+        axes.axhline(3, color="grey", linestyle="--", label="Target")
+        axes.set(
+            xlabel="Time (s)", ylabel="Rate (Hz)", title="Inhibition learns to balance excitation"
+        )
+        axes.legend()
+        figure.savefig("vogels.png", dpi=120)
     return rates
 
 

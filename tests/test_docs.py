@@ -1,39 +1,106 @@
-"""The manual is a program: run it."""
+"""The manual is a program: run it, build it, and read it with no network."""
 
+import inspect
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
+import pcdyn as pc
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
+COMING_FROM = ROOT / "docs" / "coming-from.md"
+PICTURES = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
-@pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
+    yield PICTURES["run_page"]
     plt.close("all")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda x: x.name
+    "page",
+    [x for x in PAGES if x != COMING_FROM and PICTURES["BLOCK"].search(x.read_text("utf-8"))],
+    ids=lambda page: page.name,
 )
-def test_the_code_of_a_page_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+def test_the_code_of_a_page_runs(page, run):
+    run(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_tutorial_prints_and_draws_what_it_shows(page, run, capsys):
+    _, figures = run(page)
+    assert len(figures) == len(PICTURES["images"](page))
+    printed = capsys.readouterr().out
+    shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", page.read_text("utf-8")))
+    assert NUMBER.sub("", printed).split() == NUMBER.sub("", shown).split()
+    found, expected = ([*map(float, NUMBER.findall(text))] for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_translations_give_what_brian_and_pcx_gave(run, capsys):
+    names, _ = run(COMING_FROM)
+    rate, accuracy = map(float, NUMBER.findall(capsys.readouterr().out))
+    assert rate == pytest.approx(30.8, rel=0.01)
+    assert accuracy == pytest.approx(87.2, abs=0.4)
+    scores = pc.relax(names["by_solver"].model, top=names["x_test"], steps=0).bottom
+    assert (scores.argmax(1) == names["labels_test"]).mean() > 0.8
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in PAGES + TUTORIALS:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_the_reference_is_up_to_date():
-    builder = runpy.run_path(str(ROOT / "docs" / "build_reference.py"))
-    assert builder["PAGE"].read_text("utf-8") == builder["page"](), "Run: make reference"
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    environment = os.environ | {"NO_MKDOCS_2_WARNING": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
+    return folder
+
+
+@pytest.mark.slow
+def test_the_reference_has_every_public_name_and_the_arguments_of_classes(site):
+    page = (site / "reference.html").read_text("utf-8")
+    for module in pc, *filter(inspect.ismodule, (getattr(pc, name) for name in pc.__all__)):
+        for name in module.__all__:
+            is_on_top = getattr(module, name) is getattr(pc, name, None)
+            assert f'id="{"pcdyn" if is_on_top else module.__name__}.{name}"' in page
+    assert "Massive(mass,friction=1.0," in re.sub(r"<.*?>|\s", "", page)
+
+
+@pytest.mark.slow
+def test_the_site_is_read_and_searched_from_a_folder_with_no_network(site, browser_page):
+    page, trouble = browser_page, []
+    page.route(re.compile("^http"), lambda route: (trouble.append(route.request), route.abort()))
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("requestfailed", lambda request: trouble.append(request))
+
+    page.goto((site / "tutorials" / "mass.html").as_uri())
+    page.get_by_role("textbox", name="Search").press_sequentially("Tsodyks")
+    page.locator(".md-search-result__link[href*='reference.html#pcdyn.Tsodyks']").first.click()
+    page.wait_for_url("**/reference.html*")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    for name in "index", "gallery", "coming-from", "tutorials/mass", "equations":
+        page.goto((site / f"{name}.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.locator("mfrac").count() > 0
+    assert not re.search(r"[\\$]", page.locator("article").inner_text())
+    assert not trouble

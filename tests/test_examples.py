@@ -1,4 +1,4 @@
-"""The examples, at reduced size. The published models are checked against their known results."""
+"""The examples, at reduced size, against their known results."""
 
 import runpy
 from pathlib import Path
@@ -6,24 +6,48 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from scipy.linalg import expm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SLOW = {"fastest_settling", "own_study", "step_response", "train_rates"}
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    yield lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](quick=True)
-    plt.close("all")
-
-
-@pytest.fixture
-def results(run, request, tmp_path):
+def results(request, tmp_path, monkeypatch):
     """What the example that a test is named after returns, once it has drawn its figure."""
-    found = run(name := request.node.name.removeprefix("test_"))
+    monkeypatch.chdir(tmp_path)
+    name = request.node.name.removeprefix("test_")
+    found = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](quick=True)
+    plt.close("all")
     assert plt.imread(tmp_path / f"{name}.png").std() > 0
     return found
+
+
+def test_each_example_has_a_test_and_a_place_in_the_gallery():
+    gallery = (EXAMPLES.parent / "docs" / "gallery.md").read_text("utf-8")
+    for example in EXAMPLES.glob("*.py"):
+        assert f"test_{example.stem}" in globals()
+        assert f"examples/{example.name})" in gallery and f"/{example.stem}.png)" in gallery
+
+
+@pytest.mark.slow
+def test_step_response(results):
+    def peak(zeta):
+        stiffness = np.array([[1 + 1 / 2.25, -1 / 2.25], [-1 / 2.25, 1 / 2.25]])
+        friction = np.diag(2 * zeta * np.sqrt(0.08 * np.diag(stiffness)))
+        a = np.block([[np.zeros((2, 2)), np.eye(2)], [-stiffness / 0.08, -friction / 0.08]])
+        times = np.linspace(0, 6, 501)
+        return max(1 - expm(a * (t - 1))[0, :2].sum() for t in times if 1 < t < 3.5)
+
+    assert results[0] == pytest.approx(peak(0.25), rel=1e-4)
+    assert results[1] == pytest.approx((peak(0.2501) - peak(0.2499)) / 0.0002, rel=1e-2)
+
+
+@pytest.mark.slow
+def test_fastest_settling(results):
+    t, zeta = np.linspace(0, 40, 4001), np.linspace(0.5, 0.99, 491)[:, None]
+    omega = np.sqrt(1 - zeta**2)
+    miss = np.exp(-zeta * t) * (np.cos(omega * t) + zeta / omega * np.sin(omega * t))
+    assert results == pytest.approx(zeta[(t * abs(miss)).sum(axis=1).argmin(), 0], abs=0.01)
 
 
 def test_bogacz_tutorial(results):
@@ -42,13 +66,13 @@ def test_error_neurons_are_a_mass(results):
 
 
 def test_alpha_rhythm(results):
-    frequency, decay, eight = results
+    frequency, decay, deep = results
     assert (frequency, decay) == pytest.approx((10.456, 4.607), rel=1e-3)
-    waves = np.stack([eight[f"y{level}.state"] for level in range(1, 9)])
+    waves = np.stack([deep[f"y{level}.state"] for level in (1, 2, 3)])
     assert (np.diff(abs(waves).argmax(axis=1)) > 0).all()
 
     # The equation in the example's docstring, by the trapezoidal rule in steps of 0.1 ms.
-    y, d, h = np.zeros((10, 10_241)), 120, 1e-4
+    y, d, h = np.zeros((5, 10_241)), 120, 1e-4
     y[0, 340:441] = np.r_[0.5, np.ones(99), 0.5]
     for k in range(2 * d, y.shape[1] - 1):
         once, twice = (y[:, k - lag : k - lag + 2].mean(axis=1) for lag in (d, 2 * d))
@@ -57,7 +81,7 @@ def test_alpha_rhythm(results):
     peaks = abs(waves).max(axis=1, keepdims=True)
     np.testing.assert_allclose(waves / peaks, y[1:-1, 2 * d :: 10] / peaks, atol=5e-3)
     # At 10 Hz each level lags the one below, by well under half a cycle.
-    phases = waves @ np.exp(-20j * np.pi * np.asarray(eight.ts))
+    phases = waves @ np.exp(-20j * np.pi * np.asarray(deep.ts))
     lags = np.angle(phases[:-1] / phases[1:]) / (2 * np.pi)
     assert ((lags > 0.1) & (lags < 0.4)).all()
 
@@ -153,14 +177,44 @@ def test_vogels(results):
     assert results[0] > 15 and 3 < results[-10:].mean() < 4.5
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(x.stem, marks=[pytest.mark.slow] * (x.stem in SLOW))
-        for x in sorted(EXAMPLES.glob("*.py"))
-        if f"test_{x.stem}" not in globals()
-    ],
-)
-def test_any_other_example_runs_and_shows_something(name, run, tmp_path, capsys):
-    run(name)
-    assert capsys.readouterr().out or any(tmp_path.iterdir())
+def test_classify_digits(results):
+    assert results > 0.85
+
+
+def test_fill_in_digits(results):
+    filled, true, known = results
+    np.testing.assert_allclose(filled[:, known], true[:, known], atol=1e-6)
+    # No guess that ignores the visible pixels can do better than each hidden one's variance.
+    assert np.mean((filled - true)[:, ~known] ** 2) < 0.9 * true[:, ~known].var(axis=0).mean()
+
+
+def test_relaxation_depth(results):
+    assert results["massive"][-1] < 0.75 * results["massless"][-1]
+
+
+def test_izhikevich_inertia(results):
+    assert results.verdict == "massive"
+    assert (results.massive.mass, results.massive.friction) == pytest.approx((62.5, 38.75), 0.01)
+
+
+@pytest.mark.slow
+def test_recover_surprise_gain(results):
+    assert results["surprise.gain"] == pytest.approx(4, rel=0.02)
+
+
+@pytest.mark.slow
+def test_train_rates(results):
+    assert abs(results["before"] - [10, 25, 40]).min() > 3
+    np.testing.assert_allclose(results["trained"], [10, 25, 40], atol=2)
+    np.testing.assert_allclose(results["trained, on new input"], [10, 25, 40], atol=5)
+
+
+@pytest.mark.slow
+def test_event_camera(results):
+    assert 0 < results["With it"] < 0.8 * results["Without"]
+
+
+@pytest.mark.slow
+def test_own_study(results, tmp_path):
+    assert [x["passed"] for x in results.to_dict()["criteria"]] == [True, False]
+    assert "halves the jitter" in (tmp_path / "own-study" / "report.html").read_text("utf-8")
