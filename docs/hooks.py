@@ -50,12 +50,13 @@ def _inside(link, page, files, config):
 
 
 def on_page_content(content, **_):
-    """Typeset equations as MathML, which browsers draw without a script."""
+    """Typeset equations as MathML, which needs no script, and let a tap open a picture."""
 
     def typeset(found):
         display = "block" if found[1] == "div" else "inline"
         return convert(html.unescape(found[2]), display=display)
 
+    content = re.sub(r'<img [^>]*src="(.*?)"[^>]*>', r'<a href="\1">\g<0></a>', content)
     return MATH.sub(typeset, content)
 
 
@@ -74,12 +75,20 @@ class AsAtRunTime(griffe.Extension):
                     module.set_member(name, griffe.Attribute(name, value=repr(value)))
                 member = module[name].final_target if module[name].is_alias else module[name]
                 member.docstring = member.docstring or griffe.Docstring("")  # Or it is left out.
-                if member.is_class and inspect.isfunction(value.__init__):
-                    given = inspect.signature(value.__init__).parameters.values()
-                    parameters = griffe.Parameters(*map(_parameter, given))
-                    member.set_member(
-                        "__init__", griffe.Function("__init__", parameters=parameters)
-                    )
+                if member.is_class:
+                    _complete(member, value, [*pkg.exports, *module.exports])
+
+
+def _complete(member, kind, public):
+    """Give a class its constructor, and what it inherits from bases that have no entry."""
+    for base in (x for x in member.resolved_bases if x.name not in public):
+        for name, inherited in base.members.items():
+            if inherited.docstring and not (name in member.members and member[name].docstring):
+                member.set_member(name, griffe.Alias(name, inherited))
+    if inspect.isfunction(kind.__init__):
+        given = inspect.signature(kind.__init__).parameters.values()
+        parameters = griffe.Parameters(*map(_parameter, given))
+        member.set_member("__init__", griffe.Function("__init__", parameters=parameters))
 
 
 def _parameter(given):

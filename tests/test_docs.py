@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 COMING_FROM = ROOT / "docs" / "coming-from.md"
+SLOW = {"gradients.md"}
 PICTURES = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
@@ -30,8 +31,11 @@ def run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [x for x in PAGES if x != COMING_FROM and PICTURES["BLOCK"].search(x.read_text("utf-8"))],
-    ids=lambda page: page.name,
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        for page in PAGES
+        if page != COMING_FROM and PICTURES["BLOCK"].search(page.read_text("utf-8"))
+    ],
 )
 def test_the_code_of_a_page_runs(page, run):
     run(page)
@@ -61,7 +65,8 @@ def test_the_translations_give_what_brian_and_pcx_gave(run, capsys):
 
 def test_links_lead_somewhere():
     for page in PAGES + TUTORIALS:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
+        prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
@@ -82,6 +87,7 @@ def test_the_reference_has_every_public_name_and_the_arguments_of_classes(site):
         for name in module.__all__:
             is_on_top = getattr(module, name) is getattr(pc, name, None)
             assert f'id="{"pcdyn" if is_on_top else module.__name__}.{name}"' in page
+    assert 'id="pcdyn.Comparison.verdict"' in page
     assert "Massive(mass,friction=1.0," in re.sub(r"<.*?>|\s", "", page)
 
 
