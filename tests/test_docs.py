@@ -100,7 +100,7 @@ def test_the_site_is_read_and_searched_from_a_folder_with_no_network(site, brows
 
     page.goto((site / "tutorials" / "mass.html").as_uri())
     page.get_by_role("textbox", name="Search").press_sequentially("Tsodyks")
-    page.locator(".md-search-result__link[href*='reference.html#pcdyn.Tsodyks']").first.click()
+    page.locator(".md-search-result__link[href*='#pcdyn.Tsodyks']").first.click()
     page.wait_for_url("**/reference.html*")
 
     page.set_viewport_size({"width": 390, "height": 800})
