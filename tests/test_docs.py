@@ -96,7 +96,6 @@ def test_the_site_is_read_and_searched_from_a_folder_with_no_network(site, brows
     page, trouble = browser_page, []
     page.route(re.compile("^http"), lambda route: (trouble.append(route.request), route.abort()))
     page.on("pageerror", lambda error: trouble.append(error))
-    page.on("requestfailed", lambda request: trouble.append(request))
 
     page.goto((site / "tutorials" / "mass.html").as_uri())
     page.get_by_role("textbox", name="Search").press_sequentially("Tsodyks")
@@ -107,6 +106,7 @@ def test_the_site_is_read_and_searched_from_a_folder_with_no_network(site, brows
     for name in "index", "gallery", "coming-from", "tutorials/mass", "equations":
         page.goto((site / f"{name}.html").as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
     assert page.locator("mfrac").count() > 0
     assert not re.search(r"[\\$]", page.locator("article").inner_text())
     assert not trouble
