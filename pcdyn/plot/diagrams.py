@@ -93,7 +93,8 @@ def _circuit(circuit: Circuit) -> Diagram:
             nodes[name] = Node([_counted(part.shape, "spike source")], None)
         elif isinstance(part, AbstractModulator):
             nodes[name] = Node([kind + ", per cell" * part.per_cell], GREEN)
-            edges.append(Edge(part.population, name, "rate"))
+            edges += [Edge(x.population, name, x.variable) for x in part.readings() if x.path]
+            edges += [Edge(name, x, "current") for x in part.currents(part.first_flow())]
         elif isinstance(part, Synapses):
             label = "\n".join([name, *_slices(part), *_projection(part)])
             edges.append(Edge(part.source, part.target, label, part.sign == -1))

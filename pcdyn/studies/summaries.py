@@ -50,17 +50,15 @@ def _estimate(measure: Measure, runs: Sequence[Run]) -> dict[str, Any]:
         if count > 1:
             sd = float(np.std(values, ddof=1)) if low < high else 0.0
             half = float(stdtrit(count - 1, 0.975) * sd / np.sqrt(count))
+            interval = [mean - half, mean + half]
+        if interval and low < high:
             # Beyond the values that were seen, an interval may claim some that cannot occur.
-            if low <= mean - half and mean + half <= high:
-                interval = [mean - half, mean + half]
-        if low < high:
-            digits = telling_digits(interval or span)
-            ends = [
-                " to ".join(written(x, digits) for x in pair or ()) for pair in (span, interval)
-            ]
+            shown = interval if low <= interval[0] and interval[1] <= high else []
+            digits = telling_digits(shown or span)
+            ends = [" to ".join(written(x, digits) for x in pair) for pair in (span, shown)]
             spread = written(values, digits) if count <= _FEW_SEEDS else ends[0]
             text = f"{written(mean, digits)} ({spread})"
-            text += f", 95 % interval {ends[1]}" * bool(interval)
+            text += f", 95 % interval {ends[1]}" * bool(shown)
     if 0 < count < len(runs):
         text += f", in {count} of {len(runs)} seeds"
     estimate = {"mean": mean, "sd": sd, "range": span, "interval": interval}

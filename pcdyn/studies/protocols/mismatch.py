@@ -164,7 +164,7 @@ MISMATCH = Study(
     "in noise?",
     answer=_answer,
     run=relearning,
-    # The tuned gain and damping ratio are the best of Mismatch(..., seed=0).tune(Gate(1, 1)).
+    # The tuned gain and damping ratio come from Mismatch(..., seed=0).tune(Gate(1, 1)).
     settings=asdict(MismatchProtocol()) | {"gain": 1.0, "zeta": 1.0, "tuned": (2.16, 2.66)},
     measures=_measures(),
     criteria=(
