@@ -39,7 +39,7 @@ def measure(values):
 def test_no_interval_reaches_beyond_the_seeds(values, text):
     found, seen = measure(values), [x for x in values if x is not None]
     assert found["text"] == text
-    assert all(min(seen) <= end <= max(seen) for end in found["interval"] or ())
+    assert found["range"] == ([min(seen), max(seen)] if seen else None)
 
 
 def test_with_many_seeds_the_interval_is_students():
