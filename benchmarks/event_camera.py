@@ -38,10 +38,10 @@ def measure(source, **reading):
     def note(done, total):
         reached.setdefault(done, time.perf_counter())
 
-    column = pc.train(source, epochs=2, progress=note, **reading).column
-    pc.encode(column, source, **reading)
+    column = pc.train(source, column="paper", epochs=2, progress=note, **reading).column
+    pc.encode(column, source, controls="none", **reading)
     before = time.perf_counter()
-    spikes = pc.encode(column, source, **reading).summary()["spikes"]
+    spikes = pc.encode(column, source, controls="none", **reading).summary()["spikes"]
     return {
         "events_per_second": facts["events"] / seconds,
         "recording_seconds": seconds,

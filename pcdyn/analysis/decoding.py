@@ -1,9 +1,10 @@
 """How much a population's spike counts say about the stimulus."""
 
 import numpy as np
+from jaxtyping import Bool, Int
 from numpy.typing import ArrayLike
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold, cross_val_score
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
@@ -21,6 +22,14 @@ def decode(counts: ArrayLike, labels: ArrayLike, *, folds: int = 5, seed: int = 
         folds: The number of stratified folds. Each class needs at least this many trials.
         seed: Shuffles the trials among the folds.
     """
+    hits, tests = held_out_hits(counts, labels, folds, seed)
+    return float(np.mean([hits[test].mean() for test in tests]))
+
+
+def held_out_hits(
+    counts: ArrayLike, labels: ArrayLike, folds: int, seed: int = 0
+) -> tuple[Bool[np.ndarray, " trials"], list[Int[np.ndarray, " _"]]]:
+    """Whether `decode` gets each trial right while it is held out, and each fold's trials."""
     counts, labels = as_trials(counts, labels)
     classes, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     if len(classes) < 2 or folds < 2:
@@ -34,7 +43,8 @@ def decode(counts: ArrayLike, labels: ArrayLike, *, folds: int = 5, seed: int = 
         )
     features = np.log1p(counts.reshape(len(counts), -1))
     decoder = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-    split = StratifiedKFold(folds, shuffle=True, random_state=seed)
+    split = list(StratifiedKFold(folds, shuffle=True, random_state=seed).split(features, index))
     # With one thread the order of the sums, and so the score, is the same in every worker.
     with threadpool_limits(1):
-        return float(np.mean(cross_val_score(decoder, features, index, cv=split)))
+        hits = cross_val_predict(decoder, features, index, cv=split) == index
+    return hits, [test for _, test in split]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Int
@@ -9,13 +10,25 @@ from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
 from pcdyn.analysis.trials import as_counts
-from pcdyn.core.errors import InputError, SimulationError
+from pcdyn.core.errors import InputError, SimulationError, unknown
 
 _MOST_TRIALS = 30
 
 
-def thin(counts: ArrayLike, total: int, *, seed: int = 0) -> Int[np.ndarray, "..."]:
-    """Delete recorded spikes at random until exactly `total` remain. Each is as likely to stay."""
+def thin(
+    counts: ArrayLike, total: int, *, by: Literal["spike", "cell"] = "spike", seed: int = 0
+) -> Int[np.ndarray, "..."]:
+    """Delete recorded spikes at random until exactly `total` remain.
+
+    Args:
+        counts: Spike counts, in any shape.
+        total: How many spikes to keep.
+        by: With "spike", each spike is as likely to go. With "cell", each deletion picks evenly
+            among the entries that still have a spike, as the authors of PCL do.
+        seed: Draws the deletions.
+    """
+    if by not in ("spike", "cell"):
+        raise unknown("way to thin", by, ("spike", "cell"))
     counts = as_counts(counts)
     if (counts % 1).any() or total % 1:
         raise InputError("Only whole spikes can be deleted. Give counts, not rates.")
@@ -24,7 +37,14 @@ def thin(counts: ArrayLike, total: int, *, seed: int = 0) -> Int[np.ndarray, "..
             f"Cannot keep {total} of {counts.sum():.0f} spikes. Thin the condition that has more."
         )
     rng = np.random.default_rng(seed)
-    kept = rng.multivariate_hypergeometric(counts.ravel().astype(np.int64), int(total))
+    kept = counts.ravel().astype(np.int64)
+    if by == "spike":
+        kept = rng.multivariate_hypergeometric(kept, int(total))
+    # Deletions that fall on an entry after its last spike are drawn again among the others.
+    while excess := kept.sum() - int(total):
+        left = np.flatnonzero(kept)
+        drawn = rng.multinomial(excess, np.full(len(left), 1 / len(left)))
+        kept[left] -= np.minimum(drawn, kept[left])
     return kept.reshape(counts.shape)
 
 

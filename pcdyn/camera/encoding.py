@@ -2,28 +2,30 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, cast
 
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.camera import streaming
+from pcdyn.camera import scoring, streaming
 from pcdyn.camera.training import training_notes
-from pcdyn.core.errors import Message
+from pcdyn.core.errors import Message, option_error, unknown
 from pcdyn.core.files import atomic_write, output_folder
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
+from pcdyn.spiking.projection import Synapses
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SPIKE = np.dtype([("recording", np.int32), ("t", np.int64), ("cell", np.int32)])
 _MOST_COUNTS = 500_000_000
-_FOLDS = 5
+_RUNS = {"none": 1, "without": 2, "all": 4}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,54 +36,96 @@ class Encoding:
         names: The recordings' names.
         labels: The class of each recording, if there are classes.
         counts: For "input" and each population, its spike counts as [recordings, *shape].
-        decoding: The cross-validated accuracy from the counts of all cells together. None without
-            two classes of at least five recordings each.
-        decoding_input: The same from the counts of the input events.
+        controls: The populations' counts under each control, by its name. See `encode`.
+        conditions: For "with" (the column as it is) and each control, the scores of each population
+            and of "all cells": spikes, deleted, deleted_share, decoding, decoding_sd,
+            decoding_folds, cost_points and cost_margin (95 %). Deletions and costs are counted from
+            "without". Decoding is None without two classes of at least five recordings each.
+        correct: Whether each recording is decoded rightly from all cells, if there is decoding.
+        settings: How the recordings were read and, for a file from `train`, how it was trained.
         trained_on: How many of the recordings the column learned from. None if it is unknown.
         unfinished: Whether the column comes from training that stopped early.
     """
 
     names: list[str]
     labels: Sequence[Any] | None
-    counts: dict[str, np.ndarray]
-    decoding: float | None
-    decoding_input: float | None
+    counts: scoring.Counts
+    controls: dict[str, scoring.Counts]
+    conditions: scoring.Scores
+    correct: np.ndarray | None
+    settings: dict[str, Any]
     trained_on: int | None
     unfinished: bool
 
+    @property
+    def decoding(self) -> float | None:
+        """The cross-validated accuracy from the counts of all cells together."""
+        return self.conditions["with"][scoring.ALL]["decoding"]
+
+    @property
+    def decoding_input(self) -> float | None:
+        """The same from the counts of the input events."""
+        return self.conditions["with"]["input"]["decoding"]
+
+    @property
+    def chance(self) -> float | None:
+        """The accuracy of always naming the largest class, if there is decoding."""
+        if self.decoding is None:
+            return None
+        return max(Counter(self.labels).values()) / len(self.names)
+
+    @property
+    def deleted(self) -> dict[str, int] | None:
+        """How many fewer spikes each population fires than without the learned inhibition."""
+        found = {n: self.conditions["with"][n]["deleted"] for n in self.controls.get("without", ())}
+        return found or None
+
     def summary(self) -> dict[str, Any]:
-        """The totals and the accuracies, as plain values."""
+        """The totals, the scores and the settings, as plain values."""
         totals = {name: int(counts.sum()) for name, counts in self.counts.items()}
+        facts = "deleted decoding decoding_input chance conditions settings trained_on unfinished"
         return {
             "recordings": len(self.names),
             "events": totals.pop("input"),
             "spikes": totals,
             "classes": None if self.labels is None else dict(Counter(self.labels)),
-            "decoding": self.decoding,
-            "decoding_input": self.decoding_input,
-            "trained_on": self.trained_on,
-            "unfinished": self.unfinished,
+            **{name: getattr(self, name) for name in facts.split()},
         }
 
     def sentences(self) -> list[str]:
         """The summary in words."""
-        totals = self.summary()
+        totals, cells = self.summary(), self.conditions["with"][scoring.ALL]
         spikes = ", ".join(f"{count:,} {name}" for name, count in totals["spikes"].items())
         lines = [
             f"Recordings: {len(self.names):,}. Events: {totals['events']:,}. Spikes: {spikes}."
         ]
+        if (share := cells["deleted_share"]) is not None:
+            lines.append(
+                f"The learned inhibition {'deleted' if share >= 0 else 'added'} "
+                f"{abs(cells['deleted']):,} spikes, or {abs(share):.1%} of those fired without it."
+            )
         if self.decoding is not None:
             lines.append(
                 f"Decoding {len(totals['classes'])} classes: {self.decoding:.1%} from the spike "
-                f"counts, and {self.decoding_input:.1%} from the event counts."
+                f"counts, and {self.decoding_input:.1%} from the event counts. "
+                f"Chance is {self.chance:.1%}."
             )
+            if (cost := cells["cost_points"]) is not None:
+                lines.append(
+                    f"The inhibition {'costs' if cost >= 0 else 'gains'} {abs(cost):.1f} points of "
+                    f"decoding, with a 95% margin of {cells['cost_margin']:.1f}."
+                )
             if self.trained_on:
                 lines.append(f"The column learned from {self.trained_on:,} of these recordings.")
         elif self.labels is not None:
-            lines.append(f"Decoding needs two classes, and {_FOLDS} recordings of each class.")
+            lines.append(f"Decoding needs two classes of at least {scoring.FOLDS} recordings each.")
         if self.unfinished:
             lines.append(Message("The column's training is unfinished. Continue with resume=True."))
         return lines
+
+    def table(self) -> list[list[str]]:
+        """The conditions' scores as rounded text: a row of headings, then one for each layer."""
+        return scoring.table(self.conditions)
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each recording, with any label, and each population's total count."""
@@ -92,7 +136,7 @@ class Encoding:
         return pd.DataFrame(labels | totals, index=pd.Index(self.names, name="recording"))
 
     def __repr__(self) -> str:
-        return "\n".join(self.sentences())
+        return "\n".join([*self.sentences(), "", scoring.aligned(self.table())])
 
 
 def encode(
@@ -101,6 +145,7 @@ def encode(
     out: FilePath | None = None,
     *,
     labels: Sequence[Any] | None = None,
+    controls: Literal["none", "without", "all"] = "without",
     progress: streaming.OnProgress | None = None,
     **reading: Any,
 ) -> Encoding:
@@ -114,9 +159,15 @@ def encode(
             have the fields recording, t (µs, on the recording's clock) and cell (a flat index).
         labels: The class of each recording. By default, files in several folders are labelled
             with the name of the folder that holds each.
-        progress: Called with the recordings done so far, and their total.
+        controls: "without" also runs the column without its `PREDICTIVE` inhibition, if it has any.
+            "all" adds two that delete as many of that run's spikes at random. In "random_during"
+            no cell hears the deleted spikes, and matching their number takes several more passes.
+            "random_after" thins each recording's finished counts by cell, as PCL's authors do.
+        progress: Called with the recordings done so far in this pass, and their total.
         **reading: Options of `read_events`.
     """
+    if controls not in _RUNS:
+        raise unknown("choice of controls", controls, _RUNS)
     training, done = {}, {}
     if isinstance(column, str | os.PathLike):
         model, state = pc.load(column)
@@ -133,37 +184,70 @@ def encode(
     if labels is not None and len(labels) != len(names):
         raise pc.InputError(f"Got {len(labels)} labels for {len(names)} recordings. Give one each.")
 
-    cells = {n: x for n, x in column.parts.items() if isinstance(x, pc.AbstractNeuron)}
-    populations: dict[str, Any] = {"input": column.parts["input"], **cells}
-    if len(names) * sum(x.size for x in populations.values()) > _MOST_COUNTS:
-        raise pc.InputError(f"That needs over {_MOST_COUNTS:,} counts. Encode fewer at a time.")
-    counts = {n: np.zeros((len(names), *x.shape), np.int32) for n, x in populations.items()}
+    column, inhibition = column.freeze(), streaming.predictive(column)
+    if controls == "all" and not inhibition:
+        raise option_error('controls="all" needs {} in the column.', " or ".join(pc.PREDICTIVE))
+    cells = _cells(column)
+    each = 2 * sensor[0] * sensor[1] + _RUNS[controls] * sum(x.size for x in cells.values())
+    if len(names) * each > _MOST_COUNTS:
+        cause = f"That needs over {_MOST_COUNTS:,} counts."
+        raise option_error('{} Encode fewer at a time, or use controls="none".', cause)
     files = {name: f"{name}_spikes.npy" for name in cells}
 
     with output_folder(out, "counts.npz", *files.values()), contextlib.ExitStack() as stack:
         writers = {}
         if out is not None:
             writers = {n: stack.enter_context(_spike_file(Path(out, x))) for n, x in files.items()}
-        frozen = column.freeze()
-        for number, recording in enumerate(opened):
-            _run(frozen, recording, number, counts, writers)
-            if progress:
-                progress(number + 1, len(opened))
+        count = functools.partial(_count, recordings=opened, progress=progress)
+        counts, others = count(column, writers=writers), {}
+        if inhibition and controls != "none":
+            bare = column.without(inhibition)
+            others["without"] = without = count(bare)
+            if controls == "all":
+                target = cast(Synapses, column.parts[inhibition[0]]).target
+                others |= scoring.random_controls(
+                    counts, without, target, lambda keep: count(bare.thinned(target, keep))
+                )
+        others = {key: {name: x[name] for name in cells} for key, x in others.items()}
         if out is not None:
             tables = {"names": names, **({} if labels is None else {"labels": labels}), **counts}
+            tables |= {f"{name}_{key}": x[name] for key, x in others.items() for name in cells}
             with atomic_write(Path(out, "counts.npz")) as file:
                 np.savez_compressed(file, **tables)
 
     known = set(training.get("recordings", ()))
+    settings = {key: training[key] for key in ("column", "epochs", "seed") if key in training}
+    settings |= {"crop": opened[0].crop, "downsample": opened[0].downsample, "dt": streaming.DT}
     return Encoding(
         names,
         labels,
         counts,
-        decoding=_decode([counts[name] for name in cells], labels),
-        decoding_input=_decode([counts["input"]], labels),
+        others,
+        *scoring.scores({"with": counts} | others, labels),
+        settings,
         trained_on=sum(streaming.digest(x) in known for x in sources) if known else None,
         unfinished=done.get("shown") != done.get("of"),
     )
+
+
+def _cells(column: pc.Circuit) -> dict[str, pc.AbstractNeuron]:
+    return {name: x for name, x in column.parts.items() if isinstance(x, pc.AbstractNeuron)}
+
+
+def _count(
+    column: pc.Circuit,
+    recordings: list[EventRecording],
+    progress: streaming.OnProgress | None,
+    writers: dict[str, BinaryIO] | None = None,
+) -> scoring.Counts:
+    """One pass over the recordings."""
+    populations: dict[str, Any] = {"input": column.parts["input"], **_cells(column)}
+    counts = {n: np.zeros((len(recordings), *x.shape), np.int32) for n, x in populations.items()}
+    for number, recording in enumerate(recordings):
+        _run(column, recording, number, counts, writers or {})
+        if progress:
+            progress(number + 1, len(recordings))
+    return counts
 
 
 def _open(source: Any, training: dict[str, Any], reading: dict[str, Any]) -> EventRecording:
@@ -220,11 +304,3 @@ def _spike_file(path: Path) -> Iterator[BinaryIO]:
 def _folders(sources: list[Path | np.ndarray]) -> list[str] | None:
     names = [source.absolute().parent.name for source in sources if isinstance(source, Path)]
     return names if len(names) == len(sources) and len(set(names)) > 1 else None
-
-
-def _decode(counts: list[np.ndarray], labels: Sequence[Any] | None) -> float | None:
-    sizes = Counter(labels or ()).values()
-    if len(sizes) < 2 or min(sizes) < _FOLDS:
-        return None
-    features = np.hstack([x.reshape(len(x), -1) for x in counts])
-    return pc.analysis.decode(features, np.asarray(labels), folds=_FOLDS)

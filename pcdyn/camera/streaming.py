@@ -13,6 +13,7 @@ import pcdyn as pc
 from pcdyn.core.errors import option_error
 from pcdyn.io.events.recording import EventRecording, event_files
 from pcdyn.io.reading import FilePath
+from pcdyn.spiking.projection import Synapses
 
 DT = 0.5
 # Each call to `simulate` copies the weights, so blocks are long, once a recording proves to be.
@@ -71,6 +72,16 @@ def input_sensor(column: Any) -> tuple[int, int]:
             "such as a LIF column or a file from `pcdyn train`."
         )
     return eye.shape[0], eye.shape[1]
+
+
+def projections(column: pc.Circuit) -> list[str]:
+    """The names of a column's projections."""
+    return [name for name, part in column.parts.items() if isinstance(part, Synapses)]
+
+
+def predictive(column: pc.Circuit) -> list[str]:
+    """The names of those that are its predictive inhibition."""
+    return [name for name in projections(column) if name in pc.PREDICTIVE]
 
 
 def require_sensor(recordings: Iterable[EventRecording], sensor: tuple[int, int]) -> None:

@@ -16,19 +16,18 @@ import equinox as eqx
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.camera import streaming
+from pcdyn.camera import sizing, streaming
 from pcdyn.core.counts import as_seed
-from pcdyn.core.errors import option_error
+from pcdyn.core.errors import option_error, unknown
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
-from pcdyn.spiking.column import PREDICTIVE
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.column import build
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Both keep a column to about 100 million synapses, which take 4 GB while they learn.
-_MOST_PIXELS = {"paper": 150 * 150, "small": 346 * 260}
+# These keep a column within about 100 million synapses, which take 4 GB while they learn.
+_MOST_PIXELS = {"auto": 346 * 260, "paper": 150 * 150, "small": 346 * 260}
 _USUAL_PIXELS = 5_000
 _COUNTERS = ("shown", "blocks", "events")
 
@@ -92,7 +91,7 @@ def train(
     recordings: streaming.Sources,
     save: FilePath | None = None,
     *,
-    column: Literal["paper", "small"] | pc.Circuit = "paper",
+    column: Literal["auto", "paper", "small"] | pc.Circuit = "auto",
     epochs: int = 1,
     seed: int = 0,
     resume: bool = False,
@@ -109,7 +108,9 @@ def train(
     Args:
         recordings: Event files, folders of them, or structured arrays.
         save: The file to save to, while training and at the end.
-        column: The size of a new LIF column, which is fitted to the sensor, or your own circuit.
+        column: "auto" scales a LIF column's fields to the sensor, and its input weights to the
+            density of the events. "paper" and "small" are those of `column`. Or give your own
+            circuit. To resume, "auto" stands for whichever of the three the file has.
         epochs: The passes over the recordings in each phase. Each pass has its own random order.
         seed: Draws the first weights and those orders.
         resume: Continue from `save` if it exists. The weights come out exactly as if training
@@ -130,7 +131,7 @@ def train(
     opened = _open(sources, reading, shrink=isinstance(column, str))
     first = opened[0]
     plan = {
-        "column": column if isinstance(column, str) else _fingerprint(column),
+        "column": _column_name(column, save if resumed else None),
         "epochs": epochs,
         "seed": seed,
         "sensor": first.full_sensor,
@@ -143,9 +144,9 @@ def train(
     if resumed and save is not None:
         place = _restored(save, plan)
     else:
-        place = _Place(_new_column(column, first, seed) if isinstance(column, str) else column)
+        place = _Place(_new_column(column, opened, seed) if isinstance(column, str) else column)
     streaming.require_sensor(opened, streaming.input_sensor(place.column))
-    total = (2 if _predictive(place.column) else 1) * epochs * len(opened)
+    total = (2 if streaming.predictive(place.column) else 1) * epochs * len(opened)
 
     def checkpoint() -> float:
         if save is not None:
@@ -172,8 +173,8 @@ def _advance(
     place: _Place, recordings: list[EventRecording], epochs: int, seed: int, total: int
 ) -> Iterator[_Place]:
     """Train, and give the place reached after each block and after each recording."""
-    predictive = _predictive(place.column)
-    features = [name for name in _projections(place.column) if name not in predictive]
+    predictive = streaming.predictive(place.column)
+    features = [name for name in streaming.projections(place.column) if name not in predictive]
     while place.shown < total:
         number, turn = divmod(place.shown, len(recordings))
         column = place.column
@@ -189,20 +190,12 @@ def _advance(
 
 def _with_weights(state: pc.State, learner: pc.Circuit, column: pc.Circuit) -> list[pc.Circuit]:
     """As `Circuit.learned`, without checking weights again, which costs more than a short run."""
-    names, variables = _projections(learner), state.variables()
+    names, variables = streaming.projections(learner), state.variables()
     weights = [variables[f"{name}.weight"] for name in names]
     return [
         eqx.tree_at(lambda x: [x.parts[name].weight for name in names], circuit, weights)
         for circuit in (learner, column)
     ]
-
-
-def _projections(column: pc.Circuit) -> list[str]:
-    return [name for name, part in column.parts.items() if isinstance(part, Synapses)]
-
-
-def _predictive(column: pc.Circuit) -> list[str]:
-    return [name for name in PREDICTIVE if name in column.parts]
 
 
 def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[EventRecording]:
@@ -212,19 +205,28 @@ def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[Eve
     return [pc.read_events(source, **reading) for source in sources]
 
 
-def _new_column(size: Any, recording: EventRecording, seed: int) -> pc.Circuit:
-    height, width = recording.known_sensor()
-    if height * width > _MOST_PIXELS.get(size, math.inf):
-        cause = f"A {size} column takes up to {_MOST_PIXELS[size]:,} pixels, not {width}x{height}."
+def _new_column(size: Any, recordings: list[EventRecording], seed: int) -> pc.Circuit:
+    height, width = sensor = recordings[0].known_sensor()
+    if height * width > _MOST_PIXELS[size]:
+        cause = (
+            f"The {size} column takes up to {_MOST_PIXELS[size]:,} pixels, not {width}x{height}."
+        )
         raise option_error("{} Use downsample= or crop=.", cause)
+    if size == "auto":
+        return build(sizing.blueprint(recordings), seed)
     try:
-        return pc.column("lif", size, sensor=(height, width), seed=seed)
+        return pc.column("lif", size, sensor=sensor, seed=seed)
     except pc.InputError as error:
-        hint = ' Downsample less, or use column="small".' if size == "paper" else ""
-        raise option_error("{}" + hint, str(error)) from None
+        raise option_error('{} Downsample less, or use column="auto".', str(error)) from None
 
 
-def _fingerprint(column: pc.Circuit) -> str:
+def _column_name(column: str | pc.Circuit, resumed: FilePath | None) -> str:
+    """What a saved file calls the column: its size, or a fingerprint of a user's own circuit."""
+    if isinstance(column, str):
+        if column not in _MOST_PIXELS:
+            raise unknown("column", column, _MOST_PIXELS)
+        saved = training_notes(resumed)[0].get("column") if resumed else None
+        return str(saved) if column == "auto" and saved in tuple(_MOST_PIXELS) else column
     streaming.input_sensor(column)
     found = hashlib.sha256()
     for path, value in pc.parameters(column).items():

@@ -19,23 +19,35 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the spikes, counts and a report here.")
     ] = None,
+    controls: Annotated[
+        str,
+        typer.Option(
+            metavar="WHICH",
+            help="without: also run without the learned inhibition. all: and with spikes deleted "
+            "at random, in two ways. none: neither.",
+        ),
+    ] = "without",
     json: JsonOption = False,
-    **reading: Any,
+    **options: Any,
 ) -> None:
     """Run a saved column on event recordings.
 
-    They are cropped and downsampled as in training. Where folders name classes, this also
-    reports how well the spike counts decode them.
+    They are cropped and downsampled as in training. This reports the spikes that the learned
+    inhibition deleted and, where folders name classes, how well each layer decodes them.
 
     Example: pcdyn encode column.pcdyn digits/ --out encoded
     """
+    from pcdyn.camera.scoring import aligned
+
+    options |= {"controls": controls}
     with output_folder(out, report_by="encode"), progress("Encoding") as update:
-        encoding = pc.encode(file, events, out, progress=update, **reading)
-    summary, sentences = encoding.summary(), list(map(with_flags, encoding.sentences()))
+        encoding = pc.encode(file, events, out, progress=update, **options)
+    sentences = list(map(with_flags, encoding.sentences()))
     closing = "To keep the spikes and counts, add --out DIR."
     if out is not None:
         from pcdyn.report.encoding import write_encoding
 
         page = write_encoding(out, encoding, file.name, sentences)
         closing = f"Wrote the spikes, the counts and {page}"
-    print(to_json(summary) if json else "\n".join([*sentences, closing]))
+    text = "\n".join([*sentences, "", aligned(encoding.table()), "", closing])
+    print(to_json(encoding.summary()) if json else text)

@@ -16,8 +16,8 @@ def command(
     events: EventFiles,
     save: Annotated[Path, typer.Option(metavar="FILE", help="Save here, while training too.")],
     column: Annotated[
-        str, typer.Option(metavar="SIZE", help="paper (64 simple features) or small (16).")
-    ] = "paper",
+        str, typer.Option(metavar="SIZE", help="auto (fitted to the recordings), paper or small.")
+    ] = "auto",
     epochs: Annotated[int, typer.Option(metavar="N", help="Passes in each of two phases.")] = 1,
     seed: Annotated[int, typer.Option(metavar="N", help="Draws the weights and the order.")] = 0,
     resume: Annotated[bool, typer.Option("--resume", help="Continue FILE if it exists.")] = False,

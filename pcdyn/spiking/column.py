@@ -15,18 +15,9 @@ from pcdyn.spiking.projection import Projection
 from pcdyn.spiking.rules import PCL, AbstractRule
 
 
-class _Size(NamedTuple):
-    sensor: tuple[int, int]
-    field: int
-    stride: int
-    simple_features: int
-    pool: int
-    complex_features: int
-    reach: int
-    input_speedup: float
+class Pathway(NamedTuple):
+    """A projection of the column, with its rule's settings."""
 
-
-class _Pathway(NamedTuple):
     source: str
     target: str
     sign: int
@@ -37,19 +28,39 @@ class _Pathway(NamedTuple):
     share: int
 
 
-_SIZES = {
-    "small": _Size((16, 16), 7, 3, 16, 3, 8, reach=3, input_speedup=1),
-    "paper": _Size((66, 66), 10, 7, 64, 4, 32, reach=4, input_speedup=190),
+class Blueprint(NamedTuple):
+    """A column's geometry and pathways.
+
+    Attributes:
+        reach: How many positions the distant inhibition spans in each direction.
+        by_total: Whether a target's weights sum to `total`, or else have the mean total / share.
+    """
+
+    sensor: tuple[int, int]
+    field: int
+    stride: int
+    simple_features: int
+    pool: int
+    complex_features: int
+    reach: int
+    pathways: Mapping[str, Pathway]
+    by_total: bool = False
+
+
+# Weights are in mV, and a rate is the paper's f × η.
+PATHWAYS = {
+    "input_simple": Pathway("input", "simple", +1, 7, 3, 0.33 * 0.000204, 50, 200),
+    "simple_local": Pathway("simple", "simple", -1, 7, 50, 0.02 * 0.816, 1500, 63),
+    "simple_distant": Pathway("simple", "simple", -1, 7, 50, 0.02 * 2.652, 6500, 960),
+    "top_down": Pathway("complex", "simple", -1, 7, 50, 0.02 * 1.428, 3500, 512),
+    "simple_complex": Pathway("simple", "complex", +1, 40, 4, 0.25 * 0.08, 1000, 1024),
+    "complex_local": Pathway("complex", "complex", -1, 40, 25, 0.04 * 0.048, 600, 31),
 }
-# Weights are in mV, and a rate is the paper's f × η. At the paper's size each target's weights
-# sum to `total`. In the small column their mean is total / share.
-_PATHWAYS = {
-    "input_simple": _Pathway("input", "simple", +1, 7, 3, 0.33 * 0.000204, 50, 200),
-    "simple_local": _Pathway("simple", "simple", -1, 7, 50, 0.02 * 0.816, 1500, 63),
-    "simple_distant": _Pathway("simple", "simple", -1, 7, 50, 0.02 * 2.652, 6500, 960),
-    "top_down": _Pathway("complex", "simple", -1, 7, 50, 0.02 * 1.428, 3500, 512),
-    "simple_complex": _Pathway("simple", "complex", +1, 40, 4, 0.25 * 0.08, 1000, 1024),
-    "complex_local": _Pathway("complex", "complex", -1, 40, 25, 0.04 * 0.048, 600, 31),
+_INPUT = PATHWAYS["input_simple"]
+_AUTHORS = PATHWAYS | {"input_simple": _INPUT._replace(rate=190 * _INPUT.rate)}
+_SIZES = {
+    "small": Blueprint((16, 16), 7, 3, 16, 3, 8, reach=3, pathways=PATHWAYS),
+    "paper": Blueprint((66, 66), 10, 7, 64, 4, 32, reach=4, pathways=_AUTHORS, by_total=True),
 }
 _THRESHOLD_RATIO = 10 / 3  # Of simple to complex LIF cells. Izhikevich cells have one threshold.
 
@@ -94,12 +105,23 @@ def column(
         raise unknown("neuron", neuron, ("lif", "izhikevich"))
     if size not in _SIZES:
         raise unknown("size", size, _SIZES)
-    for name in (weights := weights or {}):
-        if name not in _PATHWAYS:
-            raise unknown("projection", name, _PATHWAYS)
-    plan = _SIZES[size]
-    shapes = _shapes(plan, plan.sensor if sensor is None else sensor)
+    plan = _SIZES[size] if sensor is None else _SIZES[size]._replace(sensor=sensor)
+    return build(plan, seed, neuron, dt, weights, rule)
 
+
+def build(
+    plan: Blueprint,
+    seed: int,
+    neuron: str = "lif",
+    dt: float = 0.5,
+    weights: Mapping[str, Any] | None = None,
+    rule: Callable[..., AbstractRule] = PCL,
+) -> Circuit:
+    """The untrained column of a blueprint. `column` describes the other arguments."""
+    for name in (weights := weights or {}):
+        if name not in PATHWAYS:
+            raise unknown("projection", name, PATHWAYS)
+    shapes = _shapes(plan)
     if neuron == "lif":
         parts: dict[str, Any] = {
             "input": SpikeSource(shapes["input"]),
@@ -121,29 +143,28 @@ def column(
         "complex_local": ReceptiveField(1, shared=shared),
     }
     rng = np.random.default_rng(int(as_seed(seed)))
-    for (name, way), stream in zip(_PATHWAYS.items(), rng.spawn(len(_PATHWAYS)), strict=True):
+    for (name, way), stream in zip(plan.pathways.items(), rng.spawn(len(PATHWAYS)), strict=True):
         unit = units[way.target]
-        speedup = plan.input_speedup if way.source == "input" else 1
         parts[name] = Projection(
             way.source,
             way.target,
             sign=way.sign,
             connectivity=fields[name],
             weight=weights.get(name, lambda count, rng=stream: rng.uniform(0.5, 1.5, count)),
-            rule=rule(tau=way.tau, w_max=unit * way.w_max, rate=speedup * way.rate),
-            incoming_total=unit * way.total if size == "paper" else None,
-            incoming_mean=unit * way.total / way.share if size == "small" else None,
+            rule=rule(tau=way.tau, w_max=unit * way.w_max, rate=way.rate),
+            incoming_total=unit * way.total if plan.by_total else None,
+            incoming_mean=None if plan.by_total else unit * way.total / way.share,
         )
     return Circuit(**parts).normalised()
 
 
-def _shapes(plan: _Size, sensor: tuple[int, int]) -> dict[str, tuple[int, ...]]:
-    pixels = np.asarray(sensor)
+def _shapes(plan: Blueprint) -> dict[str, tuple[int, ...]]:
+    pixels = np.asarray(plan.sensor)
     least = plan.field + (plan.pool - 1) * plan.stride
     if pixels.shape != (2,) or pixels.dtype.kind not in "iu" or pixels.min() < least:
         raise InputError(
             f"sensor must be a (height, width) of at least {least} pixels each, so that one "
-            f"complex cell fits, but got {sensor!r}."
+            f"complex cell fits, but got {plan.sensor!r}."
         )
     positions = (pixels - plan.field) // plan.stride + 1
     return {

@@ -51,10 +51,10 @@ def test_the_median_osi_counts_only_responsive_cells():
         assert analysis.median_osi(np.c_[sharp], angles) == (pytest.approx(1), 1)
 
 
-@given(arrays(int, (5, 4), elements=st.integers(0, 9)), st.floats(0, 1))
-def test_thinning_hits_the_total_and_adds_no_spike(counts, share):
+@given(arrays(int, (5, 4), elements=st.integers(0, 9)), st.floats(0, 1), st.booleans())
+def test_thinning_hits_the_total_and_adds_no_spike(counts, share, by_cell):
     total = int(share * counts.sum())
-    kept = analysis.thin(counts, total)
+    kept = analysis.thin(counts, total, by="cell" if by_cell else "spike")
     assert kept.sum() == total
     assert ((kept >= 0) & (kept <= counts)).all()
 
@@ -62,6 +62,14 @@ def test_thinning_hits_the_total_and_adds_no_spike(counts, share):
 def test_thinning_treats_every_spike_alike():
     kept = analysis.thin([10_000, 30_000], 10_000)
     assert kept[0] == pytest.approx(2500, abs=4 * 38)
+
+
+def test_thinning_by_cell_takes_evenly_from_those_that_still_have_a_spike():
+    kept = analysis.thin([0, 1_000, 10_000, 30_000], 30_000, by="cell")
+    np.testing.assert_allclose(kept, [0, 0, 5_000, 25_000], atol=4 * 50)
+    # The single spike outlives two deletions only if both miss it, each with odds of a half.
+    left = [analysis.thin([1, 5], 4, by="cell", seed=seed)[0] for seed in range(400)]
+    assert np.mean(left) == pytest.approx(1 / 4, abs=0.07)
 
 
 @given(st.floats(0.01, 0.99), st.floats(0.2, 3))

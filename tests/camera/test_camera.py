@@ -99,6 +99,22 @@ def test_killed_training_resumes_exactly(tmp_path, trained):
     assert eqx.tree_equal(train(path, epochs=2, resume=True).column, trained)
 
 
+def test_the_default_resumes_a_column_of_a_named_size(tmp_path, trained):
+    path = tmp_path / "column.pcdyn"
+    with pytest.raises(KeyboardInterrupt):
+        train(path, epochs=2, progress=stop_at(15, interrupt))
+    options = {"epochs": 2, "sensor": SENSOR, "resume": True}
+    with pytest.raises(pc.InputError, match="not auto"):
+        pc.train(RECORDINGS, path, **options)
+    notes = pc.io.describe(path)["notes"]
+    notes["training"]["column"] = "paper"
+    pc.save(path, *pc.load(path), notes=notes)
+    with pytest.raises(pc.InputError, match="paper, not small"):
+        pc.train(RECORDINGS, path, column="small", **options)
+    assert eqx.tree_equal(pc.train(RECORDINGS, path, **options).column, trained)
+    assert pc.io.describe(path)["notes"]["training"]["column"] == "paper"
+
+
 def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
     path = tmp_path / "column.pcdyn"
     train(path)
@@ -120,7 +136,9 @@ def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
     [
         ({}, "sensor="),
         ({"sensor": "640x480", "downsample": 1}, "downsample= or crop="),
-        ({"sensor": "16x16"}, 'column="small"'),
+        ({"sensor": "16x16", "column": "paper"}, 'column="auto"'),
+        ({"sensor": "4x4", "downsample": 2}, "at least 4 pixels.*downsample="),
+        ({"sensor": "4x4", "column": "papre"}, "Did you mean 'paper'"),
         ({"sensor": "5x4", "column": tiny_column()}, "gives 5x4 pixels.*takes 4x4"),
         ({"sensor": "4x4", "epochs": 0}, "epochs="),
     ],
@@ -143,6 +161,24 @@ def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
     assert len(spikes) > 100
     np.testing.assert_array_equal(spikes["t"] - events.t[0], 1000 * np.asarray(run.ts)[step])
     np.testing.assert_array_equal(spikes["cell"], cell)
+
+
+def test_the_controls_delete_as_many_spikes_as_the_inhibition(tmp_path, trained):
+    found = pc.encode(trained, RECORDINGS, tmp_path, sensor=SENSOR, controls="all")
+    bare = pc.encode(trained.without("simple_distant"), RECORDINGS, sensor=SENSOR)
+    kept, free = found.counts["simple"], bare.counts["simple"]
+    assert bare.deleted is None and found.deleted == {"simple": free.sum() - kept.sum()}
+    assert kept.sum() < 0.9 * free.sum()
+    assert f"deleted {free.sum() - kept.sum():,} spikes" in repr(found)
+    saved = np.load(tmp_path / "counts.npz")
+    np.testing.assert_array_equal(saved["simple_without"], free)
+    after, during = saved["simple_random_after"], saved["simple_random_during"]
+    np.testing.assert_array_equal(after.sum((1, 2, 3)), kept.sum((1, 2, 3)))
+    assert (after <= free).all() and during.sum() == pytest.approx(kept.sum(), rel=0.05)
+    assert found.to_pandas()["simple"].tolist() == kept.sum((1, 2, 3)).tolist()
+    assert not pc.encode(trained, RECORDINGS[1], sensor=SENSOR, controls="none").controls
+    with pytest.raises(pc.InputError, match="needs simple_distant or top_down"):
+        pc.encode(trained.without("simple_distant"), RECORDINGS, sensor=SENSOR, controls="all")
 
 
 def test_encoding_that_finds_damage_leaves_no_folder(tmp_path, trained):
@@ -194,7 +230,7 @@ def test_the_commands_from_recordings_to_decoding(tmp_path):
     (data / "README.txt").write_text("Two classes.")
     assert command("info", data, "--json")["events"] == 6000
 
-    options = ["--column", "small", "--sensor", "26x26", "--downsample", "2", "--json"]
+    options = ["--sensor", "26x8", "--downsample", "2", "--json"]
     assert command("train", data / "right", "--save", path, *options)["width"] == 13
     assert command("info", path, "--json")["notes"]["progress"]["shown"] == 10
     assert "simple: LIF" in command("info", path)
@@ -203,7 +239,23 @@ def test_the_commands_from_recordings_to_decoding(tmp_path):
     assert found == json.loads((out / "results.json").read_text())
     assert (found["events"], found["trained_on"], found["decoding_input"]) == (6000, 5, 1.0)
     assert found["classes"] == {"<b>left": 5, "right": 5} and found["decoding"] > 0.8
+    assert found["chance"] == 0.5 and found["conditions"]["without"]["complex"]["decoding"] > 0.8
     assert "&lt;b&gt;left" in (page := (out / "report.html").read_text()) and "<b>left" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "side"), [("paper", 31), ("small", 13)])
+def test_the_named_sizes_are_those_of_column(size, side):
+    found = pc.train(RECORDINGS[1], column=size, sensor=(side, side)).column
+    assert repr(found) == repr(pc.column("lif", size, sensor=(side, side)))
+
+
+@pytest.mark.slow
+def test_both_layers_carry_real_digits(shared):
+    files = sorted((shared / "data/events/nmnist").glob("*/*.bin"))[::4]
+    found = pc.encode(pc.train(files).column, files).conditions["with"]
+    assert found["simple"]["decoding"] > 0.7 and found["complex"]["decoding"] > 0.7
+    assert found["simple"]["deleted_share"] > 0.4
 
 
 def test_info_on_responses(tmp_path):
