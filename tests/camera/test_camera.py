@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -87,6 +88,14 @@ def test_interrupted_training_resumes_exactly(tmp_path, trained, call):
     assert eqx.tree_equal(done.column, trained, pc.load(path).model)
 
 
+def test_the_file_on_disk_during_training_resumes_exactly(tmp_path, trained):
+    path, copy = tmp_path / "column.pcdyn", tmp_path / "copy.pcdyn"
+    train(path, epochs=2, save_every=0, progress=stop_at(1, lambda: shutil.copy(path, copy)))
+    assert pc.load(copy).state.time == 500
+    assert eqx.tree_equal(train(copy, epochs=2, resume=True).column, trained)
+
+
+@pytest.mark.slow
 def test_killed_training_resumes_exactly(tmp_path, trained):
     program = (
         f"import runpy, signal, sys; test = runpy.run_path({__file__!r}); "

@@ -35,12 +35,8 @@ def write(folder, found):
 def test_each_layer_is_scored_against_the_run_without_inhibition(found):
     simple, pooled = (found.conditions["with"][name] for name in ("simple", "complex"))
     assert found.deleted == {"simple": 7200 - 3000, "complex": 0}
-    assert (found.chance, found.decoding, pooled["decoding"], pooled["cost_points"]) == (
-        0.8,
-        1,
-        1,
-        0,
-    )
+    assert found.chance == 0.8 and found.decoding == pooled["decoding"] == 1
+    assert pooled["cost_points"] == 0
     assert simple["decoding_folds"] == [0.8] * 5 and simple["cost_points"] == pytest.approx(20)
     assert simple["cost_margin"] == pytest.approx(196 * (0.2 * 0.8 / 249) ** 0.5)
     row = r"With inhibition +simple +3,000 +58.3% +80.0% \(80.0% to 80.0%\) +20.0 ± 5.0"
