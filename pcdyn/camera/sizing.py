@@ -31,7 +31,8 @@ def blueprint(recordings: list[EventRecording]) -> Blueprint:
         cause = f"A column needs at least {_LEAST_SIDE} pixels each way, not {width}x{height}."
         raise option_error("{} Use a smaller downsample=, or a larger crop=.", cause)
     side = min(math.sqrt(height * width), 2 * shorter)
-    stride = max(1, round(side / _STRIDES_ACROSS))
+    # A stride of 1 gives more spikes than events, so it is used only where 2 does not fit.
+    stride = max(2 if shorter >= 7 else 1, round(side / _STRIDES_ACROSS))
     field = round(_FIELD_IN_STRIDES * stride)
     # At least two positions of complex cells fit each way, so that they can tell where.
     pool = min(_POOL, (shorter - field) // stride)

@@ -47,7 +47,8 @@ def _activity(name: str, counts: Float[np.ndarray, "*cells"]) -> Figure:
 
 def _groups(encoding: Encoding) -> list[dict[str, Any]]:
     """Means for each class, or else for each of a few recordings, and then for all together."""
-    names, chosen = encoding.names, []
+    names = encoding.names
+    chosen: list[tuple[Any, Any]] = []
     if encoding.labels is not None:
         labels = np.asarray(encoding.labels)
         chosen = [(label, labels == label) for label in np.unique(labels)]

@@ -259,6 +259,24 @@ def test_the_named_sizes_are_those_of_column(size, side):
     assert repr(found) == repr(pc.column("lif", size, sensor=(side, side)))
 
 
+def edge(sensor, angle, each, rng):
+    """An edge that crosses the sensor in 200 ms, with about so many events from each pixel."""
+    y, x = np.repeat(np.indices(sensor).reshape(2, -1), rng.poisson(each, np.prod(sensor)), 1)
+    along = x * np.cos(angle) + y * np.sin(angle) + rng.normal(0, 0.5, len(x))
+    t = (200_000 * (along - along.min()) / np.ptp(along)).astype(int)
+    return np.sort(np.rec.fromarrays([t, x, y, np.ones_like(t)], names="t,x,y,p"), order="t")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sensor", "each"), [((16, 16), 3), ((48, 64), 1), ((48, 64), 10)])
+def test_both_layers_carry_the_class_on_any_sensor(sensor, each):
+    rng, labels = np.random.default_rng(0), np.arange(60) % 4
+    films = [edge(sensor, k * np.pi / 4, each, rng) for k in labels]
+    column = pc.train(films, sensor=sensor).column
+    found = pc.encode(column, films, labels=labels, sensor=sensor)
+    assert min(found.conditions["with"][x]["decoding"] for x in ("simple", "complex")) > 0.7
+
+
 @pytest.mark.slow
 def test_both_layers_carry_real_digits(shared):
     files = sorted((shared / "data/events/nmnist").glob("*/*.bin"))[::4]

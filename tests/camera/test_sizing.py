@@ -13,7 +13,8 @@ def flashes(sensor, each, gap_us=20_000):
 
 
 @pytest.mark.parametrize(
-    "sensor", [(4, 4), (9, 200), (13, 13), (17, 17), (34, 34), (60, 80), (128, 128), (260, 346)]
+    "sensor",
+    [(4, 4), (7, 7), (9, 200), (13, 13), (17, 17), (34, 34), (60, 80), (128, 128), (260, 346)],
 )
 def test_any_sensor_gets_several_positions_in_both_layers(sensor):
     plan = blueprint([flashes(sensor, 1)])
