@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -87,6 +88,14 @@ def test_interrupted_training_resumes_exactly(tmp_path, trained, call):
     assert eqx.tree_equal(done.column, trained, pc.load(path).model)
 
 
+def test_the_file_on_disk_during_training_resumes_exactly(tmp_path, trained):
+    path, copy = tmp_path / "column.pcdyn", tmp_path / "copy.pcdyn"
+    train(path, epochs=2, save_every=0, progress=stop_at(1, lambda: shutil.copy(path, copy)))
+    assert pc.load(copy).state.time == 500
+    assert eqx.tree_equal(train(copy, epochs=2, resume=True).column, trained)
+
+
+@pytest.mark.slow
 def test_killed_training_resumes_exactly(tmp_path, trained):
     program = (
         f"import runpy, signal, sys; test = runpy.run_path({__file__!r}); "
@@ -97,6 +106,22 @@ def test_killed_training_resumes_exactly(tmp_path, trained):
     assert subprocess.run([sys.executable, "-c", program, path]).returncode == -signal.SIGKILL
     assert pc.load(path).state.time == 500
     assert eqx.tree_equal(train(path, epochs=2, resume=True).column, trained)
+
+
+def test_the_default_resumes_a_column_of_a_named_size(tmp_path, trained):
+    path = tmp_path / "column.pcdyn"
+    with pytest.raises(KeyboardInterrupt):
+        train(path, epochs=2, progress=stop_at(15, interrupt))
+    options = {"epochs": 2, "sensor": SENSOR, "resume": True}
+    with pytest.raises(pc.InputError, match="not auto"):
+        pc.train(RECORDINGS, path, **options)
+    notes = pc.io.describe(path)["notes"]
+    notes["training"]["column"] = "paper"
+    pc.save(path, *pc.load(path), notes=notes)
+    with pytest.raises(pc.InputError, match="paper, not small"):
+        pc.train(RECORDINGS, path, column="small", **options)
+    assert eqx.tree_equal(pc.train(RECORDINGS, path, **options).column, trained)
+    assert pc.io.describe(path)["notes"]["training"]["column"] == "paper"
 
 
 def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
@@ -120,7 +145,9 @@ def test_an_earlier_result_is_never_replaced_by_accident(tmp_path):
     [
         ({}, "sensor="),
         ({"sensor": "640x480", "downsample": 1}, "downsample= or crop="),
-        ({"sensor": "16x16"}, 'column="small"'),
+        ({"sensor": "16x16", "column": "paper"}, 'column="auto"'),
+        ({"sensor": "4x4", "downsample": 2}, "at least 4 pixels.*downsample="),
+        ({"sensor": "4x4", "column": "papre"}, "Did you mean 'paper'"),
         ({"sensor": "5x4", "column": tiny_column()}, "gives 5x4 pixels.*takes 4x4"),
         ({"sensor": "4x4", "epochs": 0}, "epochs="),
     ],
@@ -143,6 +170,24 @@ def test_encoded_spikes_are_those_of_one_run(tmp_path, trained):
     assert len(spikes) > 100
     np.testing.assert_array_equal(spikes["t"] - events.t[0], 1000 * np.asarray(run.ts)[step])
     np.testing.assert_array_equal(spikes["cell"], cell)
+
+
+def test_the_controls_delete_as_many_spikes_as_the_inhibition(tmp_path, trained):
+    found = pc.encode(trained, RECORDINGS, tmp_path, sensor=SENSOR, controls="all")
+    bare = pc.encode(trained.without("simple_distant"), RECORDINGS, sensor=SENSOR)
+    kept, free = found.counts["simple"], bare.counts["simple"]
+    assert bare.deleted is None and found.deleted == {"simple": free.sum() - kept.sum()}
+    assert kept.sum() < 0.9 * free.sum()
+    assert f"deleted {free.sum() - kept.sum():,} spikes" in repr(found)
+    saved = np.load(tmp_path / "counts.npz")
+    np.testing.assert_array_equal(saved["simple_without"], free)
+    after, during = saved["simple_random_after"], saved["simple_random_during"]
+    np.testing.assert_array_equal(after.sum((1, 2, 3)), kept.sum((1, 2, 3)))
+    assert (after <= free).all() and during.sum() == pytest.approx(kept.sum(), rel=0.05)
+    assert found.to_pandas()["simple"].tolist() == kept.sum((1, 2, 3)).tolist()
+    assert not pc.encode(trained, RECORDINGS[1], sensor=SENSOR, controls="none").controls
+    with pytest.raises(pc.InputError, match="needs simple_distant or top_down"):
+        pc.encode(trained.without("simple_distant"), RECORDINGS, sensor=SENSOR, controls="all")
 
 
 def test_encoding_that_finds_damage_leaves_no_folder(tmp_path, trained):
@@ -194,7 +239,7 @@ def test_the_commands_from_recordings_to_decoding(tmp_path):
     (data / "README.txt").write_text("Two classes.")
     assert command("info", data, "--json")["events"] == 6000
 
-    options = ["--column", "small", "--sensor", "26x26", "--downsample", "2", "--json"]
+    options = ["--sensor", "26x8", "--downsample", "2", "--json"]
     assert command("train", data / "right", "--save", path, *options)["width"] == 13
     assert command("info", path, "--json")["notes"]["progress"]["shown"] == 10
     assert "simple: LIF" in command("info", path)
@@ -203,7 +248,41 @@ def test_the_commands_from_recordings_to_decoding(tmp_path):
     assert found == json.loads((out / "results.json").read_text())
     assert (found["events"], found["trained_on"], found["decoding_input"]) == (6000, 5, 1.0)
     assert found["classes"] == {"<b>left": 5, "right": 5} and found["decoding"] > 0.8
+    assert found["chance"] == 0.5 and found["conditions"]["without"]["complex"]["decoding"] > 0.8
     assert "&lt;b&gt;left" in (page := (out / "report.html").read_text()) and "<b>left" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "side"), [("paper", 31), ("small", 13)])
+def test_the_named_sizes_are_those_of_column(size, side):
+    found = pc.train(RECORDINGS[1], column=size, sensor=(side, side)).column
+    assert repr(found) == repr(pc.column("lif", size, sensor=(side, side)))
+
+
+def edge(sensor, angle, each, rng):
+    """An edge that crosses the sensor in 200 ms, with about so many events from each pixel."""
+    y, x = np.repeat(np.indices(sensor).reshape(2, -1), rng.poisson(each, np.prod(sensor)), 1)
+    along = x * np.cos(angle) + y * np.sin(angle) + rng.normal(0, 0.5, len(x))
+    t = (200_000 * (along - along.min()) / np.ptp(along)).astype(int)
+    return np.sort(np.rec.fromarrays([t, x, y, np.ones_like(t)], names="t,x,y,p"), order="t")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sensor", "each"), [((16, 16), 3), ((48, 64), 1), ((48, 64), 10)])
+def test_both_layers_carry_the_class_on_any_sensor(sensor, each):
+    rng, labels = np.random.default_rng(0), np.arange(60) % 4
+    films = [edge(sensor, k * np.pi / 4, each, rng) for k in labels]
+    column = pc.train(films, sensor=sensor).column
+    found = pc.encode(column, films, labels=labels, sensor=sensor)
+    assert min(found.conditions["with"][x]["decoding"] for x in ("simple", "complex")) > 0.7
+
+
+@pytest.mark.slow
+def test_both_layers_carry_real_digits(shared):
+    files = sorted((shared / "data/events/nmnist").glob("*/*.bin"))[::4]
+    found = pc.encode(pc.train(files).column, files).conditions["with"]
+    assert found["simple"]["decoding"] > 0.7 and found["complex"]["decoding"] > 0.7
+    assert found["simple"]["deleted_share"] > 0.4
 
 
 def test_info_on_responses(tmp_path):
