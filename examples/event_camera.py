@@ -31,14 +31,12 @@ def main(quick=False, recording=None, sensor=None):
         rate = "input_simple.rule.rate"
         column = pc.replace(column, {rate: 50 * pc.parameters(column)[rate]})
     else:
-        learn, test, column = recording, recording, "paper"
+        learn, test, column = recording, recording, "auto"
 
     done = pc.train(learn, column=column, sensor=sensor)
-    reading = {"sensor": sensor, "downsample": done.downsample}
-    columns = {"With it": done.column, "Without": done.column.without("simple_distant", "top_down")}
-    spikes = {
-        key: pc.encode(x, test, **reading).counts["simple"].sum() for key, x in columns.items()
-    }
+    encoding = pc.encode(done.column, test, sensor=sensor, downsample=done.downsample)
+    counts = {"With it": encoding.counts, "Without": encoding.controls["without"]}
+    spikes = {key: x["simple"].sum() for key, x in counts.items()}
     print(f"Simple-cell spikes: {spikes['With it']:,} with the learned inhibition, ", end="")
     print(f"and {spikes['Without']:,} without.")
 
