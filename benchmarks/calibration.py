@@ -3,7 +3,7 @@
 Each case is one system in one kind of noise, recorded many times. The true responses come from
 SciPy. Finished pieces are kept, so an interrupted run resumes.
 
-    python -m benchmarks.calibration [--seed 2] [--recordings 200]
+    python -m benchmarks.calibration [--seed 3] [--recordings 200]
 """
 
 import argparse
@@ -33,6 +33,7 @@ TRUTHS = {
 }
 CASES = [(truth, noise) for truth in ("fit", "massless", "ζ = 0.4") for noise in NOISES]
 CASES += [("ζ = 3", "white"), ("loop", "white"), ("loop", "drift")]
+CASES += [("loop", noise) for noise in NOISES if ("loop", noise) not in CASES]
 VERDICTS = "massive", "massive-or-delayed", "delayed", "massless", "undecided"
 
 
@@ -131,7 +132,7 @@ def remembered(*arguments):
     return json.loads(path.read_text())
 
 
-def run(quick: bool = False, seed: int = 2, recordings: int = 200) -> dict:
+def run(quick: bool = False, seed: int = 3, recordings: int = 200) -> dict:
     recordings, rows = 2 if quick else recordings, []
     print(f"% of {recordings}: wrong; covered; {' / '.join(VERDICTS)}")
     for truth, noise in CASES[::7] if quick else CASES:
@@ -157,6 +158,6 @@ def run(quick: bool = False, seed: int = 2, recordings: int = 200) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--recordings", type=int, default=200)
     harness.save("calibration", run(**vars(parser.parse_args())))

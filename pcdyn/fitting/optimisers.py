@@ -1,10 +1,9 @@
 """Two ways to minimise a fit's loss: optimistix's Levenberg-Marquardt, and any of optax's."""
 
 import enum
-import functools
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,9 +14,8 @@ import optimistix as optx
 from jaxtyping import Array
 
 from pcdyn.fitting.coordinates import Coordinates
+from pcdyn.fitting.marquardt import levenberg_marquardt, reined
 from pcdyn.fitting.problem import Loss, Problem, Values
-
-T = TypeVar("T")
 
 
 class Status(enum.IntEnum):
@@ -77,23 +75,6 @@ class _Stopping(optx.AbstractLeastSquaresSolver):
         return y, aux, {}
 
 
-def _solver(eps: float, least_share: float = 1e-4) -> optx.AbstractLeastSquaresSolver:
-    """It accepts a step that gains `least_share` of what it promised."""
-    search = optx.ClassicalTrustRegion(0.25, least_share, high_constant=10, low_constant=0.03)
-    return eqx.tree_at(lambda x: x.search, optx.LevenbergMarquardt(eps**0.75, eps**0.75), search)
-
-
-def _reined(residuals: Any, jacobian: Any) -> tuple[Any, Any, Any]:
-    """A linear model for the solver, in NumPy or JAX, and what a full step would gain in it."""
-    xp, slope = jacobian.__array_namespace__(), jacobian @ residuals
-    # These rows keep a coordinate that hardly matters from moving by much more than 2.
-    jacobian = xp.hstack([jacobian, xp.diag(xp.sqrt(abs(slope) / 2))])
-    curvature, eps = jacobian @ jacobian.T, xp.finfo(jacobian.dtype).eps
-    ridge = xp.where(xp.diag(curvature) > 0, 100 * eps * xp.diag(curvature), 1)
-    gain = slope @ xp.linalg.solve(curvature + xp.diag(ridge), slope)
-    return xp.append(residuals, xp.zeros_like(slope)), jacobian, gain
-
-
 @eqx.filter_jit
 def least_squares(problem: Problem, coordinates: Coordinates, max_steps: Array) -> Optimum:
     """Levenberg-Marquardt in one compiled loop. A step on which a run fails is just a bad step."""
@@ -110,7 +91,7 @@ def least_squares(problem: Problem, coordinates: Coordinates, max_steps: Array) 
         values, scales = coordinates.values(z), coordinates.scales(z)
         here = problem.linearised(values)
         cost, jacobian = here.residuals @ here.residuals, scales[:, None] * here.jacobian
-        residuals, jacobian, gain = _reined(here.residuals, jacobian)
+        residuals, jacobian, gain = reined(here.residuals, jacobian)
         # A sample's share of the cost is about the gain from moving by one standard error.
         converged = gain <= 1e-4 * cost / count + max(1e-18, eps**2) * size
         nearly = gain <= 1e-2 * cost / count + eps**0.75 * size
@@ -128,88 +109,13 @@ def least_squares(problem: Problem, coordinates: Coordinates, max_steps: Array) 
         return errors + (z - here) @ jacobian, aux
 
     start = jnp.zeros(len(coordinates.start))
-    stopping = _Stopping(solver=_solver(eps), max_steps=max_steps)
+    stopping = _Stopping(solver=levenberg_marquardt(eps), max_steps=max_steps)
     found = optx.least_squares(
         residuals, stopping, start, has_aux=True, max_steps=None, throw=False
     )
     return (point := found.aux[0])._replace(
         predicted=point.linearised.predicted, linearised=point.linearised._replace(predicted=[])
     )
-
-
-def least_squares_on_host(
-    start: T,
-    move: Callable[[T, np.ndarray], T],
-    linearised: Callable[[T], tuple[np.ndarray, np.ndarray]],
-    tolerance: float,
-    goal: float = np.inf,
-) -> T:
-    """The same search, a step at a time, for residuals that NumPy computes.
-
-    The solver sees only their triangular factor, so it compiles once for any model and any data.
-
-    Args:
-        start: The first point.
-        move: From a point and a step, in which 1 is a large change, to the next point.
-        linearised: A point's residuals and their Jacobian, with a row for each coordinate.
-        tolerance: It stops when a step would gain less than this share of one residual's square.
-        goal: It gives up when this sum of squares is clearly out of reach.
-    """
-    best, base, trial, least = start, start, start, np.inf
-    residuals, jacobian = linearised(start)
-    free, size = len(jacobian), max(len(jacobian), 4)
-    unit, (state, advance) = np.sqrt(np.mean(residuals**2) + 1e-30) / 3, _stepper(size)
-    for _ in range(60):
-        factor, table = np.zeros((size + 1, size + 1)), np.vstack([jacobian, residuals]).T
-        factor[: free + 1, [*range(free), -1]] = np.linalg.qr(table, mode="r")
-        errors, slopes, gain = _reined(factor[:, -1], factor[:, :-1].T)
-        if (cost := errors @ errors) < least:
-            best, promise, least = trial, min(gain, 5 * (least - cost)), cost
-            if promise < tolerance * cost / len(residuals) + 1e-18 or cost - 5 * promise > goal:
-                break
-        with jax.enable_x64():
-            state, step = advance(state, errors / unit, slopes / unit)
-        base, step = trial if (step := np.asarray(step))[-1] else base, step[:free]
-        if not abs(step).max() > 1e-7:
-            break
-        residuals, jacobian = linearised(trial := move(base, step))
-    return best
-
-
-@functools.cache
-def _stepper(size: int) -> tuple[Any, Callable[..., Any]]:
-    """The solver's first state, and a function from a state and a linear model to the next.
-
-    That also gives the step to try, followed by whether the model's point was accepted.
-    """
-    solver, tags, origin = _solver(np.finfo(float).eps, 0.2), frozenset(), np.zeros(size)
-
-    def model(z: Values, at: Any) -> Any:
-        return at[0] + (z - jax.lax.stop_gradient(z)) @ at[1], None
-
-    @eqx.filter_jit
-    def begin(z: Values, at: Any) -> Any:
-        shape = jax.ShapeDtypeStruct(at[0].shape, float)
-        return z, solver.init(model, z, at, {}, shape, None, tags)
-
-    blank = np.zeros(2 * size + 1), np.zeros((size, 2 * size + 1))
-    with jax.enable_x64():
-        first, rest = eqx.partition(begin(origin, blank), eqx.is_array)
-    first, structure = jax.tree.flatten(first)
-
-    def step(arrays: Any, at: Any) -> Any:
-        z, state = eqx.combine(jax.tree.unflatten(structure, arrays), rest)
-        z, state, _ = solver.step(model, z, at, {}, state, tags)
-        return jax.tree.leaves(eqx.filter((z, state), eqx.is_array)), (arrays, z)
-
-    @jax.jit
-    def advance(state: Any, errors: Array, slopes: Array) -> Any:
-        # A perfect fit is always accepted, so offering one reveals the point to be tried next.
-        offers = jnp.stack([errors, jnp.zeros_like(errors)]), jnp.stack([slopes, slopes])
-        _, (states, zs) = jax.lax.scan(step, state, offers)
-        return [x[1] for x in states], jnp.append(zs[1] - zs[0], (zs[0] != state[0]).any())
-
-    return first, advance
 
 
 @eqx.filter_jit

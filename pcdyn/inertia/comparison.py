@@ -1,5 +1,6 @@
 """Does a recorded response have inertia? A massive model against its massless rivals."""
 
+import abc
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -31,7 +32,7 @@ _POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_t
 
 
 @dataclass(frozen=True, repr=False)
-class Judgement:
+class Judgement(abc.ABC):
     """A verdict, with the evidence for it."""
 
     evidence: verdicts.Evidence
@@ -73,9 +74,9 @@ class Judgement:
         names = "visible", "excluded", "poor", "detected"
         return own | {name: getattr(verdicts, name.upper()) for name in names}
 
+    @abc.abstractmethod
     def table(self, time_unit: str = "") -> list[list[str]]:
         """The estimates as rows of text, under a header row."""
-        raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
         """The result without its curves, under the keys of the JSON of `pcdyn fit`."""
@@ -277,14 +278,17 @@ def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, Candidate], di
 def _intervals(model: str, profiles: dict[str, Profile], evidence: verdicts.Evidence) -> Intervals:
     """A model's intervals. Those of one that does not help include the massless limit."""
     profile = profiles[model]
-    if model not in ("massive", "delayed") or evidence.beats(model, "massless"):
-        return {name: profile.interval(name) for name in profile.quantities}
-    if model == "delayed":  # A loop that does nothing can have any of its values.
+    is_idle = model in ("massive", "delayed") and not evidence.beats(model, "massless")
+    if is_idle and model == "delayed":  # A loop that does nothing can have any of its values.
         return dict.fromkeys(profile.quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
-    sides = {"mass": -1, "damping_ratio": 1}
+    sides = {"mass": -1, "damping_ratio": 1} if is_idle else {}
     found = {name: profile.interval(name, sides.get(name, 0)) for name in profile.quantities}
-    for name, (low, high) in _intervals("massless", profiles, evidence).items():
-        found[name] = min(low, found[name][0]), max(high, found[name][1])
+    if is_idle:
+        for name, (low, high) in _intervals("massless", profiles, evidence).items():
+            found[name] = min(low, found[name][0]), max(high, found[name][1])
+    if model == "massive" and profile.interval("friction")[1] == np.inf:
+        # Both grow with γ at a fixed m/γ, so only the search's limit on γ would stop them.
+        found |= {name: (found[name][0], np.inf) for name in ("mass", "damping_ratio")}
     return found
 
 

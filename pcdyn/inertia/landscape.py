@@ -7,13 +7,13 @@ projection). A point is the rival's, followed by the delay in sampling intervals
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from pcdyn.fitting.disturbance import Disturbance, Rows, Series
-from pcdyn.fitting.optimisers import least_squares_on_host
+from pcdyn.fitting.marquardt import least_squares_on_host
 from pcdyn.inertia.propagator import Modal, poles, propagate
 from pcdyn.inertia.recording import Recording
 from pcdyn.inertia.rivals import Rival, pace
@@ -30,12 +30,28 @@ READOUTS: dict[str, Callable[[Any, Any], dict[str, Any]]] = {
 _NUDGE = -1e-5  # Downwards, since a loop's share can be at its greatest.
 
 
+class Spring(NamedTuple):
+    """It holds one quantity of a point in place, by adding its squared pull to the cost."""
+
+    stiffness: Point | float = 0.0
+    anchor: Point | float = 0.0
+
+    def pull(self, point: Point) -> float:
+        return float(np.sum(self.stiffness * (point - self.anchor)))
+
+
+_SLACK = Spring()
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A point with its best readout. Its series carry the roots of the weights.
 
+    A search keeps many, so each holds only one series as long as the recording.
+
     Attributes:
         gains: The baseline, and the gain of each term of the readout.
+        products: The inner products of the tangents and, last, of the errors.
         bend: Where the velocity's gain is near 0, that gain absorbs a small delay, and the delay's
             tangent vanishes. This is the size of the second-order term that then holds the delay.
         scales: A large change in each coordinate.
@@ -47,8 +63,7 @@ class Candidate:
     cost: float
     gains: Float[np.ndarray, " 1+terms"]
     residuals: Series
-    features: Rows
-    tangents: Rows
+    products: Float[np.ndarray, "free+1 free+1"]
     bend: float
     scales: Point
     rates: Modal
@@ -64,17 +79,26 @@ class Candidate:
     def held(self) -> np.ndarray:
         """Which coordinates are at a limit, or do nothing."""
         low, high = self.landscape.limits
-        return (self.point <= low) | (self.point >= high) | ~self.tangents.any(1)
+        return (self.point <= low) | (self.point >= high) | (self.products.diagonal()[:-1] == 0)
 
-    @property
+    def directions(self) -> tuple[Rows, Rows]:
+        """The readout's features, and what each coordinate does that they cannot: its tangent."""
+        series = self.landscape.read(self.rates, self.amplitudes, self.point[-1])
+        features, inverse, changes = series[2:]
+        changes -= _products(changes, features) @ inverse @ features
+        scales = np.append(np.ones(len(changes) - 1), 1 / pace(self.rates, self.amplitudes)[0])
+        changes *= ((self.products.diagonal()[:-1] > 0) / (_NUDGE * scales))[:, None]
+        return features, changes
+
     def linearised(self) -> tuple[Series, Rows]:
         """The residuals, and all directions in which the fit can move."""
-        return self.residuals, np.vstack([self.features, self.tangents[~self.held]])
+        features, tangents = self.directions()
+        return self.residuals, np.vstack([features, tangents[~self.held]])
 
     @cached_property
     def noise(self) -> Disturbance:
         """The noise around this fit."""
-        return Disturbance(*self.linearised, self.curve, self.landscape.recording.runs)
+        return Disturbance(*self.linearised(), self.curve, self.landscape.recording.runs)
 
     @property
     def jumps(self) -> bool:
@@ -113,50 +137,63 @@ class Landscape:
         # An unstable model is none, and ringing above the Nyquist frequency has a slower alias.
         refused = rates[0].real.max() > 0 or pace(np.imag(rates), amplitudes)[0] > np.pi
         rates -= np.real(rates).clip(min=0)
-        motion = propagate(rates, amplitudes, data.protocol, point[-1])
-        terms = np.stack(list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values()))
-        mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
+        gains, residuals, features, inverse, changes = self.read(rates, amplitudes, point[-1])
 
-        target = data.response * data.root_weight
-        features = np.vstack([data.root_weight, mixture @ data.sampled(terms[:, 0])])
-        gram = features @ features.T
+        cost, slope = float(residuals @ residuals), -(changes @ residuals)
+        whole, shared = _products(changes, changes), _products(changes, features)
+        own = whole - shared @ inverse @ shared.T
+        factors = np.append((own.diagonal() > 1e-10 * whole.diagonal()) / (_NUDGE * scales), 1)
+        products = np.vstack([np.column_stack([own, slope]), np.append(slope, cost)])
+        bend = np.sqrt(whole[-1, -1] * cost / len(residuals)) / abs(_NUDGE * scales[-1])
+        scales = scales.clip(min=1)
+        rest = products * np.outer(factors, factors), bend / scales[-1], scales, rates, amplitudes
+        return Candidate(self, point, np.inf if refused else cost, gains, residuals, *rest)
+
+    def read(self, rates: Modal, amplitudes: Modal, delay: float) -> tuple[np.ndarray, ...]:
+        """Solve the readout for the first row of poles.
+
+        Returns:
+            The gains, the residuals, the features, the inverse of their inner products, and the
+            change in the fit that each other row would make.
+        """
+        data = self.recording
+        motion = propagate(rates, amplitudes, data.protocol, delay)
+        terms = list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values())
+        mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
+        target, plain = data.response * data.root_weight, np.stack([x[0] for x in terms])
+        features = np.vstack([data.root_weight, mixture @ data.sampled(plain)])
+        gram = _products(features, features)
         inverse = np.linalg.inv(gram + np.diag(1e-13 * gram.diagonal() + 1e-100))
         weights = inverse @ (features @ target)
-        gains, residuals = np.append(weights[0], weights[1:] @ mixture), target - weights @ features
-        curves = np.einsum("i,i...->...", gains[1:], terms)
-        tangents = data.sampled(curves[1:] - curves[0]) / (_NUDGE * scales[:, None])
-        whole = np.vecdot(tangents, tangents)
-        tangents -= tangents @ features.T @ inverse @ features
-        tangents[np.vecdot(tangents, tangents) < 1e-10 * whole] = 0
-
-        cost, scales = float(residuals @ residuals), scales.clip(min=1)
-        bend = np.sqrt(whole[-1] * cost / len(residuals)) / scales[-1]
-        rest = gains, residuals, features, tangents, bend, scales, rates, amplitudes
-        return Candidate(self, point, np.inf if refused else cost, *rest)
+        gains = np.append(weights[0], weights[1:] @ mixture)
+        changes = (terms[0][1:] - terms[0][0]) * gains[1]
+        for gain, term in zip(gains[2:], terms[1:], strict=True):
+            changes += (term[1:] - term[0]) * gain
+        return gains, target - weights @ features, features, inverse, data.sampled(changes)
 
     def descend(
         self,
         start: Point,
         tolerance: float = 1e-3,
         goal: float = np.inf,
-        spring: Point | None = None,
+        spring: Spring = _SLACK,
         delays: tuple[float, float] = (0, np.inf),
     ) -> Candidate:
         """The nearest minimum, to within `tolerance` of one sample's cost.
 
-        It gives up if the cost `goal` is out of reach. A `spring` adds (spring · (point − start))²
-        to the cost, and the delay stays within `delays`.
+        It gives up if the cost `goal` is out of reach. The delay stays within `delays`.
         """
         low, high = (x.copy() for x in self.limits)
         low[-1], high[-1] = np.clip(delays, low[-1], high[-1])
-        first, spring = self.at(start.clip(low, high)), 0 * start if spring is None else spring
+        first = self.at(start.clip(low, high))
 
         def linearised(here: Candidate) -> tuple[Series, Rows]:
             extra = np.zeros((len(start), 3))
-            extra[:, 0], extra[-1, 1] = spring, np.sqrt(here.bend)
-            refusal = np.linalg.norm(self.recording.root_weight) * (here.cost == np.inf)
-            errors = np.r_[-here.residuals, spring @ (here.point - start), 0, 2 * refusal]
-            slope = (rows := np.hstack([here.tangents, extra])) @ errors
+            extra[:, 0], extra[-1, 1] = spring.stiffness, np.sqrt(here.bend)
+            refusal = self.recording.weight.sum() ** 0.5 if here.cost == np.inf else 0
+            root = _root(here.products)
+            errors = np.append(root[-1], [spring.pull(here.point), 0, 2 * refusal])
+            slope = (rows := np.hstack([root[:-1], extra])) @ errors
             blocked = ((here.point <= low) & (slope > 0)) | ((here.point >= high) & (slope < 0))
             return errors, rows * (first.scales * ~blocked)[:, None]
 
@@ -164,22 +201,36 @@ class Landscape:
             step = step / max(1, abs(step).max() / 1.5)
             return self.at((here.point + step * first.scales).clip(low, high))
 
-        return least_squares_on_host(first, move, linearised, tolerance, goal)
+        return least_squares_on_host(first, move, linearised, len(first.residuals), tolerance, goal)
 
-    def hop(self, here: Candidate, spring: Point | None = None) -> Candidate:
+    def hop(self, here: Candidate, spring: Spring = _SLACK) -> Candidate:
         """Descend again between the delays at which a jump crosses a sample, while that pays."""
         crossings, tried = self.recording.crossings, set()
         best = int(np.searchsorted(crossings, here.point[-1] - 1e-7))
         pending = [best, best - 1, best + 1] if here.jumps else []
+        least = here.cost + spring.pull(here.point) ** 2
         while pending:
             if (index := pending.pop(0)) in tried or not 0 <= index < len(crossings):
                 continue
             tried.add(index)
             # Where a gain absorbs any shift between two crossings, the later one stands for all.
-            share = 1e-3 if here.tangents[-1].any() else 1
+            share = 1e-3 if here.products[-2, -2] else 1
             earliest = (1 - share) * crossings[max(index - 1, 0)] + share * crossings[index]
-            there = self.descend(here.point, 1e-2, here.cost, spring, (earliest, crossings[index]))
-            if there.cost < here.cost * (1 - 1e-2 / len(here.residuals)):
+            there = self.descend(here.point, 1e-2, least, spring, (earliest, crossings[index]))
+            cost = there.cost + spring.pull(there.point) ** 2
+            if cost < least * (1 - 1e-2 / len(here.residuals)):
                 pending = [index + 2 * (index - best), index - 1, index + 1]
-                here, best = there, index
+                here, best, least = there, index, cost
         return here
+
+
+def _products(first: Rows, second: Rows) -> np.ndarray:
+    """first @ second.T, at which BLAS is slow for a few long rows."""
+    return np.vecdot(first[:, None], second)
+
+
+def _root(products: np.ndarray) -> np.ndarray:
+    """Short rows that have these inner products."""
+    lengths = np.sqrt(products.diagonal())
+    sizes, axes = np.linalg.eigh(products / (np.outer(lengths, lengths) + 1e-300))
+    return lengths[:, None] * axes * np.sqrt(sizes.clip(0))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pcdyn.fitting.disturbance import CRITICAL
-from pcdyn.inertia.landscape import Candidate, Point
+from pcdyn.inertia.landscape import Candidate, Point, Spring
 
 
 class Profile:
@@ -67,14 +67,15 @@ class Profile:
             return axis @ inner.point
         # Where a time scale spans this many samples, it hardly matters which one a jump falls on.
         is_fine = min(inner.scales[-1], len(inner.residuals) / 5) > 300
-        change = self._valley(inner, axis) @ inner.tangents
-        along = change if change.any() else inner.features[-1]
+        features, tangents = inner.directions()
+        change = self._valley(inner, axis) @ tangents
+        along = change if change.any() else features[-1]
         slack = self._best.noise.half_width(along / (np.linalg.norm(along) + 1e-150))
         # The first step is the half-width that a linear model would have.
         step = np.clip(slack / (np.linalg.norm(change) + 1e-150), 1e-9, 0.5 * scale)
         for _ in range(30):
-            here, spring = axis @ inner.point, 20 * slack * axis / step
-            start = inner.point + step * self._valley(inner, axis)
+            here, start = axis @ inner.point, inner.point + step * self._valley(inner, axis)
+            spring = Spring(20 * slack * axis / step, start)
             tolerance = float(0.02 * slack**2 / np.mean(inner.residuals**2 + 1e-100))
             there = landscape.descend(start, tolerance, spring=spring)
             if (z := self._z(there)) > 1.1 * CRITICAL and not (axis[-1] or is_fine):
@@ -100,7 +101,7 @@ class Profile:
 
     def _valley(self, here: Candidate, axis: Point) -> Point:
         """The move that takes axis · point up by 1 and, to first order, costs least."""
-        gram = here.tangents @ here.tangents.T
+        gram = here.products[:-1, :-1]
         # The ridge stops a coordinate that hardly matters from being sent far away to compensate.
         ridge = (1e-4 * axis @ gram @ axis + here.cost / len(here.residuals)) / here.scales**2
         ridge[-1] += here.bend

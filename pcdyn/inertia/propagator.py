@@ -6,16 +6,17 @@ length of a recording.
 
 from collections.abc import Callable, Hashable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float, Inexact
 from numpy.polynomial.legendre import legvander
 from scipy import fft
-from scipy.linalg import get_blas_funcs
 
 from pcdyn.analysis.linear import Linear
 from pcdyn.core.model import State
@@ -85,39 +86,55 @@ def propagate(
 ) -> Float[np.ndarray, "batch 2 conditions times"]:
     """The state and the velocity, for each row of poles, with rates per sampling interval."""
     amplitudes = np.stack([amplitudes, amplitudes * rates], axis=1)
-    motion = np.zeros((len(rates), 2, *protocol.stimulus.shape))
-    motion += np.real(amplitudes[..., -1, None, None]) * protocol.stimulus[:, :1]
-    # A sample at an edge, to within rounding, is after it.
     if not protocol.even:
-        for condition, jumps in enumerate(protocol.jumps):
-            edges = np.r_[0, np.flatnonzero(jumps)]
-            starts, time = protocol.time[edges], protocol.time - delay
-            latest = np.searchsorted(starts[1:], time + 1e-7, "right")
-            age = np.maximum(time - starts[latest], 0)
-            for rate, amplitude in zip(rates.T[..., None], amplitudes.T, strict=True):
-                carried = _carried(rate, starts, jumps[edges])[:, latest] * np.exp(rate * age)
-                motion[:, :, condition] += (amplitude.T[..., None] * carried[:, None]).real
-        return motion
-
-    first = int(np.ceil(delay - 1e-7))
-    if (count := len(protocol.time) - first) <= 0:
-        return motion
+        return _uneven(rates, amplitudes, protocol, delay)
+    # A sample at an edge, to within rounding, is after it.
+    first, (conditions, times) = int(np.ceil(delay - 1e-7)), protocol.stimulus.shape
     # exp(λ(a + b)) = exp(λa) exp(λb), so two short tables make a long one.
-    steps = np.arange(side := int(count**0.5) + 1)
+    steps = np.arange(side := int(max(count := times - first, 0) ** 0.5) + 1)
     coarse = _decayed(rates[:, None] * (side * steps + max(first - delay, 0))[:, None])
     coarse, fine = amplitudes[:, :, None] * coarse[:, None], _decayed(rates[..., None] * steps)
-    halves = np.concatenate([np.real(coarse), -np.imag(coarse)], -1)
-    table = halves @ np.hstack([np.real(fine), np.imag(fine)])[:, None]
-    response = table.reshape(len(rates), 2, -1)[..., :count]
-    if len(protocol.edges) > 24:
+    fine = np.hstack([np.real(fine), -np.imag(fine)])[:, None]
+
+    def fill(series: np.ndarray, length: int, carried: Modal) -> None:
+        """Write the free response from each pole's `carried` sum, in whole rows of the table."""
+        rows = coarse[:, :, : -(-length // side)] * carried[:, None, None]
+        table = series[..., : rows.shape[2] * side].reshape(*rows.shape[:3], side)
+        np.matmul(np.concatenate([np.real(rows), np.imag(rows)], -1), fine, out=table)
+
+    motion = np.empty((len(rates), 2, conditions, times + side))
+    rest = np.real(amplitudes[..., -1, None, None]) * protocol.stimulus[:, :1]
+    if len(protocol.edges) > 24 and count > 0:
+        fill(step := motion[:, :, 0], count, np.ones(rates.shape))
         size = fft.next_fast_len(2 * count, real=True)
         jumps = np.fft.rfft(protocol.jumps[:, :count], size)
-        product = np.fft.rfft(response, size)[:, :, None] * jumps
-        motion[..., first:] += np.fft.irfft(product, size)[..., :count]
-        return motion
-    for condition, place in protocol.edges[protocol.edges[:, 1] < count]:
-        jump = protocol.jumps[condition, place]
-        motion[:, :, condition, first + place :] += jump * response[..., : count - place]
+        product = np.fft.rfft(step[..., :count], size)[:, :, None] * jumps
+        motion[...] = rest
+        motion[..., first:times] += np.fft.irfft(product, size)[..., :count]
+        return motion[..., :times]
+    for condition, jumps in enumerate(protocol.jumps):
+        own = (protocol.edges[:, 0] == condition) & (protocol.edges[:, 1] < count)
+        places, series = [*protocol.edges[own, 1], count], motion[:, :, condition]
+        series[..., : first + places[0]] = rest[:, :, condition]
+        carried = np.zeros(rates.shape)
+        carried[:, -1] = protocol.stimulus[condition, 0]
+        for place, end in pairwise(places):
+            fill(series[..., first + place :], end - place, carried := carried + jumps[place])
+            carried = carried * _decayed(rates * (end - place))
+    return motion[..., :times]
+
+
+def _uneven(rates: Modal, amplitudes: np.ndarray, protocol: Protocol, delay: float) -> np.ndarray:
+    motion = np.zeros((len(rates), 2, *protocol.stimulus.shape))
+    motion += np.real(amplitudes[..., -1, None, None]) * protocol.stimulus[:, :1]
+    for condition, jumps in enumerate(protocol.jumps):
+        edges = np.r_[0, np.flatnonzero(jumps)]
+        starts, time = protocol.time[edges], protocol.time - delay
+        latest = np.searchsorted(starts[1:], time + 1e-7, "right")
+        age = np.maximum(time - starts[latest], 0)
+        for rate, amplitude in zip(rates.T[..., None], amplitudes.T, strict=True):
+            carried = _carried(rate, starts, jumps[edges])[:, latest] * np.exp(rate * age)
+            motion[:, :, condition] += (amplitude.T[..., None] * carried[:, None]).real
     return motion
 
 
@@ -133,5 +150,5 @@ def _carried(rate: Inexact[np.ndarray, "batch 1"], times: np.ndarray, jumps: np.
     """
     band = np.zeros((len(rate), len(times), 2), rate.dtype)
     band[:, :-1, 1] = -np.exp(rate * np.diff(times))
-    solve, given = get_blas_funcs("tbsv", dtype=rate.dtype), np.tile(jumps, len(rate))
+    solve, given = scipy.linalg.get_blas_funcs("tbsv", dtype=rate.dtype), np.tile(jumps, len(rate))
     return solve(1, band.reshape(-1, 2).T, given, lower=1, diag=1).reshape(band.shape[:2])  # pyright: ignore[reportCallIssue]

@@ -140,7 +140,8 @@ class Evidence:
         for name in own:
             if not any(self.beats(model, name) for model in standing):
                 return "undecided", _sentence(f"{lead} but not {self._against(first, name)}.")
-        return verdict, _sentence(reason) + "".join(f" So is {_named(name)}." for name in own)  # pyright: ignore[reportReturnType]
+        others = [_sentence(f"{_named(name)} is ruled out too.") for name in own]
+        return verdict, " ".join([_sentence(reason), *others])  # pyright: ignore[reportReturnType]
 
     def notes(self) -> list[str]:
         """The other explanations that a reader of this result should know."""
@@ -209,8 +210,9 @@ def weigh(fits: Mapping[str, Candidate]) -> Evidence:
     assert massless and massive
     data = best.landscape.recording
     scores, gaps = ({name: {} for name in fits} for _ in range(2))
+    linear = {name: fit.linearised() for name, fit in fits.items()}
     for (a, first), (b, second) in combinations(fits.items(), 2):
-        z = best.noise.contest(first.linearised, second.linearised) if first is not second else 0
+        z = best.noise.contest(linear[a], linear[b]) if first is not second else 0
         z = float(z if z * (second.cost - first.cost) > 0 else 0)  # A winner has the higher R² too.
         scores[a][b], scores[b][a] = z + 0, 0 - z
         gap = abs(first.curve - second.curve).max() / (np.ptp(best.curve) + 1e-300)
@@ -222,7 +224,7 @@ def weigh(fits: Mapping[str, Candidate]) -> Evidence:
     lowpass, interval = data.protocol.lowpass, data.protocol.interval
     total, gain = data.total, massless.cost - massive.cost
     # A mass that the fit missed would show on the time scale of the response itself.
-    slow = massless.tangents[0] / (np.linalg.norm(massless.tangents[0]) + 1e-300)
+    slow = massless.directions()[1][0] / (massless.products[0, 0] ** 0.5 + 1e-300)
     signal = max(total - best.cost, 0)
     white = np.sum(np.diff(best.residuals) ** 2) / 2
     return Evidence(
