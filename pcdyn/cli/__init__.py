@@ -1,5 +1,7 @@
 """The command line. Each command parses, calls the library and prints."""
 
+import atexit
+import gc
 import sys
 from typing import NoReturn
 
@@ -23,6 +25,9 @@ for module in (reproduce, fit, info, train, encode, explore):
 
 def main() -> None:
     """Run a command. Bad input exits with status 2, and a failed run with status 1."""
+    # Searching the libraries' objects for garbage, on import and at exit, would take a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     use_compilation_cache()
     keep_interrupts()
     try:

@@ -1,7 +1,5 @@
 """`pcdyn fit`: does a recorded response have inertia?"""
 
-import atexit
-import gc
 import textwrap
 from pathlib import Path
 from typing import Annotated, Any
@@ -87,9 +85,6 @@ def command(
 
     Example: pcdyn fit study.csv --by subject --condition duration
     """
-    # Searching the libraries' objects for garbage, on import and at exit, would take a second.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     design = {
         k: x for k, x in {"kind": filter_kind, "order": filter_order}.items() if x is not None
     }

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from pcdyn.core.errors import InputError, option_error
+from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.io.abf import abf_trials, channel_names, open_abf
 from pcdyn.io.columns import label_columns, table_trials
 from pcdyn.io.evoked import Evoked, from_mne, is_mne
@@ -91,9 +93,8 @@ def read_response(
     Raises:
         InputError: If the file is unreadable, ambiguous or too large.
     """
-    columns = {"time": time, "stimulus": stimulus, "response": response, "condition": condition}
-    sweeps = {"sweep": sweep, "sweep_number": sweep_number, "sheet": sheet}
-    return _read(path, None, **columns, **sweeps, time_unit=time_unit, on=on, off=off)[""]
+    options = dict(locals())
+    return _read(options.pop("path"), None, SimpleNamespace(**options))[""]
 
 
 def read_groups(
@@ -106,33 +107,30 @@ def read_groups(
         by: The long table's column that names the groups.
         **options: Those of `read_response`, such as ``condition="dose"``.
     """
+    defaults = read_response.__kwdefaults__ or {}
+    for name in options.keys() - defaults:
+        raise unknown("option", name, defaults)
     paths = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     files, groups = list(map(existing_file, paths)), {}
-    names = [file.name for file in files]
-    for file, name in zip(files, names if len({*names}) == len(names) else files, strict=True):
-        for group, response in _read(file, by, **options).items():
-            if (group := group or str(name)) in groups:
+    for file, name in zip(files, _names(files), strict=True):
+        for group, response in _read(file, by, SimpleNamespace(**defaults | options)).items():
+            if (group := group or name) in groups:
                 raise InputError(f"{group} occurs twice. Give each group once, in one file.")
             groups[group] = response
     return groups
 
 
-def _read(
-    source: Any,
-    by: str | None,
-    *,
-    time: Choice | None = None,
-    stimulus: Choice | None = None,
-    response: Choice | None = None,
-    condition: Choice | None = None,
-    time_unit: str | None = None,
-    sweep: Choice | None = None,
-    sweep_number: Choice | None = None,
-    sheet: str | None = None,
-    on: float | None = None,
-    off: float | None = None,
-) -> dict[str, Response]:
-    """Each group's response. Without `by` there is one, named ""."""
+def _names(files: list[Path]) -> list[str]:
+    """Each file's name, after as few of its folders as tell them all apart."""
+    parts = [file.absolute().parts for file in files]
+    depth = next(n for n in itertools.count(1) if len({x[-n:] for x in parts}) == len({*parts}))
+    return ["/".join(x[-depth:]) for x in parts]
+
+
+def _read(source: Any, by: str | None, given: SimpleNamespace) -> dict[str, Response]:
+    """Each group's response, `given` read_response's options. Without `by`, one is named ""."""
+    on, off, sweep, sweep_number = given.on, given.off, given.sweep, given.sweep_number
+    stimulus, response, condition = given.stimulus, given.response, given.condition
     if on is None and off is not None:
         raise option_error("off= needs on=.")
     if on is not None and stimulus is not None:
@@ -146,14 +144,15 @@ def _read(
                 "sweep_number= is for NWB, and this is {}. Use sweep=, from 0.", kind
             )
         labels = functools.partial(label_columns, by=by, condition=condition)
-        found = None if kind in ("ABF", "NWB") else _opened(source, kind, sheet, labels)
-        if not isinstance(found, Table) and (time, time_unit, sheet, by) != (None,) * 4:
+        found = None if kind in ("ABF", "NWB") else _opened(source, kind, given.sheet, labels)
+        for_tables = given.time, given.time_unit, given.sheet, by
+        if not isinstance(found, Table) and for_tables != (None,) * 4:
             raise option_error(
                 "time=, time_unit=, sheet= and by= are for tables, and this is {}.", kind
             )
         if isinstance(found, Table):
             trials = table_trials(
-                found, time, stimulus, response, time_unit, on is None, by, condition
+                found, given.time, stimulus, response, given.time_unit, on is None, by, condition
             )
         elif isinstance(found, Evoked):
             trials = found.trials(response, stimulus, condition)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
 from pcdyn.predictive.layers import AbstractLayer, Below, Units
@@ -46,7 +46,7 @@ class Categorical(StandIn):
     error = AbstractLayer.error
 
     def energy(self, below: Below, prediction: Below) -> Float[Array, ""]:
-        return jnp.sum(optax.softmax_cross_entropy(prediction, below) / jnp.mean(self.sigma**2))
+        return -jnp.sum(below * jax.nn.log_softmax(prediction)) / jnp.mean(self.sigma**2)
 
 
 class Relayed(StandIn):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -78,6 +77,8 @@ def _settle(field: Field, start: Vector) -> tuple[Vector, Array]:
 
     Newton's method alone would as soon find a saddle, or stall where the slope has a dip.
     """
+    import diffrax  # Not at the top: a linearisation at a given state needs no solver.
+
     eps = jnp.finfo(start.dtype).eps
 
     def rates(y: Vector) -> Vector:
