@@ -15,6 +15,7 @@ from pcdyn.core.errors import InputError, option_error
 from pcdyn.fitting.disturbance import LEVEL
 from pcdyn.fitting.table import aligned, with_interval
 from pcdyn.inertia.comparison import Comparison, Judgement, compare, labelled
+from pcdyn.inertia.estimate import Estimate
 from pcdyn.inertia.verdict import SIGNIFICANT, Evidence
 from pcdyn.io.trials import Response
 
@@ -35,7 +36,8 @@ class Pooled(Judgement):
         groups: Each one's comparison.
         estimates: By model and quantity, the groups' geometric mean, or for the delay their mean.
             Where some group leaves the quantity open, it is their median.
-        intervals: Likewise, 95 % intervals of those, from the variation between groups.
+        intervals: Likewise, 95 % intervals of those, from the variation between groups. They are no
+            narrower than the groups' own noise allows.
     """
 
     groups: dict[str, Comparison]
@@ -151,21 +153,35 @@ def _compare(name: str, data: Any, options: dict[str, Any]) -> Comparison:
     return result
 
 
-def _pooled(name: str, fits: list[Any]) -> tuple[float, ...]:
-    """The centre of the groups' estimates, and the ends of its interval."""
+def _pooled(name: str, fits: list[Estimate]) -> tuple[float, float, float]:
+    """The centre of the groups' estimates, and the ends of its interval.
+
+    Estimates can agree by chance, or by sitting on a bound. So the interval is at least as wide as
+    the median group's own, over √n.
+    """
     values = np.sort([fit.values.get(name, fit.delay) for fit in fits])
-    count, most = len(values), 1 if name == "loop_share" else np.inf
-    in_logs = name != "delay" and values[-1] >= 0
-    is_open = any(
-        fit.intervals[name][1] == np.inf or (in_logs and not fit.intervals[name][0]) for fit in fits
-    )
+    ends = np.array([fit.intervals[name] for fit in fits])
+    in_logs, most = name != "delay" and values[-1] >= 0, 1 if name == "loop_share" else np.inf
+    is_open = np.isinf(ends).any() or (in_logs and not ends.all())
+    centre, low, high = _between(values, in_logs, is_open)
+    middle, own, shrink = np.median(values), np.median(ends, axis=0), len(fits) ** -0.5
+    if not in_logs:
+        own = centre + (own - middle) * shrink
+    elif 0 < middle < np.inf:
+        own = centre * (own / middle) ** shrink
+    least = 0 if values[0] >= 0 else -np.inf
+    return centre, float(max(min(low, own[0]), least)), float(min(max(high, own[1]), most))
+
+
+def _between(values: np.ndarray, in_logs: bool, is_open: bool) -> list[float]:
+    """The centre of sorted values, and its interval from their variation."""
+    count = len(values)
     if (is_open and count > 5) or (in_logs and not 0 < values[0] <= values[-1] < np.inf):
         # The sign test's interval needs no value to be finite.
         outside = np.sum(special.bdtr(np.arange(count), count, 0.5) <= (1 - LEVEL) / 2)
-        ends = np.r_[0, values, most][[outside, -1 - outside]]
-        return float(np.median(values)), *ends.tolist()
+        ends = np.r_[0, values, np.inf][[outside, -1 - outside]]
+        return [float(np.median(values)), *ends.tolist()]
     scaled = np.log(values) if in_logs else values
     half = special.stdtrit(count - 1, (1 + LEVEL) / 2) * scaled.std(ddof=1) / count**0.5
     found = scaled.mean() + half * np.array([0, -1, 1])
-    found = np.exp(found) if in_logs else found.clip(0 if name == "delay" else None)
-    return tuple(found.clip(max=most).tolist())
+    return (np.exp(found) if in_logs else found).tolist()

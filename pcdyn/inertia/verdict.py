@@ -183,8 +183,8 @@ class Evidence:
             return "massless", f"{lead}, and every damping ratio up to {bound} is ruled out."
         left = f"damping ratios above {bound} remain" if bound != "0" else "any damping ratio is"
         return "undecided", (
-            f"{lead}, but {left} possible, and massless needs all up to {EXCLUDED:g} ruled out. "
-            "More trials, less noise or faster sampling may settle it."
+            f"{lead}, but {left} possible. To call it massless, all up to {EXCLUDED:g} must be "
+            "ruled out. More trials, less noise or faster sampling may settle it."
         )
 
     def _z(self, model: str, other: str) -> str:

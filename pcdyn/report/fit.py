@@ -1,41 +1,46 @@
 """The page that `pcdyn fit` writes."""
 
 from importlib.metadata import version
+from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcdyn import Comparison, Pooled, Proposal, plot
+from pcdyn import Comparison, plot
 from pcdyn.io import Response
 from pcdyn.report.page import write_report
 
+if TYPE_CHECKING:
+    from pcdyn import Pooled, Proposal
+
 _WIDTH = 4.6  # Inches. Two fit side by side on a desk, and one is legible on a telephone.
 _MOST_DRAWN = 60
+_LONGEST_NAME = 20
 
 
 def write_fit(
     folder: Path,
-    result: Comparison | Pooled,
+    result: "Comparison | Pooled",
     data: Response,
     results: dict[str, Any],
-    proposal: Proposal | None,
+    proposal: "Proposal | None",
 ) -> Path:
     """The verdict, the data with every fit, the estimates, the evidence and any next stimulus."""
     with plot.styled():
-        if isinstance(result, Pooled):
-            figures, one = _of_groups(result, data), next(iter(result.groups.values()))
-        else:
+        if isinstance(result, Comparison):
             figures, one = {"fits": _fits(result, data), "close": _close(result, data)}, result
+        else:
+            figures, one = _of_groups(result, data), next(iter(result.groups.values()))
         if proposal:
             ax = (figure := _figure(1.6)).subplots()
             ax.step(proposal.time, proposal.stimulus, where="post", color=plot.INK, linewidth=0.9)
             _label(ax, "stimulus", data.stimulus_unit, "time (s)")
             figures["next"] = figure
         page = {"name": results["file"], "result": result, "one": one, "data": data}
-        page |= {"proposal": proposal, "version": version("pcdyn")}
+        page |= {"proposal": proposal, "version": version("pcdyn"), "most_drawn": _MOST_DRAWN}
         return write_report(folder, "fit", results, figures, **page)
 
 
@@ -43,8 +48,12 @@ def _figure(height: float, layout: Any = "none") -> Figure:
     return Figure(figsize=(_WIDTH, height), layout=layout)
 
 
+def _with_unit(name: str, unit: str) -> str:
+    return f"{name} ({unit or 'a.u.'})"
+
+
 def _label(ax: Axes, name: str, unit: str, below: str = "") -> None:
-    ax.set_ylabel(f"{name} ({unit})" if unit else name, parse_math=False)
+    ax.set_ylabel(_with_unit(name, unit), parse_math=False)
     ax.set_xlabel(below)
 
 
@@ -56,9 +65,9 @@ def _fits(result: Comparison, data: Response) -> Figure:
         stimulus.step(result.time[ends], row[ends], where="post", color=plot.INK, linewidth=0.9)
     plot.fits(result, response)
     plot.fits(result, residual, residuals=True).axhline(0, color=plot.INK, linewidth=0.5)
-    _label(stimulus, "stimulus" + "\n" * bool(data.stimulus_unit), data.stimulus_unit)
+    _label(stimulus, "stimulus\n", data.stimulus_unit)
     _label(response, "response", data.response_unit)
-    _label(residual, "data − fit", "", "time (s)")
+    _label(residual, "data − fit\n", data.response_unit, "time (s)")
     _legend(stimulus, response)
     return figure
 
@@ -87,8 +96,18 @@ def _close(result: Comparison, data: Response) -> Figure:
     return figure
 
 
-def _of_groups(result: Pooled, data: Response) -> dict[str, Figure]:
-    figures, groups = {}, list(result.groups.items())[:_MOST_DRAWN]
+def _shortened(names: list[str]) -> list[str]:
+    """Long names without the start and the end that they all share."""
+    if max(map(len, names)) <= _LONGEST_NAME:
+        return names
+    start = max(len(commonprefix(names)) - 6, 0)  # noqa: RUF071
+    end = len(commonprefix([name[start:][::-1] for name in names]))  # noqa: RUF071
+    return ["…" * bool(start) + x[start : len(x) - end] + "…" * bool(end) for x in names]
+
+
+def _of_groups(result: "Pooled", data: Response) -> dict[str, Figure]:
+    names, figures = _shortened(list(result.groups)), {}
+    groups = list(zip(names, result.groups.values(), strict=True))[:_MOST_DRAWN]
     model = result.verdict if result.verdict in ("delayed", "massless") else "massive"
     shown = {
         "forest": ("massive", "damping_ratio", "ζ"),
@@ -108,12 +127,11 @@ def _of_groups(result: Pooled, data: Response) -> dict[str, Figure]:
 
 def _panels(groups: list[tuple[str, Comparison]], data: Response) -> Figure:
     rows = 1 + (len(groups) > 2)
-    figure = _figure(0.5 + 1.6 * rows, "constrained")
+    figure = _figure(0.5 + 1.7 * rows, "constrained")
     for number, (name, group) in enumerate(groups, 1):
         ax = plot.fits(group, figure.add_subplot(rows, 2, number))
-        ax.set_title(f"{name[-20:]}: {group.verdict}", fontsize=8, parse_math=False)
+        ax.set_title(f"{name[-_LONGEST_NAME:]}\n{group.verdict}", fontsize=8, parse_math=False)
     figure.supxlabel("time (s)", fontsize=9)
-    unit = f" ({data.response_unit})" * bool(data.response_unit)
-    figure.supylabel(f"response{unit}", fontsize=9, parse_math=False)
+    figure.supylabel(_with_unit("response", data.response_unit), fontsize=9, parse_math=False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return figure

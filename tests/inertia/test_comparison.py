@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -58,6 +60,12 @@ def test_a_delayed_loop_is_found_and_not_called_massive(truth):
     expected = 0.002 * truth[0], 0.002 * truth[1], truth[2]
     assert (fit.friction, fit.loop_delay, fit.loop_share) == pytest.approx(expected, rel=0.02)
     assert fit.delay == pytest.approx(0.01, abs=1e-3)
+
+
+def test_a_well_determined_loop_has_closed_intervals_beside_the_bound_on_its_share():
+    found = pc.compare(TIME, PULSE, loop(15, 16, 0.95, delay=5) + noise(0.06)).delayed.intervals
+    for name, truth in {"friction": 0.03, "loop_delay": 0.032}.items():
+        assert 0.8 * truth < found[name][0] < truth < found[name][1] < 1.2 * truth
 
 
 def test_the_fitted_loop_is_a_hierarchy_that_simulates_the_same_curve(x64):
@@ -178,6 +186,8 @@ def test_a_long_recording_with_a_brief_transient_is_resolved():
     result = pc.compare(np.arange(20_000), stimulus, response)
     assert result.verdict == "massive"
     assert (result.massive.mass, result.massive.damping_ratio) == pytest.approx((36, 0.3), 0.05)
+    # The fits that it keeps for its intervals hold few series of the recording's length.
+    assert len(pickle.dumps(result)) < 50 * response.nbytes
 
 
 def test_correlated_noise_widens_the_intervals_as_much_as_it_scatters_the_fit():
@@ -211,6 +221,8 @@ def test_heavy_noise_leaves_it_undecided():
     result = pc.compare(TIME, PULSE, respond(10, 0.8) + noise(0.5))
     assert (result.verdict, result.poor_fit) == ("undecided", False)
     assert "More trials" in result.reason
+    # With γ unbounded and m/γ fixed, only the search's range would limit the mass.
+    assert [result.massive.intervals[name][1] for name in ("friction", "mass")] == [np.inf] * 2
 
 
 def test_a_heavily_damped_mass_is_not_called_massless():

@@ -6,6 +6,7 @@ import pytest
 from scipy import signal, stats
 
 import pcdyn as pc
+from pcdyn.inertia.groups import _pooled
 
 
 def subject(zeta, samples=200, size=0.004):
@@ -41,6 +42,14 @@ def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pool
     assert (result.verdict, result.counts) == ("undecided", {"massive": 2, "massless": 2})
     assert "disagree" in result.reason
     assert result.to_dict()["pooled"]["intervals"]["damping_ratio"][1] == np.inf
+
+    # Subjects who agree exactly, as they do on a bound, still have their own noise.
+    fit = result.groups["S3"].massive
+    assert fit.mass == 0
+    for name in "mass", "damping_ratio":
+        assert _pooled(name, [fit] * 9)[1:] == fit.intervals[name]
+    width = np.ptp(_pooled("friction", [fit] * 9)[1:])
+    assert width == pytest.approx(np.ptp(fit.intervals["friction"]) / 3, rel=0.02)
 
 
 def test_a_dask_cluster_gives_the_same_fits(pooled):

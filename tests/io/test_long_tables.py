@@ -45,12 +45,16 @@ def test_a_file_for_each_subject(tmp_path):
     groups = pc.read_groups(sorted(tmp_path.iterdir()), condition="dose")
     found = {name: data.response[0, 0] for name, data in groups.items()}
     assert found == {"007.csv": 0, "7.csv": 10, "Zoë.csv": 20}
+    (tmp_path / "again").mkdir()
+    files = [tmp_path / "7.csv", (tmp_path / "007.csv").rename(tmp_path / "again" / "7.csv")]
+    assert [*pc.read_groups(files, condition="dose")] == [f"{tmp_path.name}/7.csv", "again/7.csv"]
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
         ({"by": "subject"}, "'dose' changes there"),
+        ({"conditon": "dose"}, "Did you mean 'condition'"),
         ({"by": "subjct"}, "names none"),
         ({"by": "subject", "condition": "dose=3"}, "condition.*'3'"),
         ({"by": "dose", "condition": "dose"}, "different columns"),
