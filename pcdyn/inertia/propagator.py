@@ -13,10 +13,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float, Inexact
 from numpy.polynomial.legendre import legvander
 from scipy import fft
+from scipy.linalg import get_blas_funcs
 
 from pcdyn.analysis.linear import Linear
 from pcdyn.core.model import State
@@ -150,5 +150,5 @@ def _carried(rate: Inexact[np.ndarray, "batch 1"], times: np.ndarray, jumps: np.
     """
     band = np.zeros((len(rate), len(times), 2), rate.dtype)
     band[:, :-1, 1] = -np.exp(rate * np.diff(times))
-    solve, given = scipy.linalg.get_blas_funcs("tbsv", dtype=rate.dtype), np.tile(jumps, len(rate))
+    solve, given = get_blas_funcs("tbsv", dtype=rate.dtype), np.tile(jumps, len(rate))
     return solve(1, band.reshape(-1, 2).T, given, lower=1, diag=1).reshape(band.shape[:2])  # pyright: ignore[reportCallIssue]
