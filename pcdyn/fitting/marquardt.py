@@ -89,7 +89,7 @@ def _stepper(size: int) -> tuple[Any, Callable[..., Any]]:
         return at[0] + (z - jax.lax.stop_gradient(z)) @ at[1], None
 
     @eqx.filter_jit
-    def begin(z: Array, at: Any) -> Any:
+    def begin(z: Any, at: Any) -> Any:
         shape = jax.ShapeDtypeStruct(at[0].shape, float)
         return z, solver.init(model, z, at, {}, shape, None, tags)
 

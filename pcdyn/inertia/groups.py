@@ -157,20 +157,24 @@ def _pooled(name: str, fits: list[Estimate]) -> tuple[float, float, float]:
     """The centre of the groups' estimates, and the ends of its interval.
 
     Estimates can agree by chance, or by sitting on a bound. So the interval is at least as wide as
-    the median group's own, over √n.
+    the median group's own, over √n. An end that is open there counts only if nothing else does.
     """
     values = np.sort([fit.values.get(name, fit.delay) for fit in fits])
     ends = np.array([fit.intervals[name] for fit in fits])
     in_logs, most = name != "delay" and values[-1] >= 0, 1 if name == "loop_share" else np.inf
-    is_open = np.isinf(ends).any() or (in_logs and not ends.all())
-    centre, low, high = _between(values, in_logs, is_open)
+    centre, *between = _between(values, in_logs, bool(_is_open(ends, in_logs).any()))
     middle, own, shrink = np.median(values), np.median(ends, axis=0), len(fits) ** -0.5
     if not in_logs:
         own = centre + (own - middle) * shrink
     elif 0 < middle < np.inf:
         own = centre * (own / middle) ** shrink
-    least = 0 if values[0] >= 0 else -np.inf
-    return centre, float(max(min(low, own[0]), least)), float(min(max(high, own[1]), most))
+    own = np.where(_is_open(own, in_logs) & np.not_equal(between, centre), between, own)
+    low, high = min(between[0], own[0]), max(between[1], own[1])
+    return centre, float(max(low, 0) if values[0] >= 0 else low), float(min(high, most))
+
+
+def _is_open(ends: np.ndarray, in_logs: bool) -> np.ndarray:
+    return np.isinf(ends) | (in_logs & (ends == 0))
 
 
 def _between(values: np.ndarray, in_logs: bool, is_open: bool) -> list[float]:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import joblib
 import numpy as np
@@ -44,10 +45,14 @@ def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pool
     assert result.to_dict()["pooled"]["intervals"]["damping_ratio"][1] == np.inf
 
     # Subjects who agree exactly, as they do on a bound, still have their own noise.
-    fit = result.groups["S3"].massive
+    fit, idle = result.groups["S3"].massive, result.groups["S3"].delayed
     assert fit.mass == 0
     for name in "mass", "damping_ratio":
         assert _pooled(name, [fit] * 9)[1:] == fit.intervals[name]
+    assert _pooled("loop_delay", [replace(idle, values={"loop_delay": 0.0})] * 9)[1:] == (0, np.inf)
+    # Subjects who each leave a quantity open can still settle it together.
+    each = [replace(idle, values={"loop_delay": float(n)}) for n in range(1, 10)]
+    assert _pooled("loop_delay", each) == (5, 2, 8)  # The sign test's.
     width = np.ptp(_pooled("friction", [fit] * 9)[1:])
     assert width == pytest.approx(np.ptp(fit.intervals["friction"]) / 3, rel=0.02)
 
