@@ -277,8 +277,7 @@ def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, Candidate], di
 
 def _intervals(model: str, profiles: dict[str, Profile], evidence: verdicts.Evidence) -> Intervals:
     """A model's intervals. Those of one that does not help include the massless limit."""
-    profile = profiles[model]
-    is_idle = model in ("massive", "delayed") and not evidence.beats(model, "massless")
+    profile, is_idle = profiles[model], evidence.is_idle(model)
     if is_idle and model == "delayed":  # A loop that does nothing can have any of its values.
         return dict.fromkeys(profile.quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
     sides = {"mass": -1, "damping_ratio": 1} if is_idle else {}

@@ -138,7 +138,7 @@ def compare_groups(
     estimates, intervals = {}, {}
     for model, first in next(iter(done.values())).fits.items():
         fits = [result.fits[model] for result in done.values()]
-        pooled = {name: _pooled(name, fits) for name in first.intervals}
+        pooled = {name: _pooled(name, fits, evidence.is_idle(model)) for name in first.intervals}
         estimates[model] = {name: x[0] for name, x in pooled.items()}
         intervals[model] = {name: x[1:] for name, x in pooled.items()}
     return Pooled(evidence, done, estimates, intervals)
@@ -153,11 +153,12 @@ def _compare(name: str, data: Any, options: dict[str, Any]) -> Comparison:
     return result
 
 
-def _pooled(name: str, fits: list[Estimate]) -> tuple[float, float, float]:
+def _pooled(name: str, fits: list[Estimate], is_idle: bool = False) -> tuple[float, float, float]:
     """The centre of the groups' estimates, and the ends of its interval.
 
     Estimates can agree by chance, or by sitting on a bound. So the interval is at least as wide as
-    the median group's own, over √n. An end that is open there counts only if nothing else does.
+    the median group's own, over √n. Groups can close an end together that each leaves open, unless
+    the model `is_idle`: then its estimates are fits to noise.
     """
     values = np.sort([fit.values.get(name, fit.delay) for fit in fits])
     ends = np.array([fit.intervals[name] for fit in fits])
@@ -168,7 +169,8 @@ def _pooled(name: str, fits: list[Estimate]) -> tuple[float, float, float]:
         own = centre + (own - middle) * shrink
     elif 0 < middle < np.inf:
         own = centre * (own / middle) ** shrink
-    own = np.where(_is_open(own, in_logs) & np.not_equal(between, centre), between, own)
+    if not is_idle:
+        own = np.where(_is_open(own, in_logs) & np.not_equal(between, centre), between, own)
     low, high = min(between[0], own[0]), max(between[1], own[1])
     return centre, float(max(low, 0) if values[0] >= 0 else low), float(min(high, most))
 

@@ -101,6 +101,10 @@ class Evidence:
         score, gap = self.scores[model][other], self.gaps[model][other]
         return score > self.significant_above and gap >= VISIBLE
 
+    def is_idle(self, model: str) -> bool:
+        """Whether a model adds mass or a loop to the massless one, and does not beat it."""
+        return model in BUILT_IN[1:] and not self.beats(model, "massless")
+
     def to_dict(self) -> dict[str, Any]:
         """All of these figures by name."""
         return {
@@ -163,7 +167,7 @@ class Evidence:
         )
         if verdict == "massless":
             said.append(
-                "The bound is for a readout like the massless fit's. One whose velocity term "
+                "The bound on ζ is for a readout like the massless fit's. One whose velocity term "
                 "cancelled a second time scale exactly could hide any ζ ≥ 1."
             )
             if self.gain_limit > NEGLIGIBLE:

@@ -53,6 +53,7 @@ def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pool
     # Subjects who each leave a quantity open can still settle it together.
     each = [replace(idle, values={"loop_delay": float(n)}) for n in range(1, 10)]
     assert _pooled("loop_delay", each) == (5, 2, 8)  # The sign test's.
+    assert _pooled("loop_delay", each, is_idle=True) == (5, 0, np.inf)
     width = np.ptp(_pooled("friction", [fit] * 9)[1:])
     assert width == pytest.approx(np.ptp(fit.intervals["friction"]) / 3, rel=0.02)
 
