@@ -4,9 +4,10 @@ The readout's gains and the baseline are linear, so they are solved for at every
 projection). A point is the rival's, followed by the delay in sampling intervals.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class Candidate:
         """The readout's features, and what each coordinate does that they cannot: its tangent."""
         series = self.landscape.read(self.rates, self.amplitudes, self.point[-1])
         features, inverse, changes = series[2:]
-        changes -= _products(changes, features) @ inverse @ features
+        changes -= changes @ features.T @ inverse @ features
         scales = np.append(np.ones(len(changes) - 1), 1 / pace(self.rates, self.amplitudes)[0])
         changes *= ((self.products.diagonal()[:-1] > 0) / (_NUDGE * scales))[:, None]
         return features, changes
@@ -140,7 +141,7 @@ class Landscape:
         gains, residuals, features, inverse, changes = self.read(rates, amplitudes, point[-1])
 
         cost, slope = float(residuals @ residuals), -(changes @ residuals)
-        whole, shared = _products(changes, changes), _products(changes, features)
+        whole, shared = changes @ changes.T, changes @ features.T
         own = whole - shared @ inverse @ shared.T
         factors = np.append((own.diagonal() > 1e-10 * whole.diagonal()) / (_NUDGE * scales), 1)
         products = np.vstack([np.column_stack([own, slope]), np.append(slope, cost)])
@@ -160,16 +161,17 @@ class Landscape:
         motion = propagate(rates, amplitudes, data.protocol, delay)
         terms = list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values())
         mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
-        target, plain = data.response * data.root_weight, np.stack([x[0] for x in terms])
-        features = np.vstack([data.root_weight, mixture @ data.sampled(plain)])
-        gram = _products(features, features)
+        plain = np.tensordot(mixture, [x[0] for x in terms], 1)
+        features = np.vstack([data.root_weight, data.sampled(plain)])
+        target, gram = data.response * data.root_weight, features @ features.T
         inverse = np.linalg.inv(gram + np.diag(1e-13 * gram.diagonal() + 1e-100))
         weights = inverse @ (features @ target)
         gains = np.append(weights[0], weights[1:] @ mixture)
-        changes = (terms[0][1:] - terms[0][0]) * gains[1]
-        for gain, term in zip(gains[2:], terms[1:], strict=True):
-            changes += (term[1:] - term[0]) * gain
-        return gains, target - weights @ features, features, inverse, data.sampled(changes)
+        for gain, term in zip(gains[1:], terms, strict=True):
+            term *= gain  # In place, since copies of long series take most of the time.
+        curves = reduce(operator.iadd, terms)
+        curves[1:] -= curves[0]
+        return gains, target - weights @ features, features, inverse, data.sampled(curves[1:])
 
     def descend(
         self,
@@ -222,11 +224,6 @@ class Landscape:
                 pending = [index + 2 * (index - best), index - 1, index + 1]
                 here, best, least = there, index, cost
         return here
-
-
-def _products(first: Rows, second: Rows) -> np.ndarray:
-    """first @ second.T, at which BLAS is slow for a few long rows."""
-    return np.vecdot(first[:, None], second)
 
 
 def _root(products: np.ndarray) -> np.ndarray:

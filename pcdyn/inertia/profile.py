@@ -73,6 +73,8 @@ class Profile:
         slack = self._best.noise.half_width(along / (np.linalg.norm(along) + 1e-150))
         # The first step is the half-width that a linear model would have.
         step = np.clip(slack / (np.linalg.norm(change) + 1e-150), 1e-9, 0.5 * scale)
+        if is_fine and axis[-1]:  # With so many samples, the second order stops a delay far sooner.
+            step = min(step, max(slack / np.sqrt(inner.bend + 1e-300), 1))
         for _ in range(30):
             here, start = axis @ inner.point, inner.point + step * self._valley(inner, axis)
             spring = Spring(20 * slack * axis / step, start)

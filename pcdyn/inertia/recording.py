@@ -101,9 +101,12 @@ class Recording:
     def sampled(self, series: Float[np.ndarray, "rows conditions times"]) -> np.ndarray:
         """A model's series as they would be recorded, with the roots of the weights."""
         series = self.protocol.filtered(series).reshape(len(series), -1)
-        return self.root_weight * (
-            series[:, self.seen] if len(self.seen) < series.shape[1] else series
-        )
+        series = series[:, self.seen] if len(self.seen) < series.shape[1] else series
+        return series * self.root_weight if self._is_weighted else series
+
+    @cached_property
+    def _is_weighted(self) -> bool:
+        return bool((self.weight != 1).any())
 
     @cached_property
     def runs(self) -> list[np.ndarray]:
