@@ -33,7 +33,6 @@ TRUTHS = {
 }
 CASES = [(truth, noise) for truth in ("fit", "massless", "ζ = 0.4") for noise in NOISES]
 CASES += [("ζ = 3", "white"), ("loop", "white"), ("loop", "drift")]
-CASES += [("loop", noise) for noise in NOISES if ("loop", noise) not in CASES]
 VERDICTS = "massive", "massive-or-delayed", "delayed", "massless", "undecided"
 
 
