@@ -133,7 +133,7 @@ def whole_command(samples):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "response.csv"
         np.savetxt(file, table, "%.9g", ",", header="time_s,stimulus,response", comments="")
-        script = "from pcdyn.cli import app; app(standalone_mode=False); print('{}')"
+        script = "import atexit; atexit.register(print, '{}'); from pcdyn.cli import main; main()"
         return harness.run_process([sys.executable, "-c", script, "fit", file, "--out", folder])
 
 

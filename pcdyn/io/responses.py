@@ -129,6 +129,8 @@ def _names(files: list[Path]) -> list[str]:
 
 def _read(source: Any, by: str | None, given: SimpleNamespace) -> dict[str, Response]:
     """Each group's response, `given` read_response's options. Without `by`, one is named ""."""
+    plain = {n: x.tolist() if hasattr(x, "tolist") else x for n, x in vars(given).items()}
+    given = SimpleNamespace(**plain)
     on, off, sweep, sweep_number = given.on, given.off, given.sweep, given.sweep_number
     stimulus, response, condition = given.stimulus, given.response, given.condition
     if on is None and off is not None:
