@@ -47,7 +47,7 @@ class Experiment:
     def __init__(self, protocol: ColumnProtocol, seed: int) -> None:
         self.protocol, self.seed = protocol, seed
         self.labels = np.arange(ORIENTATIONS * protocol.repeats) % ORIENTATIONS
-        self._stimuli: dict[str, Any] = {}
+        self.stimulus = functools.cache(self._stimulus)
 
     def column(self, **options: Any) -> pc.Circuit:
         """An untrained column with this seed's weights. `options` go to `pcdyn.column`."""
@@ -72,10 +72,17 @@ class Experiment:
 
     def train(self, column: pc.Circuit) -> pc.Circuit:
         """The standard column, with the weights that `column` learns in the two phases."""
-        first = self.present(column.without(*pc.PREDICTIVE), "phase1", self.protocol.phase1)
-        column = column.learned(first.state).freeze(*pc.FEEDFORWARD)
-        second = self.present(column, "phase2", self.protocol.phase2)
-        return self.untrained.learned(second.state)
+        protocol = self.protocol
+        trained = pc.train_column(
+            column,
+            self.stimulus("phase1"),
+            self.stimulus("phase2"),
+            duration=(protocol.phase1 * protocol.duration, protocol.phase2 * protocol.duration),
+            reset_every=protocol.duration,
+            dt=protocol.dt,
+        )
+        weights = {path: x for path, x in pc.parameters(trained).items() if path.endswith("weight")}
+        return pc.replace(self.untrained, weights)
 
     def evaluate(self, column: pc.Circuit) -> dict[str, Any]:
         """Test a column with its predictive inhibition, without it, and with random deletion."""
@@ -115,11 +122,9 @@ class Experiment:
         **recording: Any,
     ) -> pc.Result:
         """Run the first sequences of a phase."""
-        if phase not in self._stimuli:
-            self._stimuli[phase] = self._stimulus(phase)
         return pc.simulate(
             column,
-            {"input": self._stimuli[phase]},
+            {"input": self.stimulus(phase)},
             duration=sequences * self.protocol.duration,
             dt=self.protocol.dt,
             reset_every=self.protocol.duration,
