@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import gaussian_filter
 
 import pcdyn as pc
-from pcdyn.studies.protocols.stimuli import Seed
+from pcdyn.studies.protocols.stimuli import Seed, drawn_directions, on_sensor, one_each
 from pcdyn.support import as_doubles
 
 Frames = Float[np.ndarray, "sequences height width"]
@@ -146,22 +146,63 @@ def drifting_gratings(
     *,
     period: float = 8.0,
     amplitude: float = 0.4,
+    size: ArrayLike | None = None,
+    centre: tuple[float, float] | None = None,
+    directions: ArrayLike | None = None,
+    overlay_angles: ArrayLike | None = None,
+    surround_angles: ArrayLike | None = None,
+    surround_width: float = math.inf,
     seed: Seed = 0,
 ) -> pc.Events:
     """The events of gratings, each drifting one way or the other along its normal.
+
+    Sizes, directions and further angles are one for all, or one for each grating. An overlay or a
+    surround has its grating's period, amplitude and direction, and at the same angle its phase.
 
     Args:
         angles: Each grating's orientation in radians, from the x axis towards the y axis.
         camera: The sensor, the speed and the duration of each sequence.
         period: The distance between bright stripes, in pixels.
         amplitude: Of the sinusoid in log intensity.
+        size: Show the grating only in a square with sides of this many pixels, on a still ground.
+        centre: The (y, x) of that square's middle, by default the sensor's. The first pixel is at
+            (0, 0). An even size needs a centre between pixels, and an odd size one on a pixel.
+        directions: 1 for horizontal stripes to move towards larger y, or -1. By default random.
+        overlay_angles: Superimpose a second grating at these orientations, in log intensity.
+        surround_angles: Put a grating at these orientations around the square.
+        surround_width: That surround's width in pixels. By default it fills the sensor.
         seed: Draws the directions, the phases and the noise.
     """
-    angles = np.ravel(as_doubles(angles, "angles"))[:, None, None]
-    camera.check(len(angles))
-    if not (np.isfinite(angles).all() and 0 < period < math.inf and 0 <= amplitude < math.inf):
-        raise pc.InputError("Gratings need finite angles, a period above 0 and an amplitude.")
+    count = np.size(as_doubles(angles, "angles"))
+    camera.check(count)
+    half = one_each(math.inf if size is None else size, count, "size")[:, None, None] / 2
+    if not (0 < period < math.inf and 0 <= amplitude < math.inf and (half > 0).all()):
+        raise pc.InputError("Gratings need a period and a size above 0, and an amplitude.")
+    if surround_angles is not None and (size is None or not surround_width > 0):
+        raise pc.InputError("A surround needs the size of its centre, and a width above 0.")
     rng, (y, x) = np.random.default_rng(seed), np.indices(camera.sensor)
-    across = y * np.cos(angles) - x * np.sin(angles) + rng.uniform(0, period, angles.shape)
-    across = (rng.choice([-1, 1], angles.shape) * across).astype("f4")
-    return camera.film(lambda moved: amplitude * np.sin(2 * np.pi / period * (across - moved)), rng)
+    middle = on_sensor(centre, camera.sensor)
+    distance = np.maximum(abs(y - middle[0]), abs(x - middle[1]))
+    inside = distance < half
+    if not inside.any(axis=(1, 2)).all():
+        raise pc.InputError("A grating's square holds no pixel. Give a larger size.")
+    phase = rng.uniform(0, period, (count, 1, 1))
+    direction = drawn_directions(directions, count, rng)[:, None, None]
+
+    def across(given: ArrayLike) -> Frames:
+        turned = one_each(given, count, "angle")[:, None, None]
+        if not np.isfinite(turned).all():
+            raise pc.InputError("Gratings need finite angles.")
+        return (direction * (y * np.cos(turned) - x * np.sin(turned) + phase)).astype("f4")
+
+    layers = [(across(angles), inside)]
+    if overlay_angles is not None:
+        layers.append((across(overlay_angles), inside))
+    if surround_angles is not None:
+        layers.append((across(surround_angles), ~inside & (distance < half + surround_width)))
+
+    def scene(moved: float) -> Frames:
+        waves = [shown * np.sin(2 * np.pi / period * (place - moved)) for place, shown in layers]
+        return amplitude * np.sum(waves, axis=0)
+
+    return camera.film(scene, rng)
