@@ -1,6 +1,6 @@
 """A laminar field proxy and its current source density, both differentiable.
 
-The proxy has no dendrites and no return currents. Its units are relative, and are not volts.
+A cell is a point, or two where its current returns. The units are relative, and are not volts.
 """
 
 import jax.numpy as jnp
@@ -33,7 +33,12 @@ def field_sources(
 
 
 def laminar_field(
-    sources: Numbers, depths: Numbers, contacts: ArrayLike | int = 16, *, width: ArrayLike = 0.1
+    sources: Numbers,
+    depths: Numbers,
+    contacts: ArrayLike | int = 16,
+    *,
+    width: ArrayLike = 0.1,
+    returns: Numbers | None = None,
 ) -> Float[Array, "*time contacts"]:
     """The field at each contact: φ_c = Σ_n q_n exp(−(z_c − z_n)² / (2 width²)).
 
@@ -42,16 +47,23 @@ def laminar_field(
         depths: The depth of each neuron, or one depth for all.
         contacts: The contacts' depths, or how many to space evenly from 0 to 1.
         width: How far a source reaches, in the units of depth.
+        returns: The depth at which each neuron's current returns, or one for all. A source −q_n
+            is added there, so each neuron is a dipole with no net current.
     """
-    sources, depths = as_floats(sources, "sources"), as_floats(depths, "depths")
-    spread = as_floats(width, "width")
-    if sources.ndim == 0 or depths.shape not in ((), sources.shape[-1:]):
-        raise InputError(
-            f"Got sources of shape {sources.shape} and depths of shape {depths.shape}. "
-            "Give sources as [time, neurons], and one depth for each neuron."
-        )
-    distance = _depths(contacts) - jnp.broadcast_to(depths, sources.shape[-1:])[:, None]
-    field = jnp.matmul(sources, jnp.exp(-0.5 * (distance / spread) ** 2), precision="highest")
+    sources, spread = as_floats(sources, "sources"), as_floats(width, "width")
+
+    def reach(given: Numbers, name: str) -> Float[Array, "neurons contacts"]:
+        places = as_floats(given, name)
+        if sources.ndim == 0 or places.shape not in ((), sources.shape[-1:]):
+            raise InputError(
+                f"Got sources of shape {sources.shape} and {name} of shape {places.shape}. "
+                "Give sources as [time, neurons], and one depth for each neuron."
+            )
+        distance = _depths(contacts) - jnp.broadcast_to(places, sources.shape[-1:])[:, None]
+        return jnp.exp(-0.5 * (distance / spread) ** 2)
+
+    gains = reach(depths, "depths") - (0 if returns is None else reach(returns, "returns"))
+    field = jnp.matmul(sources, gains, precision="highest")
     return _checked(
         field, Fault(spread <= 0, "width must be above 0", "Try 0.1.", error=InputError)
     )
