@@ -19,6 +19,17 @@ def test_the_field_is_a_sum_of_gaussians_over_depth():
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
 
+def test_a_current_that_returns_nearby_gives_the_field_of_a_dipole():
+    contacts, gap, width = np.array([0.0, 0.3, 0.4, 1.1]), 0.01, 0.2
+    sources, depths = np.arange(12.0).reshape(4, 3), np.array([0.2, 0.35, 0.9])
+    found = analysis.laminar_field(
+        sources, depths + gap / 2, contacts, width=width, returns=depths - gap / 2
+    )
+    distance = (contacts - depths[:, None]) / width
+    slope = distance / width * np.exp(-(distance**2) / 2)
+    np.testing.assert_allclose(found, gap * sources @ slope, atol=2e-4)
+
+
 def test_the_density_of_a_parabola_is_constant_at_uneven_contacts():
     contacts = np.array([0.0, 0.1, 0.4, 0.5, 1.0])
     density = analysis.current_source_density(3 * contacts**2 + contacts, contacts)
@@ -29,13 +40,13 @@ def test_the_density_repeats_the_fields_end_values():
     np.testing.assert_allclose(analysis.current_source_density([1, 2, 4]), [-4, -4, 8])
 
 
-def test_gradients_reach_sources_depths_contacts_and_width(x64):
+def test_gradients_reach_sources_depths_contacts_width_and_returns(x64):
     @jax.jit
-    def density(sources, depths, contacts, width):
-        field = analysis.laminar_field(sources, depths, contacts, width=width)
+    def density(sources, depths, contacts, width, returns):
+        field = analysis.laminar_field(sources, depths, contacts, width=width, returns=returns)
         return analysis.current_source_density(field, contacts)
 
-    point = np.array([[1.0, -2.0]]), np.array([0.3, 0.6]), np.array([0.1, 0.3, 0.7]), 0.2
+    point = np.array([[1.0, -2.0]]), np.array([0.3, 0.6]), np.array([0.1, 0.3, 0.7]), 0.2, 0.5
     check_grads(density, point, order=1, eps=1e-6)
 
 
@@ -52,6 +63,7 @@ def test_band_power_of_a_sine_is_half_its_squared_amplitude():
     [
         (lambda: analysis.field_sources(np.ones((4, 3)), np.ones((4, 1))), "one population"),
         (lambda: analysis.laminar_field(np.ones((4, 3)), [0.1, 0.2]), "one depth for each"),
+        (lambda: analysis.laminar_field(np.ones((4, 3)), 0.1, returns=[0, 1]), "returns of shape"),
         (lambda: analysis.laminar_field(np.ones((4, 3)), 0.1, width=0), "above 0"),
         (lambda: analysis.laminar_field(np.ones((4, 3)), np.nan), "not finite"),
         (lambda: analysis.current_source_density([1, 2]), "at least 3"),

@@ -40,7 +40,47 @@ def test_a_gratings_stripes_lie_along_its_angle(quarter_turns):
     assert (along_y > 10 * along_x, along_x > 10 * along_y) == (not quarter_turns, quarter_turns)
 
 
+def pixels(events):
+    return {(int(y), int(x)) for _, y, x, _ in zip(*listed(events), strict=True)}
+
+
+def test_a_grating_fills_its_square_and_its_surround_the_frame_around_it():
+    square = {(y, x) for y in (1, 2) for x in (2, 3)}
+    options = {"size": 2, "centre": (1.5, 2.5), "amplitude": 1}
+    assert pixels(drifting_gratings([0.3], QUIET, **options)) == square
+    framed = drifting_gratings([0], QUIET, surround_angles=np.pi / 2, surround_width=1, **options)
+    assert pixels(framed) == {(y, x) for y in range(4) for x in range(1, 5)}
+    # Each pixel sees what it would of one whole grating or of the other.
+    whole = [listed(drifting_gratings([angle], QUIET, amplitude=1)) for angle in (0, np.pi / 2)]
+    for (row, column), source in {(1, 2): whole[0], (3, 4): whole[1]}.items():
+        found, expected = (t[(y == row) & (x == column)] for t, y, x, _ in (listed(framed), source))
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_superimposed_gratings_add():
+    twice = drifting_gratings([0.4], QUIET, amplitude=0.5, overlay_angles=0.4)
+    np.testing.assert_array_equal(
+        listed(twice), listed(drifting_gratings([0.4], QUIET, amplitude=1))
+    )
+    one, other = (drifting_gratings([a], QUIET, overlay_angles=b) for a, b in ((0, 1), (1, 0)))
+    np.testing.assert_array_equal(listed(one), listed(other))
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_grating_drifts_in_its_direction(direction):
+    times, y, _, off = listed(drifting_gratings([0], QUIET, amplitude=1, directions=direction))
+    waves = [np.exp(2j * np.pi / 8 * (y - way * QUIET.speed * times)) for way in (1, -1)]
+    down, up = abs(np.dot(waves, 1 - 2 * off))
+    assert (down > 3 * up, up > 3 * down) == (direction == 1, direction == -1)
+
+
 def test_unusable_scenes():
+    with pytest.raises(pc.InputError, match="size of its centre"):
+        drifting_gratings([0], surround_angles=1)
+    with pytest.raises(pc.InputError, match="holds no pixel"):
+        drifting_gratings([0], size=1)
+    with pytest.raises(pc.InputError, match="each of the 3"):
+        drifting_gratings([0, 1, 2], overlay_angles=[0, 1])
     with pytest.raises(pc.InputError, match="so that a patch can drift"):
         drifting_photographs(1, photographs=[np.zeros((20, 20))])
     with pytest.raises(pc.InputError, match="too many"):

@@ -40,6 +40,16 @@ def test_a_segment_lights_only_its_length():
     assert (min(widths), max(widths)) in ((6, 8), (7, 8))
 
 
+def test_a_centred_bar_has_its_length_its_direction_and_its_time():
+    options = {"centre": (5, 9), "directions": [1, -1], "burst": 30, "noise_hz": 0}
+    events = pc.studies.drifting_bars([0, np.pi / 2], length=[3, 4], **options)
+    times, y, x, off = unpacked(events)
+    first = times < 200
+    assert (set(x[first]), set(y[~first])) == ({8, 9, 10}, {3, 4, 5, 6, 7})
+    expected = np.where(first, 100 + (y - 5) / 0.13, 300 + (x - 9) / 0.13) + (2 * off - 1) / 0.13
+    np.testing.assert_allclose(times, expected + 0.25, atol=0.251)
+
+
 def test_targets_copy_their_fractions_and_more_where_their_own_train_runs_short():
     lead, targets = copied_trains(
         2000, (0.9, 0.5, 0.1), seed=0, rate_hz=20, lag=1, duration=1000, pause=50
@@ -51,7 +61,17 @@ def test_targets_copy_their_fractions_and_more_where_their_own_train_runs_short(
     assert 0.15 < shares[2] < 0.2
 
 
-@pytest.mark.parametrize("options", [{"speed": 0}, {"noise_hz": -1}, {"sensor": (10**5, 10**5)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"speed": 0},
+        {"noise_hz": -1},
+        {"sensor": (10**5, 10**5)},
+        {"length": [2, 3]},
+        {"centre": (3, 16)},
+        {"directions": 0},
+    ],
+)
 def test_impossible_bars_are_refused(options):
     with pytest.raises(pc.InputError):
         pc.studies.drifting_bars([0.0], **options)
