@@ -80,6 +80,8 @@ def field_conductance(
     dt, length = shared.protocol.dt, shared.protocol.duration
     if not 1 <= sequences <= len(shared.labels):
         raise pc.InputError(f"sequences must be from 1 to {len(shared.labels)}, not {sequences}.")
+    if depths.keys() != {"input", "simple", "complex"}:
+        raise pc.InputError('Give depths for "input", "simple" and "complex", and no others.')
     layers = np.array(list(depths.values()))
     nearest = np.abs(np.linspace(0, 1, contacts) - depths["simple"]).argmin()
 

@@ -309,6 +309,8 @@ SUPPRESSION = Study(
         "This is the small column of leaky integrate-and-fire cells, with 16 features on fields of "
         "7 × 7 pixels, and it learns from two photographs. The paper's has 64 on 10 × 10.",
         "The column learns once, with all its inhibition. Each condition then leaves some out.",
+        "Without any inhibition, the pilot's cells fired alike for gratings of every orientation. "
+        "So that control lacks the tuning as well as the suppression.",
         "The wide surround reaches the sensor's edge, whose cells get less inhibition. In the "
         "pilot, one that stopped 2 pixels short of it silenced the central cells at every angle. "
         "The near surround, which is not the paper's, was added for that reason.",
