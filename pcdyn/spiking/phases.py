@@ -56,10 +56,10 @@ def train_column(
     learning = {name for name, x in projections.items() if x.active_rule is not None}
     if not learning:
         raise InputError("Nothing in this column can learn. Give it rules, and do not freeze it.")
-    if np.shape(duration) not in ((), (2,)):
+    durations: Any = duration if np.iterable(duration) else (duration, duration)
+    if len(durations) != 2:
         raise InputError(f"duration must be one time, or one for each phase, not {duration!r}.")
     timing: dict[str, Any] = {"dt": dt, "reset_every": reset_every, "progress": progress}
-    durations: Any = duration if np.ndim(duration) else (duration, duration)
     early, late = (
         _presentation(column, given, length, dt, reset_every)
         for given, length in zip(

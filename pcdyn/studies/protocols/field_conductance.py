@@ -24,12 +24,12 @@ def with_conductances(column: pc.Circuit, reversal: float) -> pc.Circuit:
         raise pc.InputError(f"Inhibition must reverse below {_REFERENCE:g} mV, not at {reversal}.")
     parts: dict[str, Any] = dict(column.parts)
     for name in (*pc.FEEDFORWARD, *pc.PREDICTIVE):
-        old = parts[name]
+        old, (sources, targets) = parts[name], map(np.asarray, column.synapses(name))
         level = 0.0 if old.sign == 1 else reversal
         parts[name] = pc.Projection(
             old.source,
             old.target,
-            connectivity=pc.Edges(*map(np.asarray, column.synapses(name))),
+            connectivity=pc.Edges(sources, targets),
             weight=np.asarray(old.weight) / abs(level - _REFERENCE),
             synapse="conductance",
             tau=old.tau,
@@ -122,7 +122,7 @@ def field_conductance(
             source = np.mean(np.asarray(sources)[:, list(depths).index("simple")])
             found |= {f"{x}_spikes{end}": int(n.sum()) for x, n in zip(depths, spikes, strict=True)}
             found |= {
-                f"simple_source{end}": float(source) / np.prod(column.parts["simple"].shape),
+                f"simple_source{end}": float(source) / len(column.weights("simple_local")),
                 f"spectrum{end}": np.array([frequencies, density.mean(axis=1)]),
             }
         own, point, dipole, *others = (powers[""] / powers["_without"]).tolist()

@@ -143,7 +143,7 @@ def suppression(
         return gratings(angles, overlay_angles=angles + turn, **drift)
 
     def central(circuit: pc.Circuit, events: pc.Events, shape: tuple[int, ...]) -> np.ndarray:
-        times = {"reset_every": camera.duration, "every": camera.duration, "dt": _DT}
+        times: Any = {"reset_every": camera.duration, "every": camera.duration, "dt": _DT}
         duration = int(np.prod(shape)) * camera.duration
         run = pc.simulate(circuit, events, duration=duration, record="simple.spikes", **times)
         counts = np.asarray(run["simple.spikes"])
