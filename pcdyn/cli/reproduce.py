@@ -36,7 +36,7 @@ def command(
 
     With no STUDY it runs step-response, circuit-lif, circuit-izhikevich, column-lif,
     column-segments, column-izhikevich, oriented-control, field, surprise and rounding.
-    natural-tuning and end-stopping run only when named.
+    natural-tuning, end-stopping, mismatch, suppression and field-conductance run only when named.
 
     With --out, each finished run is saved at once, and the same command resumes from there.
     A criterion that fails is a result, so the exit status is still 0.

@@ -20,6 +20,7 @@ _DEFAULT = {
 _ALL = _DEFAULT | {
     "natural-tuning": "natural_tuning:NATURAL_TUNING",
     "end-stopping": "end_stopping:END_STOPPING",
+    "mismatch": "mismatch:MISMATCH",
     "suppression": "suppression:SUPPRESSION",
     "field-conductance": "field_conductance:FIELD_CONDUCTANCE",
 }
