@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float
 
@@ -87,9 +88,9 @@ def predicted_spectrum(
     level = input_level(mean := _with_means(drive, [x.mean for x in _noises(drive)]), state)
     if not is_traced(model, drive, state):
         poles = modes(model, mean, state=state).poles
-        if (poles.real > 1e-5 * abs(poles).max()).any():
+        if np.real(pole := poles[np.argmax(np.real(poles))]) > 1e-5 * abs(poles).max():
             raise InputError(
-                f"The model is unstable here, with a pole at {poles[poles.real.argmax()]:.3g}, so "
+                f"The model is unstable here, with a pole at {pole:.3g}, so "
                 "it has no spectrum. Shorten any delay, or add friction."
             )
     arguments = _as_frequencies(frequencies), state, tuple(listed(record)), stamp_of(model, level)

@@ -129,7 +129,7 @@ def learn(
     if not jax.tree.leaves(weights := weights_of(model)):
         raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
     if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
-        if (isinstance(top, Mapping) or np.ndim(top)) and dt is None:
+        if top is not None and (isinstance(top, Mapping) or np.ndim(top)) and dt is None:
             sweeps = 1
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))

@@ -236,7 +236,9 @@ class Body:
         consts = [load(next(remaining), v) if x is None else known(x) for x, v in pairs]
         args = [load(*pair) for pair in zip(reads, jaxpr.invars, strict=True)]
         found = zip(writes, self.lines.call(jaxpr, args, consts), strict=True)
-        self.results = [(*write, *entry) for write, x in found for entry in enumerate(x.flat)]
+        self.results: list[tuple[Operand, bool, int, Term]] = [
+            (operand, adds, k, t) for (operand, adds), x in found for k, t in enumerate(x.flat)
+        ]
         self.lines.check_length(len(self.lines.source(term for *_, term in self.results)))
 
     def reads(self) -> dict[Term, tuple[Operand, int]]:

@@ -13,7 +13,6 @@ from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.figures import entitle, mark_level, panels
 from pcdyn.studies.protocols.mismatch_protocol import (
     EVERY,
-    Course,
     Gate,
     Mismatch,
     MismatchProtocol,
@@ -47,7 +46,7 @@ def relearning(
     values: dict[str, Any] = {}
     details = {"seconds": seconds[_SHOWN]}
     for name, course in courses.items():
-        weights, multiplier = Course(*map(np.asarray, course))
+        weights, multiplier = map(np.asarray, course)
         lead = (weights[:, -1] - weights[:, 0]).mean(1)
         values[f"t_{name}"] = stays_positive_from(seconds[reversal:], lead[reversal:])
         values[f"noise_{name}"] = np.sqrt(weights[reversal // 2 : reversal].var(2).mean())

@@ -76,7 +76,7 @@ class MismatchProtocol:
         path = "input" if signal == "replayed" else f"u.{signal}"
         parts: dict[str, Any] = {"lead": pc.SpikeSource(self.cells)}
         for name in GROUPS:
-            pairs = {"connectivity": pc.OneToOne()}
+            pairs: dict[str, Any] = {"connectivity": pc.OneToOne()}
             parts[name] = pc.LIF(self.cells)
             parts[f"{name}_events"] = pc.SpikeSource(self.cells)
             parts[f"{name}_drive"] = pc.Projection(f"{name}_events", name, weight=_JUMP_MV, **pairs)
@@ -126,7 +126,7 @@ class Mismatch:
         self.protocol, self.seed = protocol, seed
         self.circuits = {x: protocol.circuit(x) for x in ("error", "velocity", "replayed")}
         inputs = protocol.inputs([seed, 1], 0.0, (protocol.training, False))
-        options = {"duration": protocol.training, "dt": protocol.dt}
+        options: dict[str, Any] = {"duration": protocol.training, "dt": protocol.dt}
         self.state = pc.simulate(self.circuits["error"], inputs, **options).state
         phases = (protocol.phase, False), (protocol.phase, True)
         self.inputs = protocol.inputs([seed, 2], protocol.training, *phases)
@@ -186,7 +186,7 @@ class Mismatch:
             slopes, value = jax.jacfwd(error, has_aux=True)(logs)
             path.append((Gate(*np.exp(logs).tolist()), float(value)))
             change, moments = adam.update(slopes, moments)
-            logs = optax.apply_updates(logs, change)
+            logs = logs + jnp.asarray(change)
         return path
 
     def _run(self, signal: str, changes: dict[str, Any], **signals: Any) -> Course:
