@@ -1,4 +1,4 @@
-"""Run the benchmarks, print their tables, and write benchmarks/results/NAME.json."""
+"""Run the timed benchmarks or those named, print their tables, and write benchmarks/results/NAME.json."""
 
 import argparse
 import subprocess
@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import harness
+
+STATISTICAL = ("calibration", "nmnist", "stimulus_design")
+"""These time nothing, and run only when named."""
 
 
 def main():
@@ -25,7 +28,7 @@ def main():
         help="an interpreter to time spiking circuits in; repeat it to compare several",
     )
     options = vars(parser.parse_args())
-    names = options.pop("names") or known
+    names = options.pop("names") or [name for name in known if name not in STATISTICAL]
     if unknown := set(names) - set(known):
         parser.error(f"unknown benchmark {min(unknown)!r}; choose from {', '.join(known)}")
     given = {key: str(x) if isinstance(x, Path) else x for key, x in options.items() if x}

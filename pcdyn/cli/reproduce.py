@@ -57,7 +57,9 @@ def command(
     else:
         from pcdyn.report.studies import write_studies
 
-        ending = f"Report: {write_studies(out, summary, results.figures())}"
+        figures = results.figures()
+        with joblib.parallel_config(n_jobs=jobs if len(figures) > 2 else 1):
+            ending = f"Report: {write_studies(out, summary, figures)}"
     if json:
         print(to_json(summary))
         return

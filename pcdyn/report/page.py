@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import joblib
 from matplotlib.figure import Figure
 
 from pcdyn.report.images import Image
@@ -37,7 +38,8 @@ def write_report(
     **context: Any,
 ) -> Path:
     """Write results.json, and report.html from a command's template. Return the page's path."""
-    drawn = {name: Image.of(figure) for name, figure in figures.items()}
+    made: Any = joblib.Parallel()(map(joblib.delayed(Image.of), figures.values()))
+    drawn: dict[str, Image] = dict(zip(figures, made, strict=True))
     images, by_uri = {name: x.uri for name, x in drawn.items()}, {x.uri: x for x in drawn.values()}
     html = _TEMPLATES.get_template(f"{command}.html").render(images=images, **context)
     html = re.sub(
