@@ -1,4 +1,4 @@
-"""Run the timed benchmarks or those named, print their tables, and write benchmarks/results/NAME.json."""
+"""Run the timed benchmarks, or those named, and write benchmarks/results/NAME.json."""
 
 import argparse
 import subprocess
