@@ -60,9 +60,11 @@ def relayed(
     """
     state, paths, own = flow[name].state, error_paths(name, below), f"{name}.state"
     once = past[f"{name}.once"][0] if f"{name}.once" in past else None
-    sent = errors(layer, state if once is None else once[own], levels)
-    pairs = zip(levels, layer.predictions(state if once is None else once[own]), sent, strict=True)
-    beyond = tuple(jax.grad(layer.energy)(x + jnp.zeros_like(g), g) - e for x, g, e in pairs)
+    sent = errors(layer, source := state if once is None else once[own], levels)
+    beyond: tuple[Any, ...] = (0.0,) * len(sent)
+    if type(layer).energy is not AbstractLayer.energy:
+        pairs = zip(levels, layer.predictions(source), sent, strict=True)
+        beyond = tuple(jax.grad(layer.energy)(x + jnp.zeros_like(g), g) - e for x, g, e in pairs)
     if layer.error_time is None:
         then = earlier and errors(earlier[0], past[f"{name}.twice"][0][own], earlier[1])
         return Relayed(layer, sent, then or sent, None, beyond), {}

@@ -56,6 +56,7 @@ class Relayed(StandIn):
         sent: The errors that push the levels below.
         arrived: Those that push the layer itself.
         prior_error: The prior's, unless that acts at once.
+        beyond: The rest of each push, where the energy depends on more than the difference.
     """
 
     sent: tuple[Below, ...]
