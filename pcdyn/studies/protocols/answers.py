@@ -20,7 +20,12 @@ def whether(runs: Sequence[Run], *claims: Criterion) -> str:
 
 def how_often(runs: Sequence[Run], *claims: Criterion) -> str:
     """Such as "in 2 of 3 seeds"."""
-    return f"in {_holding(runs, claims)} of {len(runs)} seed{'s' * (len(runs) > 1)}"
+    return f"in {_holding(runs, claims)} of {seeds(runs)}"
+
+
+def seeds(runs: Sequence[Run]) -> str:
+    """Such as "3 seeds"."""
+    return f"{len(runs)} seed{'s' * (len(runs) > 1)}"
 
 
 def _holding(runs: Sequence[Run], claims: Sequence[Criterion]) -> int:

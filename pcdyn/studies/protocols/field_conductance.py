@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols import answers
 from pcdyn.studies.protocols.column_protocol import experiment
 from pcdyn.studies.protocols.field import FIELD
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level
@@ -175,7 +176,7 @@ def _answer(runs: Sequence[Run]) -> str:
         for k in (ratios.argmin(), ratios.argmax())
     )
     return (
-        f"{verdict}: the field grows in {count} of {len(runs)} seeds. Inhibition keeps "
+        f"{verdict}: the field grows in {count} of {answers.seeds(runs)}. Inhibition keeps "
         f"{100 * kept:.0f} % of the simple cells' spikes and multiplies the field's power by "
         f"{mean('power_ratio'):.2f}, against {mean('current_power_ratio'):.1f} with current "
         f"synapses. With the inhibition's reversal potential, that goes from {lowest} to {highest}."

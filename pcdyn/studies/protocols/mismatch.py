@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from pcdyn.plot import BLUE, GREEN, GREY, INK, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols import answers
 from pcdyn.studies.protocols.figures import entitle, mark_level, panels
 from pcdyn.studies.protocols.mismatch_protocol import (
     EVERY,
@@ -91,7 +92,7 @@ def _beats_controls(code: str, name: str) -> list[Criterion]:
 
 def _answer(runs: Sequence[Run]) -> str:
     def count(test: Callable[[Run], bool]) -> str:
-        return f"{sum(map(test, runs))} of {len(runs)} seeds"
+        return f"{sum(map(test, runs))} of {answers.seeds(runs)}"
 
     def ratio(measure: str, *names: str) -> str:
         top, bottom = (np.median([x[f"{measure}_{n}"] or math.inf for x in runs]) for n in names)

@@ -21,6 +21,7 @@ from pcdyn.studies import (
     drifting_gratings,
     drifting_photographs,
 )
+from pcdyn.studies.protocols import answers
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level
 
@@ -212,7 +213,7 @@ def _answer(runs: Sequence[Run]) -> str:
     else:
         which = f"{' and '.join(learned)} suppression" if learned else "none of these"
         shuffling = f"The learned weights do measurably better than shuffled ones for {which}."
-    return f"{verdict}: of {len(runs)} seeds, inhibition gives {seen}. {shuffling}"
+    return f"{verdict}: of {answers.seeds(runs)}, inhibition gives {seen}. {shuffling}"
 
 
 def _figure(runs: Sequence[Run]) -> Figure:
