@@ -1,7 +1,9 @@
 """The delayed chain in jitcdde or ddeint. It reads a description, and prints JSON."""
 
+import contextlib
 import json
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -75,4 +77,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     spec = json.loads(Path(sys.argv[1]).read_text())
     peers = {"jitcdde": with_jitcdde, "ddeint": with_ddeint}
-    print(json.dumps({name: measure(peer, spec) for name, peer in peers.items()}))
+    # jitcdde compiles with setuptools, which would try to package the folder that it runs in.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        print(json.dumps({name: measure(peer, spec) for name, peer in peers.items()}))
