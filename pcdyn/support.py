@@ -4,8 +4,10 @@ from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import import_extra, unknown
 from pcdyn.core.files import atomic_write, output_folder
 from pcdyn.core.plain import plain, to_json
+from pcdyn.core.printing import aligned
 
 __all__ = [
+    "aligned",
     "as_doubles",
     "atomic_write",
     "import_extra",

@@ -81,17 +81,21 @@ def compare_solvers(
 
     if tolerances is None:
         tolerances = 10.0 ** -np.arange(2, 13 if jnp.result_type(float) == np.float64 else 8, 2)
-    if dts is None:  # No step may be longer than a delay.
-        delays = [float(lag.time) for lag in model.lags().values() if lag.time > 0]
-        dts = [x for x in until / np.array([1e2, 1e3, 1e4, 1e5]) if x <= min([until, *delays])]
-        dts = dts[:2] or [min(delays)] if delays else dts
     settings = {
         "rtol": _positive("tolerances", tolerances),
-        "dt": _positive("dts", dts),
+        "dt": _positive("dts", _usual_steps(model, until) if dts is None else dts),
     }
     rows = _continuous_rows(model, inputs, until, solvers or SOLVERS, settings, exact, max_steps)
     columns = ["solver", "rtol", "dt", "error", "seconds", "steps", "evaluations", "failure"]
     return pd.DataFrame(rows, columns=pd.Index(columns))
+
+
+def _usual_steps(model: AbstractModel, until: float) -> list[float]:
+    """Four steps or, with delays, up to two that are no longer than any: those runs are slow."""
+    steps = [until / count for count in (1e2, 1e3, 1e4, 1e5)]
+    if not (delays := [float(lag.time) for lag in model.lags().values() if lag.time > 0]):
+        return steps
+    return [x for x in steps if x <= min(delays)][:2] or [min(delays)]
 
 
 def _positive(name: str, values: Any) -> list[float]:
@@ -186,5 +190,4 @@ def _spiking_rows(
 
 
 def _spike_times(run: Result) -> list[np.ndarray]:
-    found = (trains_of(run, name) for name in populations(run))
-    return [x.times[x.neurons == cell] for x in found for cell in range(x.size)]
+    return [own for name in populations(run) for own in trains_of(run, name).by_neuron()]

@@ -16,6 +16,7 @@ from pcdyn.camera import scoring, streaming
 from pcdyn.camera.training import training_notes
 from pcdyn.core.errors import Message, option_error, unknown
 from pcdyn.core.files import atomic_write, output_folder
+from pcdyn.core.printing import aligned
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.spiking.projection import Synapses
@@ -136,7 +137,7 @@ class Encoding:
         return pd.DataFrame(labels | totals, index=pd.Index(self.names, name="recording"))
 
     def __repr__(self) -> str:
-        return "\n".join([*self.sentences(), "", scoring.aligned(self.table())])
+        return "\n".join([*self.sentences(), "", aligned(self.table(), gap=2, left=2)])
 
 
 def encode(

@@ -98,10 +98,3 @@ def table(found: Scores) -> list[list[str]]:
             rows.append([title, layer, f"{x['spikes']:,}", deleted, decoding, cost])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return [list(row) for row in zip(*columns, strict=True)]
-
-
-def aligned(rows: list[list[str]]) -> str:
-    """A table for a terminal, with its first two columns to the left and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    forms = "  ".join(f"{{:{'<' if n < 2 else '>'}{width}}}" for n, width in enumerate(widths))
-    return "\n".join(forms.format(*row).rstrip() for row in rows)

@@ -37,7 +37,7 @@ def command(
 
     Example: pcdyn encode column.pcdyn digits/ --out encoded
     """
-    from pcdyn.camera.scoring import aligned
+    from pcdyn.core.printing import aligned
 
     options |= {"controls": controls}
     with output_folder(out, report_by="encode"), progress("Encoding") as update:
@@ -49,5 +49,5 @@ def command(
 
         page = write_encoding(out, encoding, file.name, sentences)
         closing = f"Wrote the spikes, the counts and {page}"
-    text = "\n".join([*sentences, "", aligned(encoding.table()), "", closing])
+    text = "\n".join([*sentences, "", aligned(encoding.table(), gap=2, left=2), "", closing])
     print(to_json(encoding.summary()) if json else text)

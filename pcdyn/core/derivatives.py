@@ -73,7 +73,7 @@ def linear(forward: Any, reverse: Any, point: Any, tangents: Any, value: T) -> T
 
     Leaves that are not floats have None for a tangent, as do those that `tangents` leaves still.
     """
-    (arrays, static) = eqx.partition(point, eqx.is_array)
+    arrays, static = eqx.partition(point, eqx.is_array)
     floats = eqx.filter(value, eqx.is_inexact_array)
     arguments, structure = jax.tree.flatten((arrays, tangents))
 

@@ -68,12 +68,9 @@ def to_neo(run: "Result", population: str | None) -> list[Any]:
                 f'The spikes of "{name}" are summed over several steps, so their times are lost. '
                 f'Pass record="{name}.spike_times".'
             )
-        counts = np.ceil(trains.counts).astype(int)
-        times, neurons = np.repeat(trains.times, counts), np.repeat(trains.neurons, counts)
-        ends = np.cumsum(np.bincount(neurons, minlength=trains.size))
         start, stop = trains.edges
         found += [
             neo.SpikeTrain(own, stop, "ms", t_start=start, population=name, neuron=k)
-            for k, own in enumerate(np.split(times[np.argsort(neurons, stable=True)], ends[:-1]))
+            for k, own in enumerate(trains.by_neuron())
         ]
     return found

@@ -39,6 +39,13 @@ class Trains(NamedTuple):
         samples, neurons = np.nonzero(counts)
         return cls(edges[samples + 1], neurons, counts[samples, neurons], counts.shape[1], edges)
 
+    def by_neuron(self) -> list[Float[np.ndarray, " spikes"]]:
+        """The times of each neuron's spikes."""
+        counts = np.ceil(self.counts).astype(int)
+        times, neurons = np.repeat(self.times, counts), np.repeat(self.neurons, counts)
+        ends = np.cumsum(np.bincount(neurons, minlength=self.size))
+        return np.split(times[np.argsort(neurons, stable=True)], ends[:-1])
+
 
 def members(run: "Result") -> list["Result"]:
     """The runs of a batch in row-major order, or the run itself."""

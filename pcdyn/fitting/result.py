@@ -12,10 +12,11 @@ import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.paths import listed
+from pcdyn.core.printing import aligned
 from pcdyn.fitting.optimisers import Optimum, Status
 from pcdyn.fitting.posing import Posed
 from pcdyn.fitting.problem import INPUTS, READOUT, Problem, Values
-from pcdyn.fitting.table import aligned, paragraph, with_interval
+from pcdyn.fitting.table import paragraph, with_interval
 from pcdyn.fitting.uncertainty import Uncertainty, interval
 from pcdyn.predictive.hierarchy import Hierarchy
 

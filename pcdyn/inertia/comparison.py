@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.fitting.table import aligned, paragraph, with_interval
+from pcdyn.core.printing import aligned
+from pcdyn.fitting.table import paragraph, with_interval
 from pcdyn.inertia import verdict as verdicts
 from pcdyn.inertia.estimate import Estimate, Intervals
 from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape

@@ -12,8 +12,9 @@ import numpy as np
 from scipy import special
 
 from pcdyn.core.errors import InputError, option_error
+from pcdyn.core.printing import aligned
 from pcdyn.fitting.disturbance import LEVEL
-from pcdyn.fitting.table import aligned, with_interval
+from pcdyn.fitting.table import with_interval
 from pcdyn.inertia.comparison import Comparison, Judgement, compare, labelled
 from pcdyn.inertia.estimate import Estimate
 from pcdyn.inertia.verdict import SIGNIFICANT, Evidence

@@ -145,10 +145,9 @@ class Coupled(AbstractModulator):
         return leaves_by_path(unravel(slope(y, self._drive(flow))))
 
     def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
-        flow = dict(flow)
+        flow, share = dict(flow), -jnp.expm1(-dt / self.smoothing)
         for name, reading, value in zip(self._inputs(), self.readings(), heard, strict=True):
             old = flow[key := f"heard.{name}"]
-            share = -jnp.expm1(-dt / self.smoothing)
             flow[key] = old + share * (value - old) if reading.variable == "rate" else value
         # Kahan's sum, since a slow model moves by less than float32 resolves in a step.
         for path, change in self._changes(self.vector_field(flow), dt).items():

@@ -7,7 +7,7 @@ from pcdyn.studies.fingerprint import versions
 from pcdyn.studies.study import Run, Study
 from pcdyn.studies.summaries import description, verdict
 from pcdyn.studies.wording import named_seeds, terms_in
-from pcdyn.support import unknown
+from pcdyn.support import aligned, unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,10 +68,10 @@ class Results:
         for study in summary["studies"]:
             lines += ["", ": ".join(dict.fromkeys([study["name"], study["title"]]))]
             lines += [f"  {study[key]}" for key in ("question", "answer") if study[key]]
-            lines += _aligned([[x["label"], x["text"]] for x in study["measures"]], "    ")
+            lines += _indented([[x["label"], x["text"]] for x in study["measures"]])
             for claim in (x for x in summary["criteria"] if x["study"] == study["name"]):
                 lines.append(f"  {claim['name']} {claim['text']}: {claim['statement']}")
-                lines += _aligned(claim["table"], "    ")
+                lines += _indented(claim["table"])
         if terms := [f"{term}: {meaning}." for term, meaning in summary["terms"].items()]:
             lines += ["", *terms]
         return "\n".join(lines)
@@ -81,6 +81,5 @@ class Results:
         return [{key: value for key, value in run.items() if key != "details"} for run in runs]
 
 
-def _aligned(rows: list[list[str]], indent: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _indented(rows: list[list[str]]) -> list[str]:
+    return [f"    {line}" for line in aligned(rows, gap=2).splitlines()]
