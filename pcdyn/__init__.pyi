@@ -44,6 +44,7 @@ from .inertia.groups import compare_groups as compare_groups
 from .inertia.proposal import Proposal as Proposal
 from .inertia.proposal import separating_stimulus as separating_stimulus
 from .inertia.verdict import Evidence as Evidence
+from .io import HighPass as HighPass
 from .io import LowPass as LowPass
 from .io import Saved as Saved
 from .io import load as load

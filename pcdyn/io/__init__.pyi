@@ -1,6 +1,7 @@
 from .contents import describe as describe
 from .events.recording import EventRecording as EventRecording
 from .events.recording import read_events as read_events
+from .filters import HighPass as HighPass
 from .filters import LowPass as LowPass
 from .responses import read_groups as read_groups
 from .responses import read_response as read_response

@@ -11,7 +11,7 @@ import numpy as np
 
 from pcdyn.core.errors import InputError, option_error, unknown
 
-KINDS = "butterworth", "causal", "bessel", "fir"
+KINDS = "butterworth", "causal", "bessel", "fir", "unknown"
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,13 @@ class LowPass:
         cutoff: In cycles per unit of time, so in Hz for a file.
         kind: "butterworth" runs forwards and backwards, as SciPy's `filtfilt` does. "causal" runs
             only forwards. "bessel" is an amplifier's, also causal. "fir" is MNE's default, a
-            windowed sinc whose passband ends at the cutoff.
+            windowed sinc whose passband ends at the cutoff. "unknown" is for a file that states a
+            cutoff and not its kind.
         order: That of one pass. "fir" has none.
     """
 
     cutoff: float
-    kind: Literal["butterworth", "causal", "bessel", "fir"] = "butterworth"
+    kind: Literal["butterworth", "causal", "bessel", "fir", "unknown"] = "butterworth"
     order: int = 4
 
     def __post_init__(self) -> None:
@@ -49,7 +50,7 @@ class LowPass:
                 self.cutoff,
                 rate,
             )
-        if self.kind == "fir":  # MNE's rules for the transition band and the length.
+        if self.kind in ("fir", "unknown"):  # MNE's rules for the transition band and the length.
             band = min(max(self.cutoff / 4, 2), rate / 2 - self.cutoff)
             taps = signal.firwin(round(3.3 * rate / band) | 1, self.cutoff + band / 2, fs=rate)
         else:
@@ -63,8 +64,27 @@ class LowPass:
 
     def __str__(self) -> str:
         names = {"butterworth": "zero-phase Butterworth", "causal": "causal Butterworth"}
+        if self.kind == "unknown":
+            return "of unknown kind"
         order = f" of order {self.order}"
         return "zero-phase FIR" if self.kind == "fir" else names.get(self.kind, "Bessel") + order
+
+
+@dataclass(frozen=True)
+class HighPass:
+    """A high-pass filter, with the attributes of `LowPass`."""
+
+    cutoff: float
+    kind: Literal["butterworth", "causal", "bessel", "fir", "unknown"] = "unknown"
+    order: int = 4
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.cutoff, numbers.Real) and 0 < self.cutoff < math.inf):
+            raise option_error("highpass= must be a frequency above 0, not {!r}.", self.cutoff)
+        if self.kind not in KINDS:
+            raise unknown("filter", self.kind, KINDS)
+        if not (isinstance(self.order, numbers.Integral) and 1 <= self.order <= 16):
+            raise InputError(f"A filter's order must be from 1 to 16, not {self.order!r}.")
 
 
 def _convolved(taps: np.ndarray, series: np.ndarray) -> np.ndarray:
