@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.filters import LowPass
+from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing, require_samples
 
 _UNITS = {"eeg": ("µV", 1e6), "eog": ("µV", 1e6), "mag": ("fT", 1e15), "grad": ("fT/cm", 1e13)}
@@ -31,6 +31,7 @@ class Evoked:
     read: Callable[[int, list[int]], tuple[np.ndarray, np.ndarray]]
     lowpass: LowPass | None
     bad: frozenset[str] = frozenset()
+    highpass: HighPass | None = None
 
     def trials(
         self, response: Choice | None, stimulus: Choice | None, condition: Choice | None
@@ -90,12 +91,14 @@ def from_mne(source: Any) -> Evoked:
             values = part.get_data([info.ch_names[n] for n in picks]) * scales[picks[0]]
         return part.times, values.reshape(-1, len(picks), len(part.times))
 
-    # The file gives only the cutoff, so the filter is taken to be MNE's own default.
+    # The file gives only the cutoff, which may be an amplifier's or that of any of MNE's filters.
     lowpass = (
-        LowPass(info["lowpass"], "fir") if 0 < info["lowpass"] < 0.499 * info["sfreq"] else None
+        LowPass(info["lowpass"], "unknown") if 0 < info["lowpass"] < 0.499 * info["sfreq"] else None
     )
+    highpass = HighPass(info["highpass"], "unknown") if info["highpass"] > 0 else None
     names = [name.strip() for name, _ in parts]
-    return Evoked(names, info.ch_names, list(units), read_part, lowpass, frozenset(info["bads"]))
+    bad = frozenset(info["bads"])
+    return Evoked(names, info.ch_names, list(units), read_part, lowpass, bad, highpass)
 
 
 def from_erplab(erp: dict[str, Any]) -> Evoked:

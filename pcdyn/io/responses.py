@@ -174,5 +174,8 @@ def _read(source: Any, by: str | None, given: SimpleNamespace) -> dict[str, Resp
             own = [trial for trial in trials if trial.group == name]
             with reading(name, kind) if name else contextlib.nullcontext():
                 own = [own[n] for n in choose_sweeps(sweep, len(own))]
-                groups[name] = assemble(own, on, off, getattr(found, "lowpass", None))
+                filters = (
+                    (found.lowpass, found.highpass) if isinstance(found, Evoked) else (None, None)
+                )
+                groups[name] = assemble(own, on, off, filters[0], filters[1])
         return groups

@@ -12,7 +12,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.io.filters import LowPass
+from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import shorten
 
 MOST_SAMPLES = 50_000_000
@@ -33,7 +33,8 @@ class Response:
         response_unit: The response's unit as the file gives it, or "".
         trials: The name of each trial.
         sweep_numbers: Each trial's `sweep_number` in an NWB file. None if the file has none.
-        lowpass: The filter that the file says the response went through.
+        lowpass: The low-pass filter that the response went through, if any.
+        highpass: Likewise, the high-pass filter.
     """
 
     time: Float[np.ndarray, " n"]
@@ -44,6 +45,7 @@ class Response:
     trials: tuple[str, ...]
     sweep_numbers: tuple[int | None, ...] | None = None
     lowpass: LowPass | None = None
+    highpass: HighPass | None = None
 
     def to_pandas(self) -> pd.DataFrame:
         """The stimulus and the response, with a row for each trial and time."""
@@ -170,7 +172,11 @@ def on_one_axis(trials: Sequence[Trial], share: float) -> list[Trial]:
 
 
 def assemble(
-    trials: Sequence[Trial], on: float | None, off: float | None, lowpass: LowPass | None = None
+    trials: Sequence[Trial],
+    on: float | None,
+    off: float | None,
+    lowpass: LowPass | None = None,
+    highpass: HighPass | None = None,
 ) -> Response:
     """Put trials on one time axis. With `on`, a unit step stands in for their own stimulus."""
     empty = all(np.isnan(trial.response).all() for trial in trials)
@@ -198,7 +204,7 @@ def assemble(
         stimulus, unit = step, ""
     names, numbered = zip(*((trial.name, trial.sweep_number) for trial in trials), strict=True)
     numbered = None if set(numbered) == {None} else numbered
-    return Response(time, stimulus, response, unit, units.pop(), names, numbered, lowpass)
+    return Response(time, stimulus, response, unit, units.pop(), names, numbered, lowpass, highpass)
 
 
 def _stored_stimulus(trials: Sequence[Trial], time: np.ndarray) -> np.ndarray:

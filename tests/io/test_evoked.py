@@ -73,11 +73,15 @@ def test_a_pattern_leaves_out_bad_channels(evokeds):
     np.testing.assert_allclose(data.response[0], VALUES[[0, 2], :, 0].mean(0))
 
 
-def test_the_filter_that_mne_states_is_the_one_that_it_applied(mne):
+def test_mne_states_cutoffs_and_not_their_kind(mne):
     step = 1.0 * (np.arange(600) > 300)
     evoked = mne.EvokedArray(1e-6 * step[None], mne.create_info(1, 500, "eeg"), verbose="error")
     data = pc.read_response(evoked.filter(None, 30, verbose="error"), on=0.602)
-    np.testing.assert_allclose(data.lowpass.at_rate(500)(step), data.response[0], atol=2e-3)
+    assert (data.lowpass, data.highpass) == (pc.LowPass(30, "unknown"), None)
+    expected = pc.LowPass(30, "fir").at_rate(500)(step)
+    np.testing.assert_allclose(expected, data.response[0], atol=2e-3)
+    data = pc.read_response(evoked.filter(2, None, method="iir", verbose="error"), on=0.602)
+    assert data.highpass == pc.HighPass(2, "unknown")
 
 
 @pytest.mark.parametrize("kind", ["butterworth", "causal", "bessel"])
