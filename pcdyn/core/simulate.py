@@ -51,6 +51,7 @@ def simulate(
         until: The time at which to stop.
         duration: How long to run, in place of `until`.
         ts: The times at which to record. The run stops at the last, unless `until` is later.
+            A hierarchy without a `state` starts at 0, or at the first of them if that is earlier.
         every: The time between samples. Spikes are summed between samples, never dropped.
         record: The paths to record, such as "u1.state" or "*.spikes". By default a hierarchy
             records its main observables and a circuit records nothing.

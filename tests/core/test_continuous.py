@@ -132,6 +132,31 @@ class TestInputs:
         np.testing.assert_allclose(run.ts, 10 * np.arange(101))
 
 
+@pytest.mark.usefixtures("x64")
+class TestNegativeTimes:
+    @pytest.mark.parametrize(("on", "ts"), [(0, TS - 1), (-9, TS - 1), (-7, TS - 8)])
+    def test_the_run_starts_at_the_first_sample(self, on, ts):
+        expected = exact(ts, on=max(on, ts[0]))
+        np.testing.assert_allclose(variables(respond(on=on, ts=ts)), expected, atol=1e-8)
+
+    def test_each_member_of_a_batch_has_its_own_start(self):
+        grids = np.stack([TS - 1, TS + 1])
+        runs = jax.vmap(lambda ts: respond(on=-9, ts=ts, solver=diffrax.Tsit5()))(grids)
+        expected = [exact(TS - 1, on=-1)[:, 0], exact(TS + 1, on=0)[:, 0]]
+        np.testing.assert_allclose(runs["u1.state"], expected, atol=1e-8)
+
+    def test_noise_is_drawn_before_time_zero(self):
+        run = pc.simulate(pc.Hierarchy(u=pc.Massless()), pc.Noise(), ts=np.arange(-30.0, 3))
+        decay = np.exp(-1)
+        expected = lfilter([0, 1 - decay], [1, -decay], run["input"])
+        assert np.std(run["input"]) > 0.5
+        np.testing.assert_allclose(run["u.state"], expected, atol=1e-8)
+
+    def test_a_state_keeps_its_own_time(self):
+        with pytest.raises(pc.InputError, match="clock="):
+            respond(ts=TS - 1, state=reference().initial_state())
+
+
 class TestFloat32:
     @pytest.mark.parametrize("mass", [0.08, 1e-6, 1e-12])
     @pytest.mark.parametrize("amplitude", [1, 1e6])
@@ -393,7 +418,9 @@ class TestFailures:
             with pytest.raises(RAISED_UNDER_JIT, match=message):
                 run(mass, dt).block_until_ready()
 
-    @pytest.mark.parametrize("ts", [TS[::-1], TS - 1, np.where(TS == 3, np.nan, TS)])
+    @pytest.mark.parametrize(
+        "ts", [TS[::-1], np.where(TS == 0, -np.inf, TS), np.where(TS == 3, np.nan, TS)]
+    )
     def test_bad_sample_times(self, ts):
         with pytest.raises(pc.InputError, match="ts must increase"):
             respond(ts=ts)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
@@ -28,6 +28,7 @@ _MOST_ATTEMPTS = 5
 
 
 class _Timing(NamedTuple):
+    start: Float[ArrayLike, ""]
     until: Scalar | None
     duration: Scalar | None
     every: Scalar | None
@@ -54,8 +55,14 @@ def integrate(
     elif every is not None:
         start = 0 if state is None or until is None else state.time
         samples = _count_samples(start, duration if until is None else until, every)
-    drive = drive.over(*span(state, until, duration, ts))
-    timing, code = _Timing(until, duration, every, ts, samples), stamp(probe, model, drive)
+    start, length = span(state, until, duration, ts)
+    if state is None and drive.is_random and until is not None and is_traced(ts):
+        # Noise needs to know the length of the run, so traced times cannot move its start.
+        start, length = span(state, until, duration, None)
+    drive = drive.over(start, length)
+    start = start if isinstance(start, jax.Array) else np.asarray(start, float)
+    timing = _Timing(start, until, duration, every, ts, samples)
+    code = stamp(probe, model, drive)
     grows = method.history is None
     is_default = method.solver is None and method.is_adaptive and not model.is_stochastic
     if is_default and not is_staged(model, drive, method, state, timing):
@@ -87,10 +94,20 @@ def integrate(
 
 def span(state: State | None, until: Any, duration: Any, ts: Any) -> tuple[Any, float | None]:
     """When a run starts, and how long it is unless that is traced."""
-    start = 0.0 if state is None else state.time
+    start = _first_time(ts) if state is None else state.time
     if duration is None and not is_traced(start, until, ts if until is None else None):
         duration = float(np.asarray(ts)[-1] if until is None else until) - float(start)
     return start, None if duration is None or is_traced(duration) else max(float(duration), 0)
+
+
+def _first_time(ts: Any) -> Any:
+    """Where a run without a state starts: at 0, or at its first sample if that is earlier."""
+    if ts is None:
+        return 0.0
+    if is_traced(ts):
+        return jnp.where(jnp.isfinite(ts[0]) & (ts[0] < 0), ts[0], 0)
+    first = float(np.asarray(ts)[0])
+    return first if -np.inf < first < 0 else 0.0
 
 
 def probe(model: Any, drive: AbstractInput) -> Any:
@@ -120,7 +137,7 @@ def _run(
 ) -> tuple[Result, Diagnosis, Shortfall]:
     flow = starting_flow(model, state)
     y0, unravel = ravel_pytree(flow)
-    start = jnp.asarray(0 if state is None else state.time, float)
+    start = jnp.asarray(timing.start, float)
     observe = jax.jit(
         lambda y, x: dict(model.observables(unravel(y), as_drive(model, unravel(y), x)))
     )
@@ -154,7 +171,7 @@ def _times(
     start: Scalar, timing: _Timing, dt: Scalar | None
 ) -> tuple[Scalar, Float[Array, " samples"], list[Fault]]:
     """The end and the sample times. If they are at fault, the run is cut to no length."""
-    until, duration, every, ts, samples = timing
+    _, until, duration, every, ts, samples = timing
     if duration is not None:
         end = start + duration
     else:
@@ -174,7 +191,8 @@ def _times(
         (
             (jnp.diff(ts, prepend=start, append=end) >= 0).all(),
             "ts must increase and lie within the run",
-            "Sort them, and drop those outside it.",
+            "Sort them, and drop those outside it. A run with a state starts at that state's "
+            "time, which State(state.flow, clock=...) sets.",
         ),
     ]
     if duration is not None:

@@ -199,7 +199,7 @@ class InitialValueProblem:
         before = jnp.floor(jax.lax.stop_gradient(self.start) / dt + 1e-3)
         most = MAX_STEPS if method.dt is not None else _MOST_NOISY_STEPS
         too_long = duration / dt > (most if method.max_steps is None else method.max_steps)
-        too_long |= dt < 2 * jnp.finfo(dt.dtype).eps * abs(self.end)
+        too_long |= dt < 2 * jnp.finfo(dt.dtype).eps * jnp.maximum(abs(self.start), abs(self.end))
         limits: Any = self._limits(MAX_STEPS) | {"end": jnp.where(too_long, self.start, self.end)}
 
         size = lx.DiagonalLinearOperator(ravel_pytree(self.model.diffusion())[0].astype(float))
