@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-import joblib
 import numpy as np
 from scipy import special
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.core.printing import aligned
+from pcdyn.core.workers import in_parallel
 from pcdyn.fitting.disturbance import LEVEL
 from pcdyn.fitting.table import with_interval
 from pcdyn.inertia.comparison import Comparison, Judgement, compare, labelled
@@ -123,15 +123,17 @@ def compare_groups(
         raise option_error("Pooling needs two groups or more, by name. For one, leave out by=.")
     if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
         raise option_error("jobs= must be a whole number of at least 1, not {!r}.", jobs)
-    calls = (joblib.delayed(_compare)(name, data, options) for name, data in groups.items())
-    done: dict[str, Any] = {}
-    for name, result in zip(
-        groups, joblib.Parallel(jobs, return_as="generator")(calls), strict=True
-    ):
+    calls = ((name, data, options) for name, data in groups.items())
+    done: dict[str, Comparison] = {}
+    for name, result in in_parallel(_compare, calls, jobs):
         done[name] = result
         if progress:
             progress(len(done), len(groups))
+    return pool({name: done[name] for name in groups})
 
+
+def pool(done: dict[str, Comparison]) -> Pooled:
+    """What the groups' comparisons say together."""
     figures = [vars(result.evidence) for result in done.values()]
     medians = jax.tree.map(lambda *x: float(np.median(x)), *figures)
     threshold = _CHANCE + (SIGNIFICANT - _CHANCE) / len(done) ** 0.5
@@ -145,13 +147,13 @@ def compare_groups(
     return Pooled(evidence, done, estimates, intervals)
 
 
-def _compare(name: str, data: Any, options: dict[str, Any]) -> Comparison:
+def _compare(name: str, data: Any, options: dict[str, Any]) -> tuple[str, Comparison]:
     try:
         result = compare(*data if isinstance(data, tuple | list) else [data], **options)
     except InputError as error:
         raise option_error("In {}: {}", name, error.args[0]) from None
     result.to_dict()  # The worker works out the intervals too.
-    return result
+    return name, result
 
 
 def _pooled(name: str, fits: list[Estimate], is_idle: bool = False) -> tuple[float, float, float]:

@@ -18,7 +18,7 @@ from pcdyn.studies.fingerprint import versions
 from pcdyn.studies.results import Results
 from pcdyn.studies.store import Store
 from pcdyn.studies.study import Run, Study
-from pcdyn.support import import_extra, output_folder, to_json
+from pcdyn.support import import_extra, in_parallel, output_folder, to_json
 
 MOST_SEEDS = 10_000
 _CONNECT_SECONDS = 10
@@ -63,13 +63,10 @@ def run(
     progress = progress or (lambda done, total: None)
     progress(reused, total)
     if tasks:
-        calls = (
-            joblib.delayed(_run_group)(tuple(group), seed, versions())
-            for (seed, _), group in tasks.items()
-        )
-        with output_folder(folder, "runs"), _workers(min(jobs, len(tasks)), scheduler) as parallel:
-            for runs in parallel(calls):
-                for one in runs:  # pyright: ignore[reportOptionalIterable]
+        calls = ((tuple(group), seed, versions()) for (seed, _), group in tasks.items())
+        with output_folder(folder, "runs"), _workers(min(jobs, len(tasks)), scheduler) as workers:
+            for runs in in_parallel(_run_group, calls, workers):
+                for one in runs:
                     if store:
                         store.save(one)
                     finished[one["study"], one["seed"]] = one
@@ -108,7 +105,8 @@ def _checked_seeds(seeds: Iterable[int]) -> tuple[int, ...]:
 
 
 @contextmanager
-def _workers(jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
+def _workers(jobs: int, scheduler: str | None) -> Iterator[int]:
+    """Connect to any scheduler, and give the number of jobs, which is -1 for all its workers."""
     with ExitStack() as stack:
         if scheduler is not None:
             distributed = import_extra("distributed", "cluster")
@@ -128,11 +126,7 @@ def _workers(jobs: int, scheduler: str | None) -> Iterator[joblib.Parallel]:
             # Between runs, loky replaces a worker whose compiled code has grown. Nothing is lost.
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "A worker stopped while", UserWarning)
-        yield joblib.Parallel(
-            -1 if scheduler else jobs,
-            batch_size=1,  # pyright: ignore[reportArgumentType]
-            return_as="generator_unordered",
-        )
+        yield -1 if scheduler else jobs
 
 
 def _run_group(studies: Sequence[Study], seed: int, expected: Mapping[str, str]) -> list[Run]:

@@ -1,0 +1,94 @@
+"""Calls that worker processes or a Dask cluster make, and an error if a worker dies."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError
+from typing import Any, TypeVar
+
+from pcdyn.core.errors import SimulationError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 1  # How often a quiet cluster is asked whether it still has workers.
+_WORKER_DIED = (
+    "A worker died during a task, most often for lack of memory. "
+    "Give each worker more memory, or use fewer at once."
+)
+
+
+def in_parallel(
+    function: Callable[..., T], calls: Iterable[tuple[Any, ...]], jobs: int | None
+) -> Iterator[T]:
+    """The function's result for each tuple of arguments, in the order in which they finish.
+
+    Args:
+        function: What the workers call.
+        calls: The arguments of each call.
+        jobs: The number of worker processes, or None for joblib's setting. Inside
+            ``joblib.parallel_config("dask")``, that cluster's workers make the calls.
+
+    Raises:
+        SimulationError: If a worker dies, and a cluster cannot finish the call on another.
+    """
+    import joblib
+
+    backend, _ = joblib.parallel.get_active_backend()
+    if hasattr(backend, "client") and jobs != 1:
+        # joblib's own Dask backend waits for ever for a task that the scheduler has given up.
+        yield from _on_cluster(backend, function, calls)
+        return
+    parallel = joblib.Parallel(
+        jobs,
+        batch_size=1,  # pyright: ignore[reportArgumentType]
+        return_as="generator_unordered",
+    )
+    try:
+        yield from parallel(joblib.delayed(function)(*call) for call in calls)  # pyright: ignore[reportReturnType]
+    except BrokenExecutor as error:
+        raise SimulationError(_WORKER_DIED) from error
+
+
+def _on_cluster(
+    backend: Any, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]
+) -> Iterator[T]:
+    """The same, with the client and the settings of joblib's Dask backend."""
+    import distributed
+
+    client = backend.client
+    finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
+    pending = set()
+    try:
+        for call in calls:
+            future = client.submit(function, *call, pure=False, **backend.submit_kwargs)
+            future.add_done_callback(finished.put)
+            pending.add(future)
+        while pending:
+            future = _next_finished(finished, client, backend.wait_for_workers_timeout)
+            pending.remove(future)
+            yield future.result()
+    except distributed.KilledWorker as error:
+        raise SimulationError(_WORKER_DIED) from error
+    except CancelledError as error:
+        raise SimulationError(
+            "The Dask scheduler stopped or cancelled the tasks. Start the cluster again."
+        ) from error
+    finally:
+        for future in pending:
+            future.release()  # The scheduler drops a task that no client wants.
+
+
+def _next_finished(finished: queue.SimpleQueue[T], client: Any, patience: float) -> T:
+    """Wait for a task. A scheduler that has lost its last worker would keep it without a word."""
+    last_seen = time.monotonic()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return finished.get(timeout=_POLL_SECONDS)
+        if client.nthreads():
+            last_seen = time.monotonic()
+        elif patience and time.monotonic() - last_seen > patience:
+            raise SimulationError(
+                f"The Dask cluster has had no worker for {patience:g} s. If they died, which is "
+                "most often for lack of memory, start them again with more."
+            )
