@@ -31,12 +31,18 @@ class State(eqx.Module):
         clock: The time of a continuous model. A spiking model counts whole steps of `dt` instead,
             because a float32 time cannot resolve a step late in a long run.
         dt: The step of a spiking model, otherwise None.
+        origin: The first weights and the delays of the circuit that ran, by projection. A
+            continued run tells from them what has been changed since.
+        dithered: Whether a circuit's slow variables are rounded without bias. It is False in
+            states that 0.2 saved, so that they go on as they did.
     """
 
     flow: PyTree[Array]
     held: PyTree[Array] = None
     clock: Float[Array, ""] | Int[Array, ""] = eqx.field(default_factory=lambda: jnp.zeros(()))
     dt: float | None = eqx.field(static=True, default=None)
+    origin: PyTree[Array] = None
+    dithered: bool = eqx.field(static=True, default=True)
 
     def __check_init__(self) -> None:
         is_whole = jnp.issubdtype(jnp.result_type(self.clock), jnp.integer)
@@ -126,6 +132,10 @@ class AbstractModel(Component):
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each input by name, or under "input". A circuit assumes scalars without."""
         return {}
+
+    def adapting_paths(self) -> tuple[str, ...]:
+        """The variables that are parameters being learned, by path."""
+        return ()
 
     def lags(self) -> dict[str, Lag]:
         """The earlier moments that the model reads, by name. With any, its drive is `Recalled`."""

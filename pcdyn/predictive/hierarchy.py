@@ -176,6 +176,9 @@ class Hierarchy(AbstractDampedModel):
             owners += [kind.term, kind.energy, kind.prior_energy, kind.vector_field]
         return all(method.__module__.startswith("pcdyn.") for method in owners)
 
+    def adapting_paths(self) -> tuple[str, ...]:
+        return tuple(self.adaptation)
+
     def adapting(self, rates: Mapping[str, Any]) -> Self:
         """A copy in which some parameters descend F during a run: θ̇ = −rate ∂F/∂θ.
 
