@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps
+from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps, start_together
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing, numbers_among
 
 _MOST_COLUMNS = 100_000
@@ -85,6 +85,15 @@ def nwb_trials(
             known = file.stimuli + file.recorded + file.templates
             series = known[choose_one(stimulus, [x.name for x in known], "stimulus=")]
             sweeps = [Sweep(x.response, file.stretch(series)) for x in sweeps]
+        unpaired = [x.response.series.name for x in sweeps if x.stimulus is None]
+        candidates = [series.name for series in file.stimuli + file.templates]
+        if needs_stimulus and unpaired and candidates:
+            raise option_error(
+                "Cannot tell which stimulus was played during {!r}. Choose with stimulus=: {}. "
+                "Or give its times in seconds with on= and off=.",
+                unpaired[0],
+                listing(candidates),
+            )
         return read_sweeps(sweeps, needs_stimulus)
 
 
@@ -101,6 +110,15 @@ def _numbered(sweeps: list[Sweep], choice: Choice) -> list[Sweep]:
     if not (chosen := numbers_among(choice, known)):
         numbers = ", ".join(map(str, sorted(known)[:30])) + f", … {max(known)}" * (len(known) > 30)
         raise option_error("sweep_number= must be among {}, but got {!r}.", numbers, choice)
+    for number in chosen:
+        first, *others = (sweep.response.series for sweep in known[number])
+        if not all(start_together(first, other) for other in others):
+            raise option_error(
+                "Sweeps that start at different times have the number {}. "
+                "Choose by position with sweep=, among {}.",
+                number,
+                ", ".join(str(n) for n, sweep in enumerate(sweeps) if sweep.number == number),
+            )
     return [sweep for number in chosen for sweep in known[number]]
 
 
@@ -164,13 +182,16 @@ def _listed(file: _File) -> dict[int, list[Sweep]]:
 
 
 def _matching(file: _File, series: Any) -> Stretch | None:
-    """The one stimulus, or else template, with the electrode and sweep number of a response."""
+    """The one stimulus, or else template, that was played during a response."""
 
     def key(series: Any) -> tuple[Any, Any]:
         return electrode(series), getattr(series, "sweep_number", None)
 
     own = key(series)
     matches = [x for x in file.stimuli if key(x) == own]
+    if len(matches) > 1 and electrode(series):
+        # Two amplifiers, or two sessions, can repeat the sweep numbers.
+        matches = [x for x in matches if start_together(x, series)]
     if not matches:
         # A template does not say when it was played, which is plain only if it fills the sweep.
         matches = [x for x in file.templates if key(x) == own and own[1] is not None] or [
@@ -180,4 +201,8 @@ def _matching(file: _File, series: Any) -> Stretch | None:
             and len(file.stimuli + file.templates) == 1
             and Stretch(x).lasts_as_long_as(Stretch(series))
         ]
+    if not matches and electrode(series):
+        # Some converters give an amplifier's input and its output an electrode each.
+        same_sweep = [x for x in file.stimuli if electrode(x) and key(x)[1] == own[1]]
+        matches = [x for x in same_sweep if start_together(x, series)]
     return file.stretch(matches[0]) if len(matches) == 1 else None

@@ -18,6 +18,21 @@ def electrode(series: Any) -> str | None:
     return getattr(getattr(series, "electrode", None), "name", None)
 
 
+def start_together(one: Any, other: Any) -> bool:
+    """Whether two time series start at the same sample."""
+    times, other_times = _first_times(one), _first_times(other)
+    if min(len(times), len(other_times)) < 2:
+        return one is other
+    step = max(times[1] - times[0], other_times[1] - other_times[0])
+    return abs(times[0] - other_times[0]) < _SAME_SAMPLE * step
+
+
+def _first_times(series: Any) -> np.ndarray:
+    if series.timestamps is None:
+        return series.starting_time + np.arange(2) / series.rate
+    return np.asarray(series.timestamps[:2], float)
+
+
 class Stretch(NamedTuple):
     """Some samples of a time series, or of one of its columns. A template has its own clock."""
 

@@ -288,3 +288,76 @@ def test_other_hdf5_files_are_not_called_corrupt(tmp_path, datasets, attributes,
     for read in read_response, describe:
         with pytest.raises(InputError, match=message):
             read(tmp_path / "old.nwb")
+
+
+def write_series(folder, responses, stimuli):
+    """Sweeps from (electrode, sweep number, start). The nth stimulus is n + 1 times the step."""
+
+    def fill(pynwb, nwb):
+        device = nwb.create_device(name="amplifier")
+        electrodes = {
+            name: nwb.create_icephys_electrode(name=name, description="", device=device)
+            for name in "abc"
+        }
+
+        def fields(electrode, number, start):
+            return {
+                "electrode": electrodes[electrode],
+                "sweep_number": None if number is None else np.uint32(number),
+                "starting_time": float(start),
+                "rate": 1e4,
+                "gain": 1.0,
+            }
+
+        for n, place in enumerate(responses):
+            response = pynwb.icephys.CurrentClampSeries(name=f"v{n}", data=VOLTS, **fields(*place))
+            nwb.add_acquisition(response)
+        for n, place in enumerate(stimuli):
+            kind = pynwb.icephys.CurrentClampStimulusSeries
+            nwb.add_stimulus(kind(name=f"i{n}", data=(n + 1) * STEP, **fields(*place)))
+
+    return write_nwb(folder / "cell.nwb", fill)
+
+
+@pytest.mark.parametrize(
+    ("responses", "stimuli", "scales"),
+    [
+        ([("a", 0, 0), ("a", 1, 5)], [("b", 1, 5), ("b", 0, 0)], [2, 1]),
+        ([("a", 0, 0), ("a", 0, 5)], [("a", 0, 5), ("a", 0, 0)], [2, 1]),
+        ([("a", None, 0), ("a", None, 5)], [("a", None, 5), ("a", None, 0)], [2, 1]),
+        ([("a", 0, 0)], [("b", 0, 0), ("a", 0, 0)], [2]),
+    ],
+    ids=["another electrode", "repeated numbers", "no numbers", "its own electrode first"],
+)
+def test_start_times_pair_what_electrodes_and_numbers_do_not(tmp_path, responses, stimuli, scales):
+    found = read_response(write_series(tmp_path, responses, stimuli), sweep="all")
+    np.testing.assert_array_equal(np.atleast_2d(found.stimulus), np.outer(scales, STEP))
+
+
+@pytest.mark.parametrize("stimuli", [[("b", 0, 0), ("c", 0, 0)], [("b", 0, 9)], [("b", 1, 0)]])
+def test_an_unpaired_stimulus_is_offered_and_not_denied(tmp_path, stimuli):
+    path = write_series(tmp_path, [("a", 0, 0)], stimuli)
+    with pytest.raises(InputError, match=r"Cannot tell which stimulus.*stimulus=.*'i0'"):
+        read_response(path)
+
+
+def test_a_repeated_sweep_number_does_not_mix_two_recordings(tmp_path):
+    places = [("a", 0, 0), ("a", 1, 2), ("a", 0, 5)]
+    with pytest.raises(InputError, match="sweep=, among 0, 2"):
+        read_response(write_series(tmp_path, places, places), sweep_number=0)
+
+
+@pytest.mark.parametrize("name", ["allen.nwb", "mies_two_amplifiers.nwb"])
+def test_real_files_have_pynwbs_values(shared, name):
+    import pynwb
+
+    path = shared / "data" / "labs" / name
+    with pynwb.NWBHDF5IO(path) as file:
+        nwb = file.read()
+        stimuli = {series.starting_time: series for series in nwb.stimulus.values()}
+        for position, key in enumerate(sorted(nwb.acquisition)):
+            series = nwb.acquisition[key]
+            found = read_response(path, sweep=position)
+            np.testing.assert_allclose(found.response[0], series.get_data_in_units(), rtol=1e-6)
+            expected = stimuli[series.starting_time].get_data_in_units()
+            np.testing.assert_allclose(found.stimulus, expected, rtol=1e-6)
