@@ -7,6 +7,7 @@ import numpy as np
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.labels import canonical, require_distinct
 from pcdyn.core.paths import listed
 from pcdyn.core.steps import Sampled
 
@@ -30,6 +31,7 @@ def levels_by(by: By, design: Any, conditions: int) -> dict[str, Levels]:
             "for each condition."
         )
     design = _frame(design, _columns(by), "design")
+    design = _with_clean_labels(design, _columns(by))
     if len(design) != conditions:
         raise InputError(f"design has {len(design)} rows, but there are {conditions} conditions.")
     levels = {}
@@ -52,6 +54,7 @@ def recordings(data: Any, inputs: Any, ts: Any, observed: Any, by: By) -> tuple[
     named, labels = inputs if isinstance(inputs, Mapping) else {None: inputs}, _columns(by)
     played = {name: x for name, x in named.items() if isinstance(x, str)}
     data = _frame(data, [ts, *labels, *played.values()], "data", [*observed.values()])
+    data = _with_clean_labels(data, labels)
     time, pieces = as_doubles(data[ts], f"The column {ts!r}"), []
     for rows in data.groupby(
         labels or np.zeros(len(data)), sort=False, observed=True
@@ -95,6 +98,18 @@ def _columns(by: By) -> list[str]:
     if not isinstance(by, Mapping) or not all(map(listed, by.values())):
         raise InputError('by must give a column for each parameter, as in {"gain": "subject"}.')
     return list(dict.fromkeys(column for columns in by.values() for column in listed(columns)))
+
+
+def _with_clean_labels(table: Any, columns: list[str]) -> Any:
+    """A copy of the table in which each label has one spelling."""
+    table = table.copy()
+    for column in columns:
+        labels = table[column].unique().tolist()
+        spellings = {label: canonical(label) for label in labels if isinstance(label, str)}
+        require_distinct(spellings.values(), f"the column {column!r}")
+        if spellings:
+            table[column] = [spellings.get(label, label) for label in table[column].tolist()]
+    return table
 
 
 def _frame(table: Any, whole: list[str], name: str, others: Sequence[str] = ()) -> Any:

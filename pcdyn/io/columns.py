@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pcdyn.core.errors import InputError, option_error, unknown
+from pcdyn.core.labels import canonical, folded, require_distinct
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
 from pcdyn.io.table import Table
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
@@ -162,14 +163,22 @@ def _groups(
     if empty := [table.names[c] for c in labels if c not in table.cells]:
         raise InputError(f"Column {shorten(empty[0])!r} has no values. Choose another.")
     cells = table.cells[labels].iloc[rows].ffill().bfill().convert_dtypes().astype(str)
-    keys = pd.MultiIndex.from_frame(cells.apply(lambda column: column.str.strip()))
+    for column in labels:
+        spellings = {label: canonical(label) for label in cells[column].unique()}
+        require_distinct(spellings.values(), f"column {shorten(table.names[column])!r}")
+        cells[column] = cells[column].map(spellings)
+    keys = pd.MultiIndex.from_frame(cells)
     places: Any = pd.Series(rows).groupby(keys, sort=False).indices
     found = {key: rows[at] for key, at in sorted(places.items(), key=lambda item: item[1][0])}
-    known = list(dict.fromkeys(key[condition] for key in found)) if wanted else []
-    kept = [wanted] if wanted in known else [x.strip() for x in wanted.split(",")]
-    for name in set(kept) - set(known) if wanted else ():
-        raise unknown("condition", name, known)
-    return {key: at for key, at in found.items() if not wanted or key[condition] in kept}
+    if not wanted:
+        return found
+    known = {folded(key[condition]): key[condition] for key in found}
+    asked = [wanted] if folded(wanted) in known else wanted.split(",")
+    for name in asked:
+        if folded(name) not in known:
+            raise unknown("condition", name.strip(), known.values())
+    kept = {known[folded(name)] for name in asked}
+    return {key: at for key, at in found.items() if key[condition] in kept}
 
 
 def _trial(

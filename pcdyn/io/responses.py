@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from pcdyn.core.errors import InputError, option_error, unknown
+from pcdyn.core.labels import canonical, folded, require_distinct
 from pcdyn.io.abf import abf_trials, channel_names, open_abf
 from pcdyn.io.columns import label_columns, table_trials
 from pcdyn.io.evoked import Evoked, from_mne, is_mne
@@ -117,14 +117,18 @@ def read_groups(
             if (group := group or name) in groups:
                 raise InputError(f"{group} occurs twice. Give each group once, in one file.")
             groups[group] = response
+    require_distinct(groups, "the groups' names")
     return groups
 
 
 def _names(files: list[Path]) -> list[str]:
     """Each file's name, after as few of its folders as tell them all apart."""
-    parts = [file.absolute().parts for file in files]
-    depth = next(n for n in itertools.count(1) if len({x[-n:] for x in parts}) == len({*parts}))
-    return ["/".join(x[-depth:]) for x in parts]
+    paths = [file.absolute().parts for file in files]
+    count = len({folded("/".join(parts)) for parts in paths})
+    depth = 1
+    while len({folded("/".join(parts[-depth:])) for parts in paths}) < count:
+        depth += 1
+    return [canonical("/".join(parts[-depth:])) for parts in paths]
 
 
 def _read(source: Any, by: str | None, given: SimpleNamespace) -> dict[str, Response]:

@@ -12,6 +12,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
+from pcdyn.core.labels import folded
 from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import shorten
 
@@ -96,6 +97,8 @@ def choose(choice: Choice, names: Sequence[str], option: LiteralString) -> list[
     """The positions that an option selects: by name, by pattern, or by number from 1."""
     if isinstance(choice, list | tuple | range) and len(choice):
         return list(dict.fromkeys(i for part in choice for i in choose(part, names, option)))
+    if choice in names:  # It may have a twin in another letter case.
+        return [i for i, name in enumerate(names) if name == choice]
     wanted, plain = _folded(str(choice).strip()), [_folded(name) for name in names]
     if isinstance(choice, str) and wanted in plain:
         return [i for i, name in enumerate(plain) if name == wanted]
@@ -111,7 +114,7 @@ def choose(choice: Choice, names: Sequence[str], option: LiteralString) -> list[
 
 
 def _folded(name: str) -> str:
-    return name.lower().replace("µ", "u")
+    return folded(name).replace("μ", "u")
 
 
 def choose_one(choice: Choice, names: Sequence[str], option: LiteralString) -> int:

@@ -63,3 +63,43 @@ def test_a_file_for_each_subject(tmp_path):
 def test_bad_choices_are_named(path, options, message):
     with pytest.raises(pc.InputError, match=message):
         pc.read_groups(path, **options)
+
+
+def with_label(subject, dose, label):
+    """The table, with one subject spelt otherwise at one dose."""
+    rows = (TABLE.subject == subject) & (TABLE.dose == dose)
+    return TABLE.assign(subject=TABLE.subject.mask(rows, label))
+
+
+def test_both_unicode_forms_of_a_label_are_one_subject(path):
+    with_label("Zoë", 2, "Zoe\u0308").to_csv(path, index=False)
+    groups = pc.read_groups(path, by="subject", condition="dose")
+    assert list(groups) == ["007", "7", "Zoë"]
+    np.testing.assert_array_equal(groups["Zoë"].response, [[20, 21, 22, 23], [20, 22, 24, 26]])
+
+
+@pytest.mark.parametrize(
+    "label, message",
+    [("ZOË", "'Zoë' and 'ZOË'.*letter case"), ("Zo\u200bë", "u200b"), ("Ｚoë", "Unicode form")],
+)
+def test_labels_that_may_be_one_are_refused(path, label, message):
+    with_label("Zoë", 2, label).to_csv(path, index=False)
+    with pytest.raises(pc.InputError, match=message):
+        pc.read_groups(path, by="subject", condition="dose")
+
+
+def test_a_condition_is_chosen_in_any_case_and_form(path):
+    TABLE.assign(dose=TABLE.dose.map({1: "faible", 2: "élevée"})).to_csv(path, index=False)
+    data = pc.read_groups(path, by="subject", condition="DOSE=E\u0301leve\u0301e")["7"]
+    np.testing.assert_array_equal(data.response, [[10, 12, 14, 16]])
+
+
+def test_names_that_may_be_one_are_not_two_groups_across_files(tmp_path):
+    rows = TABLE[TABLE.subject == "Zoë"]
+    files = [tmp_path / "a" / "s1.csv", tmp_path / "b" / "S1.csv"]
+    for file, label in zip(files, ["Zoë", "zoë"], strict=True):
+        file.parent.mkdir()
+        rows.assign(subject=label).to_csv(file, index=False)
+    assert list(pc.read_groups(files, condition="dose")) == ["a/s1.csv", "b/S1.csv"]
+    with pytest.raises(pc.InputError, match="'Zoë' and 'zoë'"):
+        pc.read_groups(files, by="subject", condition="dose")
