@@ -11,6 +11,8 @@ import numpy as np
 from pcdyn.core.errors import InputError, import_extra, option_error
 from pcdyn.io.abf_command import commands, uncertain, varies
 from pcdyn.io.abf_header import Header, read_header
+from pcdyn.io.filtering import Stated
+from pcdyn.io.filters import HighPass
 from pcdyn.io.trials import (
     Choice,
     Trial,
@@ -22,6 +24,8 @@ from pcdyn.io.trials import (
 )
 
 _EPISODIC = 5  # The only mode of acquisition in which outputs play waveforms.
+_NO_FILTER = 0
+_RC_FILTER = 2
 
 
 def open_abf(path: Path) -> tuple[Any, Header]:
@@ -74,13 +78,26 @@ def abf_trials(
             if sweep is None and len(sweeps) > 1 and any(varies(header, x) for x in chosen):
                 raise different_stimuli(len(sweeps)) from None
 
+    filters = _coupling(header.channels[channel])
+
     def read(number: int) -> Trial:
         values = sweeps[number][channel].astype(float)
         time = np.arange(len(values)) * header.protocol.interval / 1e6
         own_unit = header.channels[channel].unit
-        return Trial(f"sweep {number}", time, values, own_unit, stimuli[number], unit)
+        return Trial(
+            f"sweep {number}", time, values, own_unit, stimuli[number], unit, filters=filters
+        )
 
     return [read(number) for number in choose_sweeps(sweep, len(sweeps))]
+
+
+def _coupling(channel: SimpleNamespace) -> Stated:
+    """A signal conditioner's high-pass. Its cutoff is filled in even where there was none."""
+    if channel.highpass_type == _NO_FILTER or channel.highpass <= 0:
+        return ()
+    if channel.highpass_type == _RC_FILTER:
+        return (HighPass(channel.highpass, "causal", 1),)
+    return (HighPass(channel.highpass, "unknown"),)
 
 
 def _sweeps(abf: Any, header: Header) -> list[np.ndarray]:

@@ -24,7 +24,12 @@ _PROTOCOL_FIELDS: _Fields = {
     "output_steps": ("i", 256, 122),
     "alternates": ("h", 5876, 182),
 }
-_CHANNEL_FIELDS: _Fields = {"name": ("10s", 442, 74), "unit": ("8s", 602, 78)}
+_CHANNEL_FIELDS: _Fields = {
+    "name": ("10s", 442, 74),
+    "unit": ("8s", 602, 78),
+    "highpass": ("f", 1242, 60),
+    "highpass_type": ("b", 2004, 65),
+}
 _OUTPUT_FIELDS: _Fields = {
     "name": ("10s", 1306, 24),
     "unit": ("8s", 1346, 28),
@@ -63,7 +68,7 @@ class Header(NamedTuple):
     Attributes:
         version: Such as 1.83 or 2.9.
         protocol: The fields of the protocol. Its `interval` is in µs, for one channel.
-        channels: The `name` and `unit` of each recorded channel.
+        channels: The fields of each recorded channel.
         outputs: The fields of each output, with its `number`, its `epochs` by number, and its
             `user_list` or None.
         lengths: The samples of all channels in each sweep, if the file lists them.

@@ -38,7 +38,8 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
 
 
-def _role(name: str) -> str | None:
+def role_of(name: str) -> str | None:
+    """Whether a name is that of the "time", the "stimulus" or the "response"."""
     words = _words(name)
     if words[:1] == ["t"] and set(words[1:]) <= {"in", *SECONDS} and not re.search(r"\d", name):
         return "time"
@@ -92,9 +93,9 @@ def table_trials(
     labels = [c for c in free if _TRIAL_LABEL.fullmatch(names[c]) and c in table.cells]
     free = [c for c in free if c not in labels]
     for role in chosen:
-        chosen[role] = chosen[role] or [c for c in free if _role(names[c]) == role]
+        chosen[role] = chosen[role] or [c for c in free if role_of(names[c]) == role]
     if not chosen["response"] and (chosen["stimulus"] or not needs_stimulus):
-        left = [c for c in free if not _role(names[c]) and c in table.cells]
+        left = [c for c in free if not role_of(names[c]) and c in table.cells]
         chosen["response"] = [c for c in left if not np.isnan(table.floats(c)).all()] or left
     times, stimuli, responses = chosen.values()
     if response is None:  # A trial that was never filled in is no trial.

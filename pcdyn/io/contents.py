@@ -4,9 +4,6 @@ from codecs import BOM_UTF16
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pcdyn.core.errors import InputError, Message
 from pcdyn.io.archive import describe_saved, is_saved_model
 from pcdyn.io.events.recording import SUFFIXES, TEXT_SUFFIXES, event_files, read_events
 from pcdyn.io.reading import FilePath, existing_file, reading
@@ -30,7 +27,9 @@ def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
     if kind == "model":
         return {"kind": "model", **describe_saved(path)}
     if kind == "response" and not event_options:
-        return _describe_response(path)
+        from pcdyn.io.response_contents import describe_response  # It imports pandas.
+
+        return describe_response(path)
     return _describe_events([path], event_options)
 
 
@@ -65,31 +64,3 @@ def _describe_events(files: list[Path], options: dict[str, Any]) -> dict[str, An
         values = [summary[key] for summary in summaries if summary[key] is not None]
         found[key] = totals.get(key, max)(values) if values else None
     return found
-
-
-def _describe_response(path: Path) -> dict[str, Any]:
-    from pcdyn.io.responses import read_response, response_contents
-
-    kind, channels, sweeps, conditions, needs = "table", None, [], None, None
-    keys = ("trials", "samples", "first_s", "last_s", "missing", "stimulus_unit", "response_unit")
-    try:
-        kind, channels, sweeps, conditions = response_contents(path)
-        found = read_response(path, sweep="all")
-    except InputError as error:
-        if error.__cause__ is not None:  # The file could not be parsed at all.
-            raise
-        _, needs = error.args[0].values  # `reading` put the path first.
-        if not isinstance(needs, Message) and len(sweeps) < 2:  # No option can help.
-            raise
-        details: dict[str, Any] = dict.fromkeys(keys) | {"trials": len(sweeps) or None}
-    else:
-        values = (*found.response.shape, *found.time[[0, -1]].tolist())
-        values += (int(np.isnan(found.response).sum()), found.stimulus_unit, found.response_unit)
-        details = dict(zip(keys, values, strict=True))
-    details |= {"sweep_numbers": sweeps if set(sweeps) - {None} else None, "needs": needs}
-    return {
-        "kind": "response",
-        "format": kind,
-        "channels": channels,
-        "conditions": conditions,
-    } | details

@@ -1,71 +1,111 @@
-"""MATLAB files: an ERPLAB average, or plain variables as the columns of a table."""
+"""MATLAB files: the structures of EEGLAB, ERPLAB and FieldTrip, or else plain variables."""
 
-from collections import Counter
-from collections.abc import Iterator
+import contextlib
+import math
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from pcdyn.core.errors import InputError
-from pcdyn.io.evoked import Evoked, from_erplab
-from pcdyn.io.reading import require_table_size, shorten
+from pcdyn.io.eeglab import is_eeglab, is_erplab, read_eeglab, read_erplab
+from pcdyn.io.evoked import Block, Evoked
+from pcdyn.io.fieldtrip import is_fieldtrip, read_fieldtrip
+from pcdyn.io.matlab_table import as_table
+from pcdyn.io.reading import MOST_BYTES, shorten
 from pcdyn.io.table import Table
 
-
-def read_matlab(path: Path) -> Evoked | Table:
-    """What a `.mat` or `.erp` file holds."""
-    from scipy.io import loadmat, matlab, whosmat
-
-    require_table_size(size=path.stat().st_size)
-    with path.open("rb") as file:
-        if matlab.matfile_version(file)[0] == 2:
-            raise InputError("This is MATLAB's format 7.3. Save it again with save(..., '-v7').")
-        require_table_size(
-            rows=sum(int(np.prod(x[1], dtype=float)) for x in whosmat(file)), columns=1
-        )
-        variables = loadmat(file, simplify_cells=True)
-    for value in variables.values():
-        if isinstance(value, dict) and {"bindata", "bindescr", "times"} <= value.keys():
-            return from_erplab(value)
-    return _as_table(dict(_arrays(variables)))
+# As many as the largest file holds in single precision, without compression.
+_MAX_NUMBERS = MOST_BYTES // 4
 
 
-def _arrays(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """The vectors and matrices of numbers, and the lists of text, with those inside structures."""
-    struct = {name: x for name, x in struct.items() if not name.startswith("__")}
-    for name, value in struct.items():
-        if isinstance(value, dict):
-            yield from _arrays(value, prefix + f"{name}." * (len(struct) > 1))
-        elif isinstance(value, np.ndarray) and value.ndim in (1, 2) and value.size > 1:
-            if value.dtype.kind in "biuf":
-                yield prefix + name, value.astype(float)
-            elif value.ndim == 1 and all(isinstance(x, str) for x in value):
-                yield prefix + name, np.char.strip(value.astype(str))
+def read_matlab(path: Path, time: Any = None) -> tuple[str, Evoked | Table]:
+    """The program that wrote a MATLAB file, and what it holds. `time` may name a variable."""
+    variables = _load(path)
+    if is_eeglab(variables):  # EEGLAB saves the fields of its structure as variables.
+        return "EEGLAB", Evoked([read_eeglab(path, variables)])
+    if is_fieldtrip(variables) and {"dimord", "fsample"} & variables.keys():
+        raise InputError("FieldTrip's structure was saved as its fields. Save it without -struct.")
+
+    found = {name: _program(value) for name, value in variables.items()}
+    programs = {name: program for name, program in found.items() if program}
+    if "ERP" in programs:  # A saved workspace also has the epochs that these averages came from.
+        programs = {name: x for name, x in programs.items() if x == "ERPLAB" and name != "ALLERP"}
+    if not programs:
+        for name, value in variables.items():
+            if _holds_eeg(value):
+                raise _not_alone(name)
+        return "MATLAB", as_table(variables, time)
+
+    blocks = []
+    for name, program in programs.items():
+        own = _blocks(path, name, variables[name], program)
+        blocks += [replace(x, variable=name) for x in own] if len(programs) > 1 else own
+    return ", ".join(sorted(set(programs.values()))), Evoked(blocks)
 
 
-def _as_table(arrays: dict[str, np.ndarray]) -> Table:
-    """A column for each vector as long as the time, and for each row or column of a matrix."""
-    numbers = {name: x for name, x in arrays.items() if x.dtype == float}
-    rising = [len(x) for x in numbers.values() if x.ndim == 1 and np.mean(np.diff(x) > 0) > 0.8]
-    if not numbers:
-        raise InputError(
-            "It holds no vectors or matrices of numbers. Save the time and the response as such: "
-            "MATLAB's tables and arrays of three axes are not read."
-        )
-    samples = max(rising or [max(x.shape) for x in numbers.values()])
-    matrices = {name: x for name, x in numbers.items() if x.ndim == 2 and samples in x.shape}
-    widths = Counter(x.size // samples for x in matrices.values())
-    columns = {name: x for name, x in arrays.items() if x.shape == (samples,)}
-    for name, matrix in matrices.items():
-        if (width := matrix.size // samples) == samples:
-            raise InputError(f"{shorten(name)!r} is square, so which axis is time? Save it apart.")
-        lists = [x for x in arrays.values() if x.dtype != float and len(set(x)) == len(x) == width]
-        labels = lists[0] if len(lists) == 1 else range(1, width + 1)
-        stem = "" if len(lists) == widths[width] == 1 else f"{name} "
-        rows = matrix.T if len(matrix) == samples else matrix
-        columns |= {f"{stem}{label}": row for label, row in zip(labels, rows, strict=True)}
-    require_table_size(rows=samples, columns=len(columns))
-    cells = pd.DataFrame(dict(enumerate(columns.values())), range(1, samples + 1))
-    return Table(list(columns), cells, ".", "element")
+def _load(path: Path) -> dict[str, Any]:
+    """The variables of a file of any version. A string, a date or a table is not decoded."""
+    import pymatreader
+    from scipy.io.matlab import matfile_version
+
+    too_large = InputError(
+        f"The limit for a MATLAB file is {MOST_BYTES / 1e6:.0f} MB and {_MAX_NUMBERS:,} numbers. "
+        "Save only the channels and the trials that you need."
+    )
+    if path.stat().st_size > MOST_BYTES:
+        raise too_large
+    # SciPy cannot list a file with an object in it, such as a string, which has no shape.
+    with contextlib.suppress(TypeError):
+        if sum(math.prod(shape) for _, shape, _ in pymatreader.whosmat(path)) > _MAX_NUMBERS:
+            raise too_large
+    with warnings.catch_warnings(action="ignore"):  # About those objects.
+        variables = pymatreader.read_mat(path, ignore_fields=["#subsystem#"])
+    is_hdf5 = matfile_version(path, appendmat=False)[0] == 2
+    return _sorted(variables) if is_hdf5 else variables
+
+
+def _sorted(struct: dict[str, Any]) -> dict[str, Any]:
+    """Format 7.3 is read in an order that differs between runs, and positions must not."""
+    return {
+        name: _sorted(struct[name]) if isinstance(struct[name], dict) else struct[name]
+        for name in sorted(struct)
+    }
+
+
+def _program(value: Any) -> str | None:
+    """The program whose structure this is."""
+    tests = {"ERPLAB": is_erplab, "EEGLAB": is_eeglab, "FieldTrip": is_fieldtrip}
+    return next((name for name in tests if isinstance(value, dict) and tests[name](value)), None)
+
+
+def _holds_eeg(value: Any) -> bool:
+    """Whether such a structure lies anywhere inside a value."""
+    if isinstance(value, dict):
+        return _program(value) is not None or _holds_eeg(list(value.values()))
+    return isinstance(value, list) and any(map(_holds_eeg, value))
+
+
+def _blocks(path: Path, name: str, struct: dict[str, Any], program: str) -> list[Block]:
+    # An array of structures is read as one, in which each field is a list.
+    if all(isinstance(field, list) for field in struct.values()) and _is_array(struct, program):
+        raise _not_alone(name)
+    if program == "ERPLAB":
+        return read_erplab(struct)
+    if program == "FieldTrip":
+        return [read_fieldtrip(path, name, struct)]
+    if name != "EEG":
+        raise InputError(f"MNE does not find an EEGLAB set in {name!r}. Save it with pop_saveset.")
+    return [read_eeglab(path, struct)]
+
+
+def _is_array(struct: dict[str, Any], program: str) -> bool:
+    """FieldTrip's epochs have only lists too, but a single list of labels."""
+    return program != "FieldTrip" or "avg" in struct or isinstance(struct["label"][0], list)
+
+
+def _not_alone(name: str) -> InputError:
+    return InputError(
+        f"{shorten(name)!r} has EEG structures inside it. Save each as a variable of its own, "
+        "with a file for each subject."
+    )

@@ -1,11 +1,13 @@
 """From the time series of an NWB file to trials."""
 
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra, option_error
+from pcdyn.io.filtering import Stated, Unread
 from pcdyn.io.trials import SAME_TIME, Trial, held, on_one_axis, require_samples, snapped
 
 # One clock drives all of an amplifier's samples, so times under half a step apart are the same.
@@ -120,7 +122,22 @@ def _trial(sweep: Sweep, needs_stimulus: bool) -> Trial:
         if stimulus is not None:  # It may be padded with NaN, where it no longer matters.
             np.nan_to_num(stimulus[_recorded(stored) :], copy=False)
     name = series.name + "".join(f", column {c}" for c in response.column)
-    return Trial(name, time, response.scaled(stored), series.unit, stimulus, unit, sweep.number)
+    values = response.scaled(stored)
+    filters = _filters(series)
+    return Trial(name, time, values, series.unit, stimulus, unit, sweep.number, filters=filters)
+
+
+def _filters(series: Any) -> Stated:
+    """NWB describes filters in free text, so they are only noticed."""
+    described = getattr(series, "electrode", series)
+    words = getattr(described, "filtering", None) or ""
+    is_band = bool(re.search(r"(?i)band.?pass", words))
+    is_high = bool(re.search(r"(?i)high.?pass|\bAC.coupl", words))
+    # Every patch-clamp amplifier has a Bessel low-pass, which does not ring.
+    is_low = bool(re.search(r"(?i)low.?pass", words)) and "bessel" not in words.lower()
+    if not (is_band or is_high or is_low):
+        return ()
+    return (Unread(words, needs_lowpass=is_band or is_low, needs_highpass=is_band or is_high),)
 
 
 def _stimulus(drive: Stretch, response: Any, time: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.core.labels import folded
+from pcdyn.io.filtering import Given, Stated, settle
 from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import shorten
 
@@ -76,6 +77,7 @@ class Trial:
     stimulus_unit: str = ""
     sweep_number: int | None = None
     group: str = ""
+    filters: Stated = ()
 
 
 def require_samples(count: int, of_sweeps: bool = False) -> None:
@@ -87,9 +89,9 @@ def require_samples(count: int, of_sweeps: bool = False) -> None:
         raise InputError(f"{cause} Export the part that you need.")
 
 
-def listing(names: Sequence[str]) -> str:
+def listing(names: Sequence[str], numbered: bool = True) -> str:
     """Names for a message, with the numbers by which they can be chosen."""
-    shown = [f"{n}: {shorten(name)!r}" for n, name in enumerate(names[:12], 1)]
+    shown = [f"{n}: " * numbered + repr(shorten(name)) for n, name in enumerate(names[:12], 1)]
     return ", ".join(shown) + (", …" if len(names) > 12 else "")
 
 
@@ -97,20 +99,28 @@ def choose(choice: Choice, names: Sequence[str], option: LiteralString) -> list[
     """The positions that an option selects: by name, by pattern, or by number from 1."""
     if isinstance(choice, list | tuple | range) and len(choice):
         return list(dict.fromkeys(i for part in choice for i in choose(part, names, option)))
+    if found := find(choice, names):
+        return found
+    if "," in str(choice):
+        return choose(str(choice).split(","), names, option)
+    raise option_error(option + "{!r} names none of these, or several: {}.", choice, listing(names))
+
+
+def find(choice: Choice, names: Sequence[str]) -> list[int]:
+    """The positions that one name, pattern or number selects, if any."""
     if choice in names:  # It may have a twin in another letter case.
         return [i for i, name in enumerate(names) if name == choice]
-    wanted, plain = _folded(str(choice).strip()), [_folded(name) for name in names]
+    wanted = _folded(str(choice))
+    plain = [_folded(name) for name in names]
     if isinstance(choice, str) and wanted in plain:
         return [i for i, name in enumerate(plain) if name == wanted]
     if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
         return [int(wanted) - 1]
-    if "," in wanted:
-        return choose(wanted.split(","), names, option)
     for pattern in (wanted, f"{wanted}[ _][([]*", f"{wanted}[ _/(]*"):  # The unit may be left off.
         found = [i for i, name in enumerate(plain) if fnmatchcase(name, pattern)]
         if len(found) == 1 or (found and "*" in wanted):
             return found
-    raise option_error(option + "{!r} names none of these, or several: {}.", choice, listing(names))
+    return []
 
 
 def _folded(name: str) -> str:
@@ -175,11 +185,7 @@ def on_one_axis(trials: Sequence[Trial], share: float) -> list[Trial]:
 
 
 def assemble(
-    trials: Sequence[Trial],
-    on: float | None,
-    off: float | None,
-    lowpass: LowPass | None = None,
-    highpass: HighPass | None = None,
+    trials: Sequence[Trial], on: float | None, off: float | None, filters: Given
 ) -> Response:
     """Put trials on one time axis. With `on`, a unit step stands in for their own stimulus."""
     empty = all(np.isnan(trial.response).all() for trial in trials)
@@ -207,6 +213,7 @@ def assemble(
         stimulus, unit = step, ""
     names, numbered = zip(*((trial.name, trial.sweep_number) for trial in trials), strict=True)
     numbered = None if set(numbered) == {None} else numbered
+    lowpass, highpass = settle((trial.filters for trial in trials), filters)
     return Response(time, stimulus, response, unit, units.pop(), names, numbered, lowpass, highpass)
 
 
@@ -228,11 +235,13 @@ def _step(time: np.ndarray, on: float, off: float | None) -> tuple[np.ndarray, n
     off = math.inf if off is None else off
     if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
         raise option_error("on= and off= must be increasing times, but got {!r} and {!r}.", on, off)
+    # Times are often stored in single precision, which can put the sample at the onset before it.
+    slack = SAME_TIME * np.diff(time).min()
     lead = time[0] - on
-    if -_slack(time) <= lead <= np.ptp(time) / 2 and off > time[0]:
-        start = [on, time[0]] if lead > _slack(time) else [time[0]]
+    if -slack <= lead <= np.ptp(time) / 2 and off > time[0]:
+        start = [on, time[0]] if lead > slack else [time[0]]
         time = np.r_[start[0] - (time[1] - time[0]), start, time[1:]]
-    late = time + _slack(time)
+    late = time + slack
     step = (late >= on) & (late < off)
     if step.all() or not step.any():
         raise option_error(

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from pcdyn.cli import app
 from pcdyn.core.errors import InputError
-from pcdyn.io import describe, read_response
+from pcdyn.io import HighPass, describe, read_response
 
 SAMPLES, HOLD = 128, 2  # 1/64 of a sweep comes before its epochs.
 
@@ -345,3 +345,12 @@ def test_a_channels_unit_keeps_its_micro(abf):
     assert read_response(path).response_unit == "µV"
     (name,) = describe(path)["channels"]
     assert read_response(path, response=name.replace("µ", "u")).response_unit == "µV"
+
+
+@pytest.mark.parametrize("version, cutoff_at, type_at", [(1, 1242, 2004), (2, 1084, 1089)])
+def test_a_conditioners_high_pass_is_read_where_it_was_on(tmp_path, version, cutoff_at, type_at):
+    expected = [None, HighPass(0.5, "unknown"), HighPass(0.5, "causal", 1)]
+    for code, highpass in enumerate(expected):
+        extra = [("f", cutoff_at, 0.5), ("b", type_at, code)]
+        path = write(tmp_path / "cell.abf", version, [output(STEP)], extra=extra)
+        assert read_response(path).highpass == highpass

@@ -361,3 +361,25 @@ def test_real_files_have_pynwbs_values(shared, name):
             np.testing.assert_allclose(found.response[0], series.get_data_in_units(), rtol=1e-6)
             expected = stimuli[series.starting_time].get_data_in_units()
             np.testing.assert_allclose(found.stimulus, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "words, needed",
+    [("10 kHz Bessel low-pass", None), ("AC coupled", "highpass"), ("Lowpass, 300 Hz", "lowpass")],
+)
+def test_a_filter_that_is_described_in_words_must_be_given(tmp_path, words, needed):
+    def fill(pynwb, nwb):
+        device = nwb.create_device(name="amplifier")
+        electrode = nwb.create_icephys_electrode(
+            name="e", description="", device=device, filtering=words
+        )
+        kind = pynwb.icephys.CurrentClampSeries
+        nwb.add_acquisition(kind(name="v", data=VOLTS, rate=1e4, gain=1.0, electrode=electrode))
+
+    path = write_nwb(tmp_path / "cell.nwb", fill)
+    if needed is None:
+        assert read_response(path, on=0.01).lowpass is None
+        return
+    with pytest.raises(InputError, match=f"{words}.*give {needed}="):
+        read_response(path, on=0.01)
+    assert getattr(read_response(path, on=0.01, **{needed: 3}), needed).cutoff == 3
