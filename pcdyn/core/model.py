@@ -108,10 +108,15 @@ def instantly(lags: Mapping[str, Lag], flow: Any, level: Any) -> dict[str, Any]:
 
 
 class AbstractModel(Component):
-    """A system of differential equations with named observables. Subclass it to add your own."""
+    """A system of differential equations with named observables. Subclass it to add your own.
+
+    One that runs another model inside it must pass on that model's `lags` and `diffusion`.
+    """
 
     default_record: ClassVar[tuple[str, ...]] = ("*",)
     """The observables that `simulate` records unless told otherwise."""
+    reports_use: ClassVar[bool] = False
+    """Whether its equations tell `pcdyn.core.holding` when another model runs them."""
 
     @abc.abstractmethod
     def initial_flow(self) -> PyTree[Array]:

@@ -4,13 +4,14 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from pcdyn.core import holding
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractDampedModel, Lag, Recalled, State, as_state
@@ -38,6 +39,7 @@ class Hierarchy(AbstractDampedModel):
 
     parts: OrderedDict[str, AbstractLayer]
     adaptation: dict[str, Adaptation]
+    reports_use: ClassVar[bool] = True
 
     def __init__(self, **layers: AbstractLayer) -> None:
         self.parts, self.adaptation = OrderedDict(layers), {}
@@ -59,6 +61,12 @@ class Hierarchy(AbstractDampedModel):
 
     def free_energy(self, states: States, drive: Any) -> Float[Array, ""]:
         """F, given each layer's state by name, and the input's value or the inputs' by name."""
+        holding.report_energy(
+            delayed=tuple(
+                n for n, x in self.parts.items() if x.delay is not None and self.below[n]
+            ),
+            heated=tuple(n for n, x in self.parts.items() if x.temperature is not None),
+        )
         levels = self.levels(states := _as_arrays(states), drive)
         terms = [layer.term(states[name], levels[name]) for name, layer in self.parts.items()]
         return sum(terms[1:], terms[0])
@@ -91,6 +99,7 @@ class Hierarchy(AbstractDampedModel):
         return flow | {path: values[path] for path in sorted(self.adaptation)}
 
     def vector_field(self, flow: Flow, drive: Any) -> Flow:
+        holding.report_motion(self, self._noises())
         _, now, relayed, slopes = self._moment(flow, drive)
         forces = relayed.forces(states := self._states(flow), now)
         slopes |= {n: layer.vector_field(flow[n], forces[n]) for n, layer in self.parts.items()}
@@ -133,12 +142,10 @@ class Hierarchy(AbstractDampedModel):
 
     @property
     def is_stochastic(self) -> bool:
-        return type(self).diffusion is not Hierarchy.diffusion or any(
-            x.temperature is not None or type(x).diffusion is not AbstractLayer.diffusion
-            for x in self.parts.values()
-        )
+        return type(self).diffusion is not Hierarchy.diffusion or bool(self._noises())
 
     def diffusion(self) -> Flow:
+        holding.report_diffusion(self._noises())
         return self._each(super().diffusion(), lambda layer, _: layer.diffusion())
 
     def positions(self) -> Flow:
@@ -278,6 +285,7 @@ class Hierarchy(AbstractDampedModel):
 
     def _moment(self, flow: Flow, drive: Any) -> tuple[Self, Any, Self, dict[str, Any]]:
         """The adapted model, the input, the model with its errors in transit, and their slopes."""
+        holding.require_past(self.lags(), drive)
         now, past = drive if isinstance(drive, Recalled) else (drive, {})
         model = having(self, {path: flow[path] for path in self.adaptation})
         levels, relayed, slopes = self.levels(self._states(flow), now), {}, {}
@@ -294,6 +302,16 @@ class Hierarchy(AbstractDampedModel):
                 )
                 slopes |= own
         return model, now, model.with_layers(relayed), slopes
+
+    def _noises(self) -> dict[str, Any]:
+        """For each layer with noise, its temperature, or the class that defines other noise."""
+        noises: dict[str, Any] = {}
+        for name, layer in self.parts.items():
+            if layer.temperature is not None:
+                noises[name] = layer.temperature
+            elif type(layer).diffusion is not AbstractLayer.diffusion:
+                noises[name] = type(layer)
+        return noises
 
     def _whole_energy(self, states: States, drive: Any) -> Float[Array, ""]:
         return self.free_energy(states, drive) + log_scales(self.parts, self.adaptation)

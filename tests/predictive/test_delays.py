@@ -59,6 +59,42 @@ def test_two_delayed_layers_against_a_fine_loop(mass):
         np.testing.assert_allclose(run[path], values[::10_000], atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("drive", "on"),
+    [
+        (pc.Step(0.0), 0.0),
+        (pc.Step(-0.2), -0.2),
+        (pc.Step(-3.0), -0.5),
+        (pc.Pulses([0.0], 9.0), 0.0),
+        (pc.Sampled([-0.3, -0.2, -0.1, 0.0], [0, 0, 0, 1]), 0.0),
+        (lambda t: t >= 0, 0.0),
+        (pc.Step(0.0) * (lambda t: 1 + 0 * jnp.sqrt(t)), -0.5),
+    ],
+)
+def test_a_jump_at_or_before_the_start_arrives_one_delay_later(drive, on):
+    ts = np.linspace(0, 1, 11)
+    run = pc.simulate(pc.Hierarchy(y=pc.Massless(delay=0.5)), drive, ts=ts, **EXPLICIT)
+    # Until the loop has closed, the state is the integral of the delayed input.
+    np.testing.assert_allclose(run["y.state"], np.maximum(ts - on - 0.5, 0), atol=1e-7)
+
+
+def test_a_trace_from_before_the_start_is_in_flight_and_survives_a_split():
+    times = np.linspace(-1, 1, 2001)
+    model, trace = pc.Hierarchy(y=pc.Massless(delay=0.8)), pc.Sampled(times, times, "linear")
+    first = pc.simulate(model, trace, until=0.1, **EXPLICIT)
+    second = pc.simulate(model, 0.0, until=0.9, state=first.state, **EXPLICIT)
+    assert second.state["y.state"] == pytest.approx((0.1**2 - 0.8**2) / 2, abs=1e-9)
+
+
+def test_the_gradient_by_an_onset_is_continuous_at_the_start():
+    def final(on):
+        model = pc.Hierarchy(y=pc.Massless(2.0, delay=0.5))
+        return pc.simulate(model, pc.Step(on), ts=[1.0], mode="forward", **EXPLICIT)["y.state"][0]
+
+    for on in (-0.1, 0.0, 0.1):
+        assert jax.jacfwd(final)(on) == pytest.approx(-0.5)
+
+
 def test_the_alpha_rhythm_has_its_frequency_and_decay():
     run = pc.simulate(alpha(), pc.Step(0.01, 0.02), until=1.0, every=1e-3, **EXPLICIT)
     y = np.asarray(run["y.state"][400:])

@@ -18,11 +18,11 @@ from jaxtyping import Array, Bool, Float
 
 from pcdyn.core.continuous.flat import Flat, Scalar, Vector
 from pcdyn.core.continuous.solvers import AbstractAdapter, Curve, SideSteps
-from pcdyn.core.continuous.timetable import Times, Timetable, Window
+from pcdyn.core.continuous.timetable import Times, Timetable, Window, just_before
 from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.inputs import AbstractInput, Constant, is_term
 from pcdyn.core.model import Lag, Recalled, instantly
 from pcdyn.core.paths import leaves_by_path
 
@@ -86,9 +86,8 @@ class Memory:
         # Each step copies the history, so a wide model starts with a shorter one.
         steps = steps or int(np.clip(2**13 // first.size, 64, 512))
         self.is_continued = given is not None
-        if given is None:  # Before the start, everything is at its first value.
-            values = jnp.broadcast_to(first, (1, 5, first.size))
-            past = History(jnp.array([_LONG_AGO]), start[None], values, jnp.array([False]))
+        if given is None:
+            past = self._before_start(steps)
         elif given["values"].shape[2:] != first.shape:
             raise InputError(
                 "This state remembers other variables or inputs than the model's delays read. Pass "
@@ -99,6 +98,31 @@ class Memory:
         spare = np.maximum(np.arange(min(len(past.starts) - steps, 0), len(past.starts)), 0)
         self.first = jax.tree.map(lambda x: jnp.asarray(x)[spare], past)
         self.room, self.as_past = ravel_pytree(self._instant(flat.y, drive(start)))
+
+    def _before_start(self, steps: int) -> History:
+        """The past of a new run: the variables at their first values, and the input as it was.
+
+        The input is followed back over any edges that a lag reaches, and is constant before those.
+        So a jump at the start, or just before it, arrives as late as any other.
+        """
+        start = jax.lax.stop_gradient(self.start)
+        drive = _without_earlier_draws(self.drive, self.start)
+        edges = drive.edges() if self.readers else jnp.zeros(0)
+        edges = jax.lax.stop_gradient(edges).astype(start.dtype)
+        is_reached = (edges < start) & (edges > start - self.times.max())
+        latest = jax.lax.top_k(jnp.where(is_reached, edges, -jnp.inf), min(edges.size, steps))[0]
+        starts = jnp.maximum(jnp.append(_LONG_AGO, latest[::-1]), _LONG_AGO)
+        is_edge = starts > _LONG_AGO
+        # Rows that no edge needs repeat the oldest.
+        oldest_end = jnp.min(starts, where=is_edge, initial=start)
+        ends = jnp.where(is_edge, jnp.append(starts[1:], start), oldest_end)
+        nodes = starts[:, None] + (ends - starts)[:, None] * jnp.asarray(_NODES, start.dtype)
+        nodes = jnp.minimum(jnp.where(is_edge[:, None], nodes, jnp.inf), just_before(ends)[:, None])
+
+        read = jax.vmap(jax.vmap(lambda t: self.remembered(self.flat.y, drive(t))))
+        # A function such as a square root has no value before the start, so it keeps its first.
+        is_defined = jnp.isfinite(jax.lax.stop_gradient(read(nodes))).all(axis=-1)
+        return History(starts, ends, read(jnp.where(is_defined, nodes, start)), is_edge)
 
     def padded(self, y: Vector) -> Vector:
         """The variables, and room for the past. See `Remembering`."""
@@ -165,7 +189,7 @@ class Memory:
                 error=InputError,
             ),
             Fault(
-                self.first.starts[0] > self.start - self.times.max(),
+                self.is_continued & (self.first.starts[0] > self.start - self.times.max()),
                 "This state does not remember as far back as the model's delays reach",
                 "Continue with the delays that it ran with, or from State(state.flow, clock=...).",
                 error=InputError,
@@ -238,6 +262,15 @@ class Remembering(AbstractAdapter):
             (history, state),
             result,
         )
+
+
+def _without_earlier_draws(drive: AbstractInput, start: Scalar) -> AbstractInput:
+    """A random input begins with the run, and has its first value before that."""
+
+    def first_draw(term: Any) -> Any:
+        return Constant(term(start)) if is_term(term) and term.is_random else term
+
+    return jax.tree.map(first_draw, drive, is_leaf=is_term)
 
 
 def _where(condition: Array, first: Any, second: Any) -> Any:

@@ -1,6 +1,7 @@
 """A model's variables as one vector, which is how solvers and linear algebra see them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.holding import holding
 from pcdyn.core.model import AbstractModel, Recalled, State, instantly
 from pcdyn.core.paths import leaves_by_path
 
@@ -30,7 +32,9 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
     y0, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> Vector:
-        slopes = model.vector_field(unravel(y), as_drive(model, unravel(y), level))
+        # Relaxation and neurons use this too, and are not models.
+        with holding(model) if isinstance(model, AbstractModel) else nullcontext():
+            slopes = model.vector_field(unravel(y), as_drive(model, unravel(y), level))
         try:
             slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
         except ValueError:

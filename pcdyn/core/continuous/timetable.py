@@ -87,7 +87,13 @@ def _between(edges: Times, numbers: Int[Array, " times"]) -> Between:
     is_own, index = (numbers >= 0) & (numbers < edges.size - 1), jnp.arange(numbers.size)
     own = edges[jnp.where(is_own, numbers, -1)]
     passed = jnp.append(-1, jax.lax.cummax(jnp.where(is_own, index, -1))[:-1])
-    coming, limits = jax.lax.cummin(own, reverse=True), jnp.finfo(edges.dtype)
-    margin = jnp.maximum(0.6 * limits.eps * jnp.minimum(abs(coming), limits.max), limits.tiny)
+    coming = jax.lax.cummin(own, reverse=True)
     earliest = jnp.where(passed < 0, -jnp.inf, own[passed])
-    return Between(earliest, coming - margin, jnp.where(passed < 0, -1, numbers[passed]))
+    return Between(earliest, just_before(coming), jnp.where(passed < 0, -1, numbers[passed]))
+
+
+def just_before(times: Times) -> Times:
+    """The nearest earlier times that the clock can hold."""
+    limits = jnp.finfo(times.dtype)
+    margin = 0.6 * limits.eps * jnp.minimum(abs(times), limits.max)
+    return times - jnp.maximum(margin, limits.tiny)
