@@ -17,6 +17,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.paths import leaves_by_path, path_of, select
 from pcdyn.core.printing import brief
+from pcdyn.core.subclasses import isolate_methods, refuse_misspellings
 
 T = TypeVar("T")
 
@@ -95,7 +96,12 @@ def times(default: Any = dataclasses.MISSING) -> Any:
 class Component(eqx.Module):
     """A module whose parameters are checked when it is built, and again after `replace`."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        isolate_methods(cls)
+
     def __check_init__(self) -> None:
+        refuse_misspellings(type(self))
         for field in dataclasses.fields(self):
             if (domain := field.metadata.get("domain")) is not None:
                 name, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)

@@ -9,13 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import optimistix as optx
 from jaxtyping import Array
 
 from pcdyn.fitting.coordinates import Coordinates
 from pcdyn.fitting.marquardt import levenberg_marquardt, reined
 from pcdyn.fitting.problem import Loss, Problem, Values
+from pcdyn.predictive.learning import update_rule
 
 
 class Status(enum.IntEnum):
@@ -132,7 +132,7 @@ def _update(
     # Line searches, as in optax.lbfgs, evaluate the loss themselves.
     extras = {"value": value, "grad": grad}
     extras["value_fn"] = lambda z: problem.loss(space.values(z), loss)[0]
-    updates, state = optax.with_extra_args_support(optimizer).update(grad, state, z, **extras)
+    updates, state = update_rule(optimizer)(grad, state, z, **extras)
     return z + jnp.asarray(updates), state
 
 

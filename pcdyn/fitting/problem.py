@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import collected
+from pcdyn.core.isolation import isolated
 from pcdyn.core.parameters import Numbers, replace
 from pcdyn.core.simulate import simulate
 
@@ -136,7 +137,8 @@ class Problem(eqx.Module):
             pairs, predicted, steps = self._compared(values[one.places], one, stack, "reverse")
             summed, count = jnp.where(steps < jnp.inf, 0, steps), 0
             for weight, ours, theirs, seen in pairs:
-                if jnp.shape(terms := loss(ours, theirs)) != theirs.shape:
+                terms = isolated(loss)(ours, theirs)
+                if jnp.shape(terms) != theirs.shape:
                     raise InputError(
                         "The loss must give one value for each sample, but gave shape "
                         f"{jnp.shape(terms)}. Leave out its sum or mean."

@@ -18,6 +18,7 @@ from pcdyn.core.compiling import stamp
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.isolation import isolated
 from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
 from pcdyn.predictive.clamping import Clamped, Clamps, Scalar, length
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -161,8 +162,12 @@ def weights_of(model: Hierarchy) -> Weights:
 def probe_optimizer(optimizer: optax.GradientTransformation, weights: PyTree) -> Any:
     """Call an optimiser, so that a change in a schedule that it holds shows in a trace."""
     extras = {"value": jnp.zeros(()), "grad": weights, "value_fn": optax.tree.sum}
-    update = optax.with_extra_args_support(optimizer).update
-    return update(weights, optimizer.init(weights), weights, **extras)
+    return update_rule(optimizer)(weights, optimizer.init(weights), weights, **extras)
+
+
+def update_rule(optimizer: optax.GradientTransformation) -> optax.TransformUpdateExtraArgsFn:
+    """An optimiser's update, which may be given what a line search needs."""
+    return isolated(optax.with_extra_args_support(optimizer).update)
 
 
 def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:
@@ -182,7 +187,7 @@ def _starting(
     code: Hashable,
 ) -> tuple[Weights, optax.OptState]:
     """Copies of the weights and the optimiser's state, which the updates may overwrite."""
-    fresh = optimizer.init(weights)
+    fresh = isolated(optimizer.init)(weights)
     if state is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
         raise InputError("optimizer_state belongs to another model or optimiser. Leave it out.")
     return jax.tree.map(jnp.copy, (weights, fresh if state is None else state))
@@ -234,7 +239,7 @@ def _update(
         return jnp.sum(share * each(batch, end.states))
 
     energy, gradient = jax.value_and_grad(free_energy)(weights)
-    changes, state = optax.with_extra_args_support(optimizer).update(
+    changes, state = update_rule(optimizer)(
         gradient, state, weights, value=energy, grad=gradient, value_fn=free_energy
     )
     report = _Report(energy, jnp.sum(share * end.ceiling), end.failed.any())
