@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from pcdyn.core.counts import stream
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
+from pcdyn.core.isolation import isolated
 from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, times
 
 Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
@@ -188,7 +189,7 @@ class Function(AbstractInput):
         self.briefest = as_floats(max_step, "max_step")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return jnp.asarray(self.function(t), dtype=float)
+        return jnp.asarray(isolated(self.function)(t), dtype=float)
 
     def edges(self) -> Float[Array, " edges"]:
         return self.jumps.ravel()

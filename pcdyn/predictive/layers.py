@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
+from pcdyn.core.isolation import isolated
 from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.core.paths import listed
 from pcdyn.core.printing import brief
@@ -88,8 +89,8 @@ class AbstractLayer(Component, _Fields):
     def prediction(self, state: Units) -> Any:
         """g(u): what this layer expects the level below to hold."""
         if isinstance(self.predict, tuple):
-            return tuple(state if g is None else g(state) for g in self.predict)
-        return state if self.predict is None else self.predict(state)
+            return tuple(state if g is None else isolated(g)(state) for g in self.predict)
+        return state if self.predict is None else isolated(self.predict)(state)
 
     def predictions(self, state: Units) -> tuple[Below, ...]:
         """One prediction for each level below. A single one serves them all."""
@@ -111,7 +112,9 @@ class AbstractLayer(Component, _Fields):
 
     def prior_energy(self, state: Units) -> Float[Array, ""]:
         """The prior's energy, summed over the units."""
-        return jnp.zeros((), state.dtype) if self.prior is None else jnp.sum(self.prior(state))
+        if self.prior is None:
+            return jnp.zeros((), state.dtype)
+        return jnp.sum(isolated(self.prior)(state))
 
     def error(self, below: Below, prediction: Below) -> Below:
         """ε = −∂F/∂g: the prediction error, weighted by its precision."""

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pcdyn.core.compiling import own_code
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.events import Raster
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
+from pcdyn.core.own_code import own_code
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of

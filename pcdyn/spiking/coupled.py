@@ -14,6 +14,7 @@ from pcdyn.core.continuous.flat import Field, flatten, starting_flow
 from pcdyn.core.continuous.stability import excess_growth, instability
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
+from pcdyn.core.isolation import isolated
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
 from pcdyn.core.parameters import Component, Numbers, parameter
 from pcdyn.core.paths import leaves_by_path
@@ -45,7 +46,7 @@ class Output(Component):
         if self.path not in observables:
             raise unknown("observable", self.path, observables)
         value = observables[self.path]
-        value = value if self.through is None else self.through(value)
+        value = value if self.through is None else isolated(self.through)(value)
         if len({jnp.shape(x) for x in (value, self.gain, self.offset) if jnp.size(x) > 1}) > 1:
             raise InputError(
                 f'The gain and offset for "{self.path}" must each be one number, or have its '

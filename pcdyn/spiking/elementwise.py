@@ -4,6 +4,7 @@ The method is traced on arrays of a symbolic length n. It is elementwise if that
 every operation whole, and nothing moves along it.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,10 @@ def is_elementwise(method: Callable[..., Any], *args: Any) -> bool:
         traced = jax.make_jaxpr(lambda *args: jax.tree.map(jnp.asarray, method(*args)))(*shapes)
     except Exception:  # It needs to know the length, or has an array of its own of another length.
         return False
+    finally:
+        # With symbolic shapes JAX leaves its traces in reference cycles. They would keep its copies
+        # of users' arrays alive, and so hide a change in place.
+        gc.collect()
     fits = all(x.shape in ((), (n,)) for x in traced.out_avals)  # pyright: ignore[reportAttributeAccessIssue]
     return fits and all(_keeps_axis(equation, n) for equation in equations(traced.jaxpr))
 
