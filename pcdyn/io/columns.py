@@ -26,9 +26,10 @@ _MOST_EMPTY_STIMULUS = 0.1
 
 def unit_of(name: str) -> str:
     """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
+    name = re.sub(r"(?<=[ (\[][pnuµmkPNUMK]) (?=[VAS][)\]]?$)", "", name)  # As in "Vm (m V)".
     if bracketed := re.search(r"[(\[（]([^()\[\]]*)[)\]）]$", name):
         return bracketed[1].strip()
-    words = re.split(r"[\s_/]+", re.sub(r"(?<= [pnuµmkPNUMK]) (?=[VAS]$)", "", name))
+    words = re.split(r"[\s_/]+", name)
     if len(words) > 3 and words[-2].lower() == "per":
         return f"{words[-3]}/{words[-1]}"
     return words[-1] if len(words) > 1 and _UNIT.fullmatch(words[-1]) else ""
@@ -171,8 +172,22 @@ def _groups(
     keys = pd.MultiIndex.from_frame(cells)
     places: Any = pd.Series(rows).groupby(keys, sort=False).indices
     found = {key: rows[at] for key, at in sorted(places.items(), key=lambda item: item[1][0])}
-    if not wanted:
-        return found
+    if wanted:
+        found = _of_conditions(found, wanted, condition)
+    for key, at in found.items():
+        if len(at) == 1 and len(found) < len(rows):
+            raise InputError(
+                f"{table.line.title()} {table.cells.index[at[0]]} is the only one labelled "
+                f"{' and '.join(repr(shorten(label)) for label in key)}. "
+                "Correct its label, or remove it."
+            )
+    return found
+
+
+def _of_conditions(
+    found: dict[tuple[str, ...], np.ndarray], wanted: str, condition: int
+) -> dict[tuple[str, ...], np.ndarray]:
+    """The groups of rows whose label at the place `condition` is among those that are `wanted`."""
     known = {folded(key[condition]): key[condition] for key in found}
     asked = [wanted] if folded(wanted) in known else wanted.split(",")
     for name in asked:

@@ -103,3 +103,15 @@ def test_names_that_may_be_one_are_not_two_groups_across_files(tmp_path):
     assert list(pc.read_groups(files, condition="dose")) == ["a/s1.csv", "b/S1.csv"]
     with pytest.raises(pc.InputError, match="'Zoë' and 'zoë'"):
         pc.read_groups(files, by="subject", condition="dose")
+
+
+def test_a_mistyped_label_is_named_with_its_line(path):
+    TABLE.assign(subject=TABLE.subject.mask(TABLE.index == 17, "Zoë.")).to_csv(path, index=False)
+    with pytest.raises(pc.InputError, match=r"Line 19 is the only one labelled 'Zoë\.'"):
+        pc.read_groups(path, by="subject", condition="dose")
+
+
+@pytest.mark.parametrize("name", ["response (m V)", "response m V", "response [mV]"])
+def test_a_unit_that_was_split_into_words_is_joined(path, name):
+    TABLE.rename(columns={"response": name}).to_csv(path, index=False)
+    assert pc.read_groups(path, by="subject", condition="dose")["7"].response_unit == "mV"
