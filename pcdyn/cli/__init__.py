@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from typing import NoReturn
 
@@ -28,6 +29,9 @@ def main() -> None:
     # Searching the libraries' objects for garbage, on import and at exit, would take a second.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    # Results and labels have letters such as ζ and µ, which not every terminal's encoding has.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     use_compilation_cache()
     keep_interrupts()
     try:

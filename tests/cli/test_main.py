@@ -1,3 +1,4 @@
+import io
 import sys
 import time
 
@@ -37,3 +38,11 @@ def test_a_bad_path_gives_one_plain_line(name, message, monkeypatch, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert stopped.value.code == 2
     assert message in line
+
+
+def test_a_letter_that_the_terminal_lacks_is_spelt_out(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(cli, "app", lambda: print("3 µV", end=""))
+    cli.main()
+    assert terminal.buffer.getvalue() == rb"3 \xb5V"
