@@ -8,10 +8,10 @@ import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Complex, Float, PyTree
-from scipy.interpolate import BarycentricInterpolator
 
 from pcdyn.analysis.linear import Linear, drive_of, stamp_of
-from pcdyn.core.continuous.equilibrium import check_linearisable, input_level
+from pcdyn.analysis.poles import poles_of
+from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import diagnose, is_traced
 from pcdyn.core.model import AbstractModel, State
@@ -34,7 +34,8 @@ class Modes:
 
     Attributes:
         poles: The eigenvalues of the Jacobian, slowest to decay first. With delays there are
-            infinitely many, and these are those up to at least 19 over the longest lag in size.
+            infinitely many, and these are those up to at least 19 over the longest lag in size,
+            and any faster ones that grow.
         state: Where the model was linearised.
         natural_frequencies: ω, in radians per unit time. A hierarchy's come highest first, and
             a population's by neuron.
@@ -85,15 +86,11 @@ def modes(
     level = input_level(drive_of(model, inputs), state)
     jacobians, times, flow, diagnosis = _linearised(model, level, state, stamp_of(model, level))
     jacobians, point = np.asarray(diagnosis.enforce(jacobians)), state or State(flow)
-    if np.any(times):
-        return Modes(_delayed_poles(jacobians.astype(float), np.asarray(times, float)), point)
-    jacobian = jacobians.sum(axis=0)
-    poles = np.sort_complex(np.linalg.eigvals(jacobian.astype(float)))[::-1]
-    if (found := _oscillators(model, flow, jacobian)) is None:
+    poles = poles_of(jacobians, times)
+    found = None if np.any(times) else _oscillators(model, flow, jacobians.sum(axis=0))
+    if found is None:
         return Modes(poles, point)
     decay, squared = found
-    # A direction in which the energy is flat comes out a little either side of 0.
-    squared[abs(squared) < 8 * np.finfo(jacobian.dtype).eps * squared.max()] = 0
     if (squared < 0).any():
         return Modes(poles, point)
     with np.errstate(divide="ignore"):
@@ -111,39 +108,6 @@ def _linearised(model: Any, level: Any, state: State | None, code: Hashable) -> 
     return linear.jacobians, linear.times, linear.flow, diagnose(linear.faults)
 
 
-def _delayed_poles(
-    jacobians: Float[np.ndarray, "times n n"], times: Float[np.ndarray, " times"]
-) -> Complex[np.ndarray, " poles"]:
-    """The poles of a delay equation, with its past as a polynomial through Chebyshev's points.
-
-    This is the method of Breda, Maset and Vermiglio (2005). There are infinitely many poles, and
-    those that the polynomial cannot resolve are left out.
-    """
-    size, longest = jacobians.shape[1], times.max()
-    recalled = np.flatnonzero(jacobians[times > 0].any(axis=(0, 1)))
-    # No pole that grows is faster than the feedback, once the quick local motions have followed.
-    present = jacobians[times == 0].sum(axis=0)
-    loop = np.linalg.solve(np.eye(size) / longest - present, abs(jacobians[times > 0]).sum(axis=0))
-    degree = int(np.clip(32 + 2 * abs(np.linalg.eigvals(loop)).max(), 0, 256))
-    check_linearisable(size + degree * recalled.size, "Analyse a smaller model.")
-    nodes = longest * (np.cos(np.linspace(0, np.pi, degree + 1)) - 1) / 2
-    basis = BarycentricInterpolator(nodes, np.eye(degree + 1), wi=_chebyshev_weights(degree))
-    weights, slopes, chosen = basis(-times), basis.derivative(nodes)[1:], np.eye(size)[recalled]
-    earlier = np.einsum("kn,kij->inj", weights[:, 1:], jacobians[..., recalled]).reshape(size, -1)
-    generator = np.block(
-        [
-            [np.tensordot(weights[:, 0], jacobians, 1), earlier],
-            [np.kron(slopes[:, :1], chosen), np.kron(slopes[:, 1:], np.eye(recalled.size))],
-        ]
-    )
-    poles = np.linalg.eigvals(generator)
-    return np.sort_complex(poles[abs(poles) * longest < 0.6 * degree])[::-1]
-
-
-def _chebyshev_weights(degree: int) -> Float[np.ndarray, " degree+1"]:
-    return (-1.0) ** np.arange(degree + 1) * np.r_[0.5, np.ones(degree - 1), 0.5]
-
-
 def _oscillators(
     model: Any, flow: PyTree[Array], jacobian: np.ndarray
 ) -> tuple[PerMode, PerMode] | None:
@@ -159,8 +123,24 @@ def _oscillators(
             or np.ptp(decay) > rounding * decay.max()
         ):
             return None
-        return decay, np.sort(np.linalg.eigvals(-jacobian[fast][:, ~fast]).real)[::-1]
+        return decay, _squared_frequencies(-jacobian[fast][:, ~fast], rounding / 2)
     if sum(sizes) == 2 or (isinstance(model, AbstractNeuron) and len(sizes) == 2):
         (a, b), (c, d) = np.einsum("injn->ijn", jacobian.reshape(2, sum(sizes) // 2, 2, -1))
-        return -(a + d), a * d - b * c
+        squared = a * d - b * c
+        return -(a + d), np.where(abs(squared) < rounding * abs(a * d), 0, squared)
     return None
+
+
+def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -> PerMode:
+    """The eigenvalues of the stiffness per unit mass, highest first.
+
+    A direction in which the energy is flat comes out a little either side of 0, and is set to 0.
+    """
+    squared, shapes = np.linalg.eig(stiffness)
+    doubts = np.full(len(squared), rounding * abs(squared).max())
+    if (abs(squared) < doubts).any():
+        # Rounding moves a mode only through the entries that it meets, so a light unit's large
+        # ones must not hide a slow mode of the others.
+        met = (abs(np.linalg.pinv(shapes)) @ abs(stiffness) * abs(shapes).T).sum(axis=1)
+        doubts = np.minimum(doubts, rounding * met)
+    return np.sort(np.where(abs(squared) < doubts, 0, squared.real))[::-1]

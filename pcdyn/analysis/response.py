@@ -11,10 +11,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from pcdyn.analysis.linear import Linear, drive_of, stamp_of
-from pcdyn.analysis.modal import modes
+from pcdyn.analysis.poles import growth_faults
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
+from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.core.inputs import AbstractInput, Constant
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.noise import Noise
@@ -73,7 +73,7 @@ def predicted_spectrum(
     """The power spectrum that a temperature and any `Noise` in the inputs give each observable.
 
     It is one-sided, as `measured_spectrum` is, so its integral over the positive frequencies is
-    the variance. It is exact for a stable linear model, and it is differentiable.
+    the variance. It is exact for a linear model, and differentiable. An unstable one is refused.
 
     Args:
         model: A hierarchy, or your own model.
@@ -85,14 +85,7 @@ def predicted_spectrum(
     drive = drive_of(model, inputs)
     if not (drive.is_random or getattr(model, "is_stochastic", False)):
         raise InputError("There is no noise. Give a layer a temperature, or add Noise to an input.")
-    level = input_level(mean := _with_means(drive, [x.mean for x in _noises(drive)]), state)
-    if not is_traced(model, drive, state):
-        poles = modes(model, mean, state=state).poles
-        if np.real(pole := poles[np.argmax(np.real(poles))]) > 1e-5 * abs(poles).max():
-            raise InputError(
-                f"The model is unstable here, with a pole at {pole:.3g}, so "
-                "it has no spectrum. Shorten any delay, or add friction."
-            )
+    level = input_level(_with_means(drive, [x.mean for x in _noises(drive)]), state)
     arguments = _as_frequencies(frequencies), state, tuple(listed(record)), stamp_of(model, level)
     spectrum, diagnosis = _spectrum(model, drive, *arguments)
     return diagnosis.enforce(spectrum)
@@ -146,7 +139,8 @@ def _spectrum(
         return {path: jnp.tensordot(sources, x.real**2 + x.imag**2, 1) for path, x in each.items()}
 
     spectrum = jax.lax.map(power, frequencies)
-    return spectrum, diagnose([*linear.faults, _unbounded(spectrum)])
+    unstable = growth_faults(linear.jacobians, linear.times, "it has no spectrum")
+    return spectrum, diagnose([*linear.faults, *unstable, _unbounded(spectrum)])
 
 
 def _gains(linear: Linear, record: tuple[str, ...]) -> Callable[[Array, Any, Any], Gains]:
