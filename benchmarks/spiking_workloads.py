@@ -1,4 +1,7 @@
-"""The spiking networks that are timed, and their plain description for other simulators."""
+"""The spiking networks that are timed, and their plain description for other simulators.
+
+Their currents are stepwise, as the peers' are, so that the spikes can be compared.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -97,7 +100,9 @@ def four_neurons(windows):
     circuit = pc.Circuit(
         lead=pc.Izhikevich(1),
         targets=pc.Izhikevich(3),
-        inhibition=pc.Projection("lead", "targets", sign=-1, weight=scale.unit, rule=rule),
+        inhibition=pc.Projection(
+            "lead", "targets", sign=-1, weight=scale.unit, rule=rule, synapse=pc.Stepwise()
+        ),
     )
     inputs = {"lead": scale.pulses(pc.Events(lead)), "targets": scale.pulses(targets)}
     return Workload(circuit, inputs, 0.1, window, windows)
@@ -126,7 +131,7 @@ def sparse(windows, size, plastic=False, threshold=-1.0):
 
     def projection(part, **options):
         edges = pc.Edges(sources[part], targets[part])
-        return pc.Projection("cells", "cells", connectivity=edges, synapse="current", **options)
+        return pc.Projection("cells", "cells", connectivity=edges, synapse=pc.Stepwise(), **options)
 
     rule = PairRule() if plastic else None
     circuit = pc.Circuit(

@@ -29,8 +29,6 @@ SYNAPSES = np.log1p(-np.array(CHANCE)) / np.log1p(-1 / np.outer(SIZES, SIZES))
 WEIGHTS = 87.81 * np.tile([1.0, -4.0], (8, 4))
 WEIGHTS[0, 2] *= 2
 DELAYS = [1.5, 0.75] * 4
-# A current is held through a step. With tau = 5 dt, this share of a weight gives the same charge.
-HELD = 5 * (1 - np.exp(-1 / 5))
 CURRENTS = 0.004 * 87.81 * OUTSIDE
 
 
@@ -45,7 +43,7 @@ def network(scale=1.0):
             NAMES[of],
             NAMES[to],
             connectivity=pc.FixedTotal(round(SYNAPSES[to, of] * scale)),
-            weight=lambda n, w=HELD * WEIGHTS[to, of]: w * rng.normal(1, 0.1, n),
+            weight=lambda n, w=WEIGHTS[to, of]: w * rng.normal(1, 0.1, n),
             # A spike takes one step before any delay.
             delay=lambda n, d=DELAYS[of]: rng.normal(d - 0.1, d / 2, n).clip(0).round(1),
             sign=None,

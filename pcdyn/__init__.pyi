@@ -99,4 +99,5 @@ from .spiking.rules import Synapse as Synapse
 from .spiking.rules import Trace as Trace
 from .spiking.synapses import AbstractShortTerm as AbstractShortTerm
 from .spiking.synapses import AbstractSynapse as AbstractSynapse
+from .spiking.synapses import Stepwise as Stepwise
 from .spiking.synapses import TsodyksMarkram as TsodyksMarkram

@@ -201,4 +201,4 @@ class AbstractSteppedModel(Component):
 
     @abc.abstractmethod
     def advance(self, inputs: PyTree, state: State | None, surrogate: Any, plan: Any) -> Any:
-        """The recordings, the last state and the diagnosis of a run with a `stepping.Plan`."""
+        """The `stepping.Outcome` of a run with a `stepping.Plan`, and the engine that ran it."""

@@ -167,10 +167,10 @@ def _children(node: Any) -> list[tuple[Any, Any]]:
     return jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
 
 
-def _components(node: Any) -> Iterator[Component]:
+def components(node: Any) -> Iterator[Component]:
     for keys, child in _children(node):
         if keys:
-            yield from _components(child)
+            yield from components(child)
     if isinstance(node, Component):
         yield node
 
@@ -205,7 +205,7 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
         return new[path]
 
     changed = jax.tree.map_with_path(choose, model)
-    for component in _components(changed):
+    for component in components(changed):
         component.check()
     return changed
 

@@ -71,8 +71,8 @@ def simulate(
         seed: Hierarchies with a temperature: picks the Brownian path. By default the state's, or 0.
         history: Hierarchies with a delay: how many solver steps to remember. Outside `jit` and
             `vmap`, this grows as needed.
-        reset_every: Circuits: reset everything but the weights at each multiple of this time,
-            so that one call runs many sequences.
+        reset_every: Circuits: reset everything but what is learned at each multiple of this
+            time, so that one call runs many sequences.
         surrogate: Circuits: the width in mV of a surrogate derivative for the threshold. Without
             it, gradients are exact with the spike times held fixed.
         engine: Circuits: "events" visits only the synapses of neurons that fired, and "masked"

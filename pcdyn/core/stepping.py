@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import reprlib
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,11 @@ from pcdyn.core.result import TIMES, Result, SpikeList
 LAST_STEP = 2_000_000_000
 # By the stamp of users' code, why it needs the masked engine.
 _OBSTACLES: dict[Hashable, str | None] = {None: None}
+
+
+@jax.tree_util.register_static
+class Engine(str):
+    """An engine's name. JAX passes it through `jit` and `vmap`, which take no plain text."""
 
 
 class Outcome(NamedTuple):
@@ -147,13 +153,10 @@ def integrate(
     code = stamp(probe, model, inputs)
     if code not in _OBSTACLES:
         _OBSTACLES[code] = model.needs_masks()
-    if (obstacle := _OBSTACLES[code]) and engine == "events":
-        raise InputError(f'{obstacle}, so it cannot run with engine="events". Leave engine out.')
-    masked = (
-        bool(obstacle)
-        or engine == "masked"
-        or (engine == "auto" and jax.default_backend() != "cpu")
-    )
+    masked = engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu")
+    if _OBSTACLES[code] and not masked:
+        pass_over_kernel(_OBSTACLES[code], needs_kernel=engine == "events")
+        masked = True
     plan = Plan(
         Stepping(dt, solver, record or (), masked, code),
         steps=steps,
@@ -165,13 +168,24 @@ def integrate(
         report=bar(steps) if progress else QUIET,
     )
     try:
-        *found, diagnosis = model.advance(inputs, state, as_floats(surrogate), plan)
+        (*found, diagnosis), ran = model.advance(inputs, state, as_floats(surrogate), plan)
         recordings, spikes, end = diagnosis.enforce(found)
     finally:
         plan.report.close()
     start = state.clock if first is None and state is not None else first
-    stats = {"steps": steps}
+    stats = {"steps": steps, "engine": Engine(ran)}
     return Result((start + plan.samples()) * dt, recordings, end, stats, spikes)
+
+
+def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:
+    """Say why a circuit that would run in the kernel cannot."""
+    if needs_kernel:
+        raise InputError(f'{reason}, so it cannot run with engine="events". Leave engine out.')
+    warnings.warn(
+        f"{reason}, so this circuit runs on the masked engine, which can be a hundred times "
+        'slower. If you accept that, pass engine="masked".',
+        stacklevel=2,
+    )
 
 
 def probe(model: Any, inputs: Any) -> Any:

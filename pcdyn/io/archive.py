@@ -15,7 +15,7 @@ from pcdyn.core.files import atomic_write
 from pcdyn.io.npy import npy_header
 from pcdyn.io.reading import FilePath, existing_file, reading
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "pcdyn.json"
 _ZIP_HEADER = 30  # Bytes before the name of the first member, which is the manifest.
 _LARGEST_MANIFEST = 100_000_000

@@ -15,6 +15,7 @@ from pcdyn.core.model import State, as_state
 from pcdyn.core.parameters import parameters
 from pcdyn.core.plain import plain
 from pcdyn.io.archive import open_archive, write_archive
+from pcdyn.io.migrations import description_from_format_1, state_from_format_1
 from pcdyn.io.reading import FilePath
 from pcdyn.io.trees import Encoder, rebuild
 from pcdyn.io.vocabulary import allowed
@@ -94,7 +95,11 @@ def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
         def array(number: int, for_jax: bool) -> Any:
             return jax.device_put(read_array(number)) if for_jax else read_array(number)
 
-        return _build(manifest, array, known)
+        if manifest["format"] > 1:
+            return _build(manifest, array, known)
+        manifest["model"] = description_from_format_1(manifest["model"], known)
+        model, state = _build(manifest, array, known)
+        return Saved(model, state_from_format_1(model, state))
 
 
 def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: Any) -> Saved:

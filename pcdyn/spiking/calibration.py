@@ -13,6 +13,7 @@ from pcdyn.core.simulate import simulate
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.neurons import Izhikevich
 from pcdyn.spiking.projection import Projection
+from pcdyn.spiking.synapses import Stepwise
 
 V_FLOOR = -85.0
 _PULSE_MS = 1.0
@@ -26,7 +27,7 @@ class Calibration(NamedTuple):
     Attributes:
         amplitude: 1.5 times the least 1 ms pulse that fires a regular-spiking cell.
         cancel: The least inhibitory weight that stops a target's spike, when its pulse comes 1 ms
-            after the inhibiting cell's.
+            after the inhibiting cell's. Its current is `Stepwise`, as in the Izhikevich column.
     """
 
     amplitude: float
@@ -50,7 +51,7 @@ def calibrate(dt: float) -> Calibration:
         circuit = Circuit(
             lead=Izhikevich(1),
             targets=Izhikevich(_CANDIDATES, v_floor=V_FLOOR),
-            inhibition=Projection("lead", "targets", sign=-1, weight=weight),
+            inhibition=Projection("lead", "targets", sign=-1, weight=weight, synapse=Stepwise()),
         )
         onsets = Events(np.full(_CANDIDATES, onset), np.arange(_CANDIDATES))
         inputs = {

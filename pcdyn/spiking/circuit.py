@@ -21,6 +21,7 @@ from pcdyn.core.own_code import own_code
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of
+from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.elementwise import is_elementwise
 from pcdyn.spiking.engine.schedule import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Thinning
@@ -70,12 +71,13 @@ class Circuit(AbstractSteppedModel):
                 raise InputError(f'In "{name}": {error}') from None
 
     def freeze(self, *names: str | Iterable[str]) -> "Circuit":
-        """A copy in which these projections, or with no argument all, do not learn.
+        """A copy in which these parts, or with no argument all, do not learn.
 
-        Give names or lists of them. `*` is a wildcard.
+        Give the names of projections and of `Coupled` models, or lists of them. `*` is a wildcard.
         """
-        known = self._projections()
-        chosen = select(chain(*map(listed, names)), known, "projection") if names else known
+        known = named(self.parts, Synapses | Coupled)
+        patterns = list(chain(*map(listed, names)))
+        chosen = select(patterns, known, "projection or coupled model") if names else known
         return self._changed({name: {"frozen": True} for name in chosen})
 
     def without(self, *names: str | Iterable[str]) -> "Circuit":
@@ -317,6 +319,7 @@ def _describe(part: Member) -> str:
     is_plain = part.sign is not None and (part.filter is None or type(part.filter) is Current)
     verb = "reaches" if not is_plain else "excites" if part.sign == 1 else "inhibits"
     synapse = type(part.filter).__name__.lower() if part.filter else "jump"
+    synapse = f"stepwise {synapse}" if part.stepwise else synapse
     delays = " to ".join(f"{x:g}" for x in sorted({part.delays[0], part.delays[-1]}))
     facts = [
         f"{part.source} {verb} {part.target}",

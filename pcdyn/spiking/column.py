@@ -13,6 +13,7 @@ from pcdyn.spiking.connectivity import ReceptiveField
 from pcdyn.spiking.neurons import LIF, Izhikevich, SpikeSource
 from pcdyn.spiking.projection import Projection
 from pcdyn.spiking.rules import PCL, AbstractRule
+from pcdyn.spiking.synapses import Stepwise
 
 
 class Pathway(NamedTuple):
@@ -89,7 +90,8 @@ def column(
     Args:
         neuron: A LIF column takes `Events`, and shares one kernel for each feature in all but
             "simple_distant" and "top_down". An Izhikevich column shares none. Its inputs are relay
-            neurons, which take ``calibrate(dt).pulses(events)``.
+            neurons, which take ``calibrate(dt).pulses(events)``. It replicates jaxfne's column, so
+            its currents are `Stepwise`.
         size: "small" has 16 simple features on 7 × 7 fields at stride 3, and 8 complex ones that
             pool 3 × 3 positions. "paper" has 64 on 10 × 10 fields at stride 7, and 32 that pool
             4 × 4, and its input weights learn 190 times faster, as in the authors' code.
@@ -150,6 +152,7 @@ def build(
             way.target,
             sign=way.sign,
             connectivity=fields[name],
+            synapse="jump" if neuron == "lif" else Stepwise(),
             weight=weights.get(name, lambda count, rng=stream: rng.uniform(0.5, 1.5, count)),
             rule=rule(tau=way.tau, w_max=unit * way.w_max, rate=way.rate),
             incoming_total=unit * way.total if plan.by_total else None,

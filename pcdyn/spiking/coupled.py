@@ -1,6 +1,7 @@
 """Any continuous model, such as a hierarchy, as a part of a circuit."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,10 +17,15 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.isolation import isolated
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
-from pcdyn.core.parameters import Component, Numbers, parameter
+from pcdyn.core.parameters import Component, Numbers, components, parameter
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.spiking.modulators import AbstractModulator, Reading
 from pcdyn.spiking.neurons import Flow
+from pcdyn.spiking.rounding import dithered
+
+# Steps near the stiffest moment of a run may amplify a motion by this much. A nonlinear model can
+# pass quickly through a place where they amplify it less.
+_MAX_PASSING_GROWTH = 1.02
 
 
 class Output(Component):
@@ -91,6 +97,7 @@ class Coupled(AbstractModulator):
             that `simulate` has under this part's name.
         smoothing: The time constant of the running mean that turns spikes into a rate.
         per_cell: Run a copy of a model of scalars for each cell of `population`.
+        frozen: Whether the model's adapting parameters are held. `Circuit.freeze` sets it.
 
     Example:
         >>> gate = Output("u.error", gain=500.0, offset=1.0, through=jnp.abs)
@@ -105,6 +112,7 @@ class Coupled(AbstractModulator):
         static=True, default=(), converter=_as_reads
     )
     smoothing: Float[Numbers, ""] = parameter(20.0, above=0)
+    frozen: bool = eqx.field(static=True, default=False)
 
     def check(self) -> None:
         if not isinstance(self.model, AbstractModel):
@@ -143,13 +151,48 @@ class Coupled(AbstractModulator):
     def vector_field(self, flow: Flow, rate: Any = None) -> Flow:
         """The model's derivatives. What it has heard is among the variables."""
         y, unravel, slope = flatten(self.model, self._own(flow))
-        return leaves_by_path(unravel(slope(y, self._drive(flow))))
+        rates = leaves_by_path(unravel(slope(y, self._drive(flow))))
+        if self.frozen:
+            rates |= {path: jnp.zeros_like(rates[path]) for path in self.adapting_paths()}
+        return rates
 
-    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
-        flow, share = dict(flow), -jnp.expm1(-dt / self.smoothing)
+    def adapting_paths(self) -> tuple[str, ...]:
+        """The model's variables that are parameters being learned, by it or by a model in it."""
+        inner = [x for x in components(self.model) if isinstance(x, AbstractModel)]
+        endings = tuple(f".{path}" for model in inner for path in model.adapting_paths())
+        return tuple(path for path in self._own_paths() if f".{path}".endswith(endings))
+
+    def learned_variables(self) -> tuple[str, ...]:
+        paths = self.adapting_paths()
+        return (*paths, *(f"rounding.{path}" for path in paths))
+
+    def watched_changes(self, flow: Flow, dt: float) -> Flow:
+        return {} if self._is_linear() else self._changes(self.vector_field(flow), dt)
+
+    def _is_linear(self) -> bool:
+        """Whether the model's Jacobian is the same everywhere."""
+
+        def jacobian_product(scale: Array) -> Flow:
+            flow = {name: scale * x for name, x in self.first_flow().items()}
+            return jax.jvp(self.vector_field, (flow,), (self.first_flow(),))[1]
+
+        try:  # `vmap` refuses this if the result depends on the flow.
+            jax.eval_shape(jax.vmap(jacobian_product, out_axes=None), jnp.ones(2))
+        except ValueError:
+            return False
+        return True
+
+    def _own_paths(self) -> tuple[str, ...]:
+        return tuple(leaves_by_path(self.model.initial_flow()))
+
+    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None) -> Flow:
+        flow = dict(flow)
+        share = -jnp.expm1(-dt / self.smoothing)
         for name, reading, value in zip(self._inputs(), self.readings(), heard, strict=True):
-            old = flow[key := f"heard.{name}"]
-            flow[key] = old + share * (value - old) if reading.variable == "rate" else value
+            key = f"heard.{name}"
+            if reading.variable == "rate":
+                value = flow[key] + dithered(share * (value - flow[key]), flow[key], noise)
+            flow[key] = value
         # Kahan's sum, since a slow model moves by less than float32 resolves in a step.
         for path, change in self._changes(self.vector_field(flow), dt).items():
             old, change = flow[path], change + flow[f"rounding.{path}"]
@@ -167,7 +210,25 @@ class Coupled(AbstractModulator):
         return {name: output(self.observables(flow)) for name, output in self.drives.items()}
 
     def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
-        last, unravel, _ = flatten(self.model, self._own(flows[-1]))
+        first, *stiffest, last = flows
+        flows = [last | {path: first[path] for path in self._own_paths()}, last, *stiffest]
+        stacked = jax.tree.map(lambda *values: jnp.stack(values), *flows)
+        growths = jax.vmap(partial(self._excess_growth, dt=dt))(stacked)
+        fault = instability(growths[:2], jnp.asarray(dt, float), steps)
+        kind = type(self.model).__name__
+        return [
+            dataclasses.replace(
+                fault,
+                occurred=fault.occurred | (growths[2:] > math.log(_MAX_PASSING_GROWTH)).any(),
+                cause=f"Steps of dt are unstable for the {kind} in this circuit",
+                remedy="Its time is in ms. Use a smaller dt, or a slower model.",
+                values=(jnp.exp(growths.max()), dt),
+            )
+        ]
+
+    def _excess_growth(self, flow: Flow, dt: float) -> Array:
+        """The log of the factor by which a step there amplifies a motion more than it should."""
+        point, unravel, _ = flatten(self.model, self._own(flow))
 
         def on_vector(function: Callable[[Flow], Flow], y: Array) -> Array:
             return flatten(self.model, self._own(function(leaves_by_path(unravel(y))))).y
@@ -175,13 +236,8 @@ class Coupled(AbstractModulator):
         def stepper(field: Field) -> Field:
             return lambda y: y + on_vector(partial(self._changes, dt=dt), field(y))
 
-        field = partial(on_vector, lambda own: self.vector_field(flows[-1] | own))
-        points = flatten(self.model, self._own(flows[0])).y, last
-        growths = jnp.stack([excess_growth(field, y, stepper, jnp.asarray(dt)) for y in points])
-        fault = instability(growths, jnp.asarray(dt, float), steps)
-        cause = f"Steps of dt are unstable for the {type(self.model).__name__} in this circuit"
-        remedy = "Its time is in ms. Use a smaller dt, or a slower model."
-        return [dataclasses.replace(fault, cause=cause, remedy=remedy)]
+        field = partial(on_vector, lambda own: self.vector_field(flow | own))
+        return excess_growth(field, point, stepper, jnp.asarray(dt))
 
     def _inputs(self) -> dict[str, str | None]:
         return dict(self.reads) or {INPUT: self.population}

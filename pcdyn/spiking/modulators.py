@@ -16,6 +16,7 @@ from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
+from pcdyn.spiking.rounding import dithered
 from pcdyn.spiking.rules import Scalar
 
 CURRENT = "current."
@@ -89,8 +90,8 @@ class AbstractModulator(Component):
         """Other values that can be recorded, by name."""
         return {}
 
-    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float) -> Flow:
-        """The variables one step later, by Euler's method."""
+    def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None) -> Flow:
+        """The variables one step later, by Euler's method. `noise` is the step's dither, if any."""
         try:
             inspect.signature(self.vector_field).bind(flow, *heard)
         except TypeError:
@@ -103,10 +104,21 @@ class AbstractModulator(Component):
                 f"{type(self).__name__}.vector_field must return the variables {list(flow)}, "
                 f"but gave {list(slopes)}."
             )
-        return {name: x + dt * slopes[name] for name, x in flow.items()}
+        return {name: x + dithered(dt * slopes[name], x, noise) for name, x in flow.items()}
+
+    def learned_variables(self) -> tuple[str, ...]:
+        """The variables that learn, which `reset_every` leaves alone."""
+        return ()
+
+    def watched_changes(self, flow: Flow, dt: float) -> Flow:
+        """What a step would add to each variable whose stability can change during a run."""
+        return {}
 
     def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
-        """What may have gone wrong in so many steps, given the first variables and the last."""
+        """What may have gone wrong in so many steps.
+
+        `flows` has the first variables, any from within the stiffest step, and the last.
+        """
         return []
 
     @property
@@ -122,9 +134,11 @@ class AbstractModulator(Component):
         """`initial_flow` as arrays."""
         return {n: jnp.asarray(x, float) for n, x in returned_dict(self.initial_flow).items()}
 
-    def stepped(self, flow: Flow, heard: Sequence[Array], dt: float) -> dict[str, Array]:
+    def stepped(
+        self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None
+    ) -> dict[str, Array]:
         """`next_flow`, with each variable in its own shape."""
-        moved = self.next_flow(flow, heard, dt)
+        moved = self.next_flow(flow, heard, dt, noise)
         return {n: jnp.reshape(jnp.asarray(moved[n], float), x.shape) for n, x in flow.items()}
 
     def all_outputs(self, flow: Flow) -> dict[str, Array]:
@@ -148,7 +162,7 @@ class AbstractModulator(Component):
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         flow, heard = self.first_flow(), [jnp.zeros(x.shape) for x in self.readings()]
-        return flow, self.stepped(flow, heard, 1.0), self.all_outputs(flow)
+        return flow, self.stepped(flow, heard, 1.0, None), self.all_outputs(flow)
 
 
 class Surprise(AbstractModulator):
@@ -157,7 +171,7 @@ class Surprise(AbstractModulator):
         surprise = clip((fast + ε) / (slow + ε), 0, ceiling)
         multiplier = max(0, 1 + gain (surprise − 1))
 
-    `fast` and `slow` are running means of the rate, from 0.
+    `fast` and `slow` are running means of the rate, over the time since the run began.
 
     Args:
         population: The name of the population to follow.
@@ -166,6 +180,8 @@ class Surprise(AbstractModulator):
         tau_slow: The time constant of the expected rate, in ms.
         epsilon: A small rate, per ms, that keeps the ratio defined in silence.
         ceiling: The largest surprise.
+        from_silence: Count the time before the run as silence, as jaxfne does. Any firing is then
+            a surprise for the first few `tau_slow`.
     """
 
     gain: Float[Numbers, ""] = parameter(1.0)
@@ -173,18 +189,28 @@ class Surprise(AbstractModulator):
     tau_slow: Float[Numbers, ""] = parameter(20_000.0, above=0)
     epsilon: Float[Numbers, ""] = parameter(1e-4, above=0)
     ceiling: Float[Numbers, ""] = parameter(5.0, above=0)
+    from_silence: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def initial_flow(self) -> Flow:
-        return {"fast": 0.0, "slow": 0.0}
+        # Each mean is a filter of the rate over the same filter of 1, which is how much of its
+        # window has been seen. This is the bias correction of Adam.
+        seen = 1.0 if self.from_silence else 0.0
+        return {"fast": 0.0, "slow": 0.0, "fast_seen": seen, "slow_seen": seen}
 
     def vector_field(self, flow: Flow, rate: Scalar) -> Flow:
         return {
             "fast": (rate - flow["fast"]) / self.tau_fast,
             "slow": (rate - flow["slow"]) / self.tau_slow,
+            "fast_seen": (1 - flow["fast_seen"]) / self.tau_fast,
+            "slow_seen": (1 - flow["slow_seen"]) / self.tau_slow,
         }
 
     def multiplier(self, flow: Flow) -> Scalar:
-        ratio = (flow["fast"] + self.epsilon) / (flow["slow"] + self.epsilon)
+        def mean(name: str) -> Scalar:
+            seen = flow[f"{name}_seen"]
+            return flow[name] / jnp.where(seen > 0, seen, 1)
+
+        ratio = (mean("fast") + self.epsilon) / (mean("slow") + self.epsilon)
         return jnp.maximum(0, 1 + self.gain * (jnp.clip(ratio, 0, self.ceiling) - 1))
 
 

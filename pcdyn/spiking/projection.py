@@ -17,7 +17,13 @@ from pcdyn.core.slices import population_of, units_of
 from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Edges, Mask, Span, offset
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
 from pcdyn.spiking.rules import AbstractRule
-from pcdyn.spiking.synapses import AbstractShortTerm, AbstractSynapse, Conductance, Current
+from pcdyn.spiking.synapses import (
+    AbstractShortTerm,
+    AbstractSynapse,
+    Conductance,
+    Current,
+    Stepwise,
+)
 from pcdyn.spiking.wiring import Rows, Wiring
 
 _USUAL_TAU = 2.0
@@ -40,8 +46,8 @@ class Projection:
             `ReceptiveField`, or a Boolean [target, source] mask.
         synapse: "current" adds weight × a decaying trace of the spikes to the target's current.
             "conductance" adds g (reversal − v), where a spike adds its weight to g. "jump" moves
-            the potential at once. Or give your own `AbstractSynapse`. By default, currents onto
-            `Izhikevich` cells and jumps onto `LIF` cells.
+            the potential at once. Or give your own `AbstractSynapse`, or a `Stepwise` kind. By
+            default, jumps onto `LIF` cells and currents onto others.
         tau: The time constant of a current or a conductance, in ms. By default 2.
         reversal: The reversal potential of a conductance.
         delay: Extra time that spikes travel, in ms and in whole steps, in any form that `weight`
@@ -64,7 +70,7 @@ class Projection:
     weight: Any
     sign: int | None = 1
     connectivity: Any = field(default_factory=AllToAll)
-    synapse: Literal["current", "conductance", "jump"] | AbstractSynapse | None = None
+    synapse: Literal["current", "conductance", "jump"] | AbstractSynapse | Stepwise | None = None
     tau: ArrayLike | None = None
     reversal: ArrayLike | None = None
     delay: Any = 0.0
@@ -85,9 +91,9 @@ class Projection:
             None,
         ):
             raise InputError(f"A projection's sign must be 1, -1 or None, not {self.sign!r}.")
-        if not isinstance(self.synapse, AbstractSynapse | None) and self.synapse not in _KINDS:
-            raise unknown("synapse", self.synapse, _KINDS)
-        if (self.synapse == "conductance") != (self.reversal is not None):
+        if not isinstance(self._kind, AbstractSynapse | None) and self._kind not in _KINDS:
+            raise unknown("synapse", self._kind, _KINDS)
+        if (self._kind == "conductance") != (self.reversal is not None):
             raise InputError('Give synapse="conductance" and reversal=... together.')
         if self.reversal is not None and self.sign != 1:
             raise InputError("A conductance has no sign. It inhibits through a low reversal.")
@@ -109,6 +115,10 @@ class Projection:
             raise InputError("Weights of both signs have no total to restore. Give a sign.")
         if not callable(self.delay) and not np.ndim(self.delay):
             check_time(self.delay, "delay")
+
+    @property
+    def _kind(self) -> str | AbstractSynapse | None:
+        return self.synapse.kind if isinstance(self.synapse, Stepwise) else self.synapse
 
     def connect(self, name: str, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
         """Wire it between its two populations."""
@@ -139,7 +149,7 @@ class Projection:
             if mean.ndim:
                 raise InputError("incoming_mean must be one number. Use incoming_total for more.")
             incoming_total = (mean if is_traced(mean) else float(mean)) * wiring.fan_in()
-        kind, tau = self.synapse or target.synapse, self.tau
+        kind, tau = self._kind or target.synapse, self.tau
         if kind in ("current", "conductance"):
             tau = _USUAL_TAU if tau is None else tau
         elif tau is not None and kind == "jump":
@@ -163,6 +173,7 @@ class Projection:
             reversal=as_floats(self.reversal),
             synapse=kind if isinstance(kind, AbstractSynapse) else None,
             short_term=self.short_term,
+            stepwise=isinstance(self.synapse, Stepwise),
         )
 
 
@@ -188,6 +199,7 @@ class Synapses(Component):
     reversal: Float[Numbers, ""] | None = parameter(None)
     synapse: AbstractSynapse | None = None
     short_term: AbstractShortTerm | None = None
+    stepwise: bool = eqx.field(static=True, default=False)
 
     def check(self) -> None:
         wiring = self.wiring

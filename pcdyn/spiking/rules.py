@@ -33,7 +33,8 @@ class Synapse(SimpleNamespace):
     Attributes:
         weight: The weight's magnitude.
         count: How many spikes arrive in this step. A `SpikeSource` can emit several.
-        time: The time in ms. In float32 it resolves 8 million steps, so prefer traces.
+        time: The time in ms. In float32, a rule that reads it is refused after 8 million steps,
+            which is all that it resolves. Traces have no such limit.
         target: The variables of the postsynaptic neuron, as in ``synapse.target["v"]``.
     """
 
@@ -82,11 +83,26 @@ class AbstractRule(Component):
     def probe(self, of_target: tuple[str, ...], value: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         _check_declarations(self)
-        names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
-        target = _Variables.fromkeys(of_target, value)
-        synapse = Synapse(**{"target": target} | dict.fromkeys(names, value), time=jnp.zeros(()))
+        synapse = self._blank_synapse(of_target, value)
+        synapse.time = jnp.zeros(())
         reactions = self.on_pre(synapse), self.on_post(synapse), self.largest_weight()
         return reactions, self.pre_traces(), self.post_traces()
+
+    def reads_time(self, of_target: tuple[str, ...]) -> bool:
+        """Whether either method asks for `synapse.time`."""
+        timeless = self._blank_synapse(of_target, jnp.zeros(()))
+        try:
+            self.on_pre(timeless)
+            self.on_post(timeless)
+        except AttributeError as error:
+            return error.name == "time"
+        return False
+
+    def _blank_synapse(self, of_target: tuple[str, ...], value: Any) -> Synapse:
+        """A synapse without a time, in which everything else has one value."""
+        names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
+        target = _Variables.fromkeys(of_target, value)
+        return Synapse(**{"target": target} | dict.fromkeys(names, value))
 
 
 class PCL(AbstractRule):

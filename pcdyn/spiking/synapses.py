@@ -1,7 +1,8 @@
 """What a spike does at a synapse: the filter that makes it a current, and short-term plasticity."""
 
 import abc
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float
@@ -26,7 +27,7 @@ class AbstractSynapse(Component):
         """Each variable's time constant of decay. A spike adds its weight to the first."""
 
     def coupling(self, flow: Flow) -> Flow:
-        """What the variables add to each other's time derivatives."""
+        """What the variables add to each other's time derivatives. It must be linear in them."""
         return {}
 
     @abc.abstractmethod
@@ -68,6 +69,32 @@ class Conductance(AbstractSynapse):
 
     def current(self, flow: Flow, v: PerNeuron) -> PerNeuron:
         return flow["conductance"] * (self.reversal - v)
+
+
+@dataclass(frozen=True)
+class Stepwise:
+    """A kind of synapse whose current keeps, all through a step, its value from the start.
+
+    Brian 2's Euler method and jaxfne step in this way, so use it to match them spike for spike. A
+    spike then delivers more than its exact charge, by a share of about dt / (2 tau).
+
+    Args:
+        kind: "current", "conductance", or your own `AbstractSynapse`.
+
+    Example:
+        >>> Projection("input", "cells", weight=1.0, synapse=Stepwise("current"), tau=5.0)
+    """
+
+    kind: Literal["current", "conductance"] | AbstractSynapse = "current"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, AbstractSynapse) and self.kind not in (
+            "current",
+            "conductance",
+        ):
+            raise InputError(
+                f'Stepwise takes "current", "conductance" or an AbstractSynapse, not {self.kind!r}.'
+            )
 
 
 class AbstractShortTerm(Component):

@@ -70,5 +70,7 @@ def test_flat_directions_and_undamped_motions_are_not_unstable(friction):
         predict = eqx.nn.Linear(6, 2, key=jax.random.key(seed))
         model = pc.Hierarchy(u=pc.Massive(0.3, friction, size=6, predict=predict))
         rest = model.initial_state()
-        assert np.isfinite(pc.predicted_spectrum(model, [0.1], pc.Noise(), state=rest)["u.state"]).all()
+        assert np.isfinite(
+            pc.predicted_spectrum(model, [0.1], pc.Noise(), state=rest)["u.state"]
+        ).all()
         assert np.sum(pc.modes(model, state=rest).natural_frequencies == 0) == 4

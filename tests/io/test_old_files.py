@@ -6,8 +6,8 @@ in `NAME-0.2.npz`. Never write them again.
 
 from pathlib import Path
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -63,3 +63,17 @@ def test_a_run_goes_on_as_it_did(name):
     later = go_on(name, *load(name))
     for path, expected in np.load(SAVED / f"{name}-0.2.npz").items():
         np.testing.assert_allclose(later[path], expected, rtol=1e-4, atol=1e-4, err_msg=path)
+
+
+def test_an_old_model_keeps_its_equations_when_it_is_saved_again(tmp_path):
+    pc.save(tmp_path / "again.pcdyn", *load("modulators"))
+    again = pc.load(tmp_path / "again.pcdyn", custom=[Homeostatic])
+    assert pc.io.describe(tmp_path / "again.pcdyn")["format"] == 2
+    assert eqx.tree_equal(again, load("modulators"))
+
+
+def test_a_new_weight_acts_on_an_old_state():
+    model, state = load("synapses")
+    later = go_on("synapses", pc.replace(model, {"back.weight": 0.0}), state)
+    assert state["back.current"].max() > 0.1
+    assert later["back.current"].max() < 1e-30

@@ -19,13 +19,13 @@ from pcdyn.predictive.networks import Dense
 FORMAT_1 = Path(__file__).parent / "saved"
 
 
-def every_part():
+def every_part(current="current", from_silence=False):
     rule = pc.PCL(tau=7.0, w_max=30.0, rate=0.05)
     return pc.Circuit(
         eye=pc.SpikeSource((3, 3, 1)),
         cells=pc.LIF((2, 2, 2), refractory=1.0),
         out=pc.Izhikevich(5, v_floor=-85),
-        surprise=pc.Surprise("cells", gain=2.0),
+        surprise=pc.Surprise("cells", gain=2.0, from_silence=from_silence),
         field=pc.Projection(
             "eye",
             "cells",
@@ -41,6 +41,7 @@ def every_part():
             "out",
             weight=[30.0, 20.0, 40.0],
             connectivity=pc.Edges([7, 0, 3], [1, 4, 1]),
+            synapse=current,
             rule=pc.STDP(0.5, 0.4, 50.0),
         ),
     ).thinned("cells", 0.9)
@@ -88,7 +89,8 @@ def test_files_of_format_1_still_open(kind):
     """These files were written once, by pcdyn 0.1.0. Never write them again."""
     build, run = MODELS[kind]
     model, state = pc.load(FORMAT_1 / f"{kind}-1.pcdyn")
-    assert eqx.tree_equal(model, build())
+    as_it_was = {"current": pc.Stepwise(), "from_silence": True} if kind == "circuit" else {}
+    assert eqx.tree_equal(model, build(**as_it_was))
     expected = run(model, run(model).state).state.variables()
     for name, value in run(model, state).state.variables().items():
         np.testing.assert_allclose(value, expected[name], rtol=1e-3, atol=1e-3, err_msg=name)
@@ -226,7 +228,7 @@ def rewrite(path, old=None, new=None, members=None, compression=zipfile.ZIP_STOR
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "later pcdyn.*Upgrade"),
+        ('"format": 2', '"format": 3', "later pcdyn.*Upgrade"),
         ('"pcdyn.LIF"', '"subprocess.Popen"', "'subprocess.Popen', which this pcdyn does not know"),
         ('"pcdyn.LIF"', '"jax.nn.relu"', "corrupt"),
         ('"sizes": {"tuple": [9, 8]}', '"sizes": {"tuple": [4, 8]}', "outside its populations"),

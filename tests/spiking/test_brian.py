@@ -15,7 +15,8 @@ def test_every_spike_of_a_recurrent_network_is_brians(engine, x64):
 
     def projection(sources, targets, **options):
         edges = pc.Edges(sources, targets, repeats=True)
-        return pc.Projection("cells", "cells", connectivity=edges, synapse="conductance", **options)
+        kind = pc.Stepwise("conductance")
+        return pc.Projection("cells", "cells", connectivity=edges, synapse=kind, **options)
 
     circuit = pc.Circuit(
         cells=pc.LIF(30, 20.0, -50.0, -60.0, None, None, v_start=brian["v_start"], refractory=2.0),

@@ -83,7 +83,7 @@ def test_normalised_restores_each_kind_of_total():
         (lambda: pair(2, 2, connectivity=np.zeros((2, 2), bool)), "no synapses"),
         (lambda: pair((4, 4, 1), (3, 3, 1), connectivity=pc.ReceptiveField(3)), r"fits \(2, 2\)"),
         (lambda: pair(10**5, 10**5), "300,000,000 synapses"),
-        (lambda: pair(2, 2).freeze("q"), "Unknown projection 'q'"),
+        (lambda: pair(2, 2).freeze("q"), "Unknown projection or coupled model 'q'"),
         (lambda: pair(2, 2).without("a"), "Unknown population 'a'"),
     ],
 )

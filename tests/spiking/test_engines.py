@@ -120,14 +120,16 @@ def by_hand(circuit, neuron, *options):
                 jump += link.sign * before @ link.arrived[k]
                 events += link.exists @ link.arrived[k]
             else:
-                current += link.sign * link.w @ link.activation
+                current += link.sign * link.w @ link.activation  # At the start of the step.
         if neuron == "lif":
             leak = np.exp(-DT / 18)
             drop = events * 10 * np.exp(-(k - last) * DT / 5)
-            v = np.maximum(-20, v * leak + current * 18 * (1 - leak) + jump - drop)
+            response = (leak - np.exp(-DT / 2)) / (1 / 2 - 1 / 18)
+            v = np.maximum(-20, v * leak + current * response + jump - drop)
             fired = v >= 10
             v[fired], last[fired] = -10, k
         else:
+            current *= 2 / DT * (1 - np.exp(-DT / 2))
             v, u = v + DT * (0.04 * v**2 + 5 * v + 140 - u + current), u + DT * 0.02 * (0.2 * v - u)
             v = np.maximum(v + jump, -85)
             fired = v >= 30

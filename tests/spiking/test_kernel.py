@@ -1,6 +1,7 @@
 """What is particular to the kernel: threads, derivatives, its cache, and safety."""
 
 import _thread
+import os
 import threading
 import time
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
+from pcdyn.core.faults import collected
 from pcdyn.spiking.engine import cache, host, run
 
 SOURCE = "@compiled\ndef stage(frame, step, thread, threads):\n    frame[0] = step + 1\n"
@@ -199,3 +201,49 @@ def test_ctrl_c_stops_the_work():
 def test_a_progress_bar_reaches_the_end(engine, capsys):
     pc.simulate(pc.Circuit(cell=pc.LIF(1)), until=300.0, dt=1.0, progress=True, engine=engine)
     assert "100 %" in capsys.readouterr().err
+
+
+def test_numbas_own_cache_folder_gets_no_machine_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("PCDYN_CACHE", str(tmp_path / "ours"))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "shared"))
+    cache._compiled(cache._HEADER + SOURCE)
+    assert [x.relative_to(tmp_path).parts[0] for x in tmp_path.rglob("*.nbc")] == ["ours"]
+
+
+def test_the_cache_keeps_what_was_used_last(tmp_path, monkeypatch):
+    monkeypatch.setenv("PCDYN_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "_MAX_KEPT", 1)
+    cache._compiled(cache._HEADER + SOURCE)
+    (used,) = cache.folder().iterdir()
+    for age, name in enumerate(["pcdyn_unused", "draft_abandoned", used.name]):
+        (cache.folder() / name).mkdir(exist_ok=True)
+        os.utime(cache.folder() / name, (9 - age, 9 - age))
+    (cache.folder() / "draft_in_progress").mkdir()
+    cache._compiled(cache._HEADER + SOURCE)
+    cache._prune.cache_clear()  # As in a new process.
+    cache._compiled(cache._HEADER + SOURCE + "\n")
+    kept = {x.name for x in cache.folder().iterdir()}
+    assert {used.name, "draft_in_progress"} < kept and len(kept) == 3
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (pc.InputError, "outside"),
+        (KeyboardInterrupt, "interrupted"),
+        (MemoryError, "kernel failed"),
+    ],
+)
+def test_a_failure_under_jit_is_reported_after_the_callback(monkeypatch, error, message):
+    def fail(*_):
+        raise error
+
+    def run(drive):
+        with collected() as diagnoses:
+            pc.simulate(pc.Circuit(cell=pc.LIF(1)), drive, until=2.0, dt=1.0)
+        return diagnoses[0]
+
+    monkeypatch.setattr(host, "advance", fail)
+    diagnosis = jax.jit(run)(1.0)
+    with pytest.raises((pc.InputError, pc.SimulationError), match=message):
+        diagnosis.enforce(None)

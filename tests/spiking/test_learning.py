@@ -46,7 +46,8 @@ def test_gain_zero_and_an_unreached_floor_change_no_bit():
 
 
 def test_surprise_follows_its_equations(x64):
-    circuit = four_neurons(pc.Surprise("targets", gain=0.5, tau_fast=50.0, tau_slow=100.0))
+    times = {"tau_fast": 50.0, "tau_slow": 100.0}
+    circuit = four_neurons(pc.Surprise("targets", gain=0.5, from_silence=True, **times))
     run = pc.simulate(circuit, drive(500.0), until=500.0, dt=0.1, record=["*.spikes", "surprise.*"])
     fast = slow = 0
     expected = []
@@ -58,7 +59,7 @@ def test_surprise_follows_its_equations(x64):
 
 
 def test_gradients_of_the_surprise_gain_match_finite_differences(x64):
-    circuit, pulses = four_neurons(pc.Surprise("targets")), drive(400.0)
+    circuit, pulses = four_neurons(pc.Surprise("targets", from_silence=True)), drive(400.0)
 
     def learned(gain):
         gated = pc.replace(circuit, {"surprise.gain": gain})

@@ -31,6 +31,8 @@ COLLECTIVE = {
 }
 TERMS = ELEMENTWISE | COLLECTIVE
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is not elementwise")
+
 
 def generated(drift, threshold, reset, pre, post):
     class Cell(pc.AbstractNeuron):

@@ -40,6 +40,7 @@ def test_the_column(shared, phase, engine):
             source,
             target,
             sign=sign,
+            synapse=pc.Stepwise(),
             connectivity=field,
             weight=reference[f"initial/{name}"],
             rule=pc.PCL(tau, w_max * unit, rate),
@@ -76,7 +77,9 @@ def test_the_four_neuron_circuit(shared):
     circuit = pc.Circuit(
         lead=pc.Izhikevich(1),
         targets=pc.Izhikevich(3),
-        inhibition=pc.Projection("lead", "targets", sign=-1, weight=unit, rule=rule),
+        inhibition=pc.Projection(
+            "lead", "targets", sign=-1, weight=unit, rule=rule, synapse=pc.Stepwise()
+        ),
     )
     on = reference["pulse_on"]
     drive = {"lead": pulses(on[:, :1], 0.1, 29.51), "targets": pulses(on[:, 1:], 0.1, 29.51)}

@@ -53,14 +53,15 @@ def test_a_conductance_and_a_users_kind_follow_their_closed_forms(engine):
     )
     opened = 0.2 * 5 * (1 - np.exp(-run.ts / 5))
     np.testing.assert_allclose(run["cells.v"][:, 0], -80 * (1 - np.exp(-opened)), rtol=3e-3)
-    t = run.ts - 0.004  # The current is that of the last step, and the spike took one.
-    np.testing.assert_allclose(run["other.current"][:, 0], -3 * t / 2 * np.exp(-t / 2), rtol=1e-9)
+    t = run.ts - np.array([[0.004], [0.002]])  # The last step's ends. The spike took one step.
+    charge = np.diff(3 * (t + 2) * np.exp(-t / 2), axis=0)[0]
+    np.testing.assert_allclose(run["other.current"][:, 0], charge / 0.002, rtol=1e-9)
 
 
 @both_engines
 @pytest.mark.parametrize("weight", [3.0, 6.0, 1e4])
-def test_a_huge_conductance_clamps_the_cell_at_its_reversal(engine, weight):
-    options = {"synapse": "conductance", "tau": 50.0, "reversal": -20.0}
+def test_a_huge_stepwise_conductance_clamps_the_cell_at_its_reversal(engine, weight):
+    options = {"synapse": pc.Stepwise("conductance"), "tau": 50.0, "reversal": -20.0}
     shunt = pc.Projection("input", "cells", weight=weight, **options)
     circuit = pc.Circuit(input=pc.SpikeSource(1), cells=integrators(1), shunt=shunt)
     spike = pc.Events([0.0])

@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 from pcdyn.core.compiling import equations
+from pcdyn.spiking.engine.arithmetic import TEMPLATES
+from pcdyn.spiking.engine.lines import Lines, Term, UntranslatableError
 from pcdyn.spiking.engine.machine import select
-from pcdyn.spiking.engine.translate import TEMPLATES, Lines, Term, UntranslatableError
+from pcdyn.spiking.engine.translate import translate
 
 UNARY = (
     "abs sign floor ceil sqrt cbrt exp exp2 expm1 log log1p sin cos tan sinh cosh tanh asin acos"
@@ -26,6 +28,7 @@ COMPARING = "eq ne lt le gt ge max min"
 
 def of_floats(x, y):
     small = jnp.stack([x, y, 1.5])
+    knots = np.linspace(-20, 20, 41)
     return [
         *(getattr(lax, name)(x) for name in UNARY.split()),
         *(
@@ -46,6 +49,15 @@ def of_floats(x, y):
         ].max(),
         small.at[2].set(x)[jnp.array([2, 2])].sum(),
         lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * 0.5), (0, x))[1],
+        lax.fori_loop(0, 1, lambda i, z: z * y + i, x),
+        lax.scan(lambda c, z: (c / 2 + z, c), x, small, reverse=True)[1][0],
+        jnp.select([x > 1, y > x], [y, -x], 3.0),
+        jnp.interp(x, knots, np.exp(knots / 9)),
+        jnp.interp(x, jnp.array([0.0, 1.0, 4.0]), small, left=-1.0),
+        *(jnp.searchsorted(knots, x, side) for side in ("left", "right")),
+        *(jnp.argmax(small), jnp.argmin(small)),
+        jnp.array([1, -1]) @ small[:2],
+        small.at[jnp.array([1, 7])].get(mode="fill", fill_value=2).sum(),
     ]
 
 
@@ -56,6 +68,8 @@ def of_integers(x, y):
         *(-x, abs(x), ~x, x & y, x | y, x ^ y, x // 7, x % 7, x.astype("float32")),
         *(bits * np.uint32(0x85EBCA6B), bits >> 13, bits >> y.astype("uint32"), bits < 5),
         lax.select_n(x % 3, x, y, -y),
+        *(lax.div(bits, y.astype("uint32")), lax.rem(bits, y.astype("uint32"))),
+        jnp.arange(12).reshape(3, 4)[x, y],
     ]
 
 
@@ -63,9 +77,10 @@ def of_integers(x, y):
 def compiled(function, dtype):
     lines, names = Lines(), [np.array(Term(name, np.dtype(dtype))) for name in "ab"]
     traced = jax.make_jaxpr(function)(*np.ones(2, dtype))
-    results = [x.item() for x in lines.call(traced, names)]
+    results = [x.item() for x in translate(lines, traced, names)]
     stores = [f"out[{k}] = {x.text}" for k, x in enumerate(results)]
     space = {"np": np, "math": math, "select": select}
+    exec("\n".join(lines.tables()), space)
     exec("\n    ".join(["def f(a, b, out):", *lines.source(results), *stores]), space)
     return numba.njit(space["f"], error_model="numpy"), jax.jit(function)
 
@@ -95,13 +110,14 @@ def test_every_primitive_gives_what_jax_gives(function, dtype, data):
 def test_no_template_goes_untested():
     traces = [jax.make_jaxpr(of_floats)(1.0, 1.0), jax.make_jaxpr(of_integers)(1, 1)]
     used = {x.primitive.name for traced in traces for x in equations(traced.jaxpr)}
+    used |= {"lt_to", "le_to"}  # In `searchsorted`, which JAX 0.12 does not open up.
     assert {name if isinstance(name, str) else name[0] for name in TEMPLATES} <= used
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: jnp.arange(5.0)[x.astype(int)],
+        lambda x: jnp.arange(5.0).at[x.astype(int)].set(x),
         lambda x: lax.while_loop(lambda x: x < 9, lambda x: 2 * x, x),
         lambda x: jnp.sort(jnp.stack([x, -x]))[0],
         lambda x: jax.debug.print("{}", x),
@@ -110,4 +126,66 @@ def test_no_template_goes_untested():
 )
 def test_the_rest_is_refused(function):
     with pytest.raises(UntranslatableError):
-        Lines().call(jax.make_jaxpr(function)(1.0), [np.array(Term("a", np.dtype("float32")))])
+        translate(
+            Lines(), jax.make_jaxpr(function)(1.0), [np.array(Term("a", np.dtype("float32")))]
+        )
+
+
+def random_program(seed):
+    """A few chains of operations on small arrays of Booleans, integers and floats.
+
+    The numbers are small multiples of 1/4, so that no result depends on rounding.
+    """
+    types = ["bool", "int32", "uint32", "float32"]
+
+    def program(x, y):
+        rng = np.random.default_rng(seed)
+
+        def choose(options):
+            return options[rng.integers(len(options))]
+
+        def tame(a):
+            return a if a.dtype == bool else jnp.clip(a, 0 if a.dtype == "uint32" else -9, 9)
+
+        def index(a):
+            return a.astype("int32")
+
+        operations = [
+            lambda a, b: a * b,
+            lambda a, b: a + b,
+            lambda a, b: jnp.maximum(a, b),
+            lambda a, b: a < b,
+            lambda a, b: a.astype(b.dtype),
+            lambda a, b: jnp.where(a, b, a[::-1]),
+            lambda a, b: (a @ b) * a,
+            lambda a, b: jnp.outer(a, b) @ b,
+            lambda a, b: jnp.einsum("ij,ij->i", jnp.outer(a, a), jnp.outer(b, a)),
+            lambda a, b: a[index(b)],
+            lambda a, b: a.at[index(b)].get(mode="fill", fill_value=1),
+            lambda a, b: jnp.outer(a, b)[:, index(b)][1],
+            lambda a, b: jnp.take_along_axis(jnp.outer(a, b), index(b)[:, None], 1, "clip")[:, 0],
+            lambda a, b: a.at[1].set(b[2].astype(a.dtype)),
+            lambda a, b: jnp.concatenate([a[1:], b[:1]]),
+            lambda a, b: jnp.select([a > 1, b > 0], [a, b], 2),
+            lambda a, b: jnp.argmax(jnp.stack([a, b, a[::-1]]), 0),
+            lambda a, b: jnp.cumsum(np.arange(3)) * a.sum() // (1 + abs(b)),
+            lambda a, b: lax.scan(lambda c, z: (c + z, c), a[0] * b[0] * 1, a * b * 1)[1],
+            lambda a, b: lax.cond(a[0] > b[0], lambda: a * b, lambda: a + b),
+        ]
+        vector = jnp.stack([x, y, x - y])
+        pool = [vector.astype(x) for x in types]
+        pool += [jnp.asarray(rng.integers(0, 12, 3) / 4, x) for x in types]
+        for _ in range(16):
+            pool.append(tame(choose(operations)(choose(pool), choose(pool))))
+        return [entry for result in pool[8:] for entry in result]
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_programs_of_mixed_types_give_what_jax_gives(seed):
+    ours, theirs = compiled(random_program(seed), "float32")
+    for pair in np.random.default_rng(seed).integers(-16, 16, (100, 2)).astype("float32") / 4:
+        expected = np.array(theirs(*pair), float)
+        ours(*pair, found := np.empty_like(expected))
+        np.testing.assert_allclose(found, expected, rtol=1e-6, err_msg=str(pair))

@@ -2,7 +2,7 @@
 
 Each has a folder, which is filled under another name and then renamed, so that concurrent jobs
 never see half of one. It is used only while its files match their digest, since Numba would run
-damaged machine code.
+damaged machine code. Once in each process that compiles, those used least recently are deleted.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,6 +36,8 @@ compiled = numba.cfunc(STAGE, cache="__file__" in globals(), **loops.OPTIONS)
 """
 _COMPILED: dict[str, Any] = {}
 _LOCK = threading.Lock()
+_MAX_KEPT = 2000  # A function takes about 50 kB, and a circuit has ten or twenty.
+_MAX_DRAFT_SECONDS = 24 * 3600  # An older draft was left by a process that was killed.
 
 
 def address(source: str) -> int:
@@ -59,9 +63,13 @@ def _compiled(source: str) -> Any:
         if home.exists():
             with contextlib.suppress(OSError):
                 if (home / "digest").read_bytes() == _digest(home):
+                    os.utime(home)  # Its time says when it was last used.
                     return _imported(name, home)
             shutil.rmtree(home)
-        with tempfile.TemporaryDirectory(dir=home.parent, ignore_cleanup_errors=True) as spare:
+        _prune(home.parent)
+        with tempfile.TemporaryDirectory(
+            prefix="draft_", dir=home.parent, ignore_cleanup_errors=True
+        ) as spare:
             (draft := Path(spare) / name).mkdir()
             (draft / "stage.py").write_text(source, encoding="utf-8")
             stage = _imported(name, draft)
@@ -76,8 +84,34 @@ def _compiled(source: str) -> Any:
 def _imported(name: str, home: Path) -> Any:
     spec: Any = importlib.util.spec_from_file_location(name, home / "stage.py")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # Numba looks for it there.
-    exec(compile((home / "stage.py").read_bytes(), spec.origin, "exec"), vars(module))
+    with _machine_code_beside_source():
+        exec(compile((home / "stage.py").read_bytes(), spec.origin, "exec"), vars(module))
     return module.stage
+
+
+@contextlib.contextmanager
+def _machine_code_beside_source() -> Iterator[None]:
+    """`NUMBA_CACHE_DIR` would put it where neither the digest nor the test of privacy sees it."""
+    config: Any = numba.config  # pyright: ignore[reportAttributeAccessIssue, reportPrivateImportUsage]
+    config.reload_config()  # Or Numba would read a changed environment while it compiles.
+    before = config.CACHE_LOCATOR_CLASSES
+    config.CACHE_LOCATOR_CLASSES = "InTreeCacheLocator"
+    try:
+        yield
+    finally:
+        config.CACHE_LOCATOR_CLASSES = before
+
+
+@functools.cache
+def _prune(kernels: Path) -> None:
+    """Delete abandoned drafts, and all but the functions that were used most recently."""
+    with contextlib.suppress(OSError):  # Another process may be pruning too.
+        used = {path: path.stat().st_mtime for path in kernels.glob("pcdyn_*")}
+        surplus = sorted(used, key=used.__getitem__)[:-_MAX_KEPT]
+        oldest_draft = time.time() - _MAX_DRAFT_SECONDS
+        abandoned = [x for x in kernels.glob("draft_*") if x.stat().st_mtime < oldest_draft]
+        for path in surplus + abandoned:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_private(path: Path) -> bool:

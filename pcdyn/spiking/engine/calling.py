@@ -1,6 +1,7 @@
 """Calling the kernel from JAX: eagerly, under `jit` and `vmap`, and in forward mode."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,14 @@ import jax
 import numpy as np
 from jax import lax
 
-from pcdyn.core.faults import is_traced
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import Fault, is_traced
 from pcdyn.spiking.engine import host
+from pcdyn.spiking.engine.kernel import FAILURE
 from pcdyn.spiking.engine.stages import Arrays
 from pcdyn.spiking.engine.tracing import TANGENT
+
+_DAMAGED, _INTERRUPTED, _CRASHED = 1, 2, 3
 
 
 def advance(arrays: Arrays, call: host.Call) -> Arrays:
@@ -27,7 +32,7 @@ def _with_tangents(primals: Any, tangents: Any, *, call: host.Call) -> Any:
     floats = [key for key, (_, dtype) in changing.items() if dtype.kind == "f"]
     trains = {train.key for train in kernel.trains}
     active = frozenset(given.keys() | floats) - trains
-    kernel.jobs(active)  # Tracing cannot wait until the callback.
+    kernel.translate(active)  # Tracing cannot wait until the callback.
     slopes = {key + TANGENT: x for key, x in given.items() if key in active}
     found = _call(arrays | slopes, call=call._replace(active=active))
     return {key: found[key] for key in changing}, {
@@ -50,9 +55,8 @@ def _call(arrays: Arrays, *, call: host.Call) -> Any:
             if dtype.itemsize == 8:
                 given[key] = np.ascontiguousarray(given[key]).view(dtype)[..., 0]
         axes = given["first"].ndim
-        found = host.advance(
-            call, given, np.broadcast_shapes(*(x.shape[:axes] for x in given.values()))
-        )
+        batch = np.broadcast_shapes(*(x.shape[:axes] for x in given.values()))
+        found = _without_raising(call, given, batch)
         return {
             key: x[..., None].view("uint32") if x.itemsize == 8 else x for key, x in found.items()
         }
@@ -65,6 +69,36 @@ def _call(arrays: Arrays, *, call: host.Call) -> Any:
         key: lax.bitcast_convert_type(found[key], dtype) if dtype.itemsize == 8 else found[key]
         for key, (_, dtype) in results.items()
     }
+
+
+def _without_raising(call: host.Call, arrays: host.Numpy, batch: tuple[int, ...]) -> host.Numpy:
+    """`host.advance` for a callback, in which JAX allows no exception. `failures` reports one."""
+    failure = arrays[FAILURE].max()  # An earlier piece of the run may have failed.
+    try:
+        if not failure:
+            return host.advance(call, arrays, batch)
+    except InputError:
+        failure = _DAMAGED
+    except KeyboardInterrupt:
+        failure = _INTERRUPTED
+    except Exception:
+        logging.getLogger("pcdyn").exception("The kernel failed.")
+        failure = _CRASHED
+    results = call.results(arrays["samples"].shape[-1])
+    blank = {key: np.zeros((*batch, *shape), dtype) for key, (shape, dtype) in results.items()}
+    return blank | {FAILURE: np.full(batch, failure, "int32")}
+
+
+def failures(variables: Arrays) -> list[Fault]:
+    """What stopped the kernel in a callback, as the last variables show."""
+    failure = variables.get(FAILURE, 0)
+    return [
+        Fault(failure == _DAMAGED, host.OUT_OF_BOUNDS, "Build it again.", error=InputError),
+        Fault(failure == _INTERRUPTED, "The run was interrupted", "Start it again."),
+        Fault(
+            failure == _CRASHED, "The kernel failed", 'The log has the cause. Try engine="masked".'
+        ),
+    ]
 
 
 _differentiable = eqx.filter_custom_jvp(_call)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
@@ -14,22 +14,25 @@ from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.engine.feeds import Feed
+from pcdyn.spiking.engine.integration import Current, Integrator, every_variable
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train, fitted
-from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, Flow
-
-Drive = Callable[[Array], Array]
-"""The current at a membrane potential."""
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 
 # Added to the last step of the longest run, this still fits in 32 bits.
 _LONGEST_REFRACTORY = 100_000_000
 
 
-def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Any, dt: float) -> Any:
-    """One step of ``field(flow)``. Inputs are held through it, so every stage sees one level."""
-    term = diffrax.ODETerm(lambda t, flow, args: field(flow))
-    span = jnp.zeros(()), jnp.full((), dt, float)
-    return solver.step(term, *span, flow, None, solver.init(term, *span, flow, None), True)[0]
+class Drive(NamedTuple):
+    """A current during one step.
+
+    Attributes:
+        mean: Its mean, which is recorded.
+        effective: The constant current that would move the potential as far, given the leak.
+    """
+
+    mean: Current
+    effective: Current
 
 
 class Units(Part):
@@ -92,7 +95,7 @@ class Cells(Units):
 
     Attributes:
         synaptic: For each projection that drives a current, what gives it and steps its filter.
-        is_shunted: Whether any of those currents may depend on v.
+        integrator: Takes the solver's step.
         inbox: The keys of the summed voltage jumps and of their number, after `hear_jumps`.
         surrogate: The width of the threshold's surrogate derivative, if any.
         fired: The key of a bit for each recent step, which says whether the neuron fired.
@@ -107,7 +110,7 @@ class Cells(Units):
         self.dt, self.solver, self.names = dt, solver, tuple(first)
         self.flow = {self.key(variable): x for variable, x in first.items()}
         self.synaptic: list[Callable[[AbstractPlace], Drive]] = []
-        self.is_shunted = False
+        self.integrator = Integrator(self.neuron, first, dt, solver)
         self.inbox: tuple[str, ...] = ()
         self.surrogate: Array | None = None
         self.is_replayed, self.fired = False, f"{name}:fired"
@@ -123,10 +126,6 @@ class Cells(Units):
                 self.scratch("fell to", self.size),
                 self.scratch("fell at", self.size, "int32"),
             )
-        # These factors on the rates make an Euler step land on exp(−dt/τ), not on 1 − dt/τ.
-        leaks = self.neuron.time_constants() if isinstance(solver, diffrax.Euler) else {}
-        leaks = {name: tau for name, tau in leaks.items() if name not in neuron.exponential}
-        self.exactness = {name: -jnp.expm1(-dt / tau) * tau / dt for name, tau in leaks.items()}
 
     def hear_jumps(self) -> tuple[str, ...]:
         self.inbox = self.scratch("jump", self.size), self.scratch("events", self.size)
@@ -139,14 +138,16 @@ class Cells(Units):
         """Integrate the currents that the last step left, take the jumps, then spike and reset."""
         neuron, start = at.unit(self.neuron), {name: at.unit[self.key(name)] for name in self.names}
         level = jnp.zeros(()) if self.feed is None else self.feed.level(at)
-        currents, zeros = [read(at) for read in self.synaptic], jnp.zeros_like(start["v"])
+        drives = [read(at) for read in self.synaptic]
+        zeros = jnp.zeros_like(start["v"])
 
-        def current(v: Array) -> Array:
-            return jnp.broadcast_to(sum((each(v) for each in currents), level), zeros.shape)
+        def total(currents: list[Current], v: Array) -> Array:
+            return jnp.broadcast_to(sum((current(v) for current in currents), level), zeros.shape)
 
-        flow = self._integrated(neuron, start, current, at.unit(self.exactness))
+        effective = partial(total, [drive.effective for drive in drives])
+        integrated = self.integrator.step(at, start, effective, self.noise(at))
         inbox = [at.unit[key] for key in self.inbox] or [zeros, zeros]
-        flow = self._all(neuron.receive, flow, *inbox)
+        flow = every_variable(neuron, "receive", integrated, *inbox)
         is_free = True
         if self.refractory_steps:
             is_free = at.clock() >= at.unit[self.key("refractory_until")]
@@ -177,51 +178,26 @@ class Cells(Units):
         for key in self.inbox:
             at.unit[key] = 0
         if self.key("current") in logged:
-            at.unit[self.key("current")] = current(start["v"])
+            v = self._mean_potential(at, start, integrated, effective, is_free)
+            at.unit[self.key("current")] = total([drive.mean for drive in drives], v)
         if self.fired in logged:
             at.unit[self.fired] = 2 * at.unit[self.fired] + fired
 
-    def _integrated(
-        self, neuron: AbstractNeuron, start: Arrays, current: Drive, exactness: Arrays
-    ) -> Arrays:
-        def field(flow: Arrays) -> Arrays:
-            rates = self._all(neuron.vector_field, flow, current(flow["v"]))
-            return rates | {name: rates[name] * x for name, x in exactness.items()}
-
-        is_euler = isinstance(self.solver, diffrax.Euler)
-        exponential = neuron.exponential if is_euler else ()
-        factors = {name: _exact_factor(field, start, name, self.dt) for name in exponential}
-        if self.is_shunted and "v" not in factors:
-            # A step that took v past the conductances' reversal could swing into false spikes.
-            pull = _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
-            factors["v"] = exactness.get("v", 1) / jnp.maximum(1, -self.dt * pull)
-        exactness = exactness | factors
-        if is_euler:
-            return solver_step(diffrax.Euler(), field, start, self.dt)
-        return self._refined(neuron, field, start)
-
-    def _refined(
-        self, neuron: AbstractNeuron, field: Callable[[Arrays], Arrays], start: Arrays
-    ) -> Arrays:
-        """A Runge-Kutta step, or Euler's for a neuron that leaps as far as its threshold is.
-
-        Its equations do not hold beyond that, and a stage in an exponential upswing would throw
-        every variable far off, in either direction.
-        """
-        if not neuron.resets:
-            return solver_step(self.solver, field, start, self.dt)
-        excess = neuron.above_threshold
-        distance = -fitted(excess(start), start["v"].shape)
-
-        def guarded(both: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
-            leapt = ~(abs(fitted(excess(both[0]), distance.shape) + distance) < distance)
-            safe = jax.tree.map(partial(jnp.where, leapt), start, both[0])
-            return field(safe), jnp.where(leapt, jnp.nan, 0.0)  # No weighted sum cancels NaN.
-
-        flow, mark = solver_step(self.solver, guarded, (start, jnp.zeros_like(distance)), self.dt)
-        wrecked = jnp.isnan(mark) | (excess(flow) < -2 * distance)
-        euler = solver_step(diffrax.Euler(), field, start, self.dt)
-        return jax.tree.map(partial(jnp.where, wrecked), euler, flow)
+    def _mean_potential(
+        self, at: AbstractPlace, start: Arrays, integrated: Arrays, current: Current, is_free: Any
+    ) -> Array:
+        """The potential at which conductances give their mean current over the step."""
+        if self.integrator.conductances != "exact":
+            return start["v"]
+        neuron = at.unit(self.neuron)
+        change = integrated["v"] - start["v"]
+        if neuron.resets:
+            # The equations do not hold beyond the threshold, nor while v is kept at its reset.
+            distance = jnp.maximum(-neuron.above_threshold(start), 0)
+            crosses = neuron.above_threshold(integrated) >= 0
+            change = jnp.where(crosses, jnp.minimum(change, distance), change)
+            change = jnp.where(is_free, change, 0)
+        return self.integrator.mean_potential(at, start, change, current)
 
     def _hold(self, at: AbstractPlace, fired: Array) -> None:
         if self.refractory_steps:
@@ -260,30 +236,6 @@ class Cells(Units):
                 (depths[first], steps[first] * self.dt),
             ),
         ]
-
-    def _all(self, method: Callable[..., Flow], flow: Arrays, *args: Any) -> Arrays:
-        """Call a method of the neuron that must give a value for each variable."""
-        found = returned_dict(method, flow, *args)
-        if found.keys() != set(self.names):
-            raise InputError(
-                f"{type(self.neuron).__name__}.{method.__name__} must return the variables "
-                f"{list(self.names)}, but gave {list(found)}."
-            )
-        return {name: fitted(jnp.asarray(x, float), flow["v"].shape) for name, x in found.items()}
-
-
-def _slope(function: Callable[[Array], Any], x: Array) -> Array:
-    """The derivative of an elementwise function."""
-    rate = lambda x: fitted(jnp.asarray(function(x), float), x.shape)  # noqa: E731
-    return jax.jvp(rate, (x,), (jnp.ones_like(x),))[1]
-
-
-def _exact_factor(field: Callable[[Arrays], Arrays], flow: Arrays, name: str, dt: float) -> Array:
-    """The factor on a variable's rate that makes an Euler step exact, if it is linear."""
-    z = dt * _slope(lambda x: field(flow | {name: x})[name], flow[name])
-    is_tiny = abs(z) < 1e-2
-    safe = jnp.where(is_tiny, 1, z)
-    return jnp.where(is_tiny, 1 + z * (1 / 2 + z * (1 / 6 + z / 24)), (jnp.exp(safe) - 1) / safe)
 
 
 @jax.custom_jvp

@@ -21,6 +21,7 @@ from pcdyn.spiking.engine.tracing import TANGENT
 Numpy = dict[str, np.ndarray]
 ROWS = " rows"
 """Ends the key of a recording."""
+OUT_OF_BOUNDS = "A synapse or an event lies outside its population"
 
 _DRIVER = """@compiled
 def stage(run, step, thread, threads):
@@ -117,7 +118,7 @@ class _Machine:
         self.call, self.arrays, kernel = call, (arrays := dict(arrays)), call.kernel
         for key, bound in kernel.bounds.items():
             if arrays[key].view(f"u{arrays[key].itemsize}").max() >= bound:
-                raise InputError("A synapse or an event lies outside its population.")
+                raise InputError(f"{OUT_OF_BOUNDS}.")
         for train in kernel.trains:
             slots, units = np.divmod(np.flatnonzero(arrays[train.key] > 0), train.size)
             lengths = np.bincount(slots, minlength=train.depth)
@@ -137,9 +138,10 @@ class _Machine:
         records += self._copying([(None, key) for key in kernel.summed])
         lengths = [(None, f"{train.key} lengths") for train in kernel.trains]
         resets = self._copying([(x, key) for key, x in kernel.restored.items()] + lengths)
+        switched_on = frozenset(key for key in kernel.switches if arrays[key])
         steps = [
             job.frame | ({} if job.source is None else {f.FUNCTION: cache.address(job.source)})
-            for job in kernel.jobs(call.active)
+            for job in kernel.jobs(call.active, switched_on)
         ]
         self.frames = [self._filled(frame) for frame in records + resets + steps]
         made = zip(steps, self.frames[len(records) + len(resets) :], strict=True)

@@ -1,19 +1,22 @@
 """The kernel of one circuit: each stage's source and frame, and where threads must meet."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pcdyn.core.errors import InputError
 from pcdyn.spiking.engine import frames as f
 from pcdyn.spiking.engine.schedule import Schedule
 from pcdyn.spiking.engine.stages import Arrays, Loop, Train
-from pcdyn.spiking.engine.tracing import TANGENT, Inventory, Operand, Traced
+from pcdyn.spiking.engine.tracing import TANGENT, Body, Inventory, Operand, Traced
 
 FIRST = object()
 """In a frame, stands for the first step of a call."""
+
+FAILURE = "failure"
+"""The key of a number that says why a call from compiled code failed, or is 0."""
 
 CALL_COST = 16
 """The least work, in visits, that the driver counts for a stage or a spike."""
@@ -55,6 +58,7 @@ class Kernel:
         restored: For each variable that a reset restores, the key of its first value, or None.
         recorded: For each recording: its array's key, the first entry to keep, and a row's shape.
         listed: For each list of spikes, the number of units that it covers.
+        switches: The keys of the Booleans that the stages' source depends on.
     """
 
     def __init__(self, schedule: Schedule, variables: Arrays, inventory: Inventory) -> None:
@@ -78,8 +82,10 @@ class Kernel:
             self.recorded[path] = key, chosen.units.start if chosen.units else 0, row
         traced = [(Traced(stage, inventory), stage.loop) for stage in schedule.stages]
         self.stages = [(x, self._walk(loop, inventory)) for x, loop in traced if x.writes]
-        self._jobs: dict[frozenset[str], list[Job]] = {}
-        self.jobs(frozenset())
+        self.switches = {x.key for stage, _ in traced for x in stage.reads if x.role == "switch"}
+        self._bodies: dict[frozenset[str], list[Body]] = {}
+        self._jobs: dict[tuple[frozenset[str], frozenset[str]], list[Job]] = {}
+        self.translate(frozenset())
 
     def _walk(self, loop: Loop, inventory: Inventory) -> _Walk:
         def indices(values: Any, length: int, bound: int | None, kinds: Any = ("int32",)) -> Any:
@@ -138,26 +144,37 @@ class Kernel:
         frame[f.WORK] += CALL_COST
         return _Walk(kind, index, frame, train, owned)
 
-    def jobs(self, active: frozenset[str]) -> list[Job]:
-        """One step, with the derivatives of the `active` arrays."""
-        if active not in self._jobs:
-            self._jobs[active] = _with_meetings(self._translated(active))
-        return self._jobs[active]
-
-    def _translated(self, active: Collection[str]) -> list[Job]:
+    def translate(self, active: frozenset[str]) -> None:
+        """Prepare the stages, with the derivatives of the `active` arrays. This calls JAX."""
+        if active in self._bodies:
+            return
         bodies = [traced.translate(active) for traced, _ in self.stages]
         read = {x.key.removesuffix(TANGENT) for body in bodies for x, _ in body.reads().values()}
-        listed = {f"{walk.train.key} flags": walk.train for _, walk in self.stages if walk.train}
-        unused = self.scratch - read | {f"{x.key} flags" for x in self.trains} - listed.keys()
+        unused = self.scratch - read
+        unused |= {f"{x.key} flags" for x in self.trains} - self._followed().keys()
         unused |= {x.key for x in self.trains if x.depth == 1} - read
-        jobs = []
-        for body, (_, walk) in zip(bodies, self.stages, strict=True):
+        for body in bodies:
             body.results = [x for x in body.results if x[0].key.removesuffix(TANGENT) not in unused]
+        self._bodies[active] = bodies
+
+    def jobs(self, active: frozenset[str], switched_on: frozenset[str]) -> list[Job]:
+        """One step, once `translate` has prepared it for these derivatives."""
+        if (active, switched_on) in self._jobs:
+            return self._jobs[active, switched_on]
+        followed = self._followed()
+        jobs = []
+        for body, (_, walk) in zip(self._bodies[active], self.stages, strict=True):
             if body.results:
                 written = {operand for operand, *_ in body.results}
-                jobs.append(self._job(*body.source(walk.loop, walk.index_type), written, walk))
-                jobs += [_listing(listed[x.key]) for x in written if x.key in listed]
+                source, slots = body.source(walk.loop, walk.index_type, switched_on)
+                jobs.append(self._job(source, slots, written, walk))
+                jobs += [_listing(followed[x.key]) for x in written if x.key in followed]
+        self._jobs[active, switched_on] = _with_meetings(jobs)
         return jobs
+
+    def _followed(self) -> dict[str, Train]:
+        """The trains that some loop follows, by the key of their flags."""
+        return {f"{walk.train.key} flags": walk.train for _, walk in self.stages if walk.train}
 
     def _job(
         self, source: str, slots: dict[int, Operand], written: set[Operand], walk: _Walk
@@ -208,7 +225,7 @@ def _with_meetings(jobs: list[Job]) -> list[Job]:
 
 def prepared(schedule: Schedule) -> tuple[Kernel, Arrays, Arrays]:
     """The kernel, its first variables and its constants."""
-    variables = schedule.start()
+    variables = schedule.start() | {FAILURE: jnp.int32(0)}
     tables = {
         key: jax.eval_shape(lambda x=x: x(schedule.first, 1)) for key, x in schedule.tables.items()
     }

@@ -6,7 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pcdyn.core.errors import returned_dict, unknown
+from pcdyn.core.errors import InputError, returned_dict, unknown
+from pcdyn.core.faults import Fault
+from pcdyn.spiking.engine.filters import Decay
 from pcdyn.spiking.engine.link import Link
 from pcdyn.spiking.engine.stages import AbstractPlace, Loop, Side, Stage, Train
 from pcdyn.spiking.projection import scale_to
@@ -32,11 +34,11 @@ class LearningLink(Link):
         self.modulation: Callable[[AbstractPlace], Array] | None = None
         self.incoming = Loop("incoming", cells.size, cells.train, wiring=wiring)
         self.pre_traces, self.post_traces = self.rule.pre_traces(), self.rule.post_traces()
-        self.is_corrected = type(self.filter) is Current
+        self.is_corrected = type(synapses.filter) is Current
         self.activation = {"activation": Trace(synapses.tau)} if self.is_corrected else {}  # pyright: ignore[reportArgumentType]
         self.at_sources = self.pre_traces | self.activation
-        self.add_decaying({n: x.tau for n, x in self.at_sources.items()}, self.arrivals.size)  # pyright: ignore[reportArgumentType]
-        self.add_decaying({n: x.tau for n, x in self.post_traces.items()}, cells.size)  # pyright: ignore[reportArgumentType]
+        for traces, size in (self.at_sources, self.arrivals.size), (self.post_traces, cells.size):
+            self.add_decaying({name: Decay(x.tau, self.dt) for name, x in traces.items()}, size)
         self.held |= {
             self.claim(name): jnp.zeros(wiring.synapses.places) for name in self.rule.variables
         }
@@ -85,7 +87,8 @@ class LearningLink(Link):
     def _decaying(self, traces: dict[str, Trace], size: int) -> list[Stage]:
         def decay(at: AbstractPlace) -> None:
             for name in traces:
-                at.unit[self.key(name)] *= self.decay[name]
+                key = self.key(name)
+                at.unit[key] = self.decays[name](at.unit[key], self.noise(at))
 
         return [Stage(Loop("units", size), decay)] if traces else []
 
@@ -206,6 +209,15 @@ class LearningLink(Link):
             everywhere = spikes._replace(kind="everywhere")
             stages.append(Stage(everywhere, lambda at: self._correct(at, at.weight[self.moved])))
         return stages
+
+    def clock_faults(self, last: Array) -> list[Fault]:
+        """Whether the rule reads a time that no longer resolves a step, by the last one."""
+        if not self.rule.reads_time(self.cells.names):
+            return []
+        resolved = 1 / float(jnp.finfo(jnp.result_type(float)).eps)
+        cause = f"{type(self.rule).__name__} reads synapse.time, which float32 cannot resolve"
+        remedy = f"Use a Trace or jax.enable_x64(), or stay within {resolved:,.0f} steps."
+        return [Fault(last > resolved, cause, remedy, error=InputError)]
 
     def packed(self, key: str, value: Array) -> Array:
         return self.wiring.synapses.pack(value) if self._is_per_synapse(key) else value

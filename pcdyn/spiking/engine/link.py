@@ -1,5 +1,8 @@
 """The stages of a projection: delivering its spikes, and what surrounds its rule."""
 
+from functools import partial
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -7,6 +10,7 @@ from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import NEVER
 from pcdyn.spiking.engine.cells import Cells, Drive
+from pcdyn.spiking.engine.filters import AbstractFilter, Decay, filter_for
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train
 from pcdyn.spiking.projection import Synapses
@@ -47,14 +51,17 @@ class Link(Part):
         self.arrivals = Loop("fired", source.size * len(lags), source, lags)
         self.outgoing = Loop("outgoing", target.size, source, lags, self.wiring)
 
-        self.filter, self.decay = synapses.filter, {}
-        if self.filter is None:
+        self.decays: dict[str, Decay] = {}
+        self.filter: AbstractFilter | None = None
+        if (kind := synapses.filter) is None:
             self.inbox = target.hear_jumps()
         else:
-            self.filtered = tuple(taus := returned_dict(self.filter.time_constants))
-            self.add_decaying(taus, target.size)
+            integrator = target.integrator
+            self.filter = filter_for(kind, synapses.stepwise, self.dt, integrator.leak)
+            self.add_decaying(self.filter.decays, target.size)
             target.synaptic.append(self._filtering)
-            target.is_shunted |= type(self.filter) is not Current
+            if type(kind) is not Current and integrator.conductances != "exact":
+                integrator.conductances = "stepwise" if synapses.stepwise else "exact"
         if (short_term := synapses.short_term) is not None:
             first, size = returned_dict(short_term.initial_flow), self.arrivals.size
             self.resources = tuple(first)
@@ -69,11 +76,12 @@ class Link(Part):
             raise InputError(f'Two parts of "{self.name}" have a variable "{name}". Rename one.')
         return key
 
-    def add_decaying(self, taus: dict[str, Array], size: int) -> None:
-        for name, tau in taus.items():
-            self.flow[key := self.claim(name)] = jnp.zeros(size)
+    def add_decaying(self, decays: dict[str, Decay], size: int) -> None:
+        for name in decays:
+            key = self.claim(name)
+            self.flow[key] = jnp.zeros(size)
             self.zeroed.add(key)
-            self.decay[name] = jnp.exp(-self.dt / jnp.asarray(tau, float))
+        self.decays |= decays
 
     def on_pre(self) -> list[Stage]:
         """The stages at which spikes arrive."""
@@ -87,14 +95,17 @@ class Link(Part):
 
     def _filtering(self, at: AbstractPlace) -> Drive:
         """Read the filter at a target, and step it."""
-        assert self.filter is not None
-        flow = {name: at.target[self.key(name)] for name in self.filtered}
-        driven = returned_dict(self.filter.coupling, flow)
-        for name, x in flow.items():
-            x = x + self.dt * driven[name] if name in driven else x
-            at.target[self.key(name)] = x * self.decay[name]
-        kind, is_inhibitory = self.filter, self.synapses.sign == -1
-        return lambda v: -kind.current(flow, v) if is_inhibitory else kind.current(flow, v)
+        linear = self.filter
+        assert linear is not None
+        flow = {name: at.target[self.key(name)] for name in linear.decays}
+        for name, value in linear.stepped(flow, self.noise(at)).items():
+            at.target[self.key(name)] = value
+
+        def current(coefficients: Any, v: Array) -> Array:
+            size = linear.kind.current(linear.averaged(flow, coefficients), v)
+            return -size if self.synapses.sign == -1 else size
+
+        return Drive(partial(current, linear.mean), partial(current, at.target(linear.leaky_mean)))
 
     def _deliver(self, at: AbstractPlace) -> None:
         self.transmit(at, self.released(at) * at.weight(self.weight))
@@ -105,7 +116,8 @@ class Link(Part):
             at.target.add(self.inbox[0], (self.synapses.sign or 1) * amount)
             at.target.add(self.inbox[1], jnp.where(at.exists(), at.count(), 0))
         else:
-            at.target.add(self.key(self.filtered[0]), amount)
+            first = next(iter(self.filter.decays))
+            at.target.add(self.key(first), amount)
 
     def released(self, at: AbstractPlace) -> Array:
         """The spikes that arrive, as far as short-term plasticity lets them count."""
@@ -134,8 +146,10 @@ class Link(Part):
 
     def faults(self, variables: Arrays) -> list[Fault]:
         cause = f'A time constant of "{self.name}" is negative'
-        growing = [x > 1 for x in self.decay.values()]
+        growing = [decay.exponent < 0 for decay in self.decays.values()]
         faults = [Fault(x, cause, "Make it positive.", error=InputError) for x in growing]
+        if self.filter is not None:
+            faults += self.filter.faults()
         if self.synapses.short_term is None:
             return faults
         cause = f'Over {_MOST_TOGETHER} spikes of one unit reached "{self.name}" in one step'

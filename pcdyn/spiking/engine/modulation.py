@@ -1,7 +1,7 @@
 """The stages of a modulator: hearing the circuit, stepping, and giving its outputs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pcdyn.core.faults import Fault
-from pcdyn.spiking.engine.cells import Cells, Units
+from pcdyn.spiking.engine.cells import Cells, Drive, Units
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
+
+# A step that changes the variables by less than this share shows rounding, and not stiffness.
+_MIN_RELATIVE_CHANGE = 1e-4
+# The stiffest step is tested at its two Gauss points, this far before its end. If the step is
+# unstable on average along its length, it is at one of them.
+_TESTED_AT = 1 / 2 - 1 / math.sqrt(12), 1 / 2 + 1 / math.sqrt(12)
 
 
 class Modulation(Part):
@@ -27,6 +33,8 @@ class Modulation(Part):
         shapes: The shape of each variable and output in one copy.
         inboxes: For each reading, the key under which a step's values are summed.
         used: The outputs that other parts read, by the key that they are kept under.
+        watched: The variables whose stability can change. It is tested at both ends of a run, and
+            at the moment when these were stiffest.
     """
 
     def __init__(
@@ -48,6 +56,17 @@ class Modulation(Part):
             self.scratch(f"heard {k}", math.prod(self.copies + x.shape))
             for k, x in enumerate(self.readings)
         ]
+        self.learned = set(map(self.key, modulator.learned_variables()))
+        self.watched = tuple(jax.eval_shape(partial(modulator.watched_changes, dt=dt), first))
+        self.changes = {n: self.scratch(f"change {n}", self._size(n)) for n in self.watched}
+        if self.watched:
+            self.peak = self.scratch("peak stiffness", math.prod(self.copies))
+            self.stiffest = {name: f"{self.name}:stiffest {name}" for name in self.names}
+            self.stiffest_changes = {
+                name: self.scratch(f"stiffest change {name}", self._size(name))
+                for name in self.watched
+            }
+            self.working |= {key: self.flow[self.key(n)] for n, key in self.stiffest.items()}
         self.used: dict[str, str] = {}
         for target, cells in populations.items():
             if isinstance(cells, Cells) and CURRENT + target in self.shapes:
@@ -72,27 +91,81 @@ class Modulation(Part):
         return {key: found[name].ravel() for key, name in self._kept(logged).items()}
 
     def stages(self, logged: set[str]) -> list[Stage]:
+        stages = list(map(self._hearing, self.inboxes, self.readings))
+        copies = Loop("units", math.prod(self.copies))
+        stages.append(Stage(copies, partial(self._step, logged)))
+        return [*stages, Stage(copies, self._watch)] if self.watched else stages
+
+    def refreshing(self) -> list[Stage]:
+        """What must begin a step. A reset cannot restore outputs that depend on learning."""
+
+        def refresh(at: AbstractPlace) -> None:
+            outputs = self._at(at, self.modulator.all_outputs)(self._read_flow(at))
+            self._write(at, {key: outputs[name] for key, name in self.used.items()})
+
+        return [Stage(Loop("units", math.prod(self.copies)), refresh)] if self.learned else []
+
+    def _step(self, logged: set[str], at: AbstractPlace) -> None:
+        noise = self.noise(at)
+
         def advance(flow: Arrays, *heard: Array) -> tuple[Arrays, Arrays]:
-            flow = self.modulator.stepped(flow, heard, self.dt)
+            flow = self.modulator.stepped(flow, heard, self.dt, noise)
             return flow, self.modulator.all_outputs(flow)
 
-        def step(at: AbstractPlace) -> None:
-            side = at.unit if self.copies else at.whole
+        start = self._read_flow(at)
+        heard = [
+            self._read(at, key, reading.shape) / self._divisor(reading)
+            for key, reading in zip(self.inboxes, self.readings, strict=True)
+        ]
+        end, outputs = self._at(at, advance)(start, *heard)
+        self._write(at, {self.key(name): value for name, value in end.items()})
+        self._write(at, {key: outputs[name] for key, name in self._kept(logged).items()})
+        self._write(at, dict.fromkeys(self.inboxes, jnp.zeros(())))
+        for name, key in self.changes.items():
+            self._write(at, {key: jax.lax.stop_gradient(end[name] - start[name])})
 
-            def read(key: str, shape: tuple[int, ...]) -> Array:
-                return side[key] if self.copies else side[key].reshape(shape)
+    def _watch(self, at: AbstractPlace) -> None:
+        """Keep the variables of the stiffest moment so far.
 
-            flow = {name: read(self.key(name), self.shapes[name]) for name in self.names}
-            pairs = zip(self.inboxes, self.readings, strict=True)
-            heard = [read(key, x.shape) / self._divisor(x) for key, x in pairs]
-            flow, outputs = (self._copied(advance) if at.number().ndim else advance)(flow, *heard)
-            written = {self.key(name): x for name, x in flow.items()}
-            written |= {key: outputs[name] for key, name in self._kept(logged).items()}
-            for key, value in (written | dict.fromkeys(self.inboxes, jnp.zeros(()))).items():
-                side[key] = value if self.copies else value.ravel()
+        As in Hairer and Wanner's detection of stiffness, that is where the slope differs most
+        between the two ends of a step, for the distance moved.
+        """
+        end = jax.lax.stop_gradient(self._read_flow(at))
+        last = {name: self._read(at, key, self.shapes[name]) for name, key in self.changes.items()}
+        following = self._at(at, partial(self.modulator.watched_changes, dt=self.dt))(end)
 
-        loop = Loop("units", math.prod(self.copies))
-        return [*map(self._hearing, self.inboxes, self.readings), Stage(loop, step)]
+        def squared(values: Iterable[Array]) -> Any:
+            return sum(x * x if self.copies else jnp.sum(x * x) for x in values)
+
+        bend = squared(following[name] - last[name] for name in self.watched)
+        floor = squared(_MIN_RELATIVE_CHANGE * end[name] for name in self.watched)
+        distance = squared(last.values()) + floor
+        stiffness = jax.lax.stop_gradient(jnp.where(distance > 0, bend / distance, 0))
+
+        peak = self._read(at, self.peak, ())
+        is_stiffest = stiffness > peak
+        self._write(at, {self.peak: jnp.where(is_stiffest, stiffness, peak)})
+        for keys, values in (self.stiffest, end), (self.stiffest_changes, last):
+            for name, key in keys.items():
+                old = self._read(at, key, self.shapes[name])
+                self._write(at, {key: jnp.where(is_stiffest, values[name], old)})
+
+    def _read(self, at: AbstractPlace, key: str, shape: tuple[int, ...]) -> Array:
+        return at.unit[key] if self.copies else at.whole[key].reshape(shape)
+
+    def _read_flow(self, at: AbstractPlace) -> Arrays:
+        return {name: self._read(at, self.key(name), self.shapes[name]) for name in self.names}
+
+    def _write(self, at: AbstractPlace, values: Arrays) -> None:
+        for key, value in values.items():
+            if self.copies:
+                at.unit[key] = value
+            else:
+                at.whole[key] = value.ravel()
+
+    def _at(self, at: AbstractPlace, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of one copy, for all the copies that the place covers."""
+        return self._copied(function) if at.number().ndim else function
 
     def _hearing(self, key: str, reading: Reading) -> Stage:
         size, units = self.working[key].size, self.populations.get(reading.population)
@@ -119,14 +192,23 @@ class Modulation(Part):
         return cells * self.dt if reading.variable == "rate" else cells
 
     def instability(self, variables: Arrays, steps: Array) -> list[Fault]:
-        """Whether the steps are unstable at the first variables, or at these."""
-        flows = [self._flow(x) for x in (self.flow, variables)]
-        if self.copies and self.names:  # An unstable copy ends up furthest from 0.
-            furthest = jnp.argmax(sum(map(abs, flows[-1].values())))
-            flows = jax.tree.map(lambda x: x[furthest], flows)
+        """Whether the steps were unstable, given the last variables."""
+        stiffest = [self._before_stiffest(variables, x) for x in _TESTED_AT if self.watched]
+        flows = [self._flow(x) for x in (self.flow, *stiffest, variables)]
+        if self.copies and self.names:
+            # Without a stiffest copy, an unstable one shows by ending up furthest from 0.
+            sizes = variables[self.peak] if self.watched else sum(map(abs, flows[-1].values()))
+            flows = jax.tree.map(lambda x: x[jnp.argmax(sizes)], flows)
         arrays, rest = eqx.partition((self.modulator, flows), eqx.is_array)
         modulator, flows = eqx.combine(jax.lax.stop_gradient(arrays), rest)
         return modulator.step_faults(flows, self.dt, steps)
+
+    def _before_stiffest(self, variables: Arrays, share: float) -> Arrays:
+        """The variables at this share of a step before the end of the stiffest one."""
+        found = {self.key(name): variables[key] for name, key in self.stiffest.items()}
+        for name, key in self.stiffest_changes.items():
+            found[self.key(name)] -= share * variables[key]
+        return found
 
     def published(self, key: str, values: Array) -> Array:
         shape = self.shapes[key.partition(".")[2]]
@@ -147,6 +229,6 @@ class Modulation(Part):
         return jax.vmap(function, axis_size=math.prod(self.copies)) if self.copies else function
 
 
-def _drive(read: Callable[[AbstractPlace], Array], at: AbstractPlace) -> Callable[[Array], Array]:
+def _drive(read: Callable[[AbstractPlace], Array], at: AbstractPlace) -> Drive:
     current = read(at)
-    return lambda v: current
+    return Drive(mean=lambda v: current, effective=lambda v: current)

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pcdyn.core.faults import Fault
-from pcdyn.spiking.engine.stages import Arrays
+from pcdyn.spiking.engine.stages import AbstractPlace, Arrays
+from pcdyn.spiking.rounding import dither_at
 
 
 class Part:
@@ -17,6 +18,8 @@ class Part:
         held: The same for what it holds besides.
         working: The first values of what is neither kept nor restored.
         zeroed: The keys of those that start as zeros, which need no copy to restore them from.
+        learned: The keys of those that a reset leaves alone.
+        is_dithered: Whether its slow variables get dither.
     """
 
     def __init__(self, name: str) -> None:
@@ -25,6 +28,12 @@ class Part:
         self.held: Arrays = {}
         self.working: Arrays = {}
         self.zeroed: set[str] = set()
+        self.learned: set[str] = set()
+        self.is_dithered = True
+
+    def noise(self, at: AbstractPlace) -> Array | None:
+        """This step's dither, if any."""
+        return dither_at(at.clock()) if self.is_dithered else None
 
     def key(self, variable: str) -> str:
         return f"{self.name}.{variable}"

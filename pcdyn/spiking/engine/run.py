@@ -2,31 +2,32 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 from pcdyn.core.derivatives import linear, undefined
-from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose, is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import State
 from pcdyn.core.parameters import domain_faults
 from pcdyn.core.progress import QUIET
 from pcdyn.core.result import SpikeList, check_size
-from pcdyn.core.stepping import Outcome, Plan, Stepping
+from pcdyn.core.stepping import Outcome, Plan, Stepping, pass_over_kernel
 from pcdyn.spiking.engine import calling, host, masked
 from pcdyn.spiking.engine.kernel import prepared
+from pcdyn.spiking.engine.lines import UntranslatableError
 from pcdyn.spiking.engine.recording import LENGTH, room
 from pcdyn.spiking.engine.schedule import RASTER, Schedule, named
 from pcdyn.spiking.engine.stages import Arrays
-from pcdyn.spiking.engine.translate import UntranslatableError
 from pcdyn.spiking.neurons import AbstractNeuron
 
 T = TypeVar("T")
@@ -46,21 +47,35 @@ class Given(NamedTuple):
         return Schedule(self.circuit.parts, self.inputs, self.state, stepping)
 
 
-def advance(given: Given, plan: Plan) -> Outcome:
-    """Run a circuit. What the kernel cannot take goes to the masked engine."""
-    return _differentiable(given, plan=plan) if is_traced(given) else _run(given, plan=plan)
+def advance(given: Given, plan: Plan) -> tuple[Outcome, str]:
+    """Run a circuit, and name the engine. What the kernel cannot take goes to the masked one."""
+    # A function and its custom derivative must return alike, but may use different engines. So
+    # they note the engine here.
+    engines: list[str] = []
+    run = _differentiable if is_traced(given) else _run
+    return run(given, plan=plan, note=engines.append), engines[0]
 
 
-def _run(given: Given, *, plan: Plan) -> Outcome:
-    if not plan.stepping.masked:
-        ready = _prepare(given, plan.stepping)
-        if not isinstance(ready, str):
-            return _in_kernel(given, plan, *ready)
-        if plan.needs_kernel:
-            raise InputError(
-                f'engine="events" cannot run code that uses {ready}. Leave engine out.'
-            )
-    return _with_masks(given, plan)
+def _run(given: Given, *, plan: Plan, note: Callable[[str], None]) -> Outcome:
+    ready = _kernel_for(given, plan)
+    note("masked" if ready is None else "events")
+    return _with_masks(given, plan) if ready is None else _in_kernel(given, plan, *ready)
+
+
+def _ignore(engine: str) -> None:
+    pass
+
+
+def _kernel_for(given: Given, plan: Plan) -> Any:
+    """What `_prepare` gives, or None if the run needs the masked engine."""
+    if plan.stepping.masked:
+        return None
+    if numba.config.DISABLE_JIT:  # pyright: ignore[reportAttributeAccessIssue, reportPrivateImportUsage]
+        return pass_over_kernel("NUMBA_DISABLE_JIT is set", plan.needs_kernel)
+    ready = _prepare(given, plan.stepping)
+    if isinstance(ready, str):
+        return pass_over_kernel(f"The kernel cannot run code that uses {ready}", plan.needs_kernel)
+    return ready
 
 
 @calling.sharing_jit
@@ -140,6 +155,7 @@ def _conclude(
     recordings = {path: schedule.published(path, x) for path, x in recordings.items()}
     end = schedule.finish(variables, last)
     faults = domain_faults(given.circuit) + domain_faults(given.inputs, "The input's ")
+    faults += calling.failures(variables)
     faults += schedule.faults(variables, last)
     for path, length in (rooms or {}).items():
         cause = f"{path} has room for {length:,} spikes, and there were more"
@@ -216,7 +232,9 @@ _differentiable = eqx.filter_custom_jvp(_run)
 
 
 @_differentiable.def_jvp
-def _differentiate(primals: tuple[Given], tangents: tuple[Given], *, plan: Plan) -> Any:
+def _differentiate(
+    primals: tuple[Given], tangents: tuple[Given], *, plan: Plan, note: Callable[[str], None]
+) -> Any:
     """The kernel gives derivatives with the spikes held, in forward mode.
 
     Its loops cannot be reversed. So reverse mode goes through the masked engine, which replays
@@ -224,8 +242,9 @@ def _differentiate(primals: tuple[Given], tangents: tuple[Given], *, plan: Plan)
     """
     (given,), (moved,) = primals, tangents
     counts = [moved.inputs[name] for name, x in given.inputs.items() if x.event_channels]
-    uses_masks = plan.stepping.masked or given.surrogate is not None or jax.tree.leaves(counts)
-    if uses_masks or isinstance(_prepare(given, plan.stepping), str):
+    uses_masks = given.surrogate is not None or jax.tree.leaves(counts)
+    if uses_masks or _kernel_for(given, plan) is None:
+        note("masked")
         outcome, slopes = eqx.filter_jvp(partial(_with_masks, plan=plan), primals, tangents)
     else:
         quiet = dataclasses.replace(plan, report=QUIET)
@@ -236,11 +255,13 @@ def _differentiate(primals: tuple[Given], tangents: tuple[Given], *, plan: Plan)
 
         def replay(given: Given) -> Outcome:
             arrays, rest = eqx.partition(given, eqx.is_array)
-            raster = _run(eqx.combine(jax.lax.stop_gradient(arrays), rest), plan=each_step)[0]
+            held = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+            raster = _run(held, plan=each_step, note=_ignore).recordings
             return _with_masks(given, quiet, raster)
 
-        outcome = advance(given, plan)
-        slopes = linear(partial(_run, plan=quiet), replay, given, moved, outcome)
+        outcome, engine = advance(given, plan)
+        note(engine)
+        slopes = linear(partial(_run, plan=quiet, note=_ignore), replay, given, moved, outcome)
     if given.surrogate is None:
         for path in slopes[0].keys() & {
             f"{x}.spikes" for x in named(given.circuit.parts, AbstractNeuron)

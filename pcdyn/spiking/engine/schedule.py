@@ -13,7 +13,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Sampler, as_input
 from pcdyn.core.model import State
-from pcdyn.core.stepping import LAST_STEP, Stepping, whole_steps
+from pcdyn.core.stepping import LAST_STEP, Stepping
 from pcdyn.spiking.engine.cells import Cells, Units
 from pcdyn.spiking.engine.feeds import Feed
 from pcdyn.spiking.engine.learning import LearningLink
@@ -24,6 +24,7 @@ from pcdyn.spiking.engine.recording import Recorded, choose, listing
 from pcdyn.spiking.engine.stages import Arrays, Stage, Train
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
+from pcdyn.spiking.origin import Origin, changed_delay, continued_weights, lags_of, origin_of
 from pcdyn.spiking.projection import Synapses
 
 RASTER = ("*:fired",)
@@ -48,6 +49,8 @@ class Schedule:
         summed: The variables that are cleared after each sample.
         rest: What a reset restores: each variable's first value, or None for zeros.
         fixed: The weights that do not change.
+        origin: What the last state will keep of each projection.
+        conflicts: Where the circuit and the state that it continues may disagree.
     """
 
     def __init__(
@@ -63,7 +66,12 @@ class Schedule:
         self.spike_type = float if stepping.masked else bool
         self.parts: dict[str, Any] = {}
         self.tables: dict[str, Sampler] = {}
+        self.origin: dict[str, Origin] = {}
+        self.conflicts: list[Fault] = []
+        self.is_dithered = state is None or state.dithered
         self._add_parts(parts, stepping)
+        for part in self.parts.values():
+            part.is_dithered = self.is_dithered
         self.cells: dict[str, Cells] = named(self.parts, Cells)
         self.links: dict[str, Link] = named(self.parts, Link)
         self.modulations: list[Modulation] = list(named(self.parts, Modulation).values())
@@ -102,7 +110,8 @@ class Schedule:
         self.rest: dict[str, Array | None] = {train.key: None for train in self.trains}
         for part in self.parts.values():
             for key, first in (part.flow | part.held).items():
-                self.rest[key] = None if key in part.zeroed else first
+                if key not in part.learned:
+                    self.rest[key] = None if key in part.zeroed else first
         for part in self.modulations:
             self.rest |= part.outputs(part.flow, set())
 
@@ -115,10 +124,7 @@ class Schedule:
             solver = eqx.tree_at(lambda x: x.scan_kind, solver, kind, is_leaf=lambda x: x is None)
         lags, self.longest_lag = {}, dict.fromkeys(populations, 0)
         for name, synapses in projections.items():
-            # Jumps land before neurons fire, so a neuron's spike can only make one a step later.
-            waits = synapses.filter is None and isinstance(parts[synapses.source], AbstractNeuron)
-            delays = (whole_steps(x, self.dt, f"{name}.delay") for x in synapses.delays)
-            lags[name] = tuple(waits + steps for steps in delays)
+            lags[name] = lags_of(name, parts, self.dt)
             if lags[name][-1] * parts[synapses.source].size > _MOST_IN_FLIGHT:
                 raise InputError(
                     f"{name}.delay is too long: its steps times the source's neurons may be at "
@@ -144,15 +150,33 @@ class Schedule:
         for name, modulator in named(parts, AbstractModulator).items():
             self.parts[name] = Modulation(name, modulator, named(self.parts, Units), self.dt)
         for name, synapses in projections.items():
-            weight = self._continued(f"{name}.weight", synapses.weight, synapses.weight.shape)
+            self.origin[name] = origin_of(synapses, lags[name])
+            weight = self._first_weights(name, synapses)
             ends = self.parts[synapses.source].train, lags[name], self.parts[synapses.target]
             link = (LearningLink if synapses.active_rule else Link)(name, synapses, weight, *ends)
             if isinstance(link, LearningLink) and synapses.modulator is not None:
                 link.modulation = self.parts[synapses.modulator].output("multiplier")
             self.parts[name] = link
 
+    def _first_weights(self, name: str, synapses: Synapses) -> Array:
+        """The weights that a projection starts this run with. Any conflicts are noted."""
+        weights = self._continued(f"{name}.weight", synapses.weight, synapses.weight.shape)
+        old = self._old_origin().get(name)
+        if old is None or "first_weights" not in old:
+            return weights
+        weights, conflict = continued_weights(name, synapses, weights, old)
+        self.conflicts.append(conflict)
+        in_flight = self.given.get(f"{synapses.source}.in_flight")
+        if in_flight is not None:
+            self.conflicts.append(changed_delay(name, old, self.origin[name], in_flight))
+        return weights
+
+    def _old_origin(self) -> dict[str, Origin]:
+        return {} if self.state is None else self.state.origin or {}
+
     def _stages(self, logged: set[str]) -> list[Stage]:
-        stages, links = [], self.links.values()
+        links = self.links.values()
+        stages = [x for part in self.modulations for x in part.refreshing()]
         # 1. Spike sources emit their events.
         for part in self.parts.values():
             stages += part.stages(logged) if type(part) is Units else []
@@ -221,11 +245,20 @@ class Schedule:
 
     def finish(self, variables: Arrays, clock: Int[Array, ""]) -> State:
         """The state that a run ends in."""
-        flow, held = {}, {}
-        # A projection that this circuit leaves out keeps the weights that it had learned.
-        for name, values in ({} if self.state is None else self.state.held).items():
-            if name not in self.parts and "weight" in values:
-                held[name] = {"weight": values["weight"]}
+        flow, held, origin = {}, {}, dict(self.origin)
+        if self.state is not None:
+            # A part that this circuit leaves out keeps what it had learned.
+            for name in self.state.held.keys() - self.parts.keys():
+                if "weight" in self.state.held[name]:
+                    held[name] = {"weight": self.state.held[name]["weight"]}
+            for name, old in self._old_origin().items():
+                if name not in self.parts:
+                    origin[name] = old
+                    if name in self.state.flow and "learned" in old:
+                        flow[name] = {x: self.state.flow[name][x] for x in old["learned"]}
+        for part in self.modulations:
+            if part.learned:
+                origin[part.name] = {"learned": dict.fromkeys(part.modulator.learned_variables())}
         for name, part in self.parts.items():
             for side, keys in ((flow, part.flow), (held, part.held)):
                 for key in keys:
@@ -241,7 +274,7 @@ class Schedule:
             if isinstance(part, Units) and (lag := self.longest_lag[name]):
                 recent = variables[part.train.key][self._rows(part.train, clock, lag)]
                 held.setdefault(name, {})["in_flight"] = part.published("", recent.astype(float))
-        return State(flow, held, clock, self.dt)
+        return State(flow, held, clock, self.dt, origin, self.is_dithered)
 
     def faults(self, variables: Arrays, last: Array) -> list[Fault]:
         """What may have gone wrong up to that step."""
@@ -250,11 +283,14 @@ class Schedule:
         faults = [
             Fault(is_late, cause, "Start afresh from circuit.learned(state).", error=InputError)
         ]
+        faults += self.conflicts
         for name, link in self.links.items():
             if link.synapses.sign is not None and link.key("weight") in self.given:
                 cause = f"The state's {name}.weight is negative"
                 remedy = "Give magnitudes, without a sign."
                 faults.append(Fault(link.first_weight.min() < 0, cause, remedy, error=InputError))
+        for link in named(self.parts, LearningLink).values():
+            faults += link.clock_faults(last)
         for given in self.inputs.values():
             faults += given.sampling_faults(self.first, last, self.dt)
         for part in self.modulations:

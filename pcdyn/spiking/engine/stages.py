@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pcdyn.spiking.engine.translate import UntranslatableError
+from pcdyn.spiking.engine.lines import UntranslatableError
 from pcdyn.spiking.wiring import Wiring
 
 T = TypeVar("T")

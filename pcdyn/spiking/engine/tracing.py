@@ -14,8 +14,9 @@ from jaxtyping import Array
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 from pcdyn.spiking.engine import frames
+from pcdyn.spiking.engine.lines import Lines, Term, known, type_name
 from pcdyn.spiking.engine.stages import AbstractPlace, Loop, Role, Stage, fitted
-from pcdyn.spiking.engine.translate import Lines, Term, known, type_name
+from pcdyn.spiking.engine.translate import translate
 
 T = TypeVar("T")
 TANGENT = "'"
@@ -42,8 +43,9 @@ class Operand(NamedTuple):
 
     Attributes:
         role: A `Role`; "spike" in a train; "row" or "level" in this step's row of a train or a
-            table, for a unit or for all; "whole" for every entry; a "column" of a list; or
-            "clock" or "number".
+            table, for a unit or for all; "whole" for every entry; a "column" of a list;
+            "clock" or "number"; or "switch" for one Boolean that holds for the whole run. The
+            source is written for a switch's value, so that what it turns off costs nothing.
         key: The array's key.
         lag: For a row, how many steps ago it was, or None if rows count from the first step.
     """
@@ -159,7 +161,8 @@ class Traced:
         self.jaxpr, self.consts = traced.jaxpr, [None if is_traced(x) else x for x in traced.consts]
         closed_over: list[Any] = [x for x in traced.consts if is_traced(x)]
         for x in closed_over:
-            self.reads.append(Operand("whole", inventory.constant(x)))
+            is_switch = x.dtype == bool and not x.ndim
+            self.reads.append(Operand("switch" if is_switch else "whole", inventory.constant(x)))
             self.shapes.append(jax.ShapeDtypeStruct(x.shape, x.dtype))
         for operand in [*self.reads, *(x for x, _ in self.writes)]:
             if operand.key in inventory.shapes:
@@ -235,18 +238,26 @@ class Body:
         pairs = zip(consts, jaxpr.constvars, strict=True)
         consts = [load(next(remaining), v) if x is None else known(x) for x, v in pairs]
         args = [load(*pair) for pair in zip(reads, jaxpr.invars, strict=True)]
-        found = zip(writes, self.lines.call(jaxpr, args, consts), strict=True)
+        found = zip(writes, translate(self.lines, jaxpr, args, consts), strict=True)
         self.results: list[tuple[Operand, bool, int, Term]] = [
             (operand, adds, k, t) for (operand, adds), x in found for k, t in enumerate(x.flat)
         ]
         self.lines.check_length(len(self.lines.source(term for *_, term in self.results)))
 
-    def reads(self) -> dict[Term, tuple[Operand, int]]:
-        """Those of `loads` that the results need."""
-        needed = self.lines.needed(term for *_, term in self.results)
+    def reads(self, switched_on: Collection[str] | None = None) -> dict[Term, tuple[Operand, int]]:
+        """Those of `loads` that the results need, with these switches on or with any."""
+        needed = self.lines.needed((term for *_, term in self.results), self._settled(switched_on))
         return {term: x for term, x in self.loads.items() if term.text in needed}
 
-    def source(self, loop: str, index: str) -> tuple[str, dict[int, Operand]]:
+    def _settled(self, switched_on: Collection[str] | None) -> dict[str, bool]:
+        if switched_on is None:
+            return {}
+        loads = self.loads.items()
+        return {term.text: x.key in switched_on for term, (x, _) in loads if x.role == "switch"}
+
+    def source(
+        self, loop: str, index: str, switched_on: Collection[str]
+    ) -> tuple[str, dict[int, Operand]]:
         """The stage's source, and the operand for each slot of its frame. Keys stay out of it."""
         slots: dict[Operand, int] = {}
 
@@ -257,10 +268,9 @@ class Body:
             where = _INDICES.get(operand.role, str(offset)).format(slot)
             return f"array(frame, {slot}, {type_name(dtype)})[{where}]"
 
-        body = [
-            f"{x.text} = {entry(operand, x.dtype, k)}" for x, (operand, k) in self.reads().items()
-        ]
-        body += self.lines.source(term for *_, term in self.results)
+        reads = self.reads(switched_on).items()
+        body = [f"{x.text} = {entry(operand, x.dtype, k)}" for x, (operand, k) in reads]
+        body += self.lines.source((term for *_, term in self.results), self._settled(switched_on))
         for operand, adds, k, term in self.results:
             body.append(f"{entry(operand, term.dtype, k)} {'+=' if adds else '='} {term.text}")
         source = _SOURCE.format(
@@ -269,6 +279,7 @@ class Body:
             index=index,
             style="fused" if loop == "units" else "inlined",
         )
+        source = "\n".join([*self.lines.tables(), source])
         return source, {slot: operand for operand, slot in slots.items()}
 
 

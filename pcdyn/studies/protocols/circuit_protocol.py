@@ -66,12 +66,13 @@ class CircuitProtocol:
             else:
                 parts[name] = pc.Izhikevich(size)
         if surprise:
-            parts["surprise"] = pc.Surprise("targets", gain=0.0)
+            parts["surprise"] = pc.Surprise("targets", gain=0.0, from_silence=True)
         total = self.outgoing_total
         parts["inhibition"] = pc.Projection(
             "lead",
             "targets",
             sign=-1,
+            synapse="jump" if self.neuron == "lif" else pc.Stepwise(),  # As in jaxfne.
             weight=self.weight * self.unit,
             rule=pc.PCL(tau=self.tau, w_max=self.w_max * self.unit, rate=self.rate),
             modulator="surprise" if surprise else None,

@@ -1,0 +1,203 @@
+"""The variables of a projection that decay between spikes: traces, and its synapse's filter.
+
+A filter is linear, so it is integrated exactly (Rotter and Diesmann 1999). The neuron gets its mean
+over the step, and so takes the exact charge of each spike, whatever the step is.
+"""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.core.faults import Fault
+from pcdyn.spiking.engine.stages import Arrays
+from pcdyn.spiking.rounding import dithered, is_slow
+from pcdyn.spiking.synapses import AbstractSynapse
+
+Noise = Array | None
+"""A step's dither, or None in a run without any."""
+
+
+class Decay:
+    """One step of an exponential decay."""
+
+    def __init__(self, tau: ArrayLike, dt: float) -> None:
+        self.exponent = dt / jnp.asarray(tau, float)
+        self.factor = jnp.exp(-self.exponent)
+        self.change = jnp.expm1(-self.exponent)
+        self.is_slow = is_slow(self.exponent).any()
+
+    def __call__(self, value: Array, noise: Noise) -> Array:
+        if noise is None:
+            return value * self.factor
+        slowly = value + dithered(self.change * value, value, noise)
+        return jnp.where(self.is_slow, slowly, value * self.factor)
+
+
+class AbstractFilter(abc.ABC):
+    """A kind of synapse, prepared for steps of one size.
+
+    Attributes:
+        decays: The decay of each variable. A spike adds to the first.
+        mean: The coefficients with which `averaged` gives the variables' means over a step.
+        leaky_mean: The same, with each moment weighed by how much of its charge the target's leak
+            leaves at the end of the step. They may differ between targets.
+    """
+
+    mean: Any = None
+    leaky_mean: Any = None
+
+    def __init__(self, kind: AbstractSynapse, dt: float) -> None:
+        self.kind = kind
+        self.dt = dt
+        taus = returned_dict(kind.time_constants)
+        self.decays = {name: Decay(tau, dt) for name, tau in taus.items()}
+
+    @abc.abstractmethod
+    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+        """The variables one step later."""
+
+    @abc.abstractmethod
+    def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
+        """A mean of the variables over the step that starts from `flow`."""
+
+    def faults(self) -> list[Fault]:
+        """Whether the coupling has a constant term, which a trace does not show."""
+        at_rest = returned_dict(self.kind.coupling, dict.fromkeys(self.decays, jnp.zeros(())))
+        cause = f"{type(self.kind).__name__}.coupling is not linear, since it is not 0 at rest"
+        remedy = "Give a tonic current as an input, or as a term of `current`."
+        return [
+            Fault(jnp.asarray(x) != 0, cause, remedy, error=InputError) for x in at_rest.values()
+        ]
+
+
+class StepwiseFilter(AbstractFilter):
+    """The variables keep their first values through a step, and couple by Euler's method."""
+
+    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+        driven = returned_dict(self.kind.coupling, flow)
+        moved = flow | {name: flow[name] + self.dt * rate for name, rate in driven.items()}
+        return {name: self.decays[name](value, noise) for name, value in moved.items()}
+
+    def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
+        return flow
+
+
+class ExponentialFilter(AbstractFilter):
+    """Variables that only decay. `leak` is dt over the targets' membrane time constants, or 0."""
+
+    def __init__(self, kind: AbstractSynapse, dt: float, leak: Array) -> None:
+        super().__init__(kind, dt)
+        self.mean = {}
+        self.leaky_mean = {}
+        for name, decay in self.decays.items():
+            self.mean[name] = mean_decay(decay.exponent)
+            # The integral of exp(−a s) exp(−b (1 − s)) is symmetric in a and b. With the slower of
+            # them taken out, nothing can overflow.
+            is_slower = decay.exponent < leak
+            slower = jnp.where(is_slower, decay.exponent, leak)
+            faster = jnp.where(is_slower, leak, decay.exponent)
+            overlap = jnp.exp(-slower) * mean_decay(faster - slower)
+            self.leaky_mean[name] = overlap / mean_decay(leak)
+
+    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+        return {name: self.decays[name](value, noise) for name, value in flow.items()}
+
+    def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
+        return {name: coefficients[name] * value for name, value in flow.items()}
+
+
+class CoupledFilter(AbstractFilter):
+    """Variables that drive each other, as in an alpha function. See `ExponentialFilter`."""
+
+    def __init__(self, kind: AbstractSynapse, dt: float, leak: Array) -> None:
+        super().__init__(kind, dt)
+        exponents = jnp.stack([decay.exponent for decay in self.decays.values()])
+        coupling = jax.jacfwd(self._coupling)(jnp.zeros_like(exponents))
+        generator = dt * coupling - jnp.diag(exponents)
+
+        # The first of these has no leak. One call gives them all, so that it is compiled once.
+        leaks = jnp.append(0, leak)
+        means = jax.vmap(_leaky_mean, (None, 0))(generator, leaks)
+        leaky_means = means[1:].reshape(*leak.shape, *generator.shape)
+        self.mean = _entries(means[0])
+        self.leaky_mean = _entries(leaky_means)
+        # This is exp(generator) − 1, without the subtraction that would lose a slow decay.
+        self.change = _entries(jnp.matmul(generator, means[0], precision="highest"))
+        self.is_slow = is_slow(exponents).any()
+
+    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+        moved = {}
+        for name, change in self.averaged(flow, self.change).items():
+            slowly = dithered(change, flow[name], noise)
+            moved[name] = flow[name] + jnp.where(self.is_slow, slowly, change)
+        return moved
+
+    def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
+        found = {}
+        for name, row in zip(self.decays, coefficients, strict=True):
+            terms = [entry * flow[other] for other, entry in zip(self.decays, row, strict=True)]
+            found[name] = sum(terms[1:], terms[0])
+        return found
+
+    def _coupling(self, vector: Float[Array, " variables"]) -> Float[Array, " variables"]:
+        driven = returned_dict(self.kind.coupling, dict(zip(self.decays, vector, strict=True)))
+        return jnp.stack([jnp.reshape(driven.get(name, 0.0), ()) for name in self.decays])
+
+
+def filter_for(kind: AbstractSynapse, is_stepwise: bool, dt: float, leak: Array) -> AbstractFilter:
+    """The filter for a kind of synapse, which must be linear."""
+    rest = dict.fromkeys(returned_dict(kind.time_constants), jnp.zeros(()))
+    is_coupled = bool(returned_dict(kind.coupling, rest))
+    if is_coupled:
+        _require_linear(kind, rest)
+    if is_stepwise:
+        return StepwiseFilter(kind, dt)
+    return CoupledFilter(kind, dt, leak) if is_coupled else ExponentialFilter(kind, dt, leak)
+
+
+def mean_decay(exponent: Array) -> Array:
+    """The mean of exp(−exponent × s) for s from 0 to 1."""
+    # The series keeps the derivative accurate, where the quotient's would cancel.
+    is_small = abs(exponent) < 1e-3
+    small = jnp.where(is_small, exponent, 0)
+    large = jnp.where(is_small, 1, exponent)
+    series = 1 - small * (1 / 2 - small * (1 / 6 - small * (1 / 24 - small / 120)))
+    return jnp.where(is_small, series, -jnp.expm1(-large) / large)
+
+
+def _leaky_mean(generator: Float[Array, "n n"], leak: Float[Array, ""]) -> Float[Array, "n n"]:
+    """The mean of exp(generator × s) for s from 0 to 1, weighed by exp(−leak (1 − s)).
+
+    The integral is a block of a larger matrix's exponential (Van Loan 1978).
+    """
+    size = len(generator)
+    identity = jnp.eye(size)
+    joint = jnp.block([[generator, 0 * identity], [identity, -leak * identity]])
+    return jax.scipy.linalg.expm(joint)[size:, :size] / mean_decay(leak)
+
+
+def _entries(matrix: Float[Array, "*targets n n"]) -> list[list[Float[Array, "*targets"]]]:
+    """A matrix as rows of separate entries, each of which a stage can read at its target."""
+    size = matrix.shape[-1]
+    return [[matrix[..., row, column] for column in range(size)] for row in range(size)]
+
+
+def _require_linear(kind: AbstractSynapse, rest: Arrays) -> None:
+    """JAX can transpose a function only if it is linear."""
+
+    def coupling(flow: Arrays) -> Arrays:
+        return {name: jnp.asarray(rate, float) for name, rate in kind.coupling(flow).items()}
+
+    rates = coupling(rest)
+    try:
+        jax.linear_transpose(coupling, rest)(rates)
+    except Exception:  # Each operation that cannot be transposed fails in its own way.
+        raise InputError(
+            f"{type(kind).__name__}.coupling must be linear in its variables. They are summed over "
+            "all the synapses onto a target, which would then saturate as one. To saturate each "
+            "source on its own, use short_term=."
+        ) from None

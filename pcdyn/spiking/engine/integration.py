@@ -1,0 +1,206 @@
+"""One solver step of a population's equations, before any jump, threshold or reset."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, fitted
+from pcdyn.spiking.neurons import AbstractNeuron, Flow
+from pcdyn.spiking.rounding import dithered, is_slow
+
+Current = Callable[[Array], Array]
+"""The current at a membrane potential."""
+Field = Callable[[Arrays], Arrays]
+
+# A potential that relaxes by less than this share in a step moves in a nearly straight line.
+_MIN_CURVED = 0.05
+
+
+class Integrator:
+    """A population's equations, prepared for steps of one size.
+
+    Attributes:
+        leak: dt over the membrane's time constant, or 0 if the neuron declares none.
+        conductances: The kinds of those that it gets, if any. "exact" if at least one is.
+        exactness: The factors on the rates that make an Euler step land on exp(−dt/τ), and not on
+            1 − dt/τ, by variable.
+        is_slow: For each variable, whether it needs dither.
+    """
+
+    def __init__(
+        self, neuron: AbstractNeuron, first: Arrays, dt: float, solver: diffrax.AbstractSolver
+    ) -> None:
+        self.neuron = neuron
+        self.dt = dt
+        self.solver = solver
+        self.is_euler = isinstance(solver, diffrax.Euler)
+        self.conductances: Literal["stepwise", "exact"] | None = None
+
+        taus = neuron.time_constants()
+        self.leak = dt / jnp.asarray(taus.get("v", jnp.inf), float)
+        self.exactness = {
+            name: -jnp.expm1(-dt / tau) * tau / dt
+            for name, tau in taus.items()
+            if self.is_euler and name not in neuron.exponential
+        }
+        self.is_slow = {
+            name: is_slow(dt / taus[name]).any() if name in taus else self._seems_slow(first, name)
+            for name in first
+        }
+
+    def _seems_slow(self, first: Arrays, name: str) -> Bool[Array, ""]:
+        """Whether a variable's rate hardly depends on the variable, on both sides of its start."""
+
+        def rate(shift: float) -> Array:
+            flow = first | {name: first[name] + shift}
+            return every_variable(self.neuron, "vector_field", flow, 0 * first["v"])[name]
+
+        middle = rate(0)
+        slope = jnp.fmax(abs(rate(1) - middle), abs(rate(-1) - middle))
+        return is_slow(self.dt * slope).any()
+
+    def step(
+        self, at: AbstractPlace, start: Arrays, current: Current, noise: Array | None
+    ) -> Arrays:
+        """The variables one step later. `noise` is this step's dither, if the run has any."""
+        neuron = at.unit(self.neuron)
+        factors = self._factors(at, start, current)
+
+        def field(flow: Arrays) -> Arrays:
+            rates = every_variable(neuron, "vector_field", flow, current(flow["v"]))
+            rates |= {name: rates[name] * factor for name, factor in factors.items()}
+            if noise is None:
+                return rates
+            for name, rate in rates.items():
+                slowly = dithered(rate, start[name], noise / self.dt)
+                rates[name] = jnp.where(self.is_slow[name], slowly, rate)
+            return rates
+
+        if self.is_euler:
+            return solver_step(diffrax.Euler(), field, start, self.dt)
+        end = self._runge_kutta(neuron, field, start)
+        if self.conductances != "exact":
+            return end
+        # Where conductances are faster than the step, the exponential Euler step is the better.
+        is_stiff = self._shunt(neuron, start, current) > 1
+        euler = solver_step(diffrax.Euler(), field, start, self.dt)
+        return jax.tree.map(partial(jnp.where, is_stiff), euler, end)
+
+    def mean_potential(
+        self, at: AbstractPlace, start: Arrays, change: Array, current: Current
+    ) -> Array:
+        """The mean of v over a step that changed it by so much.
+
+        A conductance's current at this potential is the charge that the cell took, over dt.
+        """
+        neuron = at.unit(self.neuron)
+
+        def rate(v: Array) -> Array:
+            return every_variable(neuron, "vector_field", start | {"v": v}, current(v))["v"]
+
+        # The rate of a linear cell falls as v moves. The mean rate is that at the mean potential.
+        relaxation = -self.dt * _slope(rate, start["v"])
+        shortfall = self.dt * rate(start["v"]) - change
+        curved = shortfall / jnp.maximum(relaxation, _MIN_CURVED)
+        curved = jnp.clip(curved, jnp.minimum(change, 0), jnp.maximum(change, 0))
+        return start["v"] + jnp.where(relaxation > _MIN_CURVED, curved, change / 2)
+
+    def _factors(self, at: AbstractPlace, start: Arrays, current: Current) -> Arrays:
+        """The factors on the rates that make a step exact for what is linear, by variable."""
+        neuron = at.unit(self.neuron)
+        factors = dict(at.unit(self.exactness))
+
+        def own_rate(name: str, value: Array) -> Array:
+            flow = start | {name: value}
+            return every_variable(neuron, "vector_field", flow, current(flow["v"]))[name]
+
+        exponential = neuron.exponential if self.is_euler else ()
+        for name in exponential:
+            slope = _slope(partial(own_rate, name), start[name])
+            factors[name] = _exponential_euler_factor(self.dt * slope)
+        if self.conductances is None or "v" in exponential:
+            return factors
+
+        shunt = self._shunt(neuron, start, current)
+        if self.conductances == "stepwise":
+            # A step that took v past the conductances' reversal could swing into false spikes.
+            return factors | {"v": factors.get("v", 1) / jnp.maximum(1, shunt)}
+        # A negative slope, as of NMDA's, is left to the solver.
+        exact = _quick_mean_decay(at.unit(self.leak) + jnp.where(shunt > 0, shunt, 0))
+        return factors | {"v": exact if self.is_euler else jnp.where(shunt > 1, exact, 1)}
+
+    def _shunt(self, neuron: AbstractNeuron, start: Arrays, current: Current) -> Array:
+        """g dt / C, for all conductances together."""
+        return -self.dt * _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
+
+    def _runge_kutta(self, neuron: AbstractNeuron, field: Field, start: Arrays) -> Arrays:
+        """A Runge-Kutta step, or Euler's for a neuron that leaps as far as its threshold is.
+
+        Its equations do not hold beyond that, and a stage in an exponential upswing would throw
+        every variable far off, in either direction.
+        """
+        if not neuron.resets:
+            return solver_step(self.solver, field, start, self.dt)
+        excess = neuron.above_threshold
+        distance = -fitted(excess(start), start["v"].shape)
+
+        def guarded(both: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            leapt = ~(abs(fitted(excess(both[0]), distance.shape) + distance) < distance)
+            safe = jax.tree.map(partial(jnp.where, leapt), start, both[0])
+            return field(safe), jnp.where(leapt, jnp.nan, 0.0)  # No weighted sum cancels NaN.
+
+        flow, mark = solver_step(self.solver, guarded, (start, jnp.zeros_like(distance)), self.dt)
+        wrecked = jnp.isnan(mark) | (excess(flow) < -2 * distance)
+        euler = solver_step(diffrax.Euler(), field, start, self.dt)
+        return jax.tree.map(partial(jnp.where, wrecked), euler, flow)
+
+
+def every_variable(neuron: AbstractNeuron, method: str, flow: Arrays, *args: Any) -> Arrays:
+    """Call a method of the neuron that must give a value for each variable."""
+    found: Flow = returned_dict(getattr(neuron, method), flow, *args)
+    if found.keys() != flow.keys():
+        raise InputError(
+            f"{type(neuron).__name__}.{method} must return the variables {list(flow)}, "
+            f"but gave {list(found)}."
+        )
+    return {name: fitted(jnp.asarray(x, float), flow["v"].shape) for name, x in found.items()}
+
+
+def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Any, dt: float) -> Any:
+    """One step of ``field(flow)``. Inputs are held through it, so every stage sees one level."""
+    term = diffrax.ODETerm(lambda t, flow, args: field(flow))
+    span = jnp.zeros(()), jnp.full((), dt, float)
+    return solver.step(term, *span, flow, None, solver.init(term, *span, flow, None), True)[0]
+
+
+def _slope(function: Callable[[Array], Any], x: Array) -> Array:
+    """The derivative of an elementwise function."""
+
+    def value(x: Array) -> Array:
+        return fitted(jnp.asarray(function(x), float), x.shape)
+
+    return jax.jvp(value, (x,), (jnp.ones_like(x),))[1]
+
+
+def _exponential_euler_factor(z: Array) -> Array:
+    """(exp(z) − 1) / z, which makes an Euler step exact for a linear rate of slope z / dt."""
+    is_tiny = abs(z) < 1e-2
+    safe = jnp.where(is_tiny, 1, z)
+    return jnp.where(is_tiny, 1 + z * (1 / 2 + z * (1 / 6 + z / 24)), (jnp.exp(safe) - 1) / safe)
+
+
+def _quick_mean_decay(x: Array) -> Array:
+    """(1 − exp(−x)) / x for x ≥ 0, to 0.2 % at any x, and to 10⁻⁸ at 0.05.
+
+    An exponential would keep the kernel's loop over neurons from being vectorised. This takes half
+    a step with a Taylor series for exp(x / 2), and doubles it, so it never overshoots.
+    """
+    series = 1 + x * (1 / 4 + x * (1 / 24 + x * (1 / 192)))
+    half = series / (1 + x / 2 * series)
+    return half * (1 - x / 4 * half)

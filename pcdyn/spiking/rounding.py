@@ -1,0 +1,44 @@
+"""Dither, which keeps slow variables moving in float32.
+
+A leak of 10⁷ ms changes its variable by a part in 10⁸ in each step. That is less than the gap
+between two float32 numbers, so the sum rounds back to where it was. With noise of one gap's width
+added first, the sum rounds up or down in the right proportion: this is stochastic rounding.
+
+Unlike a compensated sum, it needs no second array in the state, so it can be switched on by a
+parameter's value. The noise depends only on the step's number, so a split run equals the whole.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+# A change of this many gaps in a step is rounded by at most 0.05 %, and needs no dither.
+_MIN_GAPS = 1024
+# 2³² over the golden ratio, as a signed integer.
+_GOLDEN_STEP = -1640531527
+
+
+def is_slow(share: ArrayLike) -> Bool[Array, "..."]:
+    """Whether rounding would bias a variable that relaxes by this share in each step."""
+    return jnp.abs(share) < _MIN_GAPS * jnp.finfo(jnp.result_type(float)).eps
+
+
+def dither_at(step: Int[Array, ""]) -> Float[Array, ""]:
+    """This step's noise, from −1/2 to 1/2.
+
+    Multiples of the golden ratio fill that range far more evenly than random draws do. So the
+    error of a slow variable stays at a few gaps, however long the run.
+    """
+    wrapped = step * jnp.int32(_GOLDEN_STEP)
+    return wrapped.astype(float) * 2.0**-32
+
+
+def dithered(change: Array, value: Array, noise: Array | None) -> Array:
+    """A change that is about to be added to `value`, with `noise` gaps added, unless it is None."""
+    if noise is None:
+        return change
+    size = abs(lax.stop_gradient(value))
+    eps = float(jnp.finfo(size.dtype).eps)
+    # This adds between half a gap and a whole one, and so rounds to the next number up.
+    gap = (size + size * (eps / 2 * (1 + eps))) - size
+    return change + jnp.where(change == 0, 0, noise * gap)
