@@ -15,6 +15,7 @@ from pcdyn.core.faults import is_traced
 from pcdyn.predictive import wiring
 from pcdyn.predictive.clamping import Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.layers import AbstractLayer
 from pcdyn.predictive.stand_ins import Categorical
 
 
@@ -77,17 +78,22 @@ def with_loss(model: Hierarchy, loss: str, clamps: Clamps) -> Hierarchy:
     if loss not in ("squared_error", "cross_entropy"):
         raise unknown("loss", loss, ("squared_error", "cross_entropy"))
     if loss == "squared_error":
+        _check_free_inputs(model, clamps)
         return model
     inputs, lowest = wiring.input_shapes(model.parts), {}
     for name, below in model.below.items():
         if inputs.keys() & below:
-            lowest[name] = Categorical(model.parts[name])
             name_of_input, *others = below
             if others or clamps.known or math.prod(inputs[name_of_input][-1:]) == 1:
                 raise InputError(
                     f"For a cross-entropy, {name} must predict only one input, with two or more "
                     "classes along its last axis, and known must be left out."
                 )
+            sigma = model.parts[name].sigma
+            if name_of_input not in clamps.bottom and sigma.ndim:
+                # Classes weigh data. Unequal weights would make a free input pull on its logits.
+                sigma = jnp.mean(sigma**-2, axis=-1, keepdims=True) ** -0.5
+            lowest[name] = Categorical(model.parts[name], sigma)
     for data in clamps.bottom.values():
         if is_traced(data):
             continue
@@ -96,6 +102,39 @@ def with_loss(model: Hierarchy, loss: str, clamps: Clamps) -> Hierarchy:
                 "For a cross-entropy, bottom must hold probabilities, such as one-hot rows."
             )
     return model.with_layers(lowest)
+
+
+def _check_free_inputs(model: Hierarchy, clamps: Clamps) -> None:
+    """A free value rests at the weighted mean of its predictions only under squared errors."""
+    for level in wiring.input_names(model.parts):
+        names = [name for name, below in model.below.items() if level in below]
+        if len(names) < 2 or clamps.fixes(level):
+            continue
+        for name in names:
+            kind = type(model.parts[name])
+            if kind.energy is not AbstractLayer.energy or kind.term is not AbstractLayer.term:
+                raise InputError(
+                    f"{' and '.join(names)} predict {level}, and {name} has an energy of its own, "
+                    f"so the free values of {level} have no known place of rest. Clamp all of it, "
+                    f"or make it a layer: {level}=Massless(below=(), size=...)."
+                )
+
+
+def has_data_on_top(model: Hierarchy, top: Any, batched: bool) -> bool:
+    """Whether each sample has data of its own for every layer that nothing predicts.
+
+    A number, or one state for a whole batch, says nothing of a sample's causes.
+    """
+    if top is None:
+        return False
+    given = top if isinstance(top, Mapping) else {list(model.parts)[-1]: top}
+    with_data = set()
+    for name, value in given.items():
+        axes_of_data = len(model.parts[name].size) + 1 if batched else 1
+        if np.ndim(value) >= axes_of_data:
+            with_data.add(name)
+    predicted = {level for below in model.below.values() for level in below}
+    return bool(with_data) and model.parts.keys() - predicted <= with_data
 
 
 def as_floating(clamps: Clamps) -> Clamps:

@@ -14,6 +14,7 @@ from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer, Motion
 from pcdyn.predictive.priors import Gaussian
 from pcdyn.predictive.stand_ins import Held
+from pcdyn.predictive.starts import nudged
 
 States = dict[str, Array]
 Scalar = Float[Array, ""]
@@ -26,6 +27,10 @@ class Clamps(NamedTuple):
     top: dict[str, Any]
     known: dict[str, Any]
     start: dict[str, Any]
+
+    def fixes(self, name: str) -> bool:
+        """Whether the data give every value of an input."""
+        return name in self.bottom and name not in self.known
 
 
 class Clamped(eqx.Module):
@@ -56,14 +61,17 @@ class Clamped(eqx.Module):
                 mean = layer.prior.mean if isinstance(layer.prior, Gaussian) else 0
                 expected = self._expected(name, states)
                 states[name] = jnp.zeros(layer.size) + mean if expected is None else expected
+                if self.clamps.bottom:  # Without data below, there is no error to pass back.
+                    states[name] = nudged(layer, states[name])
         return {name: states[name] for name in self.free}
 
     def whole(self, states: States) -> tuple[States, Any]:
         """The states of all layers, and the levels at the bottom."""
         states, levels = self.clamps.top | states, {}
         for name in wiring.input_names(self.model.parts):
-            data, known = self.clamps.bottom.get(name), self.clamps.known.get(name)
-            if data is not None and known is None:
+            data = self.clamps.bottom.get(name)
+            known = self.clamps.known.get(name)
+            if self.clamps.fixes(name):
                 levels[name] = data
                 continue
             # A free value at the bottom is pulled only towards its predictions, so it rests there.

@@ -4,7 +4,7 @@
 want the force (`probe`), and `advance` with it. `sweep` moves one layer after another.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jaxtyping import Array
 
 from pcdyn.predictive.clamping import Clamped, Scalar, States, dot, prior_curvature
 from pcdyn.predictive.layers import AbstractLayer, Motion
+
+Term = tuple[str, int]
+"""One error in F: a layer's name, and the number of its prediction."""
 
 # Stretching a step by more than 2 would amplify errors in the interpolated force. Such a step is
 # probed again instead, at up to 10 times its length.
@@ -121,33 +124,57 @@ def _among_neighbours(
     problem: Clamped, name: str, states: States, feedforward: bool
 ) -> tuple[Array, Scalar]:
     """A layer's force, and Gauss and Newton's curvature along it, from its own terms of F."""
-    layers, layer = problem.model.parts, problem.model.parts[name]
-    own = [(name, index) for index in range(len(problem.model.below[name]))]
+    layers = problem.model.parts
+    layer = layers[name]
+    below = problem.model.below[name]
+    own = [(name, index) for index in range(len(below))]
     above = [term for term in problem.predictors(name) if term not in own]
+    # An input that is not clamped follows this layer, and so changes its other predictors' errors.
+    loose = [level for level in below if level not in layers and not problem.clamps.fixes(level)]
+    beside = [term for level in loose for term in problem.predictors(level) if term not in own]
 
-    is_chain = all(x.below is None for x in layers.values())
-
-    def compared(state: Array, terms: list[tuple[str, int]]) -> list[tuple[Array, Array]]:
-        whole, bottom = problem.whole(states | {name: state})
+    def compared(state: Array, bottom: Any, terms: list[Term]) -> list[tuple[Array, Array]]:
+        """For each term, the level below and the prediction of it."""
+        whole = problem.clamps.top | states | {name: state}
         levels = problem.model.levels(whole, bottom)
         return [(levels[n][index], layers[n].predictions(whole[n])[index]) for n, index in terms]
 
+    def bottom_at(state: Array) -> Any:
+        return problem.whole(states | {name: state})[1]
+
+    # After a feedforward start, the error above a layer of a chain is zero until it moves.
+    is_chain = all(x.below is None for x in layers.values())
+    pulling = own if feedforward and is_chain else own + above
+    # The free values of the bottom are at rest, so the force is that with them held still.
+    bottom = bottom_at(states[name])
+
     def energy(state: Array) -> Scalar:
-        # After a feedforward start, the error above a layer of a chain is zero until it moves.
-        terms = own if feedforward and is_chain else own + above
-        pairs = zip(terms, compared(state, terms), strict=True)
+        pairs = zip(pulling, compared(state, bottom, pulling), strict=True)
         return sum((layers[n].energy(*pair) for (n, _), pair in pairs), layer.prior_energy(state))
 
     force = -jax.grad(energy)(states[name])
-    changes = jax.jvp(lambda state: compared(state, own + above), (states[name],), (force,))[1]
-    # A cross-entropy curves less than the squared error that stands in for it here.
-    squared = [
-        AbstractLayer.energy(layers[n], *x) for (n, _), x in zip(own + above, changes, strict=True)
-    ]
-    curvature = 2 * sum(squared, jnp.zeros(()))
+
+    terms = own + above + beside
+    values, changes = jax.jvp(
+        lambda state: compared(state, bottom_at(state), terms), (states[name],), (force,)
+    )
+    curvature = jnp.zeros(())
+    for (predictor, _), (level, _), change in zip(terms, values, changes, strict=True):
+        curvature += _error_curvature(layers[predictor], level, *change)
     if layer.prior is not None:
         curvature += jnp.maximum(*(prior_curvature(layer, force, u) for u in (None, states[name])))
     return force, curvature
+
+
+def _error_curvature(
+    layer: AbstractLayer, level: Array, level_change: Array, prediction_change: Array
+) -> Scalar:
+    """The curvature of one error's energy, along a change of the level and of its prediction."""
+    precision = layer.sigma**-2
+    if getattr(layer, "is_logits", False):
+        # A cross-entropy curves less than a squared error with the precision of the true class.
+        precision = jnp.sum(precision * level, axis=-1, keepdims=True)
+    return jnp.sum(precision * (level_change - prediction_change) ** 2)
 
 
 def _in_whole_model(problem: Clamped, name: str, states: States) -> tuple[Array, Scalar]:

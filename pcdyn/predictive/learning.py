@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -19,11 +19,12 @@ from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.isolation import isolated
-from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
+from pcdyn.predictive.batches import as_batch, as_floating, has_data_on_top, is_finite, with_loss
 from pcdyn.predictive.clamping import Clamped, Clamps, Scalar, length
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
 from pcdyn.predictive.relaxation import Data, data_fault
+from pcdyn.predictive.starts import SAMPLES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,8 +105,8 @@ def learn(
         known: True where `bottom` is observed.
         loss: With "cross_entropy", `bottom` holds probabilities, such as one-hot labels, and the
             first layer predicts their logits.
-        steps: As in `relax`. With a free top, a number as top, or a `dt`, the default is 20, or
-            twice the depth if that is more.
+        steps: As in `relax`. With a free top, one that all samples share, or a `dt`, the default
+            is 20, or twice the depth if that is more.
         sweeps: As in `relax`. With data at both ends, the default is one sweep.
         duration: As in `relax`.
         dt: As in `relax`.
@@ -126,11 +127,12 @@ def learn(
         raise InputError("learn compiles its own loop. Call it outside jit, vmap and grad.")
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError(f"optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
-    data = jax.tree.map(np.asarray, as_batch(model, bottom, top, known, None)[0])
+    clamps, batched = as_batch(model, bottom, top, known, None)
+    data = jax.tree.map(np.asarray, clamps)
     if not jax.tree.leaves(weights := weights_of(model)):
         raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
     if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
-        if top is not None and (isinstance(top, Mapping) or np.ndim(top)) and dt is None:
+        if has_data_on_top(model, top, batched) and dt is None:
             sweeps = 1
         else:
             steps = max(_USUAL_STEPS, 2 * len(model.parts))
@@ -231,7 +233,7 @@ def _update(
 ) -> tuple[Weights, optax.OptState, _Report]:
     share = used / used.sum()
     present = with_loss(_with_weights(model, weights), loss, batch)
-    end = jax.vmap(lambda clamps: method.run(Clamped(present, clamps)))(batch)
+    end = jax.vmap(lambda clamps: method.run(Clamped(present, clamps)), axis_name=SAMPLES)(batch)
 
     def free_energy(weights: Weights) -> Scalar:
         changed = with_loss(_with_weights(model, weights), loss, batch)

@@ -18,6 +18,7 @@ from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
 from pcdyn.predictive.clamping import Clamped, Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
+from pcdyn.predictive.starts import SAMPLES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,7 +98,8 @@ def relax(
         known: True where `bottom` is clamped. Its other values are ignored, and filled in.
         loss: With "cross_entropy", the bottom holds probabilities, and is predicted as logits.
         start: States to start from, by layer name. The other layers start at the prediction from
-            above, or else at their prior's mean or at zero. All start at rest.
+            above, or else at their prior's mean or at zero. A unit that no force could move
+            from zero, as behind a ReLU, starts just off it. All start at rest.
         steps: Stop after this many force evaluations.
         sweeps: Move the layers one at a time from the bottom up, this many times. Mass plays no
             part. It is the cheapest way to bring an error to every layer, as learning needs.
@@ -162,6 +164,6 @@ def _relax(
         return relaxed, diverged, end.failed
 
     clamps = as_floating(clamps)
-    relaxed, diverged, failed = jax.vmap(one_sample)(clamps)
+    relaxed, diverged, failed = jax.vmap(one_sample, axis_name=SAMPLES)(clamps)
     faults = [data_fault(is_finite(clamps)), *(method.faults(diverged, failed) if throw else [])]
     return relaxed if batched else jax.tree.map(lambda x: x[0], relaxed), diagnose(faults)

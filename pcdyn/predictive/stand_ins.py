@@ -40,13 +40,18 @@ class Held(StandIn):
 
 
 class Categorical(StandIn):
-    """A layer whose prediction is the logits of the probabilities below, along their last axis."""
+    """A layer whose prediction is the logits of the probabilities below, along their last axis.
+
+    Each class counts with its own precision, 1/σ².
+    """
+
+    sigma: Float[Array, "*#below"]
 
     is_logits: ClassVar = True
     error = AbstractLayer.error
 
     def energy(self, below: Below, prediction: Below) -> Float[Array, ""]:
-        return -jnp.sum(below * jax.nn.log_softmax(prediction)) / jnp.mean(self.sigma**2)
+        return -jnp.sum(below * jax.nn.log_softmax(prediction) / self.sigma**2)
 
 
 class Relayed(StandIn):
