@@ -6,13 +6,16 @@ QUICK := tests/core/test_continuous.py::TestAccuracy tests/predictive/test_learn
 	tests/spiking/test_translate.py tests/spiking/test_runs.py \
 	tests/fitting/test_fit.py::test_tied_parameters_take_one_value
 
-.PHONY: run test test-all test-newest lint docs
+.PHONY: run test test-slow test-all test-newest lint docs
 
 run: .venv/installed-all
 	$(BIN)/pcdyn reproduce --out pcdyn-results
 
 test: .venv/installed-dev
 	PCDYN_TEST_UNOPTIMISED=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed-dev
+	PCDYN_TEST_UNOPTIMISED=1 $(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest -n auto

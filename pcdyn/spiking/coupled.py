@@ -19,6 +19,7 @@ from pcdyn.core.isolation import isolated
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
 from pcdyn.core.parameters import Component, Numbers, components, parameter
 from pcdyn.core.paths import leaves_by_path
+from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.modulators import AbstractModulator, Reading
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rounding import dithered
@@ -176,11 +177,7 @@ class Coupled(AbstractModulator):
             flow = {name: scale * x for name, x in self.first_flow().items()}
             return jax.jvp(self.vector_field, (flow,), (self.first_flow(),))[1]
 
-        try:  # `vmap` refuses this if the result depends on the flow.
-            jax.eval_shape(jax.vmap(jacobian_product, out_axes=None), jnp.ones(2))
-        except ValueError:
-            return False
-        return True
+        return not depends_on_argument(jacobian_product)
 
     def _own_paths(self) -> tuple[str, ...]:
         return tuple(leaves_by_path(self.model.initial_flow()))

@@ -12,6 +12,7 @@ import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 from jax import export
+from jaxtyping import Array
 
 from pcdyn.core.compiling import equations
 
@@ -35,6 +36,15 @@ def is_elementwise(method: Callable[..., Any], *args: Any) -> bool:
         gc.collect()
     fits = all(x.shape in ((), (n,)) for x in traced.out_avals)  # pyright: ignore[reportAttributeAccessIssue]
     return fits and all(_keeps_axis(equation, n) for equation in equations(traced.jaxpr))
+
+
+def depends_on_argument(function: Callable[[Array], Any]) -> bool:
+    """Whether a function of one number computes its result from that number."""
+    try:  # `vmap` refuses to leave out an axis that the result has.
+        jax.eval_shape(jax.vmap(function, out_axes=None), jnp.ones(2))
+    except ValueError:
+        return True
+    return False
 
 
 def _keeps_axis(equation: jex.JaxprEqn, n: Any) -> bool:

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
+from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.engine.stages import Arrays
 from pcdyn.spiking.rounding import dithered, is_slow
 from pcdyn.spiking.synapses import AbstractSynapse
@@ -63,6 +64,11 @@ class AbstractFilter(abc.ABC):
     @abc.abstractmethod
     def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
         """A mean of the variables over the step that starts from `flow`."""
+
+    def is_conductance(self) -> bool:
+        """Whether the current depends on the target's potential."""
+        flow = dict.fromkeys(self.decays, jnp.zeros(()))
+        return depends_on_argument(lambda v: self.kind.current(flow, v))
 
     def faults(self) -> list[Fault]:
         """Whether the coupling has a constant term, which a trace does not show."""

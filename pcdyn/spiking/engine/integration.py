@@ -131,8 +131,7 @@ class Integrator:
         if self.conductances == "stepwise":
             # A step that took v past the conductances' reversal could swing into false spikes.
             return factors | {"v": factors.get("v", 1) / jnp.maximum(1, shunt)}
-        # A negative slope, as of NMDA's, is left to the solver.
-        exact = _quick_mean_decay(at.unit(self.leak) + jnp.where(shunt > 0, shunt, 0))
+        exact = _quick_mean_decay(at.unit(self.leak) + shunt)
         return factors | {"v": exact if self.is_euler else jnp.where(shunt > 1, exact, 1)}
 
     def _shunt(self, neuron: AbstractNeuron, start: Arrays, current: Current) -> Array:
@@ -196,11 +195,11 @@ def _exponential_euler_factor(z: Array) -> Array:
 
 
 def _quick_mean_decay(x: Array) -> Array:
-    """(1 − exp(−x)) / x for x ≥ 0, to 0.2 % at any x, and to 10⁻⁸ at 0.05.
+    """(1 − exp(−x)) / x, to 10⁻⁶ at x = 0.01, and to 0.15 % at any x above 0.
 
-    An exponential would keep the kernel's loop over neurons from being vectorised. This takes half
-    a step with a Taylor series for exp(x / 2), and doubles it, so it never overshoots.
+    An exponential would double the time of the kernel's loop over neurons. The reciprocal starts
+    as 1 + x/2 + x²/12 and tends to x. Its cubic here is a minimax fit, and it is never below x, so
+    that a step never overshoots.
     """
-    series = 1 + x * (1 / 4 + x * (1 / 24 + x * (1 / 192)))
-    half = series / (1 + x / 2 * series)
-    return half * (1 - x / 4 * half)
+    cubic = 1 + x * (1 / 2 + x * (0.0892 - 0.00552 * x))
+    return 1 / jnp.where(cubic > x, cubic, x)

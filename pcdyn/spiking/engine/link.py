@@ -14,7 +14,6 @@ from pcdyn.spiking.engine.filters import AbstractFilter, Decay, filter_for
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train
 from pcdyn.spiking.projection import Synapses
-from pcdyn.spiking.synapses import Current
 
 _MOST_TOGETHER = 6  # Spikes of one unit in one step that short-term plasticity follows.
 
@@ -60,7 +59,7 @@ class Link(Part):
             self.filter = filter_for(kind, synapses.stepwise, self.dt, integrator.leak)
             self.add_decaying(self.filter.decays, target.size)
             target.synaptic.append(self._filtering)
-            if type(kind) is not Current and integrator.conductances != "exact":
+            if self.filter.is_conductance() and integrator.conductances != "exact":
                 integrator.conductances = "stepwise" if synapses.stepwise else "exact"
         if (short_term := synapses.short_term) is not None:
             first, size = returned_dict(short_term.initial_flow), self.arrivals.size
