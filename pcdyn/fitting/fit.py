@@ -13,13 +13,14 @@ import optax
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.errors import InputError, SimulationError, unknown
-from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.fitting.coordinates import Coordinates
 from pcdyn.fitting.experiment import By, levels_by, recordings
 from pcdyn.fitting.optimisers import Optimum, Status, gradient_descent, least_squares
 from pcdyn.fitting.posing import Posed, as_conditions, free_parameters, pose, unbatched
 from pcdyn.fitting.problem import READOUT, Loss, Problem
 from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian, linearise
+from pcdyn.fitting.temperature import check_noise
 from pcdyn.fitting.uncertainty import is_used
 from pcdyn.predictive.learning import probe_optimizer
 
@@ -59,7 +60,8 @@ def fit(
     Args:
         model: Anything that `simulate` runs.
         inputs: As for `simulate`, or a list with one entry for each condition.
-        ts: The sample times, which may be uneven, or a list of them for each condition.
+        ts: The sample times, which may be uneven, or a list of them for each condition. A hierarchy
+            starts at 0, or at the first of them if that is earlier.
         observed: Data by recording path, with NaN for a missing sample, and an extra first axis
             for repeated trials. For several conditions, a list of such dictionaries.
         free: The parameters to fit, shared by all conditions. `*` is a wildcard. "gain" and
@@ -81,7 +83,8 @@ def fit(
         steps: The most steps that the optimiser may take: 200 by default, or 1,000 for optax.
         batch: Whether the first axis of all observed data counts independent recordings. Each
             then gets a fit of its own.
-        **options: Passed to `simulate`, such as `dt`, `state`, `rtol` or `surrogate`.
+        **options: Passed to `simulate`, such as `dt`, `state`, `rtol` or `surrogate`. A model with
+            a temperature is fitted by its response without noise, unless `seed` names the path.
 
     Returns:
         A `Fit`, or with `batch`, a list of them.
@@ -113,13 +116,11 @@ def fit(
     with jax.enable_x64(x64):
         if data is not None:
             inputs, ts, observed, design = recordings(data, inputs, ts, observed, by or {})
-            if (first := min(map(min, ts))) < 0 and isinstance(model, AbstractModel):
-                options = {
-                    "state": State(model.initial_flow(), clock=jax.numpy.asarray(first))
-                } | options
         conditions = as_conditions(model, inputs, ts, observed)
         levels = levels_by(by or {}, design, len(conditions))
         chosen = free_parameters(model, conditions, free, separate, tied, levels)
+        free_paths = [path for one in chosen[0] for path in one.targets]
+        check_noise(model, free_paths, has_seed=options.get("seed") is not None)
         fits = []
         for own in unbatched(conditions) if batch else [conditions]:
             posed = _with_readout_solved(pose(model, own, *chosen, weights or {}, options))
@@ -159,7 +160,8 @@ def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser
 def _explicitly_first(problem: Problem, steps: Any, space: Coordinates) -> Optimum:
     """Implicit steps take as long to compile as all the rest, so they wait until needed."""
     chosen = map(problem.options.get, ("dt", "solver", "stepsize_controller", "max_steps"))
-    is_smooth = isinstance(problem.model, AbstractModel) and not problem.model.is_stochastic
+    model = problem.as_run(problem.model)
+    is_smooth = isinstance(model, AbstractModel) and not model.is_stochastic
     if is_smooth and all(x is None for x in chosen):
         stops = [x for stack in problem.stacks for x in jax.tree.leaves((stack.ts, stack.inputs))]
         budget = np.asarray(10_000 + 20 * sum(x[0].size for x in stops if eqx.is_array(x)))

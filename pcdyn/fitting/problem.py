@@ -16,6 +16,7 @@ from pcdyn.core.faults import collected
 from pcdyn.core.isolation import isolated
 from pcdyn.core.parameters import Numbers, replace
 from pcdyn.core.simulate import simulate
+from pcdyn.fitting.temperature import without_noise
 
 INPUTS = "inputs."
 """What the path of an input's parameter begins with."""
@@ -91,6 +92,10 @@ class Problem(eqx.Module):
         for_inputs = {path: given.pop(path) for path in list(given) if path.startswith(INPUTS)}
         return replace(self.model, given), replace({"inputs": inputs}, for_inputs)["inputs"]
 
+    def as_run(self, model: Any) -> Any:
+        """The model to simulate. Only a seed says that its noise is the noise in the data."""
+        return without_noise(model) if self.options.get("seed") is None else model
+
     def run(self, own: Any, one: Conditions, mode: str = "forward") -> tuple[Signals, Any]:
         """Simulate one condition. Gives what was observed of it, and the steps taken."""
         model, inputs = jax.tree.map(_in_precision, self.having(own, one.inputs))
@@ -100,7 +105,7 @@ class Problem(eqx.Module):
             ts = np.frombuffer(*ts)
             if (state := options.get("state")) is not None:
                 options["state"] = dataclasses.replace(state, clock=np.int32(state.clock))
-        run = simulate(model, inputs, ts=ts, record=list(one.observed), **options)
+        run = simulate(self.as_run(model), inputs, ts=ts, record=list(one.observed), **options)
         predicted = {path: run[path].astype(float) for path in one.observed}
         if options.get("surrogate") is None:
             predicted |= jax.lax.stop_gradient(

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
@@ -15,9 +14,11 @@ from pcdyn.core.paths import listed
 from pcdyn.core.printing import aligned
 from pcdyn.fitting.optimisers import Optimum, Status
 from pcdyn.fitting.posing import Posed
-from pcdyn.fitting.problem import INPUTS, READOUT, Problem, Values
+from pcdyn.fitting.problem import INPUTS, READOUT, Problem
+from pcdyn.fitting.ratios import Ratios, damping_ratios, off_zero
 from pcdyn.fitting.table import paragraph, with_interval
 from pcdyn.fitting.uncertainty import Uncertainty, interval
+from pcdyn.predictive.damping import massive_layers
 from pcdyn.predictive.hierarchy import Hierarchy
 
 if TYPE_CHECKING:
@@ -69,7 +70,9 @@ class Fit:
         by_target = {t: self.estimates[f.path] for f in self._problem.free for t in f.targets}
         known = self.estimates | by_target
         if path not in known:
-            known |= self._ratios[0]
+            known |= self._ratios.estimates
+            if path in self._ratios.missing:
+                raise InputError(self._ratios.missing[path])
         if path not in known:
             raise unknown("estimate", path, known)
         return known[path]
@@ -125,15 +128,15 @@ class Fit:
         ends = np.array(interval(values, halves, *self._posed.coordinates[1:]))
         lows, highs = map(self._split, ends)
         intervals = {path: (lows[path], highs[path]) for path in lows}
-        for path, gradient in self._ratios[1].items():
-            ratio, inside = self._ratios[0][path], _off_zero(values)
+        for path, gradient in self._ratios.gradients.items():
+            ratio, inside = self._ratios.estimates[path], off_zero(values)
             spread = np.apply_along_axis(half_width, -1, gradient)
             # A ratio goes as a power of each parameter, which carries a wide interval over to it.
             with np.errstate(all="ignore"):
                 factors = np.maximum(ends / inside, 0) ** (gradient * inside)[..., None, :]
                 wide = factors.min(-2).prod(-1), factors.max(-2).prod(-1)
                 low, high = np.where(spread < 0.5, np.exp([-spread, spread]), wide)
-            ratio = np.maximum(ratio, self._ratios[2][path])
+            ratio = np.maximum(ratio, self._ratios.near[path])
             intervals[path] = (
                 np.nan_to_num(ratio * low),
                 np.where(high < np.inf, ratio * high, np.inf)[()],
@@ -156,7 +159,7 @@ class Fit:
         import pandas as pd
 
         rows = {}
-        for path, value in (self.estimates | self._ratios[0]).items():
+        for path, value in (self.estimates | self._ratios.estimates).items():
             ends = self.intervals.get(path, np.full((2, *value.shape), np.nan))
             for index in np.ndindex(value.shape):
                 rows[self._name(path, index)] = [float(x[index]) for x in (value, *ends)]
@@ -164,7 +167,7 @@ class Fit:
 
     def __repr__(self) -> str:
         rows = [["", "estimate [95 % interval]" if self.intervals else "estimate"]]
-        for path, value in (self.estimates | self._ratios[0]).items():
+        for path, value in (self.estimates | self._ratios.estimates).items():
             if value.size > 12:
                 rows.append(
                     [path, f"{value.size} values from {value.min():.4g} to {value.max():.4g}"]
@@ -187,6 +190,7 @@ class Fit:
             notes.append(
                 f"The data do not determine {', '.join(self.unused)}: the gradient is zero."
             )
+        notes += self._ratios.missing.values()
         headline = paragraph(f"{self.message} Loss: {self.loss:.4g}.{quality}")
         return "\n\n".join([headline, aligned(rows), *map(paragraph, notes)])
 
@@ -223,23 +227,16 @@ class Fit:
         return tuple(path for path, own in self._posed.places.items() if np.isin(own, places).any())
 
     @cached_property
-    def _ratios(self) -> tuple[dict[str, np.ndarray], ...]:
-        """The damping ratios; and with values just off 0, their logs' gradients and themselves."""
+    def _ratios(self) -> Ratios:
+        model = self._problem.model
         values = self._optimum.values
-        if not isinstance(self._problem.model, Hierarchy) or values.size > MOST_COORDINATES:
-            return {}, {}, {}
-        each = [one for *_, one in self._posed.each()]
-        places = (
-            np.array([each[n].places for n in self._distinct.values()])
-            if self._differs
-            else each[0].places
-        )
+        has_ratios = isinstance(model, Hierarchy) and massive_layers(model)
+        if not has_ratios or values.size > MOST_COORDINATES:
+            return Ratios({}, {}, {}, {})
+        each = [one.places for *_, one in self._posed.each()]
+        places = np.array([each[n] for n in self._distinct.values()]) if self._differs else each[0]
         with self._precision():
-            ratios, _ = _damping_ratios(self._problem, values, places, each[0].inputs)
-            near, gradients = _damping_ratios(
-                self._problem, _off_zero(values), places, each[0].inputs
-            )
-        return jax.device_get((ratios, gradients, near))
+            return damping_ratios(self._posed, values, places)
 
     @cached_property
     def _uncertainty(self) -> Uncertainty | None:
@@ -270,20 +267,3 @@ def has_room_for_jacobian(posed: Posed) -> bool:
 
 
 linearise = eqx.filter_jit(Problem.linearised)
-
-
-def _off_zero(values: np.ndarray) -> np.ndarray:
-    return np.where(values == 0, 1e-30, values)
-
-
-@eqx.filter_jit
-def _damping_ratios(problem: Problem, values: Values, places: Any, inputs: Any) -> Any:
-    def of(own: Values) -> Any:
-        return problem.having(own, inputs)[0].damping_ratios()
-
-    def logs(values: Values) -> Any:
-        ratios = (jax.vmap(of) if places.ndim > 1 else of)(values[places])
-        ratios = {f"{name}.damping_ratio": ratio for name, ratio in ratios.items()}
-        return jax.tree.map(jnp.log, ratios), ratios
-
-    return jax.jacfwd(logs, has_aux=True)(values)[::-1]

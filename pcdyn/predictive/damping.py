@@ -24,8 +24,20 @@ from pcdyn.predictive.layers import Massive, Units, broadcasts_to
 def critical_friction(model: Any, inputs: Any, state: State | None) -> dict[str, Units]:
     """2 √(m k) for each massive layer of a hierarchy."""
     level = input_level(model.as_input(inputs), state)
+    if not massive_layers(model):
+        return {}
     critical, diagnosis = _critical(model, level, state, stamp(type(model).probe, model, level))
     return diagnosis.enforce(critical)
+
+
+def massive_layers(model: Any) -> list[str]:
+    """The names of the layers of a hierarchy that have a damping ratio."""
+    return [name for name, layer in model.parts.items() if isinstance(layer, Massive)]
+
+
+def is_quadratic(model: Any) -> bool:
+    """Whether a hierarchy's classes show that its F curves alike at every state and input."""
+    return model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
 
 
 def as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:
@@ -45,9 +57,7 @@ def _critical(
     flow, faults, critical = starting_flow(model, state), [], OrderedDict()
     model = having(model, flow).instantaneous()
     flow = OrderedDict((name, flow[name]) for name in model.parts)
-    # Where F is quadratic, k is the same everywhere.
-    is_linear = model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
-    if state is None and not is_linear:
+    if state is None and not is_quadratic(model):
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)
     for name, layer in model.parts.items():
