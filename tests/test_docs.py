@@ -54,13 +54,12 @@ def test_a_tutorial_prints_and_draws_what_it_shows(page, run, capsys):
 
 
 @pytest.mark.slow
-def test_the_translations_give_what_brian_and_pcx_gave(run, capsys):
-    names, _ = run(COMING_FROM)
-    rate, accuracy = map(float, NUMBER.findall(capsys.readouterr().out))
+def test_the_translations_give_what_brian_pcx_and_jpc_give(run, capsys):
+    run(COMING_FROM)
+    rate, accuracy, by_solver = map(float, NUMBER.findall(capsys.readouterr().out))
     assert rate == pytest.approx(30.8, rel=0.01)
     assert accuracy == pytest.approx(87.2, abs=0.4)
-    scores = pc.relax(names["by_solver"].model, top=names["x_test"], steps=0).bottom
-    assert (scores.argmax(1) == names["labels_test"]).mean() > 0.8
+    assert by_solver == pytest.approx(83.9, abs=0.4)
 
 
 def test_links_lead_somewhere():
