@@ -26,12 +26,17 @@ def test_a_relu_network_learns_causes_from_a_start_at_zero(top):
 
 def test_only_a_unit_without_a_slope_at_zero_starts_elsewhere():
     def predict(u):
-        return jnp.stack([jax.nn.relu(u[0]), jax.nn.relu(-u[1]), u[2] ** 2, u[3]])
+        return jnp.stack([jax.nn.relu(u[0]), jax.nn.relu(-u[1]), u[2]])
 
-    model = pc.Hierarchy(u=pc.Massive(1.0, size=5, predict=predict))
-    data = [2.0, 3.0, 4.0, 0.0]
-    assert_allclose(abs(pc.relax(model, data).states["u"]), [2, 3, 2, 0, 0], atol=1e-3)
-    assert not pc.relax(model, data, steps=0).states["u"][3:].any()
+    model = pc.Hierarchy(u=pc.Massive(1.0, size=4, predict=predict))
+    data = [2.0, 3.0, 0.0]
+    assert_allclose(pc.relax(model, data).states["u"], [2, -3, 0, 0], atol=1e-3)
+    assert not pc.relax(model, data, steps=0).states["u"][2:].any()
+
+
+def test_a_start_on_a_maximum_is_left():
+    model = pc.Hierarchy(u=pc.Massive(1.0, predict=jnp.square))
+    assert_allclose(abs(pc.relax(model, 4.0).states["u"]), 2, atol=1e-3)
 
 
 def test_a_blank_sample_relaxes_and_leaves_the_rest_of_its_batch_alone():
