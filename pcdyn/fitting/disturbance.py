@@ -23,6 +23,9 @@ _FLOOR = 1e-3  # No frequency counts as quieter than this share of the mean.
 _LINE = 30.0  # Hum stands this far above the median power around it.
 _BAND = 1.2  # The ratio of neighbouring bands' frequencies.
 _DRIFT = 8  # A fit can hide drift that is slower than this many half cycles in a run.
+_CLIFF = 3.0  # A fall in log power over two bands that only a low-pass filter makes.
+_STOPBAND = 3.0  # Such a filter leaves at most this many times the floor.
+_MIN_PLATEAU = 6  # The degrees of freedom that it takes to measure the power before such a fall.
 # Priors on log power against log frequency, from white to rough: the standard deviations of its
 # slope's change over an e-fold, and of its slope at the lowest frequency.
 _PRIORS = (0.01, 0.01), (0.3, 1.5), (1.0, 2.0), (3.0, 2.0), (10.0, 2.0)
@@ -72,6 +75,9 @@ class Disturbance:
         floor = _FLOOR * np.mean(left**2) + 1e-24 * fitted.var() + 1e-100
         powers = np.bincount(self._band, left**2) + floor * self._freedom
 
+        self._is_cut_off = _stopband(powers, self._freedom, floor)
+        # What leaks into a stopband has the fit's few degrees of freedom, and not the band's many.
+        self._leaks[self._is_cut_off] = np.diag(self._freedom)[self._is_cut_off]
         guesses, start = [], np.full(len(bands), np.log(powers.sum() / self._freedom.sum()))
         for prior in _PRIORS:
             guesses.append(self._most_probable(powers, start, 0 * start, *prior))
@@ -141,7 +147,12 @@ class Disturbance:
         x, freedom = self._centres, self._freedom
         slopes = np.diff(np.eye(len(x)), axis=0) / np.diff(x)[:, None]
         bends = np.diff(slopes, axis=0) / np.sqrt((x[2:] - x[:-2]) / 2)[:, None]
+        # Bands that a filter has cut off are each on their own, and say nothing about the others.
+        bends = bends[~self._is_cut_off[2:]]
         prior = bends.T @ bends / bend**2 + slopes[:1].T @ slopes[:1] / slope**2
+        prior += np.diag(self._is_cut_off)
+        shape = np.where(self._is_cut_off, np.log(powers / freedom), shape)
+        logs = np.where(self._is_cut_off, shape, logs)
         step, steps = np.zeros_like(logs), 0
         while True:  # Fisher's scoring, damped where the power is higher than expected.
             parts = self._leaks * np.exp(logs := logs + step.clip(-2, 2))
@@ -157,6 +168,23 @@ class Disturbance:
         deviance += np.linalg.slogdet(curvature)[1]
         deviance += 2 * len(bends) * np.log(bend) + 2 * np.log(slope)
         return deviance, logs, np.linalg.inv(curvature)
+
+
+def _stopband(powers: np.ndarray, freedom: np.ndarray, floor: float) -> np.ndarray:
+    """Which bands a sharp low-pass filter has cut off.
+
+    No smooth spectrum can follow such a fall. One that had to would explain all the noise below the
+    cutoff as leaked from a huge drift, and make intervals ten times too wide.
+    """
+    logs = np.log(powers / freedom)
+    bands = np.arange(len(logs))
+    reaches_floor = logs[-1] < np.log(_STOPBAND * floor)  # A misfit's resonance falls less far.
+    for last in bands[2:-2] if reaches_floor else []:
+        plateau = slice(last - 2, last + 1)
+        level = np.log(powers[plateau].sum() / freedom[plateau].sum())
+        if freedom[plateau].sum() >= _MIN_PLATEAU and logs[last + 2 :].max() < level - _CLIFF:
+            return bands > last
+    return np.zeros(len(logs), bool)
 
 
 def _dct(series: Rows) -> Rows:

@@ -38,6 +38,20 @@ def test_drift_that_the_fit_absorbs_is_allowed_for():
     assert np.mean(covered) >= 0.85
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e3])
+def test_noise_behind_a_sharp_low_pass_is_not_taken_for_drift(unit):
+    taps = signal.firwin(83, 0.36)
+    pulse = 1.0 * (abs(np.arange(250) - 94) < 38)
+    state = signal.lfilter([0.3], [1, -0.7], np.convolve(pulse, taps, "same"))
+    velocity = np.gradient(state)
+    tangents = np.array([np.ones(250), state, velocity, np.gradient(velocity)])
+    influence = np.linalg.pinv(tangents)[:, 2]
+    truth = unit * np.linalg.norm(np.convolve(influence, taps))
+    for shocks in np.random.default_rng(0).normal(0, unit, (8, 332)):
+        noise = around(np.convolve(shocks, taps, "valid"), tangents, unit * state)
+        assert noise.half_width(influence) == pytest.approx(1.96 * truth, rel=0.3)
+
+
 def test_the_noise_of_counts_follows_the_rate():
     rate = np.repeat([4.0, 100.0], 1000)
     counts = np.random.default_rng(0).poisson(rate)
