@@ -2,7 +2,8 @@
 
 Near rest the cell is second order. Linearised, the regular-spiking cell has m = 62.5 ms² and
 γ = 38.75 ms, so ζ = 2.45. Its voltage overshoots all the same, because it mixes the state with its
-velocity. The comparison sees only the current and the voltage.
+velocity. The comparison sees only the current and the voltage. It recovers m and γ, but its verdict
+is "massive-or-deeper": the cell does not ring, so two massless stages give the same response.
 """
 
 import jax

@@ -193,7 +193,7 @@ def test_relaxation_depth(results):
 
 
 def test_izhikevich_inertia(results):
-    assert results.verdict == "massive"
+    assert results.verdict == "massive-or-deeper"
     assert (results.massive.mass, results.massive.friction) == pytest.approx((62.5, 38.75), 0.01)
 
 

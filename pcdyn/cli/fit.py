@@ -14,6 +14,7 @@ from pcdyn.core.files import claim_folder, output_folder
 from pcdyn.core.plain import to_json
 
 _NEXT = "next_stimulus.csv"
+_KINDS = "butterworth|causal|bessel|fir|unknown"
 _GROUPS_PER_JOB = 12  # Starting a worker takes about as long as fitting half as many.
 
 
@@ -39,8 +40,8 @@ def command(
     files: Annotated[
         list[Path],
         typer.Argument(
-            help="A table (CSV, text, xlsx), or a MATLAB, ABF, NWB, MNE .fif or ERPLAB .erp file. "
-            "Several files are one subject each."
+            help="A table (CSV, text, xlsx), or a file of MATLAB, ABF, NWB, MNE, EEGLAB, FieldTrip "
+            "or ERPLAB. Several files are one subject each."
         ),
     ],
     readout: Annotated[
@@ -62,12 +63,26 @@ def command(
         str | None,
         typer.Option(
             "--filter",
-            metavar="butterworth|causal|bessel|fir",
-            help="Its kind. The first, which is the default, and the last have zero phase.",
+            metavar=_KINDS,
+            help="Its kind. butterworth, which is the default, and fir have zero phase.",
         ),
     ] = None,
     filter_order: Annotated[
         int | None, typer.Option(metavar="N", help="The order of one pass. By default 4.")
+    ] = None,
+    highpass: Annotated[
+        float | None,
+        typer.Option(metavar="HZ", help="The high-pass or AC coupling, or 0 for none."),
+    ] = None,
+    highpass_filter: Annotated[
+        str | None,
+        typer.Option(
+            metavar=_KINDS,
+            help="Its kind. By default the verdict must hold for a causal and a zero-phase one.",
+        ),
+    ] = None,
+    highpass_order: Annotated[
+        int | None, typer.Option(metavar="N", help="By default 4. AC coupling is causal, with 1.")
     ] = None,
     jobs: Annotated[
         int | None, typer.Option(metavar="N", help="Worker processes for the subjects.")
@@ -78,23 +93,27 @@ def command(
 ) -> None:
     """Fit a recorded response with mass, with a delayed loop and with neither, and give a verdict.
 
-    Times are reported in seconds, with 95 % intervals that allow for the recording's noise. If the
-    data cannot choose between mass and delay, --out also receives a stimulus that can.
+    Times are reported in seconds, with 95 % intervals that allow for the recording's noise. If
+    mass does not beat the delayed loop, --out also receives a stimulus that tells them apart.
 
     Example: pcdyn fit cell.abf --sweep 0 --out cell-fit
 
     Example: pcdyn fit study.csv --by subject --condition duration
     """
-    design = {
-        k: x for k, x in {"kind": filter_kind, "order": filter_order}.items() if x is not None
-    }
-    if design and not lowpass:
+    if not lowpass and (filter_kind, filter_order) != (None, None):
         raise InputError("--filter and --filter-order need the cutoff. Give it with --lowpass.")
-    options: dict[str, Any] = {"readout": readout, "layers": layers}
-    options["lowpass"] = lowpass and pc.LowPass(lowpass, **design)  # pyright: ignore[reportArgumentType]
+    if not highpass and (highpass_filter, highpass_order) != (None, None):
+        raise InputError(
+            "--highpass-filter and --highpass-order need the cutoff. Give it with --highpass."
+        )
+    filters = {
+        "lowpass": _filter(pc.LowPass, lowpass, kind=filter_kind, order=filter_order),
+        "highpass": _filter(pc.HighPass, highpass, kind=highpass_filter, order=highpass_order),
+    }
+    options: dict[str, Any] = {"readout": readout, "layers": layers} | filters
     name = files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)
     with output_folder(out, report_by="fit"), progress(f"Fitting {name}") as update:
-        groups = pc.read_groups(files, **reading)
+        groups = pc.read_groups(files, **filters, **reading)
         data = next(iter(groups.values()))
         if len(files) > 1 or "by" in reading:
             from joblib import cpu_count
@@ -112,9 +131,9 @@ def command(
             results = result.to_dict() | _what_was_read(data, name)
         said = [result.summary(time_unit="s")]
         proposal, results["next_stimulus"] = None, None
-        if result.verdict == "massive-or-delayed" and out is None:
-            said.append("With --out DIR, pcdyn designs a stimulus that tells the two apart.")
-        elif result.verdict == "massive-or-delayed" and out is not None:
+        if result.loop_remains and out is None:
+            said.append("With --out DIR, pcdyn designs a stimulus that tells mass from the loop.")
+        elif result.loop_remains and out is not None:
             proposal, unit = pc.separating_stimulus(result), data.stimulus_unit
             header = "time (s)", "stimulus" + f" ({unit})" * bool(unit)
             proposal.save(path := claim_folder(out, _NEXT) / _NEXT, header)
@@ -129,6 +148,12 @@ def command(
 
             said.append(f"Report: {write_fit(out, result, data, results, proposal)}")
     print(to_json(results) if as_json else "\n".join(map(printable, "\n\n".join(said).split("\n"))))
+
+
+def _filter(band: Any, cutoff: float | None, **design: Any) -> Any:
+    """The filter with that cutoff. None leaves the file's in place, and 0 means none."""
+    given = {name: value for name, value in design.items() if value is not None}
+    return band(cutoff, **given) if cutoff else cutoff
 
 
 def _what_was_read(data: Any, file: str) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -11,24 +11,23 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.printing import aligned
 from pcdyn.fitting.table import paragraph, with_interval
+from pcdyn.inertia import judging
 from pcdyn.inertia import verdict as verdicts
-from pcdyn.inertia.estimate import Estimate, Intervals
-from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape
-from pcdyn.inertia.profile import Profile
-from pcdyn.inertia.recording import Averages, Recording
-from pcdyn.inertia.rivals import Rival, Rivals, built_in, users_rivals
-from pcdyn.inertia.search import search, search_near
-from pcdyn.io.filters import LowPass, as_lowpass
+from pcdyn.inertia.estimate import Estimate
+from pcdyn.inertia.filtering import MAX_CUTOFF, Filters
+from pcdyn.inertia.landscape import READOUTS
+from pcdyn.inertia.recording import Averages
+from pcdyn.inertia.rivals import Rivals, built_in, users_rivals
+from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.trials import Response
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Readout = Literal["mixed", "state", "rectified"]
-Minima = dict[str, list[Candidate]]
 _POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_time": ""}
 
 
@@ -40,8 +39,17 @@ class Judgement(abc.ABC):
 
     @property
     def verdict(self) -> verdicts.Verdict:
-        """One of "massive", "delayed", "massive-or-delayed", "massless" and "undecided"."""
+        """What the data show.
+
+        It is "massive", "massive-or-delayed", "massive-or-deeper", "delayed", "massless" or
+        "undecided". Only the first two say that the response rings.
+        """
         return self._judge()[0]
+
+    @property
+    def loop_remains(self) -> bool:
+        """Whether mass explains the response without beating the loop."""
+        return self.verdict.startswith("massive") and not self.evidence.beats("massive", "delayed")
 
     @property
     def poor_fit(self) -> bool:
@@ -70,6 +78,7 @@ class Judgement(abc.ABC):
         """What the verdict and `poor_fit` hold the evidence against."""
         own = {
             "significant": self.evidence.significant_above,
+            "ringing": self.evidence.ringing_above,
             "resolved": self.evidence.resolved_above,
         }
         names = "visible", "excluded", "poor", "detected"
@@ -81,7 +90,7 @@ class Judgement(abc.ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """The result without its curves, under the keys of the JSON of `pcdyn fit`."""
-        names = "verdict", "poor_fit", "headline", "reason", "notes"
+        names = "verdict", "poor_fit", "loop_remains", "headline", "reason", "notes"
         return {name: getattr(self, name) for name in names} | {"evidence": self.evidence.to_dict()}
 
     def summary(self, time_unit: str = "") -> str:
@@ -105,7 +114,8 @@ class Comparison(Judgement):
         evidence: The figures behind the verdict.
         fits: Each model's fit by name, with any rivals of your own.
         readout: The readout that all models used.
-        lowpass: The filter that they went through.
+        lowpass: The low-pass filter that they went through.
+        highpass: The high-pass filter.
         hum: The root mean square of any steady sinusoids, which were fitted and left out of R².
         time: The sample times.
         stimulus: Each distinct stimulus.
@@ -115,6 +125,7 @@ class Comparison(Judgement):
     fits: dict[str, Estimate]
     readout: str
     lowpass: LowPass | None
+    highpass: HighPass | None
     hum: float
     time: Float[np.ndarray, " n"]
     stimulus: Float[np.ndarray, "conditions n"]
@@ -138,28 +149,17 @@ class Comparison(Judgement):
     @property
     def notes(self) -> list[str]:
         said = super().notes
-        if "massive" in self.verdict and self.massive.intervals["damping_ratio"][1] >= 1:
-            said.append(
-                "A response with ζ ≥ 1 is a sum of decays, which a deeper massless hierarchy can "
-                "also produce."
-            )
         if self.hum:
             said.append(f"A hum of {self.hum:.2g} RMS was fitted too, and is left out of R².")
-        if self.lowpass:
-            cutoff = self.lowpass.cutoff
-            said.append(f"Every model went through a low-pass at {cutoff:.4g} ({self.lowpass}).")
-        return said
+        return said + filter_notes([self.lowpass, self.highpass])
 
     def to_dict(self) -> dict[str, Any]:
         fits = {name: fit.to_dict() for name, fit in self.fits.items()}
         ours = {name: fits.pop(name) for name in ("massive", "massless", "delayed")}
         model = {"readout": self.readout, "layers": self.massless.layers, "hum": self.hum}
-        return (
-            super().to_dict()
-            | ours
-            | {"rivals": fits, "lowpass": self.lowpass and vars(self.lowpass)}
-            | model
-        )
+        model["lowpass"] = self.lowpass and vars(self.lowpass)
+        model["highpass"] = self.highpass and vars(self.highpass)
+        return super().to_dict() | ours | {"rivals": fits} | model
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each model: its estimates, the ends of their intervals, and its R²."""
@@ -182,6 +182,21 @@ class Comparison(Judgement):
         return rows
 
 
+def filter_notes(filters: Iterable[LowPass | HighPass | None]) -> list[str]:
+    """What a reader should know about the filters that the models went through."""
+    distinct = [x for x in dict.fromkeys(filters) if x]
+    if not distinct:
+        return []
+    names = [f"a {x.band.replace('pass', '-pass')} at {x.cutoff:.4g} ({x})" for x in distinct]
+    note = f"The models went through {' and '.join(names)}."
+    if any(x.kind == "unknown" for x in distinct):
+        note += (
+            " The verdict holds both for causal and for zero-phase filters, and each z is the "
+            "least of those. State the kind if you know it, which may settle more."
+        )
+    return [note]
+
+
 def labelled(quantity: str, time_unit: str) -> str:
     """A quantity's name for a table, with its unit."""
     power = _POWERS.get(quantity.rpartition(".")[2])
@@ -197,6 +212,7 @@ def compare(
     readout: Readout = "mixed",
     layers: int = 1,
     lowpass: float | LowPass | None = None,
+    highpass: float | HighPass | None = None,
     rivals: Rivals | None = None,
 ) -> Comparison:
     """Fit a response with mass, with a delayed loop and with neither, and give a verdict.
@@ -215,7 +231,9 @@ def compare(
         layers: The depth of the hierarchies. Their layers share one mass and one friction. The
             first has the loop, and the response is read from it.
         lowpass: A filter that the response went through, or its cutoff. Every model goes through it
-            too. By default it is the one that the file states, and 0 means none.
+            too. By default it is the one that the file states, and 0 means none. It may
+            have run at a higher rate, before the samples were decimated.
+        highpass: Likewise. It is taken to have run on the continuous recording.
         rivals: More linear hierarchies by name, which the winner must beat too. Their masses,
             frictions, delays and error times are fitted, or the paths in a pair (model, paths).
 
@@ -225,77 +243,35 @@ def compare(
     """
     if isinstance(time, Response) != (stimulus is None and response is None):
         raise InputError("Give the time, the stimulus and the response, or read_response's result.")
+    stated = Filters()
     if isinstance(time, Response):
-        lowpass = time.lowpass if lowpass is None else lowpass
+        stated = Filters(time.lowpass, time.highpass)
         time, stimulus, response = time.time, time.stimulus, time.response
     if readout not in READOUTS:
         raise unknown("readout", readout, READOUTS)
+    filters = Filters(
+        stated.lowpass if lowpass is None else LowPass.of(lowpass),
+        stated.highpass if highpass is None else HighPass.of(highpass),
+    )
     data = Averages.of(time, stimulus, response)
-    recording = data.recording(lowpass := as_lowpass(lowpass))
+    recording = data.recording(filters)
+    rate = 1 / recording.protocol.interval
+    if lowpass and filters.lowpass and filters.lowpass.cutoff > MAX_CUTOFF * rate:
+        raise option_error(
+            "A low-pass at {:g} leaves no trace at a sampling rate of {:g}. Give lowpass= in "
+            "cycles per unit of time, or leave it out.",
+            filters.lowpass.cutoff,
+            rate,
+        )
     models = built_in(layers) | users_rivals(rivals or {})
     with threadpool_limits(1):  # The matrices are too small to share out.
-        minima = _minima(recording, models, readout)
-        hum = min((x[0] for x in minima.values()), key=lambda x: x.cost).noise.hum
-        if hum.any():
-            quiet = replace(recording, response=recording.response - hum / recording.root_weight)
-            minima = _minima(quiet, models, readout)
-        evidence, best, profiles = _judged(minima)
+        (evidence, best, profiles), hum = judging.judge(recording, models, readout)
     estimates = {}
     for name in "massive", "delayed", "massless", *(rivals or {}):
-        intervals = functools.partial(_intervals, name, profiles, evidence)
+        intervals = functools.partial(judging.intervals, name, profiles, evidence)
         estimates[name] = Estimate.of(data, models[name], best[name], intervals)
     size = float(data.moments[1] * np.sqrt(hum @ hum / recording.weight.sum()))
     curves = data.time, data.stimulus, data.response
-    return Comparison(evidence, estimates, readout, lowpass, size, *curves)
-
-
-def _minima(recording: Recording, models: Mapping[str, Rival], readout: str) -> Minima:
-    landscapes = {name: Landscape(recording, rival, readout) for name, rival in models.items()}
-    first = search(landscapes.pop("massless"))
-    return {"massless": first} | {name: search(x, first[0]) for name, x in landscapes.items()}
-
-
-def _judged(minima: Minima) -> tuple[verdicts.Evidence, dict[str, Candidate], dict[str, Profile]]:
-    """The evidence, and each model's best fit with those that are nearly as good."""
-    massless = minima["massless"][0]
-    best = {name: found[0] for name, found in minima.items()}
-    for name in "massive", "delayed":  # The massless model is their limit, and can be their best.
-        best[name] = min(massless, best[name], key=lambda x: x.cost)
-    evidence = verdicts.weigh(best)
-    profiles = {name: Profile(best[name], minima[name]) for name in minima}
-
-    if not (evidence.significant or evidence.beats("delayed", "massless")):
-        # A free readout can cancel a second time scale exactly, so then none is ever excluded.
-        plain = _with_plainest_readout(massless)
-        found = search_near(replace(minima["massive"][0].landscape, mixture=plain.gains[1:]), plain)
-        profile = Profile(min(plain, found[0], key=lambda x: x.cost), found)
-        evidence = replace(evidence, excluded=profile.interval("damping_ratio", 1)[0])
-        if evidence.judge()[0] == "massless":
-            profiles["massive"] = profile
-            best["massive"] = min(massless, found[0], key=lambda x: x.cost)
-    return evidence, best, profiles
-
-
-def _intervals(model: str, profiles: dict[str, Profile], evidence: verdicts.Evidence) -> Intervals:
-    """A model's intervals. Those of one that does not help include the massless limit."""
-    profile, is_idle = profiles[model], evidence.is_idle(model)
-    if is_idle and model == "delayed":  # A loop that does nothing can have any of its values.
-        return dict.fromkeys(profile.quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
-    sides = {"mass": -1, "damping_ratio": 1} if is_idle else {}
-    found = {name: profile.interval(name, sides.get(name, 0)) for name in profile.quantities}
-    if is_idle:
-        for name, (low, high) in _intervals("massless", profiles, evidence).items():
-            found[name] = min(low, found[name][0]), max(high, found[name][1])
-    if model == "massive" and profile.interval("friction")[1] == np.inf:
-        # Both grow with γ at a fixed m/γ, so only the search's limit on γ would stop them.
-        found |= {name: (found[name][0], np.inf) for name in ("mass", "damping_ratio")}
-    return found
-
-
-def _with_plainest_readout(massless: Candidate) -> Candidate:
-    """The massless fit, read from the state alone if that does as well."""
-    alone = np.eye(len(massless.gains) - 1)[0]
-    plain = search_near(replace(massless.landscape, mixture=alone), massless)[0]
-    z = massless.noise.z(plain.cost - massless.cost, plain.residuals - massless.residuals)
-    is_exact = plain.cost < 1e-14 * massless.landscape.recording.total  # Then z is of rounding.
-    return plain if z < verdicts.SIGNIFICANT or is_exact else massless
+    return Comparison(
+        evidence, estimates, readout, filters.lowpass, filters.highpass, size, *curves
+    )

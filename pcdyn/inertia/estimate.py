@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.inertia.landscape import READOUTS, Candidate
-from pcdyn.inertia.propagator import propagate
+from pcdyn.inertia.propagator import unfiltered_motion
 from pcdyn.inertia.recording import Averages, Protocol, checked
 from pcdyn.inertia.rivals import Rival
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -121,7 +121,7 @@ class Estimate:
         return replace(model, {path: as_floats(x) for path, x in parameters(model).items()})
 
     def predict(self, time: ArrayLike, stimulus: ArrayLike) -> Float[np.ndarray, "*trials n"]:
-        """The response to another stimulus, with this fit's delay, readout and filter.
+        """The response to another stimulus, with this fit's delay, readout and filters.
 
         Args:
             time: Increasing sample times.
@@ -129,9 +129,9 @@ class Estimate:
         """
         fit, given = self.candidate, self.candidate.landscape.recording.protocol
         time, rows, _ = checked(time, stimulus, stimulus)
-        protocol = Protocol.of(time, rows - self._rest, given.lowpass)
+        protocol = Protocol.of(time, rows - self._rest, given.filters)
         rates = fit.rates[:1] * protocol.interval / given.interval
-        state, velocity = propagate(
+        state, velocity = unfiltered_motion(
             rates, fit.amplitudes[:1], protocol, fit.point[-1] * given.interval / protocol.interval
         )[0]
         terms = READOUTS[fit.landscape.readout](state, velocity / protocol.interval)

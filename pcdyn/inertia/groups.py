@@ -15,17 +15,18 @@ from pcdyn.core.printing import aligned
 from pcdyn.core.workers import in_parallel
 from pcdyn.fitting.disturbance import LEVEL
 from pcdyn.fitting.table import with_interval
-from pcdyn.inertia.comparison import Comparison, Judgement, compare, labelled
+from pcdyn.inertia.comparison import Comparison, Judgement, compare, filter_notes, labelled
 from pcdyn.inertia.estimate import Estimate
-from pcdyn.inertia.verdict import SIGNIFICANT, Evidence
+from pcdyn.inertia.verdict import RINGING, SIGNIFICANT, Evidence
 from pcdyn.io.trials import Response
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _CHANCE = 1.5  # The median score that a search over time scales can gain from noise alone.
+_BIAS = 0.25  # The bias of one estimate, as a share of the half-width of its interval.
 _CLASHES = [("massive", "delayed"), ("massive", "massless"), ("delayed", "massless")]
-_CLASHES += [("massive-or-delayed", "massless")]
+_CLASHES += [("massive-or-delayed", "massless"), ("massive-or-deeper", "massless")]
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +39,7 @@ class Pooled(Judgement):
         estimates: By model and quantity, the groups' geometric mean, or for the delay their mean.
             Where some group leaves the quantity open, it is their median.
         intervals: Likewise, 95 % intervals of those, from the variation between groups. They are no
-            narrower than the groups' own noise allows.
+            narrower than the groups' own noise allows, and an end that most leave open stays open.
     """
 
     groups: dict[str, Comparison]
@@ -49,6 +50,11 @@ class Pooled(Judgement):
     def counts(self) -> dict[str, int]:
         """How many groups have each verdict."""
         return dict(Counter(group.verdict for group in self.groups.values()).most_common())
+
+    @property
+    def notes(self) -> list[str]:
+        filters = [x for group in self.groups.values() for x in (group.lowpass, group.highpass)]
+        return super().notes + filter_notes(filters)
 
     def _judge(self) -> tuple[Any, str]:
         (verdict, reason), counts = super()._judge(), Counter(self.counts)
@@ -132,19 +138,29 @@ def compare_groups(
     return pool({name: done[name] for name in groups})
 
 
-def pool(done: dict[str, Comparison]) -> Pooled:
+def pool(groups: dict[str, Comparison]) -> Pooled:
     """What the groups' comparisons say together."""
-    figures = [vars(result.evidence) for result in done.values()]
-    medians = jax.tree.map(lambda *x: float(np.median(x)), *figures)
-    threshold = _CHANCE + (SIGNIFICANT - _CHANCE) / len(done) ** 0.5
-    evidence = dataclasses.replace(Evidence(**medians), significant_above=threshold)
+    figures = [vars(result.evidence) for result in groups.values()]
+    medians = Evidence(**jax.tree.map(lambda *x: float(np.median(x)), *figures))
+    shrink = len(groups) ** -0.5
+    evidence = dataclasses.replace(
+        medians,
+        significant_above=_CHANCE + (SIGNIFICANT - _CHANCE) * shrink,
+        ringing_above=_CHANCE + (RINGING - _CHANCE) * shrink,
+    )
     estimates, intervals = {}, {}
-    for model, first in next(iter(done.values())).fits.items():
-        fits = [result.fits[model] for result in done.values()]
-        pooled = {name: _pooled(name, fits, evidence.is_idle(model)) for name in first.intervals}
+    for model, first in next(iter(groups.values())).fits.items():
+        fits = [result.fits[model] for result in groups.values()]
+        pooled = {name: _pooled(name, fits) for name in first.intervals}
         estimates[model] = {name: x[0] for name, x in pooled.items()}
         intervals[model] = {name: x[1:] for name, x in pooled.items()}
-    return Pooled(evidence, done, estimates, intervals)
+    for model in filter(evidence.is_idle, intervals):  # As for one group, they hold that limit.
+        for name, (low, high) in intervals["massless"].items():
+            own = intervals[model][name]
+            intervals[model][name] = min(low, own[0]), max(high, own[1])
+    damping_limit = intervals["massive"]["damping_ratio"][1]
+    evidence = dataclasses.replace(evidence, damping_limit=damping_limit)
+    return Pooled(evidence, groups, estimates, intervals)
 
 
 def _compare(name: str, data: Any, options: dict[str, Any]) -> tuple[str, Comparison]:
@@ -156,26 +172,41 @@ def _compare(name: str, data: Any, options: dict[str, Any]) -> tuple[str, Compar
     return name, result
 
 
-def _pooled(name: str, fits: list[Estimate], is_idle: bool = False) -> tuple[float, float, float]:
+def _pooled(name: str, fits: list[Estimate]) -> tuple[float, float, float]:
     """The centre of the groups' estimates, and the ends of its interval.
 
-    Estimates can agree by chance, or by sitting on a bound. So the interval is at least as wide as
-    the median group's own, over √n. Groups can close an end together that each leaves open, unless
-    the model `is_idle`: then its estimates are fits to noise.
+    The interval covers the variation between groups, and what their own noise leaves unsettled.
     """
-    values = np.sort([fit.values.get(name, fit.delay) for fit in fits])
+    values = np.array([fit.values.get(name, fit.delay) for fit in fits])
     ends = np.array([fit.intervals[name] for fit in fits])
-    in_logs, most = name != "delay" and values[-1] >= 0, 1 if name == "loop_share" else np.inf
-    centre, *between = _between(values, in_logs, bool(_is_open(ends, in_logs).any()))
-    middle, own, shrink = np.median(values), np.median(ends, axis=0), len(fits) ** -0.5
-    if not in_logs:
-        own = centre + (own - middle) * shrink
-    elif 0 < middle < np.inf:
-        own = centre * (own / middle) ** shrink
-    if not is_idle:
-        own = np.where(_is_open(own, in_logs) & np.not_equal(between, centre), between, own)
+    in_logs = name != "delay" and values.max() >= 0
+    centre, *between = _between(np.sort(values), in_logs, bool(_is_open(ends, in_logs).any()))
+    own = _within(centre, values, ends, in_logs)
     low, high = min(between[0], own[0]), max(between[1], own[1])
-    return centre, float(max(low, 0) if values[0] >= 0 else low), float(min(high, most))
+    if values.min() >= 0:
+        low = max(low, 0)
+    if name == "loop_share":
+        high = min(high, 1)
+    return centre, float(low), float(high)
+
+
+def _within(centre: float, values: np.ndarray, ends: np.ndarray, in_logs: bool) -> np.ndarray:
+    """The median group's own interval, narrowed only as far as more groups can narrow it.
+
+    Scatter averages out, by √n. But noise also pushes a nonlinear fit one way, alike in every
+    group. That bias is allowed a share of the interval, and all of any lopsided or open part.
+    """
+    middle = np.median(values)
+    typical = np.median(ends, axis=0)
+    is_open = np.isinf(typical) | (typical == 0)
+    if in_logs and not 0 < middle < np.inf:
+        return typical
+    with np.errstate(divide="ignore"):
+        reaches = abs(np.log(typical / middle) if in_logs else typical - middle)
+    if not np.isinf(reaches).all():
+        reaches -= reaches.min() * (1 - len(values) ** -0.5 - _BIAS)
+    offsets = reaches * [-1, 1]
+    return np.where(is_open, typical, centre * np.exp(offsets) if in_logs else centre + offsets)
 
 
 def _is_open(ends: np.ndarray, in_logs: bool) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from pcdyn.fitting.disturbance import Disturbance, Rows, Series
 from pcdyn.fitting.marquardt import least_squares_on_host
-from pcdyn.inertia.propagator import Modal, poles, propagate
+from pcdyn.inertia.propagator import Modal, poles, unfiltered_motion
 from pcdyn.inertia.recording import Recording
 from pcdyn.inertia.rivals import Rival, pace
 
@@ -104,6 +104,8 @@ class Candidate:
     @property
     def jumps(self) -> bool:
         """Whether the response jumps within a sample, so that each delay has its own minimum."""
+        if self.landscape.recording.protocol.oversampling > 1:
+            return False
         rates = self.rates[0]
         speeds = abs(np.exp(np.outer([1, self.scales[-1]], rates)) @ (self.amplitudes[0] * rates))
         return bool(self.gains[2:].any() and speeds[0] > 0.7 * speeds[1])
@@ -158,7 +160,7 @@ class Landscape:
             change in the fit that each other row would make.
         """
         data = self.recording
-        motion = propagate(rates, amplitudes, data.protocol, delay)
+        motion = unfiltered_motion(rates, amplitudes, data.protocol, delay)
         terms = list(READOUTS[self.readout](motion[:, 0], motion[:, 1]).values())
         mixture = np.eye(len(terms)) if self.mixture is None else self.mixture[None]
         plain = np.tensordot(mixture, [x[0] for x in terms], 1)

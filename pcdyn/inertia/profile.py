@@ -23,7 +23,7 @@ class Profile:
     """
 
     def __init__(self, best: Candidate, minima: Sequence[Candidate]) -> None:
-        self._best, self._landscape = best, minima[0].landscape
+        self.best, self._landscape = best, minima[0].landscape
         self._minima, self._known = minima, {}
         self.quantities = [*self._landscape.rival.quantities, "delay"]
 
@@ -54,13 +54,14 @@ class Profile:
 
     def _z(self, other: Candidate) -> float:
         """How much worse than the best another fit is."""
-        if (excess := other.cost - self._best.cost) == np.inf:
+        if (excess := other.cost - self.best.cost) == np.inf:
             return excess
-        return self._best.noise.z(max(excess, 0), other.residuals - self._best.residuals)
+        return self.best.noise.z(max(excess, 0), other.residuals - self.best.residuals)
 
     def _reach(self, axis: Point) -> Any:
         """The greatest axis · point: walk from the furthest accepted fit until z is critical."""
-        landscape, inner = self._landscape, max(self._accepted, key=lambda x: axis @ x.point)
+        inner = max(self._accepted, key=lambda x: axis @ x.point)
+        landscape = inner.landscape  # The minima may differ in their filters.
         inner_z, outer, outer_z = self._z(inner), np.inf, np.inf
         scale, origin = abs(axis) @ inner.scales, axis @ self._accepted[0].point
         if inner_z > CRITICAL:
@@ -70,7 +71,7 @@ class Profile:
         features, tangents = inner.directions()
         change = self._valley(inner, axis) @ tangents
         along = change if change.any() else features[-1]
-        slack = self._best.noise.half_width(along / (np.linalg.norm(along) + 1e-150))
+        slack = self.best.noise.half_width(along / (np.linalg.norm(along) + 1e-150))
         # The first step is the half-width that a linear model would have.
         step = np.clip(slack / (np.linalg.norm(change) + 1e-150), 1e-9, 0.5 * scale)
         if is_fine and axis[-1]:  # With so many samples, the second order stops a delay far sooner.

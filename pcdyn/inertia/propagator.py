@@ -81,6 +81,20 @@ def _memory(order: int, variables: int) -> tuple[np.ndarray, np.ndarray]:
     return np.kron(shift, np.eye(variables)), np.kron(entry, np.eye(variables))
 
 
+def unfiltered_motion(
+    rates: Modal, amplitudes: Modal, protocol: Protocol, delay: float
+) -> Float[np.ndarray, "batch 2 conditions fine"]:
+    """`propagate` at the times that the protocol's filters take, and in the protocol's units."""
+    factor = protocol.oversampling
+    if factor == 1:
+        return propagate(rates, amplitudes, protocol.unfiltered, delay)
+    motion = propagate(rates / factor, amplitudes, protocol.unfiltered, delay * factor)
+    # A velocity can jump. Its mean around each time follows the delay smoothly, as it does in an
+    # analog filter, where its value at each time would move the jump to the next one.
+    motion[:, 1] = np.gradient(motion[:, 0], 1 / factor, axis=-1)
+    return motion
+
+
 def propagate(
     rates: Modal, amplitudes: Modal, protocol: Protocol, delay: float
 ) -> Float[np.ndarray, "batch 2 conditions times"]:

@@ -77,7 +77,7 @@ def separating_stimulus(result: Comparison | Pooled) -> Proposal:
     the other after a new fit. The stimulus keeps its resting level until the recorded one's onset.
 
     Args:
-        result: From `compare`, usually with the verdict "massive-or-delayed". From
+        result: From `compare`, usually where mass has not beaten the loop. From
             `compare_groups`, the group with the median damping ratio stands for all.
     """
     from scipy.optimize import minimize
@@ -95,12 +95,13 @@ def separating_stimulus(result: Comparison | Pooled) -> Proposal:
     steps = np.arange(int(given.time[-1] / width) + 1.0)
     recorded = given.stimulus[np.ptp(given.stimulus, axis=1).argmax()]
     recorded = recorded[np.searchsorted(given.time, width * steps + 1e-7) - 1]
-    lowpass = given.lowpass if width == 1 else None
+    filters = replace(given.filters, decimated=False)
     blank = Protocol(
-        steps, recorded[None], steps.astype(int), given.interval * width, True, lowpass
+        steps, recorded[None], steps.astype(int), given.interval * width, True, filters
     )
     power = noise.power(steps / len(steps) / width) / (width * data.weight.mean())
-    passed = abs(np.fft.rfft(blank.filtered(1.0 * (steps == len(steps) // 2)), 2 * len(steps)))[:-1]
+    impulse = 1.0 * (blank.unfiltered.time == len(steps) // 2)
+    passed = abs(np.fft.rfft(blank.filtered(impulse), 2 * len(steps)))[:-1]
 
     def refitted(stimulus: np.ndarray) -> tuple[list[float], list[Candidate]]:
         """Each truth's deviance, and the other model's fit to its response."""
@@ -157,7 +158,7 @@ def _motion(fit: Candidate, protocol: Protocol) -> Float[np.ndarray, "nudges 2 1
 
 
 def _terms(fit: Candidate, protocol: Protocol) -> np.ndarray:
-    motion = _motion(fit, protocol)
+    motion = _motion(fit, protocol.unfiltered)
     return np.stack(list(READOUTS[fit.landscape.readout](motion[:, 0], motion[:, 1]).values()))
 
 

@@ -1,7 +1,6 @@
 """A stimulus and its response, checked and freed of their units."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,8 @@ from jaxtyping import Float, Int
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.io.filters import LowPass
+from pcdyn.inertia.filtering import Filters
+from pcdyn.io.filters import Convolution
 
 FEWEST_SAMPLES = 20
 FEWEST_AFTER_ONSET = 10
@@ -26,7 +26,7 @@ class Protocol:
         stimulus: For each condition, its value from each time to the next.
         places: Where the user's samples lie among those times.
         interval: The sampling interval, in the user's unit.
-        lowpass: The filter that the response went through.
+        filters: The filters that the response went through.
     """
 
     time: Float[np.ndarray, " times"]
@@ -34,10 +34,10 @@ class Protocol:
     places: Int[np.ndarray, " n"]
     interval: float
     even: bool
-    lowpass: LowPass | None
+    filters: Filters
 
     @classmethod
-    def of(cls, time: np.ndarray, stimulus: np.ndarray, lowpass: LowPass | None) -> "Protocol":
+    def of(cls, time: np.ndarray, stimulus: np.ndarray, filters: Filters) -> "Protocol":
         """Times that are even but for rounding, or for dropped rows, are put back on their grid."""
         gaps = np.diff(time)
         typical = gaps[abs(gaps / np.median(gaps) - 1) < 0.4]
@@ -52,12 +52,17 @@ class Protocol:
         ):
             grid = np.arange(places[-1] + 1)
             held = stimulus[:, np.searchsorted(places, grid, "right") - 1]
-            return cls(grid, held, places.astype(int), interval, True, lowpass)
+            return cls(grid, held, places.astype(int), interval, True, filters)
         interval = float(np.median(gaps))
-        if lowpass and np.sum(abs(gaps / interval - 1) > 0.2) > 2:  # An early onset adds two.
+        if filters and np.sum(abs(gaps / interval - 1) > 0.2) > 2:  # An early onset adds two.
             raise InputError("A filter needs evenly spaced times. Mark missing samples with NaN.")
         scaled = np.round((time - time[0]) / interval, 6)
-        return cls(scaled, stimulus, np.arange(len(time)), interval, False, lowpass)
+        # A filter counts in samples, so the model is also evaluated within those two gaps.
+        steps = np.round(gaps / interval).clip(1) if filters else np.ones(len(gaps))
+        places = np.r_[0, np.cumsum(steps)].astype(int)
+        grid = np.arange(places[-1] + 1)
+        held = stimulus[:, np.searchsorted(places, grid, "right") - 1]
+        return cls(np.interp(grid, places, scaled), held, places, interval, False, filters)
 
     @cached_property
     def jumps(self) -> Float[np.ndarray, "conditions times"]:
@@ -69,9 +74,39 @@ class Protocol:
         return np.argwhere(self.jumps)
 
     @cached_property
-    def filtered(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The filter, for series along a last axis."""
-        return self.lowpass.at_rate(1 / self.interval) if self.lowpass else np.asarray
+    def oversampling(self) -> int:
+        """How many of the `unfiltered` times each sampling interval holds."""
+        wanted = self.filters.oversampling(1 / self.interval)
+        return max(min(wanted, MOST_SAMPLES // self.stimulus.size), 1)
+
+    @cached_property
+    def unfiltered(self) -> "Protocol":
+        """The continuous recording that the filters ran on, before it was cut and decimated.
+
+        It rests before the first time, and keeps the last stimulus for as long as a filter can see
+        ahead. Within one more duration a response has settled, or is too slow to tell.
+        """
+        if not self.filters:
+            return self
+        extra = min(self.filters.look_ahead(1 / self.interval), len(self.time))
+        factor = self.oversampling
+        time = np.r_[self.time, self.time[-1] + 1 + np.arange(extra + 1)]
+        stimulus = np.pad(self.stimulus, [(0, 0), (0, extra)], "edge").repeat(factor, axis=1)
+        places = np.arange(stimulus.shape[1])
+        time = np.interp(places, factor * np.arange(len(time)), factor * time)
+        return Protocol(time, stimulus, places, self.interval / factor, self.even, Filters())
+
+    def filtered(self, series: Float[np.ndarray, "*rows fine"]) -> Float[np.ndarray, "*rows times"]:
+        """What is recorded of series at the `unfiltered` times."""
+        if self._convolution:
+            series = self._convolution(series)
+        return series[..., :: self.oversampling][..., : len(self.time)]
+
+    @cached_property
+    def _convolution(self) -> Convolution | None:
+        rate = 1 / self.unfiltered.interval
+        acting = self.filters.acting(rate)
+        return Convolution(acting, rate, len(self.unfiltered.time)) if acting else None
 
 
 @dataclass(frozen=True)
@@ -87,6 +122,10 @@ class Recording:
     response: Float[np.ndarray, " n"]
     weight: Float[np.ndarray, " n"]
 
+    def through(self, filters: Filters) -> "Recording":
+        """The same samples, if they went through other filters."""
+        return replace(self, protocol=replace(self.protocol, filters=filters))
+
     @cached_property
     def root_weight(self) -> Float[np.ndarray, " n"]:
         return np.sqrt(self.weight)
@@ -98,7 +137,7 @@ class Recording:
             self.weight @ self.response**2 - (self.weight @ self.response) ** 2 / self.weight.sum()
         )
 
-    def sampled(self, series: Float[np.ndarray, "rows conditions times"]) -> np.ndarray:
+    def sampled(self, series: Float[np.ndarray, "rows conditions fine"]) -> np.ndarray:
         """A model's series as they would be recorded, with the roots of the weights."""
         series = self.protocol.filtered(series).reshape(len(series), -1)
         series = series[:, self.seen] if len(self.seen) < series.shape[1] else series
@@ -156,7 +195,7 @@ class Averages:
         mean = np.average(values, weights=weights)
         return float(mean), float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))
 
-    def recording(self, lowpass: LowPass | None) -> Recording:
+    def recording(self, filters: Filters) -> Recording:
         """The same data without units, or an error if they hold nothing to fit."""
         seen = self.count > 0
         if seen.sum() < FEWEST_SAMPLES:
@@ -188,7 +227,7 @@ class Averages:
                 f"needs {FEWEST_AFTER_ONSET}. Give a recording that goes on for longer."
             )
         stimulus = (self.stimulus - self.stimulus[0, 0]) / np.ptp(self.stimulus)
-        protocol = Protocol.of(self.time, stimulus, lowpass)
+        protocol = Protocol.of(self.time, stimulus, filters)
         places = protocol.places + len(protocol.time) * np.arange(len(seen))[:, None]
         response = (self.response[seen] - mean) / deviation
         return Recording(protocol, places[seen], response, self.count[seen].astype(float))

@@ -42,7 +42,7 @@ class Rival:
         code: The stamp of any code of the user's.
     """
 
-    build: Callable[[Any], Hierarchy]
+    build: Callable[[Any], Any]
     quantities: dict[str, tuple[float, tuple[float, ...]]]
     stretch: np.ndarray
     low: np.ndarray

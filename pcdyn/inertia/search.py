@@ -6,11 +6,16 @@ import numpy as np
 from jaxtyping import Float
 from scipy import fft
 
+from pcdyn.inertia.filtering import Reading
 from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape, Point
 from pcdyn.inertia.propagator import Modal, poles, propagate
 from pcdyn.inertia.rivals import pace
 
 _MOST_BINS = 16_384
+_MAX_ALIASED_SCALE = 30  # In samples. Aliasing changes a slower response by under 0.3 %.
+# A filter above Nyquist's frequency shapes the onset within a sample or two, where a fit without it
+# cannot place the delay. These are the changes to try, in samples.
+_SHIFTS = 0, -0.5, -1, -1.5, 0.5
 
 
 def search(landscape: Landscape, massless: Candidate | None = None) -> list[Candidate]:
@@ -31,6 +36,25 @@ def search_near(landscape: Landscape, fit: Candidate) -> list[Candidate]:
     return _finished(landscape, _descents(landscape, starts, []))
 
 
+def with_other_filters(minima: list[Candidate], reading: Reading) -> list[Candidate]:
+    """One rival's minima, with those beside the best under a reading's other filters."""
+    for change in reading.changes:
+        best = minima[0]
+        recording = best.landscape.recording
+        filters = replace(recording.protocol.filters, **change)
+        is_tried = any(x.landscape.recording.protocol.filters == filters for x in minima)
+        if is_tried or (filters.decimated and best.scales[-1] > _MAX_ALIASED_SCALE):
+            continue
+        landscape = replace(best.landscape, recording=recording.through(filters))
+        shifts = _SHIFTS if filters.is_above_nyquist(1 / recording.protocol.interval) else [0]
+        starts = [np.append(best.point[:-1], best.point[-1] + shift) for shift in shifts]
+        found = _descents(landscape, starts, [], goal=best.cost)[0]
+        if found.cost < best.cost:
+            found = _finished(landscape, [found])[0]
+        minima = sorted([*minima, found], key=lambda x: x.cost)
+    return minima
+
+
 def _beside(landscape: Landscape, massless: Candidate) -> list[Point]:
     interval, delay = landscape.recording.protocol.interval, massless.point[-1]
     beside = landscape.rival.beside
@@ -38,9 +62,11 @@ def _beside(landscape: Landscape, massless: Candidate) -> list[Point]:
     return [np.append(np.log(shape), delay - lag / interval) for *shape, lag in starts]
 
 
-def _descents(landscape: Landscape, starts: list[Point], found: list[Candidate]) -> list[Candidate]:
+def _descents(
+    landscape: Landscape, starts: list[Point], found: list[Candidate], goal: float = np.inf
+) -> list[Candidate]:
     for start in starts:
-        minimum = landscape.descend(start, 0.2, goal=found[0].cost if found else np.inf)
+        minimum = landscape.descend(start, 0.2, goal=min([goal, *(x.cost for x in found)]))
         found = sorted([*found, minimum], key=lambda x: x.cost)[:5]
     return found
 
@@ -84,11 +110,12 @@ def _explained(
     """The sum of squares that each row of poles explains at every delay at once, by FFT."""
     data, protocol = landscape.recording, landscape.recording.protocol
     count, lead = int(protocol.time[-1] / width) + 1, int(data.longest_delay / width)
-    played = protocol.filtered(protocol.stimulus)  # A filter commutes with a linear model.
+    # A filter commutes with a linear model.
+    played = protocol.filtered(protocol.unfiltered.stimulus)
     areas = np.cumsum(np.diff(protocol.time, append=2 * count * width) * played, axis=1)
     ends, times = width * np.arange(count + 1), np.r_[protocol.time, 2 * count * width]
     means = np.diff([np.interp(ends, times, np.r_[0, row]) for row in areas]).round(9) / width
-    stimulus = np.c_[protocol.stimulus[:, :1], means]
+    stimulus = np.c_[played[:, :1].round(9), means]
     bins = replace(protocol, time=np.arange(count + 1.0), stimulus=stimulus, even=True)
     motion = propagate(rates, amplitudes, bins, (1 / width - 1) / 2)
     motion = np.pad(motion, [(0, 0)] * 3 + [(lead, 0)], "edge")[..., 1:]

@@ -1,23 +1,32 @@
 """From the rivals' fits to a verdict that claims no more than the data show."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
+from pcdyn.fitting.disturbance import CRITICAL
 from pcdyn.inertia.landscape import Candidate
 from pcdyn.inertia.rivals import BUILT_IN
+from pcdyn.io.filters import LowPass
 
-Verdict = Literal["massive", "delayed", "massive-or-delayed", "massless", "undecided"]
+Verdict = Literal[
+    "massive", "massive-or-delayed", "massive-or-deeper", "delayed", "massless", "undecided"
+]
 
 SIGNIFICANT = 3.0
 """The z-score of a significant gain. It exceeds 1.96 because a rival can take any time scale."""
+RINGING = CRITICAL
+"""The z-score by which mass must beat a cascade. That has more time scales, so it needs no more."""
 VISIBLE = 0.005
 """The least change that matters, as a share of the response's range."""
 RESOLVED = 0.5
 """The shortest time scale that matters, in sampling intervals."""
+UNKNOWN_MARGIN = 1.5
+"""A low-pass of unknown kind can ring at any time scale up to this many times its own."""
 EXCLUDED = 3.0
 """The damping ratios that must be ruled out before a response is called massless."""
 NEGLIGIBLE = 0.001
@@ -36,6 +45,7 @@ HEADLINES: dict[Verdict, str] = {
     "massive": "The response has mass",
     "delayed": "The response comes from a delayed loop, without mass",
     "massive-or-delayed": "The response has mass or a delayed loop, and the data cannot say which",
+    "massive-or-deeper": "The response has a second time scale, which need not come from mass",
     "massless": "The response needs neither mass nor a delayed loop",
     "undecided": "These data do not settle whether the response has mass",
 }
@@ -55,7 +65,12 @@ class Evidence:
         gain_limit: The largest such gain that the data leave room for, at 95 % confidence.
         explained: The best fit's share of the variance that is not sample-to-sample noise.
         response_z: How far the best fit stands out from a flat line, as a z-score.
+        damping_limit: The upper end of the interval of ζ, if ζ is fitted below 1. Else infinite.
+        cascade_z: The massive model's score against a cascade of real poles. With ζ ≥ 1 it is one
+            itself, and this is 0.
+        cascade_gap: The gap between those two.
         significant_above: The score at which one model beats another.
+        ringing_above: The score at which mass beats the cascade.
         resolved_above: The shortest time scale that the sampling and any filter resolve.
     """
 
@@ -67,7 +82,11 @@ class Evidence:
     gain_limit: float
     explained: float
     response_z: float
+    damping_limit: float = np.inf
+    cascade_z: float = 0.0
+    cascade_gap: float = 0.0
     significant_above: float = SIGNIFICANT
+    ringing_above: float = RINGING
     resolved_above: float = RESOLVED
     negligible = NEGLIGIBLE
 
@@ -92,6 +111,12 @@ class Evidence:
         return self.beats("massive", "massless")
 
     @property
+    def rings(self) -> bool:
+        """Whether the response is shown to ring, which no massless stages can make it do."""
+        beats_cascade = self.cascade_z > self.ringing_above and self.cascade_gap >= VISIBLE
+        return self.damping_limit < 1 and beats_cascade
+
+    @property
     def poor_fit(self) -> bool:
         """Whether the models miss much of the response, or find none."""
         return self.explained < POOR or self.response_z < DETECTED
@@ -107,9 +132,8 @@ class Evidence:
 
     def to_dict(self) -> dict[str, Any]:
         """All of these figures by name."""
-        return {
-            name: getattr(self, name) for name in ("z", "effect", "fastest", "negligible")
-        } | vars(self)
+        derived = "z", "effect", "fastest", "negligible", "rings"
+        return {name: getattr(self, name) for name in derived} | vars(self)
 
     def judge(self) -> tuple[Verdict, str]:
         """The verdict, and in plain words what was ruled out or what stands in the way."""
@@ -120,17 +144,11 @@ class Evidence:
             return self._judge_massless([name for name in own if self.beats(name, "massless")])
         first, second = sorted(BUILT_IN[1:], key=lambda name: name not in standing)
         lead = f"{_named(first)} beats {self._against(first, 'massless')}"
-        if len(standing) == 2:
-            verdict, reason = "massive-or-delayed", (
-                f"The massless model is ruled out by mass ({self._z(first, 'massless')}) and by "
-                f"the delayed loop ({self._z(second, 'massless')}). Neither of those beats "
-                f"the other ({self._z(first, second)} for mass)."
-            )  # fmt: skip
+        if first == "massive" and not self.beats("delayed", "massive"):
+            verdict, reason = self._judge_massive()
         elif self.beats(first, second):
-            verdict, reason = (
-                first,
-                f"{lead} and {self._against(first, second)}: both are ruled out.",
-            )
+            verdict = "delayed"
+            reason = f"{lead} and {self._against(first, second)}: both are ruled out."
         else:
             return "undecided", _sentence(
                 f"{lead} but not {self._against(first, second)}, which does not itself beat the "
@@ -145,7 +163,7 @@ class Evidence:
             if not any(self.beats(model, name) for model in standing):
                 return "undecided", _sentence(f"{lead} but not {self._against(first, name)}.")
         others = [_sentence(f"{_named(name)} is ruled out too.") for name in own]
-        return verdict, " ".join([_sentence(reason), *others])  # pyright: ignore[reportReturnType]
+        return verdict, " ".join([_sentence(reason), *others])
 
     def notes(self) -> list[str]:
         """The other explanations that a reader of this result should know."""
@@ -160,6 +178,13 @@ class Evidence:
                 "No model describes this response, so do not rely on the estimates or the verdict. "
                 "Look at the residuals, and try another readout."
             )
+        if verdict == "massive-or-deeper":
+            said.append(
+                "This shows that one massless layer is too simple for the response. It does not "
+                "show mass: more massless layers, adaptation (such as a cell's sag) or AC coupling "
+                "give the same curve, and the fitted mass then only restates their time constants. "
+                "If the recording went through a high-pass filter, state it."
+            )
         said.append(
             "Slow error neurons cannot be told from mass: in a linear model, errors that lag by T "
             "act exactly as a mass of γT. Only a recording of the errors, or a nonlinear response, "
@@ -173,6 +198,24 @@ class Evidence:
             if self.gain_limit > NEGLIGIBLE:
                 said.append(f"Slow noise leaves room for a gain of {self.gain_limit:.2g} in R².")
         return said
+
+    def _judge_massive(self) -> tuple[Verdict, str]:
+        """For a massive model that beats the massless one, and does not lose to the loop."""
+        lead = f"The massive model beats {self._against('massive', 'massless')}"
+        loop = self._against("massive", "delayed")
+        beats_loop = self.beats("massive", "delayed")
+        lead += f" and {loop}." if beats_loop else f", but not {loop}, which remains possible."
+        cascade = f"a cascade of massless stages (z = {self.cascade_z:.1f})"
+        if self.rings:
+            verdict = "massive" if beats_loop else "massive-or-delayed"
+            return verdict, f"{lead} The response rings: ζ is below 1, and mass beats {cascade}."
+        if self.damping_limit >= 1:
+            doubt = "ζ may be 1 or more"
+        elif self.cascade_z > self.ringing_above:
+            doubt = f"mass differs from {cascade} by only {self.cascade_gap:.2%} of the range"
+        else:
+            doubt = f"mass does not beat {cascade}"
+        return "massive-or-deeper", f"{lead} The response is not shown to ring, since {doubt}."
 
     def _judge_massless(self, better: list[str]) -> tuple[Verdict, str]:
         if better:
@@ -208,7 +251,7 @@ def _sentence(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def weigh(fits: Mapping[str, Candidate]) -> Evidence:
+def weigh(fits: Mapping[str, Candidate], lowpass: LowPass | None) -> Evidence:
     """Measure each fit against each other one, in the noise around the best."""
     best, massless, massive = min(fits.values(), key=lambda x: x.cost), *map(fits.get, BUILT_IN[:2])
     assert massless and massive
@@ -216,16 +259,14 @@ def weigh(fits: Mapping[str, Candidate]) -> Evidence:
     scores, gaps = ({name: {} for name in fits} for _ in range(2))
     linear = {name: fit.linearised() for name, fit in fits.items()}
     for (a, first), (b, second) in combinations(fits.items(), 2):
-        z = best.noise.contest(linear[a], linear[b]) if first is not second else 0
-        z = float(z if z * (second.cost - first.cost) > 0 else 0)  # A winner has the higher R² too.
+        z = _score(first, second, best, linear[a], linear[b])
         scores[a][b], scores[b][a] = z + 0, 0 - z
-        gap = abs(first.curve - second.curve).max() / (np.ptp(best.curve) + 1e-300)
-        gaps[a][b] = gaps[b][a] = float(gap)
+        gaps[a][b] = gaps[b][a] = _gap(first, second, best)
 
     rates = abs(massive.rates[0]).max() if massive is not massless else np.inf
     loop = fits["delayed"]
     lags = loop.landscape.rival.values(loop.point[:-1])[:2] * (loop is not massless)
-    lowpass, interval = data.protocol.lowpass, data.protocol.interval
+    interval = data.protocol.interval
     total, gain = data.total, massless.cost - massive.cost
     # A mass that the fit missed would show on the time scale of the response itself.
     slow = massless.directions()[1][0] / (massless.products[0, 0] ** 0.5 + 1e-300)
@@ -240,5 +281,41 @@ def weigh(fits: Mapping[str, Candidate]) -> Evidence:
         gain_limit=float((gain**0.5 + massive.noise.half_width(slow)) ** 2 / total),
         explained=float(signal / max(total - white, signal, 1e-300)),
         response_z=best.noise.z(signal, best.curve * data.root_weight),
-        resolved_above=max(RESOLVED, 1 / (2 * np.pi * lowpass.cutoff * interval) if lowpass else 0),
+        resolved_above=max(RESOLVED, _time_scale(lowpass) / interval),
     )
+
+
+def with_ringing(
+    evidence: Evidence, massive: Candidate, cascade: Candidate, damping_limit: float
+) -> Evidence:
+    """The evidence, with that on whether an underdamped fit really rings."""
+    best = min(massive, cascade, key=lambda x: x.cost)
+    score = _score(massive, cascade, best, massive.linearised(), cascade.linearised())
+    gap = _gap(massive, cascade, best)
+    return replace(evidence, damping_limit=damping_limit, cascade_z=score, cascade_gap=gap)
+
+
+def weakest(readings: Sequence[Evidence]) -> Evidence:
+    """What holds under every reading of the filters. The first says how good the fit is."""
+    tested = "scores", "gaps", "time_scales", "excluded", "cascade_z", "cascade_gap"
+    figures = [{name: getattr(x, name) for name in tested} for x in readings]
+    least = jax.tree.map(lambda *values: min(values), *figures)
+    damping_limit = max(x.damping_limit for x in readings)
+    return replace(readings[0], **least, damping_limit=damping_limit)
+
+
+def _score(first: Candidate, second: Candidate, best: Candidate, *linearised: Any) -> float:
+    z = best.noise.contest(*linearised) if first is not second else 0
+    return float(z if z * (second.cost - first.cost) > 0 else 0)  # A winner has the higher R² too.
+
+
+def _gap(first: Candidate, second: Candidate, best: Candidate) -> float:
+    return float(abs(first.curve - second.curve).max() / (np.ptp(best.curve) + 1e-300))
+
+
+def _time_scale(lowpass: LowPass | None) -> float:
+    """The time scale below which ringing may be the filter's own."""
+    if lowpass is None:
+        return 0.0
+    margin = UNKNOWN_MARGIN if lowpass.kind == "unknown" else 1
+    return margin / (2 * np.pi * lowpass.cutoff)

@@ -119,6 +119,29 @@ def test_a_filter_is_passed_on(pcdyn_fit, tmp_path):
     assert "need the cutoff" in pcdyn_fit(file, "--filter", "bessel")[2]
 
 
+def test_ac_coupling_is_a_second_time_scale_until_it_is_stated(pcdyn_fit, tmp_path):
+    coupled = signal.lfilter(*signal.butter(1, 0.3, "high", fs=1000), 1 - np.exp(-AGE)) + NOISE
+    file = write(tmp_path / "cell.csv", "time_ms,stimulus,response", MS, MS >= 50, coupled)
+    out = " ".join(pcdyn_fit(file, "--out", tmp_path)[1].split())
+    assert out.startswith("Verdict: massive-or-deeper.")
+    assert "It does not show mass" in out
+    assert "It does not show mass" in (tmp_path / "report.html").read_text("utf-8")
+    stated = "--highpass", 0.3, "--highpass-filter", "causal", "--highpass-order", 1
+    result = json.loads(pcdyn_fit(file, *stated, "--json")[1])
+    assert result["highpass"] == {"cutoff": 0.3, "kind": "causal", "order": 1}
+    assert result["verdict"] == "massless"
+    assert "need the cutoff" in pcdyn_fit(file, "--highpass-order", 1)[2]
+
+
+def test_the_next_stimulus_comes_whenever_the_loop_remains(pcdyn_fit, tmp_path):
+    two_stages = 1 - (1 + AGE) * np.exp(-AGE) + 3 * NOISE
+    file = write(tmp_path / "cell.csv", "time_ms,stimulus,response", MS, MS >= 50, two_stages)
+    result = json.loads(pcdyn_fit(file, "--json", "--out", tmp_path)[1])
+    assert (result["verdict"], result["loop_remains"]) == ("massive-or-deeper", True)
+    assert "but not the delayed loop" in result["reason"]
+    assert (tmp_path / result["next_stimulus"]["file"]).exists()
+
+
 def test_the_report_of_another_command_is_refused_before_any_work(pcdyn_fit, tmp_path):
     page = claim_folder(tmp_path, report_by="reproduce") / "report.html"
     page.write_text("studies")
@@ -134,10 +157,10 @@ def test_a_flat_response_is_one_line_and_status_2(pcdyn_fit, tmp_path):
     assert "flat" in error
 
 
-def test_a_real_neuron_is_massive(pcdyn_fit, shared):
+def test_a_real_neurons_sag_is_not_called_mass(pcdyn_fit, shared):
     file = shared / "data" / "responses" / "cclamp_sag.csv"
     result = json.loads(pcdyn_fit(file, "--json")[1])
-    assert result["verdict"] == "massive"
+    assert result["verdict"] == "massive-or-deeper"
     assert result["massive"]["r2"] >= 0.9934
     assert result["massive"]["damping_ratio"] == pytest.approx(1.34, abs=0.01)
 

@@ -80,7 +80,8 @@ def test_the_fitted_loop_is_a_hierarchy_that_simulates_the_same_curve(x64):
 def test_ringing_in_ordinary_noise_is_mass_or_delay(truth):
     result = pc.compare(TIME, PULSE, truth + noise(0.05))
     assert result.verdict == "massive-or-delayed"
-    assert "massless model is ruled out" in result.reason
+    assert "beats the massless model" in result.reason
+    assert result.loop_remains and "remains possible" in result.reason
     assert "Slow error neurons cannot be told from mass" in " ".join(result.notes)
 
 
@@ -98,7 +99,7 @@ def test_a_rival_of_the_users_is_fitted_and_must_be_beaten():
 def test_a_filters_ringing_is_not_taken_for_the_systems():
     sections = signal.butter(4, 25, fs=500, output="sos")
     data = signal.sosfilt(sections, respond(3) + noise(0.01))
-    assert pc.compare(TIME, PULSE, data).verdict in ("massive", "delayed", "massive-or-delayed")
+    assert pc.compare(TIME, PULSE, data).verdict not in ("massless", "undecided")
     result = pc.compare(TIME, PULSE, data, lowpass=pc.LowPass(25, "causal"))
     assert result.verdict in ("massless", "undecided")
     assert result.massless.friction == pytest.approx(0.006, rel=0.15)
@@ -115,7 +116,8 @@ def test_a_fit_predicts_the_response_to_another_stimulus_at_another_rate():
 def test_a_clean_response_gives_back_everything_in_its_own_units(zeta):
     result = pc.compare(TIME, 5 - 100 * PULSE, -60 + 12 * respond(10, zeta, 5.0, delay=7))
     fit = result.massive
-    assert (result.verdict, result.poor_fit) == ("massive", False)
+    assert result.verdict == ("massive" if zeta < 1 else "massive-or-deeper")
+    assert not result.poor_fit
     found = fit.mass, fit.friction, fit.damping_ratio, fit.delay, fit.baseline, *fit.gains.values()
     truth = 0.02**2, 2 * zeta * 0.02, zeta, 0.014, -60, -0.12, -0.12 * 0.1
     np.testing.assert_allclose(found, truth, rtol=1e-5)
@@ -260,7 +262,11 @@ def test_a_response_that_neither_model_describes_is_a_poor_fit(response):
         ({"response": np.ones((N, 2))}, "trials, samples"),
         ({"readout": "mixt"}, "Did you mean 'mixed'"),
         ({"layers": 0}, "layers"),
-        ({"lowpass": 300}, "above half the sampling rate"),
+        ({"lowpass": 30_000}, "cycles per unit of time"),
+        ({"highpass": 300}, "above half the sampling rate"),
+        ({"highpass": -1}, "highpass= must be"),
+        ({"highpass": pc.LowPass(1)}, "highpass= must be"),
+        ({"highpass": 30, "lowpass": 1}, "leave nothing"),
         ({"lowpass": -1}, "above 0"),
         ({"rivals": {"massive": pc.Hierarchy(u1=pc.Massless())}}, "other names"),
         ({"rivals": {"wide": pc.Hierarchy(u1=pc.Massless(size=2))}}, "one unit each"),
@@ -277,10 +283,10 @@ def test_bad_input_is_named(change, message):
     [
         ("rc_circuit", "mixed", 1.0, 1.0, "massless"),
         ("cclamp_sag", "state", 0.9532, 0.9532, "delayed"),
-        ("cclamp_sag", "mixed", 0.9567, 0.9944, "massive"),
+        ("cclamp_sag", "mixed", 0.9567, 0.9944, "massive-or-deeper"),
         ("odor_psth", "mixed", 0.8380, 0.8386, "undecided"),
         ("v4_psth", "mixed", 0.5433, 0.5761, "undecided"),
-        ("v4_psth", "rectified", 0.7706, 0.8374, "massive"),
+        ("v4_psth", "rectified", 0.7706, 0.8374, "massive-or-deeper"),
     ],
 )
 def test_real_recordings_reach_the_best_known_fits(

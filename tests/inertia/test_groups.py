@@ -1,5 +1,6 @@
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -50,12 +51,44 @@ def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pool
     for name in "mass", "damping_ratio":
         assert _pooled(name, [fit] * 9)[1:] == fit.intervals[name]
     assert _pooled("loop_delay", [replace(idle, values={"loop_delay": 0.0})] * 9)[1:] == (0, np.inf)
-    # Subjects who each leave a quantity open can still settle it together.
+    # An end that each subject leaves open stays open, wherever the noise put their estimates.
     each = [replace(idle, values={"loop_delay": float(n)}) for n in range(1, 10)]
-    assert _pooled("loop_delay", each) == (5, 2, 8)  # The sign test's.
-    assert _pooled("loop_delay", each, is_idle=True) == (5, 0, np.inf)
-    width = np.ptp(_pooled("friction", [fit] * 9)[1:])
-    assert width == pytest.approx(np.ptp(fit.intervals["friction"]) / 3, rel=0.02)
+    assert _pooled("loop_delay", each) == (5, 0, np.inf)
+    # Their scatter shrinks by √9, and a quarter of it is allowed for bias.
+    sharp = result.groups["S0"].massive
+    width = np.ptp(_pooled("friction", [sharp] * 9)[1:])
+    assert width == pytest.approx(np.ptp(sharp.intervals["friction"]) * (1 / 3 + 1 / 4), rel=0.05)
+
+
+def noisy_subjects(lags, count, delay):
+    """Subjects who differ only in their noise, with the delay in samples."""
+    time = np.arange(200) * 0.15
+    stimulus = 1.0 * ((time >= 3) & (time < 18))
+    clean = signal.lsim(([1], lags), np.roll(stimulus, delay), time, interp=False)[1]
+    noisy = np.random.default_rng(0).normal(clean, 0.04, (count, len(time)))
+    return {f"S{n}": (time, stimulus, response) for n, response in enumerate(noisy)}
+
+
+def test_the_massive_fit_of_massless_subjects_holds_their_truth():
+    result = pc.compare_groups(noisy_subjects([1, 1], 10, delay=2))
+    for name, truth in {"mass": 0, "friction": 1, "delay": 0.3}.items():
+        low, high = result.intervals["massive"][name]
+        assert low <= truth <= high
+    assert result.verdict == "undecided"
+
+
+def test_pooling_keeps_the_lopsided_part_of_an_interval():
+    """An overdamped fit's friction is like this: sure on one side, and biased."""
+    fit = SimpleNamespace(values={"friction": 3.0}, delay=0.0, intervals={"friction": (1.5, 3.3)})
+    _, low, high = _pooled("friction", [fit] * 100)
+    assert 1.5 < low < 1.5 * 1.1 and 3 < high < 3.3
+
+
+def test_a_delay_that_most_subjects_cannot_tell_from_0_is_not_told_from_it_by_pooling():
+    result = pc.compare_groups(noisy_subjects([1, 0.8, 1], 8, delay=0))
+    assert result.estimates["massive"]["delay"] > 0  # An estimate can only err upwards.
+    assert result.intervals["massive"]["delay"][0] == 0
+    assert result.evidence.rings
 
 
 def test_a_dask_cluster_gives_the_same_fits(pooled):
