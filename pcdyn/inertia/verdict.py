@@ -180,9 +180,9 @@ class Evidence:
             )
         if verdict == "massive-or-deeper":
             said.append(
-                "This shows that one massless layer is too simple for the response. It does not "
+                "This shows that the massless model is too simple for the response. It does not "
                 "show mass: more massless layers, adaptation (such as a cell's sag) or AC coupling "
-                "give the same curve, and the fitted mass then only restates their time constants. "
+                "can do as well, and the fitted mass then only restates their time constants. "
                 "If the recording went through a high-pass filter, state it."
             )
         said.append(
