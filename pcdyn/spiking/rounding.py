@@ -8,6 +8,9 @@ Unlike a compensated sum, it needs no second array in the state, so it can be sw
 parameter's value. The noise depends only on the step's number, so a split run equals the whole.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -18,11 +21,19 @@ _MIN_GAPS = 1024
 _GOLDEN_STEP = -1640531527
 
 
+class Dither(NamedTuple):
+    """A step's noise, and whether some variables need it. The kernel leaves it out if not."""
+
+    noise: Float[Array, ""]
+    is_needed: Bool[Array, ""]
+
+
 def is_slow(share: ArrayLike) -> Bool[Array, "..."]:
     """Whether rounding would bias a variable that relaxes by this share in each step."""
     return jnp.abs(share) < _MIN_GAPS * jnp.finfo(jnp.result_type(float)).eps
 
 
+@jax.jit  # So that it is traced once, and not for each variable.
 def dither_at(step: Int[Array, ""]) -> Float[Array, ""]:
     """This step's noise, from −1/2 to 1/2.
 
@@ -35,8 +46,18 @@ def dither_at(step: Int[Array, ""]) -> Float[Array, ""]:
 
 def dithered(change: Array, value: Array, noise: Array | None) -> Array:
     """A change that is about to be added to `value`, with `noise` gaps added, unless it is None."""
-    if noise is None:
+    return change if noise is None else _with_noise(change, value, noise)
+
+
+def where_needed(dither: Dither | None, change: Array, value: Array) -> Array:
+    """The same, if the dither is needed."""
+    if dither is None:
         return change
+    return jnp.where(dither.is_needed, _with_noise(change, value, dither.noise), change)
+
+
+@jax.jit
+def _with_noise(change: Array, value: Array, noise: Array) -> Array:
     size = abs(lax.stop_gradient(value))
     eps = float(jnp.finfo(size.dtype).eps)
     # This adds between half a gap and a whole one, and so rounds to the next number up.

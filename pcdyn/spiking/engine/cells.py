@@ -110,7 +110,7 @@ class Cells(Units):
         self.dt, self.solver, self.names = dt, solver, tuple(first)
         self.flow = {self.key(variable): x for variable, x in first.items()}
         self.synaptic: list[Callable[[AbstractPlace], Drive]] = []
-        self.integrator = Integrator(self.neuron, first, dt, solver)
+        self.integrator = Integrator(self.neuron, dt, solver)
         self.inbox: tuple[str, ...] = ()
         self.surrogate: Array | None = None
         self.is_replayed, self.fired = False, f"{name}:fired"
@@ -126,6 +126,10 @@ class Cells(Units):
                 self.scratch("fell to", self.size),
                 self.scratch("fell at", self.size, "int32"),
             )
+
+    def has_slow_variables(self) -> Array:
+        first = {name: self.flow[self.key(name)] for name in self.names}
+        return self.integrator.has_slow_variables(first)
 
     def hear_jumps(self) -> tuple[str, ...]:
         self.inbox = self.scratch("jump", self.size), self.scratch("events", self.size)
@@ -145,7 +149,7 @@ class Cells(Units):
             return jnp.broadcast_to(sum((current(v) for current in currents), level), zeros.shape)
 
         effective = partial(total, [drive.effective for drive in drives])
-        integrated = self.integrator.step(at, start, effective, self.noise(at))
+        integrated = self.integrator.step(at, start, effective, self.dither(at))
         inbox = [at.unit[key] for key in self.inbox] or [zeros, zeros]
         flow = every_variable(neuron, "receive", integrated, *inbox)
         is_free = True

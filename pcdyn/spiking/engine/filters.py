@@ -15,27 +15,32 @@ from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.engine.stages import Arrays
-from pcdyn.spiking.rounding import dithered, is_slow
+from pcdyn.spiking.rounding import Dither, dithered, is_slow, where_needed
 from pcdyn.spiking.synapses import AbstractSynapse
-
-Noise = Array | None
-"""A step's dither, or None in a run without any."""
 
 
 class Decay:
     """One step of an exponential decay."""
 
     def __init__(self, tau: ArrayLike, dt: float) -> None:
-        self.exponent = dt / jnp.asarray(tau, float)
+        self.tau = jnp.asarray(tau, float)
+        self.dt = dt
+        self.exponent = dt / self.tau
         self.factor = jnp.exp(-self.exponent)
-        self.change = jnp.expm1(-self.exponent)
-        self.is_slow = is_slow(self.exponent).any()
 
-    def __call__(self, value: Array, noise: Noise) -> Array:
-        if noise is None:
-            return value * self.factor
-        slowly = value + dithered(self.change * value, value, noise)
-        return jnp.where(self.is_slow, slowly, value * self.factor)
+    def __call__(self, value: Array, dither: Dither | None) -> Array:
+        plain = value * self.factor
+        if dither is None:
+            return plain
+        slowly = _decayed_slowly(value, plain, self.dt / self.tau, dither.noise)
+        return jnp.where(dither.is_needed, slowly, plain)
+
+
+@jax.jit
+def _decayed_slowly(value: Array, plain: Array, exponent: Array, noise: Array) -> Array:
+    """A step of a decay whose factor may be too near 1 to be rounded."""
+    change = -exponent * (1 - exponent / 2) * value
+    return jnp.where(is_slow(exponent), value + dithered(change, value, noise), plain)
 
 
 class AbstractFilter(abc.ABC):
@@ -58,7 +63,7 @@ class AbstractFilter(abc.ABC):
         self.decays = {name: Decay(tau, dt) for name, tau in taus.items()}
 
     @abc.abstractmethod
-    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+    def stepped(self, flow: Arrays, dither: Dither | None) -> Arrays:
         """The variables one step later."""
 
     @abc.abstractmethod
@@ -83,10 +88,10 @@ class AbstractFilter(abc.ABC):
 class StepwiseFilter(AbstractFilter):
     """The variables keep their first values through a step, and couple by Euler's method."""
 
-    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+    def stepped(self, flow: Arrays, dither: Dither | None) -> Arrays:
         driven = returned_dict(self.kind.coupling, flow)
         moved = flow | {name: flow[name] + self.dt * rate for name, rate in driven.items()}
-        return {name: self.decays[name](value, noise) for name, value in moved.items()}
+        return {name: self.decays[name](value, dither) for name, value in moved.items()}
 
     def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
         return flow
@@ -109,8 +114,8 @@ class ExponentialFilter(AbstractFilter):
             overlap = jnp.exp(-slower) * mean_decay(faster - slower)
             self.leaky_mean[name] = overlap / mean_decay(leak)
 
-    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
-        return {name: self.decays[name](value, noise) for name, value in flow.items()}
+    def stepped(self, flow: Arrays, dither: Dither | None) -> Arrays:
+        return {name: self.decays[name](value, dither) for name, value in flow.items()}
 
     def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
         return {name: coefficients[name] * value for name, value in flow.items()}
@@ -133,13 +138,11 @@ class CoupledFilter(AbstractFilter):
         self.leaky_mean = _entries(leaky_means)
         # This is exp(generator) − 1, without the subtraction that would lose a slow decay.
         self.change = _entries(jnp.matmul(generator, means[0], precision="highest"))
-        self.is_slow = is_slow(exponents).any()
 
-    def stepped(self, flow: Arrays, noise: Noise) -> Arrays:
+    def stepped(self, flow: Arrays, dither: Dither | None) -> Arrays:
         moved = {}
         for name, change in self.averaged(flow, self.change).items():
-            slowly = dithered(change, flow[name], noise)
-            moved[name] = flow[name] + jnp.where(self.is_slow, slowly, change)
+            moved[name] = flow[name] + where_needed(dither, change, flow[name])
         return moved
 
     def averaged(self, flow: Arrays, coefficients: Any) -> Arrays:
@@ -165,6 +168,7 @@ def filter_for(kind: AbstractSynapse, is_stepwise: bool, dt: float, leak: Array)
     return CoupledFilter(kind, dt, leak) if is_coupled else ExponentialFilter(kind, dt, leak)
 
 
+@jax.jit
 def mean_decay(exponent: Array) -> Array:
     """The mean of exp(−exponent × s) for s from 0 to 1."""
     # The series keeps the derivative accurate, where the quotient's would cancel.

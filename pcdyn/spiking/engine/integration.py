@@ -1,7 +1,7 @@
 """One solver step of a population's equations, before any jump, threshold or reset."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal
 
 import diffrax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, fitted
 from pcdyn.spiking.neurons import AbstractNeuron, Flow
-from pcdyn.spiking.rounding import dithered, is_slow
+from pcdyn.spiking.rounding import Dither, is_slow, where_needed
 
 Current = Callable[[Array], Array]
 """The current at a membrane potential."""
@@ -30,12 +30,9 @@ class Integrator:
         conductances: The kinds of those that it gets, if any. "exact" if at least one is.
         exactness: The factors on the rates that make an Euler step land on exp(−dt/τ), and not on
             1 − dt/τ, by variable.
-        is_slow: For each variable, whether it needs dither.
     """
 
-    def __init__(
-        self, neuron: AbstractNeuron, first: Arrays, dt: float, solver: diffrax.AbstractSolver
-    ) -> None:
+    def __init__(self, neuron: AbstractNeuron, dt: float, solver: diffrax.AbstractSolver) -> None:
         self.neuron = neuron
         self.dt = dt
         self.solver = solver
@@ -49,38 +46,39 @@ class Integrator:
             for name, tau in taus.items()
             if self.is_euler and name not in neuron.exponential
         }
-        self.is_slow = {
-            name: is_slow(dt / taus[name]).any() if name in taus else self._seems_slow(first, name)
-            for name in first
-        }
 
-    def _seems_slow(self, first: Arrays, name: str) -> Bool[Array, ""]:
-        """Whether a variable's rate hardly depends on the variable, on both sides of its start."""
+    def has_slow_variables(self, first: Arrays) -> Bool[Array, ""]:
+        """Whether any variable relaxes so slowly that it needs dither.
 
-        def rate(shift: float) -> Array:
-            flow = first | {name: first[name] + shift}
-            return every_variable(self.neuron, "vector_field", flow, 0 * first["v"])[name]
+        Without a time constant, it does if its rate hardly depends on it on either side of `first`.
+        """
 
-        middle = rate(0)
-        slope = jnp.fmax(abs(rate(1) - middle), abs(rate(-1) - middle))
-        return is_slow(self.dt * slope).any()
+        def rates(flow: Arrays) -> Arrays:
+            return every_variable(self.neuron, "vector_field", flow, jnp.zeros_like(flow["v"]))
+
+        taus = self.neuron.time_constants()
+        slopes = [1 / jnp.asarray(tau, float) for tau in taus.values()]
+        undeclared = [name for name in first if name not in taus]
+        middle = rates(first) if undeclared else {}
+        for name in undeclared:
+            above = rates(first | {name: first[name] + 1})[name] - middle[name]
+            below = rates(first | {name: first[name] - 1})[name] - middle[name]
+            slopes.append(jnp.fmax(abs(above), abs(below)))
+        return is_slow(self.dt * reduce(jnp.fmin, slopes)).any()
 
     def step(
-        self, at: AbstractPlace, start: Arrays, current: Current, noise: Array | None
+        self, at: AbstractPlace, start: Arrays, current: Current, dither: Dither | None
     ) -> Arrays:
-        """The variables one step later. `noise` is this step's dither, if the run has any."""
+        """The variables one step later."""
+        if dither is not None:  # It is added to the rates, so it works with any solver.
+            dither = dither._replace(noise=dither.noise / self.dt)
         neuron = at.unit(self.neuron)
         factors = self._factors(at, start, current)
 
         def field(flow: Arrays) -> Arrays:
             rates = every_variable(neuron, "vector_field", flow, current(flow["v"]))
             rates |= {name: rates[name] * factor for name, factor in factors.items()}
-            if noise is None:
-                return rates
-            for name, rate in rates.items():
-                slowly = dithered(rate, start[name], noise / self.dt)
-                rates[name] = jnp.where(self.is_slow[name], slowly, rate)
-            return rates
+            return {name: where_needed(dither, rate, start[name]) for name, rate in rates.items()}
 
         if self.is_euler:
             return solver_step(diffrax.Euler(), field, start, self.dt)

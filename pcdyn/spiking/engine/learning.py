@@ -88,7 +88,7 @@ class LearningLink(Link):
         def decay(at: AbstractPlace) -> None:
             for name in traces:
                 key = self.key(name)
-                at.unit[key] = self.decays[name](at.unit[key], self.noise(at))
+                at.unit[key] = self.decays[name](at.unit[key], self.dither(at))
 
         return [Stage(Loop("units", size), decay)] if traces else []
 

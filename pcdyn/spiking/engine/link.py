@@ -1,6 +1,6 @@
 """The stages of a projection: delivering its spikes, and what surrounds its rule."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from pcdyn.spiking.engine.filters import AbstractFilter, Decay, filter_for
 from pcdyn.spiking.engine.part import Part
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Train
 from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.rounding import is_slow
 
 _MOST_TOGETHER = 6  # Spikes of one unit in one step that short-term plasticity follows.
 
@@ -82,6 +83,10 @@ class Link(Part):
             self.zeroed.add(key)
         self.decays |= decays
 
+    def has_slow_variables(self) -> Array:
+        exponents = [decay.exponent.min() for decay in self.decays.values()]
+        return is_slow(reduce(jnp.minimum, exponents, jnp.inf))
+
     def on_pre(self) -> list[Stage]:
         """The stages at which spikes arrive."""
         if self.wiring.is_one_to_one and self.synapses.short_term is None:
@@ -97,7 +102,7 @@ class Link(Part):
         linear = self.filter
         assert linear is not None
         flow = {name: at.target[self.key(name)] for name in linear.decays}
-        for name, value in linear.stepped(flow, self.noise(at)).items():
+        for name, value in linear.stepped(flow, self.dither(at)).items():
             at.target[self.key(name)] = value
 
         def current(coefficients: Any, v: Array) -> Array:

@@ -106,7 +106,9 @@ class Modulation(Part):
         return [Stage(Loop("units", math.prod(self.copies)), refresh)] if self.learned else []
 
     def _step(self, logged: set[str], at: AbstractPlace) -> None:
-        noise = self.noise(at)
+        # A modulator has few variables, so all of them get dither.
+        dither = self.dither(at)
+        noise = None if dither is None else dither.noise
 
         def advance(flow: Arrays, *heard: Array) -> tuple[Arrays, Arrays]:
             flow = self.modulator.stepped(flow, heard, self.dt, noise)

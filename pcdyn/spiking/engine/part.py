@@ -1,11 +1,11 @@
 """What each part of a circuit brings to a run."""
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from pcdyn.core.faults import Fault
 from pcdyn.spiking.engine.stages import AbstractPlace, Arrays
-from pcdyn.spiking.rounding import dither_at
+from pcdyn.spiking.rounding import Dither, dither_at
 
 
 class Part:
@@ -19,7 +19,7 @@ class Part:
         working: The first values of what is neither kept nor restored.
         zeroed: The keys of those that start as zeros, which need no copy to restore them from.
         learned: The keys of those that a reset leaves alone.
-        is_dithered: Whether its slow variables get dither.
+        is_slow: Whether any of its variables needs dither, or None in a run without dither.
     """
 
     def __init__(self, name: str) -> None:
@@ -29,11 +29,15 @@ class Part:
         self.working: Arrays = {}
         self.zeroed: set[str] = set()
         self.learned: set[str] = set()
-        self.is_dithered = True
+        self.is_slow: Bool[Array, ""] | None = None
 
-    def noise(self, at: AbstractPlace) -> Array | None:
-        """This step's dither, if any."""
-        return dither_at(at.clock()) if self.is_dithered else None
+    def has_slow_variables(self) -> Bool[Array, ""]:
+        """Whether rounding would bias any of its variables."""
+        return jnp.array(False)
+
+    def dither(self, at: AbstractPlace) -> Dither | None:
+        """This step's dither, if the run has any."""
+        return None if self.is_slow is None else Dither(dither_at(at.clock()), self.is_slow)
 
     def key(self, variable: str) -> str:
         return f"{self.name}.{variable}"

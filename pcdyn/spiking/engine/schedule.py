@@ -70,8 +70,6 @@ class Schedule:
         self.conflicts: list[Fault] = []
         self.is_dithered = state is None or state.dithered
         self._add_parts(parts, stepping)
-        for part in self.parts.values():
-            part.is_dithered = self.is_dithered
         self.cells: dict[str, Cells] = named(self.parts, Cells)
         self.links: dict[str, Link] = named(self.parts, Link)
         self.modulations: list[Modulation] = list(named(self.parts, Modulation).values())
@@ -196,7 +194,12 @@ class Schedule:
         return own | {stage.loop.train for stage in self.stages if stage.loop.train}
 
     def start(self) -> Arrays:
-        """The first variables. A projection or a rule that the state lacks starts afresh."""
+        """The first variables. A projection or a rule that the state lacks starts afresh.
+
+        Call it before any stage, since it also settles which parts get dither.
+        """
+        for part in self.parts.values():
+            part.is_slow = part.has_slow_variables() if self.is_dithered else None
         variables = self.logs | self.working
         for train in self.trains:
             kind = float if train.counted else self.spike_type
