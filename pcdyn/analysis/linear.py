@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
-from pcdyn.core.continuous.flat import flatten, starting_flow
+from pcdyn.core.continuous.flat import flatten, inertial_slope, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, as_input
@@ -58,6 +58,12 @@ class Linear:
     def slope(self, ys: Float[Array, "times variables"], levels: Any) -> Float[Array, " variables"]:
         """The time derivative, given the variables and the input at each of `times`."""
         return self.flat.slope(ys[0], self._drive(ys, levels))
+
+    def inertial_slope(
+        self, ys: Float[Array, "times variables"], levels: Any
+    ) -> tuple[Float[Array, " variables"], Float[Array, " variables"]]:
+        """The same as f and the diagonal of M in M ẏ = f, which keep a tiny mass's derivative."""
+        return inertial_slope(self.model, self.flow)(ys[0], self._drive(ys, levels))
 
     def observables(self, ys: Float[Array, "times variables"], levels: Any) -> Any:
         """What can be recorded, given the same."""

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Complex, Float
 from pcdyn.analysis.linear import Linear, drive_of, stamp_of
 from pcdyn.analysis.poles import growth_faults
 from pcdyn.core.continuous.equilibrium import input_level
+from pcdyn.core.continuous.structure import with_inertia
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.core.inputs import AbstractInput, Constant
@@ -123,11 +124,9 @@ def _spectrum(
         lambda x: _with_means(drive, as_means(x))(time), means.astype(float)
     )
     gains = _gains(linear := Linear(model, level, state), record)
-    heat = (
-        jnp.diag(ravel_pytree(model.diffusion())[0])
-        if getattr(model, "is_stochastic", False)
-        else jnp.zeros((0, linear.flat.y.size))
-    )
+    heat = jnp.zeros((0, linear.flat.y.size))
+    if getattr(model, "is_stochastic", False):
+        heat = jnp.diag(_random_forces(linear))
     # Each independent source of noise is a row: first those in the input, then the temperature's.
     directions = jax.vmap(change)(jnp.eye(means.size + len(heat), means.size))
     pushes = jnp.pad(heat, [(means.size, 0), (0, 0)])
@@ -142,20 +141,39 @@ def _spectrum(
     return spectrum, diagnose([*linear.faults, *unstable, _unbounded(spectrum)])
 
 
+def _random_forces(linear: Linear) -> Float[Array, " variables"]:
+    """The size of the noise that is added to f, in M ẏ = f."""
+    sizes, _ = with_inertia(linear.model.diffusion)
+
+    # A mass divides both the noise and the slope. Its two derivatives cancel exactly only if they
+    # are added up on their own, which a call of jit ensures.
+    @jax.jit
+    def ratios() -> Array:
+        _, inertia = linear.inertial_slope(*linear.point)
+        _, divisors = with_inertia(linear.model.diffusion)
+        divisors = jax.tree.map(lambda x, size: jnp.broadcast_to(x, size.shape), divisors, sizes)
+        return inertia / ravel_pytree(divisors)[0]
+
+    return ravel_pytree(sizes)[0] * ratios()
+
+
 def _gains(linear: Linear, record: tuple[str, ...]) -> Callable[[Array, Any, Any], Gains]:
-    """From a frequency, a sinusoid in the input and one added to the slope, to the observables'."""
+    """The observables' sinusoids, from one in the input and one that is added to f in M ẏ = f."""
 
     def observe(ys: Array, levels: Any) -> dict[str, Array]:
         seen = linear.observables(ys, levels)
         return {path: seen[path] for path in select(record, seen, "observable")}
 
-    move, read = (_on_complex(jax.linearize(f, *linear.point)[1]) for f in (linear.slope, observe))
+    _, respond, inertia = jax.linearize(linear.inertial_slope, *linear.point, has_aux=True)
+    jacobians, _ = jax.jacfwd(linear.inertial_slope, has_aux=True)(*linear.point)
+    move = _on_complex(respond)
+    read = _on_complex(jax.linearize(observe, *linear.point)[1])
 
     def gains(frequency: Array, direction: Any, push: Any) -> Gains:
         phases, still = jnp.exp(-2j * jnp.pi * frequency * linear.times), 0j * linear.point[0]
         levels = jax.tree.map(lambda x: jnp.tensordot(phases, x, 0), direction)
-        matrix = 2j * jnp.pi * frequency * jnp.eye(still.shape[1]) - jnp.tensordot(
-            phases, linear.jacobians, 1
+        matrix = 2j * jnp.pi * frequency * jnp.diag(inertia) - jnp.tensordot(
+            jacobians, phases, (1, 0)
         )
         motion = jnp.linalg.solve(matrix, move(still, levels) + push)
         return read(jnp.outer(phases, motion), levels)

@@ -15,7 +15,7 @@ import pandas as pd
 from jaxtyping import ArrayLike
 
 from pcdyn.core.arrays import as_doubles
-from pcdyn.core.continuous.stiff import LinearlyImplicit
+from pcdyn.core.continuous.stiff import implicit_order
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.core.paths import leaves_by_path
@@ -160,7 +160,7 @@ def _fine_run(model: AbstractModel, inputs: Any, ts: ArrayLike) -> dict[str, np.
 def _evaluations_per_step(solver: Any, stiff: bool) -> float:
     """A Jacobian counts as one."""
     if stiff:
-        return 1 + LinearlyImplicit().order(None) ** 2
+        return 1 + implicit_order() ** 2
     if isinstance(solver := solver or diffrax.Tsit5(), diffrax.AbstractWrappedSolver):
         return math.nan
     if isinstance(solver, diffrax.AbstractERK):

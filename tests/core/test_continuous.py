@@ -248,6 +248,15 @@ class TestGradients:
         stiff = gradient(jnp.array([1e-6, 1, 1.03, 3.52]))
         np.testing.assert_allclose(stiff, self.expected([1e-4, 1, 1.03, 3.52]), rtol=2e-3)
 
+    @pytest.mark.slow
+    def test_the_gradient_of_a_batch_whose_members_take_different_steps(self):
+        def loss(mass):
+            return jnp.sum(respond(mass, on=1.03, off=3.52, record="u1.state")["u1.state"] ** 2)
+
+        found = jax.grad(lambda masses: jax.vmap(loss)(masses).sum())(jnp.array([0.08, 2, 1e-6]))
+        expected = [self.expected([mass, 1, 1.03, 3.52])[0] for mass in (0.08, 2, 1e-4)]
+        np.testing.assert_allclose(found, expected, rtol=2e-3)
+
     def test_a_tiny_mass_at_a_loose_tolerance(self):
         def loss(mass):
             return jnp.sum(

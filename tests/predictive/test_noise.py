@@ -55,6 +55,19 @@ def test_gradients_along_a_path(mode, derivative):
     np.testing.assert_allclose(both(point)[1], expected, rtol=1e-6)
 
 
+def test_the_gradient_by_an_edge_is_that_without_noise_even_in_flight():
+    model = pc.Hierarchy(u=pc.Massless(2.0, delay=0.4, temperature=1.0))
+
+    def final(edges, seed):
+        options = {"inputs": pc.Step(*edges), "duration": 0.5, "mode": "forward", "record": ()}
+        first = pc.simulate(model, seed=seed, dt=2.0**-6, **options)
+        return pc.simulate(model, state=first.state, dt=2.0**-6, **options).state["u.state"]
+
+    # Each edge arrives 0.4 later, and the loop has not yet closed on either by the time 1.
+    slopes = jax.vmap(jax.jacfwd(final), (None, 0))(np.array([0.03, 0.43]), np.arange(3))
+    np.testing.assert_allclose(slopes, [[-0.5, 0.5]] * 3, atol=1e-9)
+
+
 @pytest.mark.slow
 def test_the_step_shrinks_where_a_nonlinear_model_stiffens():
     model = pc.Hierarchy(u=pc.Massless(size=100, predict=lambda u: u + u**3, temperature=1.0))

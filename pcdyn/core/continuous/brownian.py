@@ -1,5 +1,6 @@
-"""A Brownian path for all time, and the step with which to follow it."""
+"""A Brownian path for all time."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import diffrax
@@ -7,11 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from pcdyn.core.continuous.branching import only_if
 from pcdyn.core.continuous.flat import Scalar
-
-# Steps times the fastest rate. ShARK's variances are then within about 0.3 %. It is not 1/8, which
-# would put round rates just where the step changes.
-USUAL_STEP = 0.13
 
 
 class Endless(diffrax.AbstractBrownianPath):
@@ -63,12 +61,24 @@ class Endless(diffrax.AbstractBrownianPath):
             motion = own.W[0] + (b - a) * (rise + 6 * bulge * (1 - a - b))
             return motion, own.H[0] + (b - a) ** 2 * bulge
 
-        motion, area = jax.lax.cond(b - a > 0.999, lambda: (whole.W, whole.H), part)
+        motion, area = only_if(b - a <= 0.999, part, (whole.W, whole.H))
         motion, area = jnp.sqrt(length) * motion, jnp.sqrt(length) * area
-        # A step's ends may move with an edge. The path stays, so the area changes.
-        moved = (motion / 2 + area) * (t0 - start) + (motion / 2 - area) * (t1 - end)
-        area += moved / jnp.where(end > start, end - start, 1)
         return diffrax.SpaceTimeLevyArea(t1 - t0, motion, area) if use_levy else motion
+
+
+def no_coarser(terms: Any, grain: Scalar) -> Any:
+    """The terms, with a Brownian path that is rough down to `grain` at least."""
+
+    def is_motion(node: Any) -> bool:
+        return isinstance(node, Endless)
+
+    def refined(node: Any) -> Any:
+        if not is_motion(node):
+            return node
+        finest = jnp.finfo(node.dt.dtype).eps * node.dt  # The tree would not end for 0.
+        return dataclasses.replace(node, grain=jnp.clip(grain, finest, node.grain))
+
+    return jax.tree.map(refined, terms, is_leaf=is_motion)
 
 
 def power_of_two(time: Scalar) -> Scalar:

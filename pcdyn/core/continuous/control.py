@@ -16,13 +16,28 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int
 
+from pcdyn.core.continuous.branching import only_if
 from pcdyn.core.continuous.flat import Scalar, Vector
+from pcdyn.core.continuous.stability import RESTING_PACE
 from pcdyn.core.continuous.timetable import Cursor, Timetable
+from pcdyn.core.continuous.watch import Watch
 from pcdyn.core.faults import Fault
 
 # Steps as short as the clock allows are kept whatever their error, so that a run can cross a
 # transient too brief to resolve. A series that is longer, or long beside the samples, is a failure.
 _MOST_FORCED_STEPS = 32
+
+EXPLICIT_REACH = 3.0
+"""Tsit5 is stable while its step, times the fastest rate, is below about this."""
+
+# The steps after which a nonlinear model's rate is worked out again: for a derivative, for a
+# derivative on reaching an edge, and to see whether the run has become stiff.
+_RATE_LIFE = 16
+_RATE_LIFE_AT_EDGE = 4
+_STIFFNESS_LIFE = 1024
+
+Rate = Callable[[Scalar, Vector], Scalar]
+"""The model's fastest rate, at a time and its variables."""
 
 
 class Ending(enum.IntEnum):
@@ -33,6 +48,7 @@ class Ending(enum.IntEnum):
     NOT_FINITE = 2
     STALLED = 3
     TOO_MANY_STEPS = 4
+    STIFF = 5
 
 
 class Progress(NamedTuple):
@@ -45,7 +61,7 @@ class Progress(NamedTuple):
         steps: The steps tried.
         streak: Consecutive forced steps if adaptive; grid points passed if fixed.
         ending: An `Ending`.
-        inner: The state of the controller that judges the error.
+        inner: What only one kind of controller keeps.
     """
 
     time: Scalar
@@ -55,6 +71,14 @@ class Progress(NamedTuple):
     streak: Int[Array, ""]
     ending: Int[Array, ""]
     inner: Any
+
+
+class _Judging(NamedTuple):
+    """The state of the controller that judges the error, the latest rate, and its age in steps."""
+
+    state: Any
+    rate: Scalar
+    age: Int[Array, ""]
 
 
 class Attempt(NamedTuple):
@@ -132,8 +156,12 @@ class AbstractLanding(diffrax.AbstractStepSizeController):
         ending = jnp.where(now.ending > 0, now.ending, ending).astype(jnp.int32)
         edge = jnp.where(keep, self.timetable.after(now.edge, step.t1), now.edge)
         now = now._replace(edge=edge, steps=now.steps + 1, ending=ending)
-        resume, jumped = jnp.where(ending > 0, jnp.inf, now.time), edge != before.edge
-        return keep, resume, self.stop(now, jumped), jumped, now, diffrax.RESULTS.successful
+        jumped = edge != before.edge
+        # Under vmap, a member that has ended is stepped on until all have. Its time stays where it
+        # is, so that those steps are finite: NaN in them would reach its gradient.
+        results = diffrax.RESULTS
+        result = results.where(ending > 0, results.event_occurred, results.successful)
+        return keep, now.time, self.stop(now, jumped), jumped, now, result
 
     def stop(self, now: Progress, jumped: Any) -> Scalar:
         """Where the next step ends. On a tie, an edge's derivative beats that of the aim."""
@@ -151,9 +179,11 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
         atol: Its absolute one.
         first: The first step.
         longest: The longest step.
-        resting: The longest step while nothing moves.
+        resting: The longest step while nothing moves. It is infinite without a derivative.
         samples: The sample times.
         land: Whether steps must end on each sample.
+        rate: For explicit steps of a nonlinear model, whose limits then follow it.
+        patience: After so many steps, the run ends as `STIFF` if only stability keeps them short.
     """
 
     controller: diffrax.AbstractAdaptiveStepSizeController
@@ -164,6 +194,8 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
     resting: Scalar
     samples: Float[Array, " samples"]
     land: bool = False
+    rate: Rate | None = None
+    patience: Any = jnp.inf
     norm: ClassVar = staticmethod(optx.max_norm)
 
     def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
@@ -171,7 +203,9 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
             (t0, self.end, jnp.minimum(self.first, self.resting))
         )
         aim, inner = self.controller.init(terms, t0_, end, y0, first, None, None, None)  # pyright: ignore[reportArgumentType]
-        return self._aim(t0, aim - t0_), jax.tree.map(jnp.asarray, inner)
+        inner = jax.tree.map(jnp.asarray, inner)
+        judging = _Judging(inner, RESTING_PACE / self.resting, jnp.int32(_RATE_LIFE_AT_EDGE))
+        return self._aim(t0, aim - t0_), judging
 
     def judge(self, step: Attempt, now: Progress) -> tuple[Bool[Array, ""], Progress]:
         t0, t1, y0, y1, error, aim = jax.lax.stop_gradient((*step[:4], step.error, now.aim))
@@ -180,7 +214,7 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
         rounding = 4 * jnp.finfo(y0.dtype).eps * size.max()
         error = jnp.where(finite, jnp.maximum(abs(error) - rounding, 0), jnp.inf)
         good, since, until, _, inner, result = self.controller.adapt_step_size(
-            t0, t1, y0, y1, step.args, error, step.error_order, now.inner
+            t0, t1, y0, y1, step.args, error, step.error_order, now.inner.state
         )
         cornered = ~good & ~(t1 - t0 > 2 * self._shortest(t0))
         keep = finite & (good | cornered)
@@ -191,16 +225,38 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
             keep, length, length - self._shortest(t0)
         )  # Rounding must not undo a cut.
         is_still = (abs(y1 - y0) <= self.atol + self.rtol * size + rounding).all()
-        length = jnp.where(is_still, jnp.minimum(length, self.resting), length)
+        judging = now.inner._replace(state=inner)
+        resting = self.resting
+        is_stiff = False
+        if self.rate is not None:
+            judging = self._with_new_rate(self.rate, step, now, keep, judging)
+            # The error shows no instability in what is at rest, but its derivative would grow.
+            rate = jnp.where((self.resting < jnp.inf) & (judging.rate > 0), judging.rate, 0)
+            resting = RESTING_PACE / rate
+            length = jnp.minimum(length, EXPLICIT_REACH / rate)
+            is_limited = (judging.age == 0) & (judging.rate * (t1 - t0) > RESTING_PACE / 2)
+            is_stiff = is_limited & (now.steps > self.patience)
+        length = jnp.where(is_still, jnp.minimum(length, resting), length)
 
         streak = jnp.where(cornered, now.streak + 1, now.streak * (length < 1.5 * (t1 - t0)))
         spacing = (self.end - self.samples[0]) / self.samples.size
         visible = cornered & (spacing > 0) & (spacing < _MOST_FORCED_STEPS * (t1 - t0))
         stalled = visible | (streak > _MOST_FORCED_STEPS) | ~diffrax.is_okay(result)
         ending = jnp.where(cornered & ~finite, Ending.NOT_FINITE, stalled * Ending.STALLED.value)
+        ending = jnp.where(is_stiff, Ending.STIFF, ending)
         time = jnp.where(keep, step.t1, step.t0)
         aim = self._aim(time, length)
-        return keep, now._replace(time=time, aim=aim, streak=streak, ending=ending, inner=inner)
+        return keep, now._replace(time=time, aim=aim, streak=streak, ending=ending, inner=judging)
+
+    def _with_new_rate(
+        self, rate: Rate, step: Attempt, now: Progress, keep: Bool[Array, ""], judging: _Judging
+    ) -> _Judging:
+        is_at_edge = self.timetable.times[now.edge] <= step.t1
+        life = jnp.where(is_at_edge, _RATE_LIFE_AT_EDGE, _RATE_LIFE)
+        life = jnp.where(self.resting < jnp.inf, life, _STIFFNESS_LIFE)
+        is_due = keep & (judging.age >= life)
+        latest = only_if(is_due, lambda: rate(step.t1, step.y1), judging.rate)
+        return judging._replace(rate=latest, age=jnp.where(is_due, 0, judging.age + 1))
 
     def stop(self, now: Progress, jumped: Any) -> Scalar:
         stop = super().stop(now, jumped)
@@ -223,15 +279,30 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
 
 
 class Fixed(AbstractLanding):
-    """Steps to the points `grid(1)`, `grid(2)`, … An edge between two of them splits that step."""
+    """Steps to the points `grid(1)`, `grid(2)`, … An edge between two of them splits that step.
+
+    Attributes:
+        grid: Where the nth step ends.
+        watched: For a nonlinear model, its first variables. A `Watch` then follows the run.
+    """
 
     grid: Callable[[Int[Array, ""]], Scalar]
+    watched: Vector | None = None
 
     def begin(self, terms: Any, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
-        return self.grid(jnp.int32(1)), None
+        watch = None if self.watched is None else Watch.starting(t0, self.watched)
+        return self.grid(jnp.int32(1)), watch
 
     def judge(self, step: Attempt, now: Progress) -> tuple[Bool[Array, ""], Progress]:
         passed = now.streak + (step.t1 >= now.aim)
         ending = jnp.where(jnp.isfinite(step.y1).all(), Ending.RUNNING, Ending.NOT_FINITE)
+        if self.watched is not None:
+            count = self.watched.size  # Delays pad the variables.
+            is_at_edge = self.timetable.times[now.edge] <= step.t1
+            middle = (step.t0 + step.t1) / 2
+            watch = now.inner.after(
+                middle, step.y0[:count], step.y1[:count], step.error, is_at_edge
+            )
+            now = now._replace(inner=watch)
         now = now._replace(time=step.t1, aim=self.grid(passed + 1), streak=passed, ending=ending)
         return jnp.array(True), now

@@ -71,7 +71,10 @@ class Memory:
         start: Scalar,
         given: Mapping[str, Array] | None,
         steps: int | None,
+        is_pinned: bool,
     ) -> None:
+        """`is_pinned` says whether the steps are those of a `Pinned` solver."""
+        self.is_pinned = is_pinned
         self.lags, self.flat, self.drive, self.start = lags, flat, drive, start
         self.times = jnp.stack([lag.time for lag in lags.values()])
         self.readers = [name for name, lag in lags.items() if lag.reads_input]
@@ -155,11 +158,15 @@ class Memory:
     def past(self, timetable: Timetable, window: Window, t: Scalar, y: Vector, now: Any) -> Any:
         """Each lag's variables and input. A lag of 0 reads the present."""
         present, past = self._instant(y, now), {}
+        history = window.history
+        if self.is_pinned:  # Its times keep their derivatives only for the edges of a later run.
+            starts, ends = jax.lax.stop_gradient((history.starts, history.ends))
+            history = history._replace(starts=starts, ends=ends)
         for name, lag in self.lags.items():
             then, edge, level = t - lag.time, window.cursor, None
             if lag.reads_input:
                 then, edge = timetable.inside(1 + self.readers.index(name), window.cursor, then)
-            read = window.history.at(then)
+            read = history.at(then)
             values = {p: read(self.spans[p]).reshape(self.shapes[p]) for p in lag.paths}
             if lag.reads_input:
                 earlier = self.as_level(read(self.input_span))
@@ -246,11 +253,16 @@ class Remembering(AbstractAdapter):
             return memory.remembered(y, level)
 
         times = t0 + (t1 - t0) * jnp.asarray(_NODES, y0.dtype)
+        first, last = y0, y1
+        if memory.is_pinned:
+            times = jax.lax.stop_gradient(times)
+            first, last = dense["y0"], dense["y1"]
         inner = self.inner
         if isinstance(inner, SideSteps):  # The past must not depend on how often it is sampled.
             inner = dataclasses.replace(inner, terms=self.terms)
         within = jax.vmap(inner.interpolation_cls(t0=t0, t1=t1, **dense).evaluate)(times[1:-1])
-        new = History(t0, t1, jax.vmap(remembered)(times, jnp.vstack([y0, within, y1])), made_jump)
+        values = jax.vmap(remembered)(times, jnp.vstack([first, within, last]))
+        new = History(t0, t1, values, made_jump)
         longer = jax.tree.map(lambda x, row: jnp.concatenate([x[1:], row[None]]), history, new)
         history = _where(t1 > t0, longer, history)
         result = diffrax.RESULTS.where(history.starts[0] > t1 - memory.times.max(), FORGOT, result)

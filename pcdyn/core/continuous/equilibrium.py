@@ -10,7 +10,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from pcdyn.core.continuous.flat import Field, Vector, flatten
+from pcdyn.core.continuous.flat import Field, Vector, flatten, inertial_slope
 from pcdyn.core.derivatives import constant
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
@@ -69,7 +69,9 @@ def equilibrium(model: Any, flow: PyTree[Array], level: Array) -> tuple[PyTree[A
         "The model has no equilibrium that could be found under this input",
         "Use a weaker input, or give the state=... at which to linearise.",
     )
-    return unravel(as_root(field, rest, _least_norm_solve)), unsettled
+    # No mass moves an equilibrium. In this form, rounding does not say otherwise.
+    equations = inertial_slope(model, flow)
+    return unravel(as_root(lambda y: equations(y, level)[0], rest, _least_norm_solve)), unsettled
 
 
 def _settle(field: Field, start: Vector) -> tuple[Vector, Array]:

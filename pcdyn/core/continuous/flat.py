@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from pcdyn.core.continuous.structure import with_inertia
 from pcdyn.core.errors import InputError
 from pcdyn.core.holding import holding
 from pcdyn.core.model import AbstractModel, Recalled, State, instantly
@@ -32,19 +34,39 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
     y0, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> Vector:
-        # Relaxation and neurons use this too, and are not models.
-        with holding(model) if isinstance(model, AbstractModel) else nullcontext():
-            slopes = model.vector_field(unravel(y), as_drive(model, unravel(y), level))
-        try:
-            slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
-        except ValueError:
-            raise InputError(
-                f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
-                f"are {_shapes(flow)}. Give one derivative for each, in the same container."
-            ) from None
-        return ravel_pytree(slopes)[0].astype(y.dtype)
+        return _as_vector(model, flow, _slopes(model, unravel(y), level))
 
     return Flat(y0, unravel, slope)
+
+
+def inertial_slope(
+    model: Any, flow: PyTree[Array]
+) -> Callable[[Vector, Any], tuple[Vector, Vector]]:
+    """The flat vector field as f and the diagonal of M, in M ẏ = f. See `with_inertia`."""
+    unravel = ravel_pytree(flow)[1]
+
+    def slope(y: Vector, level: Any) -> tuple[Vector, Vector]:
+        slopes, inertias = with_inertia(partial(_slopes, model), unravel(y), level)
+        return _as_vector(model, flow, slopes), _as_vector(model, flow, inertias)
+
+    return slope
+
+
+def _slopes(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
+    # Relaxation and neurons are flattened too, and are not models.
+    with holding(model) if isinstance(model, AbstractModel) else nullcontext():
+        return model.vector_field(flow, as_drive(model, flow, level))
+
+
+def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
+    try:
+        slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
+    except ValueError:
+        raise InputError(
+            f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
+            f"are {_shapes(flow)}. Give one derivative for each, in the same container."
+        ) from None
+    return ravel_pytree(slopes)[0].astype(ravel_pytree(flow)[0].dtype)
 
 
 def as_drive(model: Any, flow: PyTree[Array], level: Any) -> Any:

@@ -58,8 +58,6 @@ class Method:
     max_steps: Scalar | None
     seed: Int[Array, ""] | None = None
     history: int | None = None
-    finest: Scalar | None = None
-    """A bound on the default step of a noisy run, which an earlier attempt found too long."""
     stiff: bool | None = None
     """Which steps the default solver compiles, if not both. A run that needs the others stops."""
 

@@ -14,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Float
 from pcdyn.core.compiling import stamp
 from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
 from pcdyn.core.continuous.method import MAX_STEPS, MOST_HISTORY, Method, as_number
-from pcdyn.core.continuous.solve import InitialValueProblem, Shortfall
+from pcdyn.core.continuous.problem import InitialValueProblem
+from pcdyn.core.continuous.solve import Shortfall, solve
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_staged, is_traced
 from pcdyn.core.inputs import MOST_BLUR, AbstractInput
@@ -85,8 +86,6 @@ def integrate(
         elif short.forgot and grows:
             steps = min(8 * len(result.state.held["past"]["starts"]), MOST_HISTORY)
             method = dataclasses.replace(method, history=steps)
-        elif short.finest < np.inf:
-            method = dataclasses.replace(method, finest=short.finest)
         else:
             break
     return diagnosis.enforce(result)  # pyright: ignore[reportPossiblyUnboundVariable]
@@ -151,9 +150,8 @@ def _run(
     wanted, held = set(paths), (state and state.held) or {}
     end, ts, timing_faults = _times(start, timing, method.dt)
     in_bulk = y0.size <= 2 * sum(seen[path].size for path in paths) or y0.size * ts.size < 2**22
-    solution = InitialValueProblem(
-        model, drive, flow, held, start, end, ts, chosen, in_bulk, method
-    ).solve()
+    problem = InitialValueProblem(model, drive, flow, held, start, end, ts, chosen, in_bulk, method)
+    solution = solve(problem)
     recordings = solution.observed
 
     overflow = Fault(

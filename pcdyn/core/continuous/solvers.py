@@ -1,10 +1,11 @@
-"""Which of diffrax's solvers suit a model, the terms that each takes, and two adapters."""
+"""Which of diffrax's solvers suit a model, the terms that each takes, and adapters for them."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, get_args, get_origin
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
@@ -54,7 +55,7 @@ def with_terms(
 
     def implicit(t: Any, y: Vector, window: Window) -> Vector:
         if isinstance(model, AbstractDampedModel):
-            return ravel_pytree(model.coasting(flat.unravel(y)))[0]
+            return ravel_pytree(model.coasting(flat.unravel(window.variables(y))))[0]
         return slope(t, y, window)
 
     explicit = diffrax.ODETerm(lambda *point: slope(*point) - implicit(*point))
@@ -138,6 +139,46 @@ class WithinStep(AbstractAdapter):
         return *step, (self.timetable.after(cursor, t1), state), result
 
 
+class Compensated(AbstractAdapter):
+    """Adds up the steps by Kahan's sum, so that no variable is too slow for its precision.
+
+    The inner solver works with the change since the step's start. What rounding drops of that
+    is kept in the state, and the next step begins with it.
+    """
+
+    first_rounding: Vector
+
+    @property
+    def interpolation_cls(self) -> Any:
+        def curve(t0: Any, t1: Any, origin: Vector, change: Any) -> Curve:
+            inner = self.inner.interpolation_cls(t0=t0, t1=t1, **change)
+            return Curve(t0, t1, lambda t: origin + inner.evaluate(t))
+
+        return curve
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+        return self.first_rounding, self.inner.init(terms, t0, t1, y0, args)
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        rounding, state = solver_state
+        window = args._replace(origin=y0)
+        change, error, dense, state, result = self.inner.step(
+            terms, t0, t1, rounding, window, state, made_jump
+        )
+        y1 = y0 + change
+        rounding = jax.lax.stop_gradient(change - (y1 - y0))
+        return y1, error, {"origin": y0, "change": dense}, (rounding, state), result
+
+
+def compensated(solver: Any, y: Vector, rounding: Vector | None = None) -> Any:
+    """A `Compensated` solver. In float64 no run has enough steps to need one."""
+    if y.dtype == jnp.float64:
+        return solver
+    return Compensated(solver, jnp.zeros_like(y) if rounding is None else rounding)
+
+
 class SideSteps(AbstractAdapter):
     """Reaches a time inside a step by a shorter step from its start.
 
@@ -160,6 +201,45 @@ class SideSteps(AbstractAdapter):
     ) -> Any:
         y1, error, _, *rest = self.inner.step(terms, t0, t1, y0, args, solver_state, made_jump)
         return y1, error, {"y0": y0, "args": args, "state": solver_state}, *rest
+
+
+class Pinned(SideSteps):
+    """For noise, whose path stays where it is when a derivative moves the ends of a step.
+
+    A step that stretched with an edge would stretch its noise too, and all that delays later read
+    of it. So the step keeps its times, and only the drift carries the variables to its moved ends.
+
+    Attributes:
+        are_times_moved: Whether any edge or end of the run is differentiated.
+    """
+
+    are_times_moved: Bool[Array, ""]
+
+    @property
+    def interpolation_cls(self) -> Any:
+        side_steps = super().interpolation_cls
+
+        def curve(t0: Any, t1: Any, y1: Any, **start: Any) -> Curve:
+            return side_steps(jax.lax.stop_gradient(t0), t1, **start)
+
+        return curve
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        start, end = jax.lax.stop_gradient((t0, t1))
+        y0 = self._drifted(start, y0, start - t0, args)
+        y1, error, dense, *rest = super().step(terms, start, end, y0, args, solver_state, made_jump)
+        return self._drifted(end, y1, t1 - end, args), error, dense | {"y1": y1}, *rest
+
+    def _drifted(self, t: Any, y: Vector, shift: Any, args: Any) -> Vector:
+        """`shift` is 0 but for its derivatives. The midpoint rule gives the first two."""
+        drift = self.terms.terms[0].vf
+
+        def moved() -> Vector:
+            return y + shift * drift(t, y + shift / 2 * drift(t, y, args), args)
+
+        return jax.lax.cond(self.are_times_moved, moved, lambda: y)
 
 
 class Curve(diffrax.AbstractLocalInterpolation):

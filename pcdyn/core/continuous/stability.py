@@ -14,6 +14,12 @@ from pcdyn.core.continuous.stiff import MAX_DENSE_VARIABLES
 from pcdyn.core.faults import Fault
 from pcdyn.core.model import AbstractModel
 
+ROUGH_PRODUCTS = 4
+"""So many products with the Jacobian give a `fastest_rate` that is mostly within a factor of 2."""
+
+RESTING_PACE = 0.5
+"""While nothing moves, a step that is differentiated is at most this over the fastest rate."""
+
 
 @eqx.filter_custom_jvp
 def resting_step(model: AbstractModel, flow: PyTree[Array], level: Any, drive: Any) -> Scalar:
@@ -22,25 +28,41 @@ def resting_step(model: AbstractModel, flow: PyTree[Array], level: Any, drive: A
     A solver sizes its steps by the error in the trajectory. Where that is flat, as under an input
     of zero, its derivative may still move, and long steps would get it wrong.
     """
-    return jnp.full((), jnp.inf)
+    # Under vmap, JAX needs this to be batched whenever the rule below would batch it.
+    arrays = jax.tree.leaves(eqx.filter((model, flow, level), eqx.is_inexact_array))
+    nothing = sum(jnp.sum(jnp.ravel(x)[:0]) for x in arrays)
+    return jnp.inf + jnp.asarray(nothing, float)
 
 
 @resting_step.def_jvp
-def _half_the_shortest_time_scale(primals: tuple[Any, ...], tangents: Any) -> tuple[Scalar, None]:
+def _a_share_of_the_shortest_time_scale(
+    primals: tuple[Any, ...], tangents: Any
+) -> tuple[Scalar, None]:
     arrays, rest = eqx.partition(primals[:3], eqx.is_array)
     model, flow, level = eqx.combine(jax.lax.stop_gradient(arrays), rest)
     y, _, slope = flatten(model, flow)
-    step = 0.5 / fastest_rate(lambda y: slope(y, level), y)
-    return jnp.where(step > 0, step, jnp.inf), None
+    step = RESTING_PACE / fastest_rate(lambda y: slope(y, level), y)
+    longest = jnp.finfo(y.dtype).max  # Even without a rate, it tells that there is a derivative.
+    return jnp.where(step > 0, jnp.minimum(step, longest), longest), None
 
 
-def fastest_rate(field: Field, y: Vector) -> Scalar:
-    """About the size of the largest pole at `y`."""
-    return jnp.exp(_powers(jax.linearize(field, y)[1], _random(y), 16)[1][4:].mean())
+def fastest_rate(field: Field, y: Vector, products: int = 16) -> Scalar:
+    """About the size of the largest pole at `y`, by so many products with the Jacobian."""
+    logs = _powers(jax.linearize(field, y)[1], _random(y), products)[1]
+    # The first products still show where they began. An oscillator's alternate, so keep pairs.
+    return jnp.exp(logs[max(products // 4, 2) :].mean())
 
 
 def excess_growth(field: Field, y: Vector, step: Callable[[Field], Field], dt: Scalar) -> Scalar:
-    """The log of the factor by which a step near `y` amplifies a motion more than the model does.
+    """The log of the factor by which a step near `y` amplifies more than the model does."""
+    by_step, by_model = growths(field, y, step, dt)
+    return jnp.nan_to_num(by_step - by_model, nan=jnp.inf)
+
+
+def growths(
+    field: Field, y: Vector, step: Callable[[Field], Field], dt: Scalar
+) -> tuple[Scalar, Scalar]:
+    """The log of the most that a step near `y` amplifies a motion, and the model's, if above 0.
 
     `step` makes one step of a linear field. A wide model is projected on the motions that repeated
     steps bring out of its slope, which any that has grown during the run dominates.
@@ -53,8 +75,7 @@ def excess_growth(field: Field, y: Vector, step: Callable[[Field], Field], dt: S
     factors, doubts = _eigenvalues(advance, basis)
     poles, pole_doubts = _eigenvalues(linear, basis)
     true_rate = jnp.max(poles.real, where=pole_doubts <= abs(poles) / 5, initial=0)
-    growth = jnp.log(jnp.max(abs(factors) - 10 * doubts, initial=0)) - dt * true_rate
-    return jnp.nan_to_num(growth, nan=jnp.inf)
+    return jnp.log(jnp.max(abs(factors) - 10 * doubts, initial=0)), dt * true_rate
 
 
 def instability(growths: Float[Array, " points"], dt: Scalar, steps: Scalar) -> Fault:

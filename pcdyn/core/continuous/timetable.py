@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pcdyn.core.continuous.flat import Scalar
+from pcdyn.core.continuous.flat import Scalar, Vector
 from pcdyn.core.derivatives import is_differentiated
 
 Cursor = Int[Array, ""]
@@ -16,10 +16,21 @@ Times = Float[Array, " times"]
 
 
 class Window(NamedTuple):
-    """What the terms know of a solver step: the next edge, and any `History` before it."""
+    """What the terms know of a solver step.
+
+    Attributes:
+        cursor: The next edge.
+        history: Any `History` before the step.
+        origin: The variables at its start, if the solver works with their change since then.
+    """
 
     cursor: Cursor
     history: Any = None
+    origin: Vector | None = None
+
+    def variables(self, y: Vector) -> Vector:
+        """The model's variables, from the solver's."""
+        return y if self.origin is None else self.origin + y
 
 
 class Between(NamedTuple):
