@@ -125,3 +125,14 @@ def test_a_model_that_becomes_stiff_gets_implicit_steps(transform):
     found = transform(run)(jnp.array([1e5]))
     assert found.stats["stiff"] and found.stats["steps"] < 1000
     np.testing.assert_allclose(found["y"].squeeze(), [1e-5, 1 - np.exp(-1)], rtol=1e-4)
+
+
+def test_so_does_one_that_becomes_too_stiff_for_the_clock():
+    run = pc.simulate(Gated(1.0), pulse(1e9, 1.0, 1001.0), ts=[1000.0, 1002.0])
+    np.testing.assert_allclose(run["y"], [0, 1 - np.exp(-1)], atol=1e-4)
+
+
+def test_a_long_nonlinear_ringing_keeps_explicit_steps():
+    model = pc.Hierarchy(u=pc.Massive(1.0, 0.0, predict=jnp.sinh))
+    run = pc.simulate(model, 1.0, ts=[20_000.0])
+    assert run.stats["steps"] > 30_000 and not run.stats["stiff"]

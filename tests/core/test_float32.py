@@ -139,6 +139,7 @@ def test_a_very_slow_leak_decays(options):
     np.testing.assert_allclose(1 - run["slow"], [1.5e-5, 3e-5], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_very_slow_adaptation_goes_on_at_a_temperature_and_over_splits():
     layer = pc.Massless(prior=pc.Gaussian(1.0, 1.0), temperature=1e-4)
     model = pc.Hierarchy(u=layer).adapting({"u.prior.mean": 1e-7})

@@ -30,6 +30,13 @@ def test_states_sample_the_posterior_at_any_mass(mass):
         assert velocities.var() == pytest.approx(1 / mass, rel=0.04)
 
 
+def test_a_lightly_damped_layer_keeps_its_energy_as_friction_says():
+    # Noise this weak leaves the decay of the first swing, which too long a step would slow.
+    model = pc.Hierarchy(u=pc.Massive(1.0, 1e-3, temperature=1e-12))
+    energy = pc.simulate(model, 1.0, ts=[1000.0])["total_energy"][0]
+    assert energy == pytest.approx(0.5 / np.e, rel=0.015)
+
+
 def test_a_seed_picks_one_path_whatever_the_step_the_samples_and_the_splits(tmp_path):
     model = sampler(0.3, delay=0.0625)
 
@@ -55,6 +62,7 @@ def test_gradients_along_a_path(mode, derivative):
     np.testing.assert_allclose(both(point)[1], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gradient_by_an_edge_is_that_without_noise_even_in_flight():
     model = pc.Hierarchy(u=pc.Massless(2.0, delay=0.4, temperature=1.0))
 

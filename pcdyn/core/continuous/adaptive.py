@@ -23,7 +23,7 @@ from pcdyn.core.continuous.stiff import (
     implicit_friction,
     nonlinear_decays,
 )
-from pcdyn.core.derivatives import is_differentiated
+from pcdyn.core.derivatives import constant, is_differentiated
 from pcdyn.core.model import AbstractDampedModel
 
 # An implicit step costs about so many explicit ones.
@@ -65,7 +65,8 @@ def _default_path(
         starts_stiff |= problem.memory.times.max() / stable > len(problem.memory.first.starts) / 2
 
     # Only the full Jacobian helps with the stiffness that a nonlinear model comes to on its way.
-    if not problem.is_linear and problem.flat.y.size <= MAX_DENSE_VARIABLES:
+    may_stiffen = not problem.is_linear and problem.flat.y.size <= MAX_DENSE_VARIABLES
+    if may_stiffen:
         explicit = dataclasses.replace(explicit, patience=implicit_cost)
 
     def implicit_path(is_wanted: Any) -> Path:
@@ -79,11 +80,22 @@ def _default_path(
     explicit = _ending_unless(~starts_stiff, explicit, problem.start)
     tried = problem.path(*problem.prepared(diffrax.Tsit5()), explicit)._replace(solver_state=None)
     stiff = starts_stiff | (tried.progress.ending == Ending.STIFF)
+    if may_stiffen:
+        stiff |= _was_stalled_by_a_decay(problem, tried)
     if problem.method.stiff is not None:
         return tried, stiff
 
     # In reverse mode, diffrax's loop would fail in a branch that only some members of a vmap take.
     return only_if(stiff, lambda: implicit_path(stiff)._replace(solver_state=None), tried), stiff
+
+
+def _was_stalled_by_a_decay(problem: InitialValueProblem, path: Path) -> Bool[Array, ""]:
+    """Whether explicit steps ended at a decay that is too fast for the clock's resolution."""
+    time = path.progress.time
+    flat = problem.flat._replace(y=path.y)
+    decay: Any = constant(lambda: fastest_decay(problem.model, flat, problem.drive(time)))
+    is_too_fast = decay * jnp.finfo(time.dtype).eps * abs(time) > 1 / EXPLICIT_REACH
+    return is_too_fast & (path.progress.ending != Ending.FINISHED)
 
 
 def _controller(problem: InitialValueProblem) -> Adaptive:

@@ -183,7 +183,7 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
         samples: The sample times.
         land: Whether steps must end on each sample.
         rate: For explicit steps of a nonlinear model, whose limits then follow it.
-        patience: After so many steps, the run ends as `STIFF` if only stability keeps them short.
+        patience: The steps that implicit ones would cost. After those, it may end as `STIFF`.
     """
 
     controller: diffrax.AbstractAdaptiveStepSizeController
@@ -213,6 +213,8 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
         finite = jnp.isfinite(size.max() + abs(error).max())
         rounding = 4 * jnp.finfo(y0.dtype).eps * size.max()
         error = jnp.where(finite, jnp.maximum(abs(error) - rounding, 0), jnp.inf)
+        # A trial step that overflows must be cut like any other, but would give a length of NaN.
+        y1 = jnp.where(finite, y1, y0)
         good, since, until, _, inner, result = self.controller.adapt_step_size(
             t0, t1, y0, y1, step.args, error, step.error_order, now.inner.state
         )
@@ -234,8 +236,7 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
             rate = jnp.where((self.resting < jnp.inf) & (judging.rate > 0), judging.rate, 0)
             resting = RESTING_PACE / rate
             length = jnp.minimum(length, EXPLICIT_REACH / rate)
-            is_limited = (judging.age == 0) & (judging.rate * (t1 - t0) > RESTING_PACE / 2)
-            is_stiff = is_limited & (now.steps > self.patience)
+            is_stiff = self._is_stiff(now.steps, t0, t1, is_still, judging)
         length = jnp.where(is_still, jnp.minimum(length, resting), length)
 
         streak = jnp.where(cornered, now.streak + 1, now.streak * (length < 1.5 * (t1 - t0)))
@@ -247,6 +248,15 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
         time = jnp.where(keep, step.t1, step.t0)
         aim = self._aim(time, length)
         return keep, now._replace(time=time, aim=aim, streak=streak, ending=ending, inner=judging)
+
+    def _is_stiff(
+        self, steps: Array, t0: Scalar, t1: Scalar, is_still: Array, judging: _Judging
+    ) -> Bool[Array, ""]:
+        """Whether only stability keeps the steps short, and for so long that a new start pays."""
+        is_limited = is_still | (judging.rate * (t1 - t0) > EXPLICIT_REACH / 2)
+        steps_left = (jax.lax.stop_gradient(self.end) - t1) * judging.rate / EXPLICIT_REACH
+        is_worth_it = (steps > self.patience) & (steps_left > 10 * self.patience)
+        return (judging.age == 0) & is_limited & is_worth_it
 
     def _with_new_rate(
         self, rate: Rate, step: Attempt, now: Progress, keep: Bool[Array, ""], judging: _Judging

@@ -17,9 +17,10 @@ from pcdyn.core.continuous.flat import Scalar, Vector
 from pcdyn.core.continuous.method import MAX_STEPS
 from pcdyn.core.continuous.problem import InitialValueProblem, Path
 from pcdyn.core.continuous.solvers import AbstractAdapter, Compensated, Pinned, compensated
-from pcdyn.core.continuous.stability import ROUGH_PRODUCTS
-from pcdyn.core.derivatives import is_differentiated
+from pcdyn.core.continuous.stability import ROUGH_PRODUCTS, fastest_rate
+from pcdyn.core.derivatives import constant, is_differentiated
 from pcdyn.core.faults import Fault
+from pcdyn.core.model import AbstractDampedModel
 
 # Steps times the fastest rate, at the start. ShARK's variances are then within about 0.3 %. It is
 # not 1/8, which would put round rates just where the step changes.
@@ -28,6 +29,8 @@ _USUAL_PACE = 0.13
 _MAX_PACE = 2 * _USUAL_PACE
 # The pace at which the user's own step is refused. Variances are 28 % too small there.
 _MAX_OWN_PACE = 1.0
+# The share by which the default step may enlarge the variance of a lightly damped layer.
+_MAX_PUMPING = 0.01
 _MAX_DEFAULT_STEPS = 10**8
 
 
@@ -96,7 +99,7 @@ def noisy_path(problem: InitialValueProblem) -> NoisyPath:
 def _step_and_source(problem: InitialValueProblem, rate: Scalar) -> tuple[Scalar, dict[str, Any]]:
     """The longest step, and what picks the Brownian path."""
     method = problem.method
-    usual = _USUAL_PACE / rate
+    usual = jnp.minimum(_USUAL_PACE / rate, constant(lambda: _ringing_step(problem)))
     if problem.memory is not None:
         usual = jnp.minimum(usual, problem.memory.shortest / 2)
     usual = power_of_two(jnp.where(usual < jnp.inf, usual, 1))
@@ -114,12 +117,36 @@ def _step_and_source(problem: InitialValueProblem, rate: Scalar) -> tuple[Scalar
     return jax.lax.stop_gradient(dt), held
 
 
+def _ringing_step(problem: InitialValueProblem) -> Scalar:
+    """The longest step that pumps little energy into a ringing layer, beside what friction takes.
+
+    At the frequency ω, steps of h add the share ω⁴ h³ / 4 in unit time, and friction takes γ / m.
+    """
+    model = problem.model
+    if not isinstance(model, AbstractDampedModel):
+        return jnp.array(jnp.inf)
+    is_position = ravel_pytree(model.positions())[0] > 0
+    ones = problem.flat.unravel(jnp.where(is_position, 0.0, 1.0))
+    decays = -ravel_pytree(model.coasting(ones))[0]
+    is_velocity = (decays > 0) & (ravel_pytree(model.diffusion())[0] != 0)
+
+    def massive_part(y: Vector) -> Vector:
+        return (is_position | is_velocity) * problem.flat.slope(y, problem.drive(problem.start))
+
+    frequency = fastest_rate(massive_part, problem.flat.y)
+    damping = jnp.min(decays, where=is_velocity, initial=jnp.inf)
+    step = jnp.cbrt(4 * _MAX_PUMPING * damping / frequency) / frequency
+    return jnp.where(step > 0, step, jnp.inf)
+
+
 def _terms(problem: InitialValueProblem, dt: Scalar, held: dict[str, Any]) -> tuple[Any, Any]:
     """The terms for steps, and those for samples, whose path is as fine as they are close."""
     size = lx.DiagonalLinearOperator(ravel_pytree(problem.model.diffusion())[0].astype(float))
 
     def with_grain(grain: Scalar) -> diffrax.AbstractTerm:
-        motion = Endless(held["seed"], held["block"], dt, grain, problem.flat.y.size)
+        motion = Endless(
+            seed=held["seed"], block=held["block"], dt=dt, grain=grain, size=problem.flat.y.size
+        )
         noise = diffrax.ControlTerm(lambda *_: size, motion)
         return diffrax.MultiTerm(diffrax.ODETerm(problem.slope), noise)
 
