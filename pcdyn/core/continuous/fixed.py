@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optimistix as optx
 
-from pcdyn.core.continuous.control import Fixed
+from pcdyn.core.continuous.control import Ending, Fixed
 from pcdyn.core.continuous.flat import Field, Scalar, Vector
 from pcdyn.core.continuous.method import MAX_STEPS
 from pcdyn.core.continuous.problem import InitialValueProblem, Path
@@ -79,10 +79,12 @@ def _instabilities(
 
     faults = [instability(excess[:2], dt, problem.duration / dt)]
     if watch is not None:
+        # A run that failed is rough where it did so, and has a fault that says when.
+        midway = jnp.where(path.progress.ending == Ending.FINISHED, excess[2:], 0)
         # One unstable step can throw the variables to where nothing moves, which ends the stretch.
         steps = jnp.maximum(watch.roughest.steps, _COURSE_STEPS)
         # Where the model itself grows, as on part of a cycle, a little more does not add up.
-        faults.append(instability(excess[2:], dt, jnp.where(by_model[2] > 0, 0, steps)))
+        faults.append(instability(midway, dt, jnp.where(by_model[2] > 0, 0, steps)))
     return faults
 
 

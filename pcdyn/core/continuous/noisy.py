@@ -74,6 +74,7 @@ def noisy_path(problem: InitialValueProblem) -> NoisyPath:
         solver = _Rated(solver, rate, first_rate, refines_path=is_default)
         if is_default:
             controller = _Halving(**limits, dt=dt, first_rate=first_rate)
+    held = {"seed": held["seed"], "block": held["block"]}
     terms, sampled_terms = _terms(problem, dt, held)
     times = jnp.append(problem.timetable.times, jnp.stack([problem.start, problem.end]))
     path = problem.path(Pinned(solver, sampled_terms, is_differentiated(times)), terms, controller)
@@ -83,9 +84,8 @@ def noisy_path(problem: InitialValueProblem) -> NoisyPath:
     if not problem.is_linear:
         highest_rate = state.highest
         state = state.inner
-    held = {"seed": held["seed"], "block": held["block"]}
     if is_compensated:
-        held["rounding"], _ = state
+        held = held | {"rounding": state[0]}
     hasty = Fault(
         method.dt is not None and ~(dt * highest_rate < _MAX_OWN_PACE),
         "The step is too long for the rates that this noisy run has reached",
@@ -139,14 +139,12 @@ def _ringing_step(problem: InitialValueProblem) -> Scalar:
     return jnp.where(step > 0, step, jnp.inf)
 
 
-def _terms(problem: InitialValueProblem, dt: Scalar, held: dict[str, Any]) -> tuple[Any, Any]:
+def _terms(problem: InitialValueProblem, dt: Scalar, source: dict[str, Any]) -> tuple[Any, Any]:
     """The terms for steps, and those for samples, whose path is as fine as they are close."""
     size = lx.DiagonalLinearOperator(ravel_pytree(problem.model.diffusion())[0].astype(float))
 
     def with_grain(grain: Scalar) -> diffrax.AbstractTerm:
-        motion = Endless(
-            seed=held["seed"], block=held["block"], dt=dt, grain=grain, size=problem.flat.y.size
-        )
+        motion = Endless(**source, dt=dt, grain=grain, size=problem.flat.y.size)
         noise = diffrax.ControlTerm(lambda *_: size, motion)
         return diffrax.MultiTerm(diffrax.ODETerm(problem.slope), noise)
 
