@@ -14,6 +14,7 @@ from pcdyn.core.compiling import trace
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
+from pcdyn.core.holding import holding
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rounding import dithered
@@ -162,7 +163,8 @@ class AbstractModulator(Component):
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         flow, heard = self.first_flow(), [jnp.zeros(x.shape) for x in self.readings()]
-        return flow, self.stepped(flow, heard, 1.0, None), self.all_outputs(flow)
+        with holding(self):
+            return flow, self.stepped(flow, heard, 1.0, None), self.all_outputs(flow)
 
 
 class Surprise(AbstractModulator):

@@ -456,3 +456,15 @@ class TestFailures:
     def test_bad_arguments(self, options, message):
         with pytest.raises(pc.InputError, match=message):
             pc.simulate(reference(), **options)
+
+
+def test_a_pure_integrator_runs():
+    class Integrator(pc.AbstractModel):
+        def initial_flow(self):
+            return {"x": 0.0}
+
+        def vector_field(self, flow, drive):
+            return {"x": drive}
+
+    run = pc.simulate(Integrator(), pc.Step(0.25, amplitude=2.0), until=1.0)
+    assert run.state["x"] == pytest.approx(1.5)

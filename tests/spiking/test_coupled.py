@@ -186,3 +186,26 @@ def test_mistakes_are_named(build, message):
     with pytest.raises(pc.InputError, match=message):
         learning = pc.Projection("cells", "cells", weight=0.0, rule=Grow(), modulator="part")
         pc.Circuit(cells=pc.LIF(3), part=build(), synapses=learning)
+
+
+def test_a_modulator_that_would_drop_a_temperature_is_refused():
+    class Holding(pc.AbstractModulator):
+        brain: pc.Hierarchy
+
+        def initial_flow(self):
+            return {"u": 0.0}
+
+        def vector_field(self, flow, rate):
+            moving = self.brain.vector_field({"u": pc.Motion(flow["u"], None)}, rate)
+            return {"u": moving["u"].state}
+
+        def multiplier(self, flow):
+            return flow["u"]
+
+    def run(**layer):
+        part = Holding("c", pc.Hierarchy(u=pc.Massless(**layer)))
+        return pc.simulate(pc.Circuit(c=pc.LIF(1), m=part), 2.0, until=10.0, dt=0.5)
+
+    assert run().state["m.u"] > 0
+    with pytest.raises(pc.InputError, match="would lose the temperature"):
+        run(temperature=1.0)

@@ -46,7 +46,8 @@ def adaptive_path(problem: InitialValueProblem) -> tuple[Path, Bool[Array, ""]]:
     if decay is None:
         return problem.path(*problem.prepared(solver), explicit), jnp.array(False)
 
-    stable = EXPLICIT_REACH / jax.lax.stop_gradient(abs(decay))
+    # A pure integrator has a decay of −0, whose sign XLA would keep even through `abs`.
+    stable = jax.lax.stop_gradient(jnp.where(decay > 0, EXPLICIT_REACH / decay, jnp.inf))
     explicit = dataclasses.replace(explicit, longest=jnp.minimum(explicit.longest, stable))
     if method.solver is not None:
         return problem.path(*problem.prepared(solver), explicit), jnp.array(False)
