@@ -143,4 +143,4 @@ def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -
         # ones must not hide a slow mode of the others.
         met = (abs(np.linalg.pinv(shapes)) @ abs(stiffness) * abs(shapes).T).sum(axis=1)
         doubts = np.minimum(doubts, rounding * met)
-    return np.sort(np.where(abs(squared) < doubts, 0, squared.real))[::-1]
+    return np.sort(np.where(abs(squared) < doubts, 0, np.real(squared)))[::-1]

@@ -49,11 +49,11 @@ def eigenvalues(matrix: Inexact[np.ndarray, "n n"]) -> Poles:
     # whose rows are all of one size.
     is_large = abs(values) > np.sqrt(smallest * rows.max())
     scales = smallest / np.maximum(rows, smallest)
-    scaled = scipy.linalg.eigvals(scales[:, None] * matrix, np.diag(scales))
+    scaled = np.asarray(scipy.linalg.eigvals(scales[:, None] * matrix, np.diag(scales)))
     small = scaled[np.argsort(abs(scaled))[: np.sum(~is_large)]]
     if np.isrealobj(matrix):  # The two of a pair are each rounded on their own.
-        upper = small[small.imag > 0]
-        small = np.r_[small[small.imag == 0], upper, upper.conj()]
+        upper = small[np.imag(small) > 0]
+        small = np.r_[small[np.imag(small) == 0], upper, upper.conj()]
     return np.r_[small, values[is_large]]
 
 
@@ -128,7 +128,9 @@ def _delayed_poles(jacobians: Jacobians, times: Times) -> Poles:
         shifted[0] -= centre * np.eye(len(present))
         if centre.real == 0 and _loop_gain(shifted, times) < _MIN_LOOP_GAIN:
             continue
-        found = centre + _poles_near_zero(shifted if centre.imag else shifted.real, times, degree)
+        found = centre + _poles_near_zero(
+            shifted if centre.imag else np.real(shifted), times, degree
+        )
         is_new = (abs(found[:, None] - np.array(centres)) >= radius).all(axis=1)
         found = found[is_new & (found.imag >= 0)]
         poles = np.r_[poles, found, found[found.imag > 0].conj()]
@@ -139,9 +141,11 @@ def _delayed_poles(jacobians: Jacobians, times: Times) -> Poles:
 def _fast_motions(present: Float[np.ndarray, "n n"]) -> list[complex]:
     """Without the delayed terms: each pole that grows, and i times each resonant frequency."""
     poles = eigenvalues(present)
-    growing = poles[(poles.real > 0) & (poles.imag >= 0)]
-    ringing = poles[(poles.real <= 0) & (poles.imag > -poles.real)]
-    return [*growing, *1j * np.sqrt(ringing.imag**2 - ringing.real**2)]
+    rates, frequencies = np.real(poles), np.imag(poles)
+    is_growing = (rates > 0) & (frequencies >= 0)
+    is_ringing = (rates <= 0) & (frequencies > -rates)
+    resonances = np.sqrt(frequencies[is_ringing] ** 2 - rates[is_ringing] ** 2)
+    return [*poles[is_growing], *1j * resonances]
 
 
 def _loop_gain(jacobians: Jacobians, times: Times) -> float:

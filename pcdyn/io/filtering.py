@@ -47,15 +47,10 @@ def settle(stated: Iterable[Stated], given: Given) -> tuple[LowPass | None, High
     _require_given([x for chain in chains for x in chain if isinstance(x, Unread)], given)
 
     lowpass, highpass = given
-    if lowpass is None:
-        lowpass = _stated(chains, LowPass)
-    elif not isinstance(lowpass, LowPass):
-        lowpass = LowPass(lowpass) if lowpass else None
-    if highpass is None:
-        highpass = _stated(chains, HighPass)
-    elif not isinstance(highpass, HighPass):
-        highpass = HighPass(highpass) if highpass else None
-    return lowpass, highpass
+    return (
+        _stated(chains, LowPass) if lowpass is None else LowPass.of(lowpass),
+        _stated(chains, HighPass) if highpass is None else HighPass.of(highpass),
+    )
 
 
 def _require_given(unread: list[Unread], given: Given) -> None:

@@ -250,4 +250,10 @@ def _step(time: np.ndarray, on: float, off: float | None) -> tuple[np.ndarray, n
             on,
             *time[[0, -1]],
         )
-    return time, step.astype(float)
+    # A sample's value holds until the next. Where an edge falls between them, it is the share of
+    # that time for which the step is on, so that the step's area and centre are kept.
+    ends = np.r_[time[1:], 2 * time[-1] - time[-2]]
+    share = (np.minimum(ends, off) - np.maximum(time, on)) / (ends - time)
+    is_partial = (share > SAME_TIME) & (share < 1 - SAME_TIME)
+    is_partial[0] = False  # The first sample gives the level at rest.
+    return time, np.where(is_partial, share, step)

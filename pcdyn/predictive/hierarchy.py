@@ -99,7 +99,7 @@ class Hierarchy(AbstractDampedModel):
         return flow | {path: values[path] for path in sorted(self.adaptation)}
 
     def vector_field(self, flow: Flow, drive: Any) -> Flow:
-        holding.report_motion(self, self._noises())
+        holding.report_motion(self, self._noises)
         _, now, relayed, slopes = self._moment(flow, drive)
         forces = relayed.forces(states := self._states(flow), now)
         slopes |= {n: layer.vector_field(flow[n], forces[n]) for n, layer in self.parts.items()}
@@ -142,10 +142,10 @@ class Hierarchy(AbstractDampedModel):
 
     @property
     def is_stochastic(self) -> bool:
-        return type(self).diffusion is not Hierarchy.diffusion or bool(self._noises())
+        return type(self).diffusion is not Hierarchy.diffusion or bool(self._noises)
 
     def diffusion(self) -> Flow:
-        holding.report_diffusion(self._noises())
+        holding.report_diffusion(self._noises)
         return self._each(super().diffusion(), lambda layer, _: layer.diffusion())
 
     def positions(self) -> Flow:
@@ -303,6 +303,7 @@ class Hierarchy(AbstractDampedModel):
                 slopes |= own
         return model, now, model.with_layers(relayed), slopes
 
+    @property
     def _noises(self) -> dict[str, Any]:
         """For each layer with noise, its temperature, or the class that defines other noise."""
         noises: dict[str, Any] = {}

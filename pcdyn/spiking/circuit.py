@@ -26,6 +26,7 @@ from pcdyn.spiking.elementwise import is_elementwise
 from pcdyn.spiking.engine.schedule import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.origin import without_untouched_weights
 from pcdyn.spiking.projection import Projection, Synapses
 from pcdyn.spiking.synapses import Current
 from pcdyn.spiking.wiring import Rows, Wiring
@@ -195,6 +196,7 @@ class Circuit(AbstractSteppedModel):
     def advance(self, inputs: Any, state: State | None, surrogate: Any, plan: Any) -> Any:
         from pcdyn.spiking.engine import run  # Numba takes a while to import.
 
+        state = without_untouched_weights(state, self.parts)
         return run.advance(run.Given(self, inputs, state, surrogate), plan)
 
     def __repr__(self) -> str:

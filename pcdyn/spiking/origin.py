@@ -4,15 +4,17 @@ A projection's weights are in both the circuit and the state, and its spikes in 
 with the old delays.
 """
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
+from pcdyn.core.model import State
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.neurons import AbstractNeuron
 from pcdyn.spiking.projection import Synapses
@@ -34,13 +36,31 @@ def lags_of(name: str, parts: Mapping[str, Any], dt: float) -> tuple[int, ...]:
 def origin_of(synapses: Synapses, lags: tuple[int, ...]) -> Origin:
     """What a state keeps of a projection."""
     checksum = jnp.uint32(zlib.crc32(repr(lags).encode()))
-    if len(lags) > 1:  # The wiring groups its rows by delay, and so says which synapse has which.
-        checksum += _checksum(synapses.wiring.by_source.starts) + _checksum(synapses.wiring.block)
+    if synapses.wiring.delay_checksum is not None:
+        checksum += synapses.wiring.delay_checksum
     return {
         "first_weights": synapses.weight,
         "longest_lag": jnp.int32(max(lags)),
         "delay_checksum": checksum,
     }
+
+
+def without_untouched_weights(state: State | None, parts: Mapping[str, Any]) -> State | None:
+    """The state, less the weights that are the very arrays that its run began with.
+
+    The circuit's weights then act, and no time goes to comparing them.
+    """
+    if state is None or not state.origin:
+        return state
+    held = dict(state.held)
+    for name, origin in state.origin.items():
+        part = parts.get(name)
+        first = origin.get("first_weights")
+        if not isinstance(part, Synapses) or first is None or first.shape != part.weight.shape:
+            continue
+        if held.get(name, {}).get("weight") is first:
+            held[name] = {key: x for key, x in held[name].items() if key != "weight"}
+    return dataclasses.replace(state, held=held)
 
 
 def continued_weights(
@@ -74,9 +94,3 @@ def changed_delay(name: str, old: Origin, new: Origin, in_flight: Array) -> Faul
         "Keep the delays, or start afresh from circuit.learned(state).",
         error=InputError,
     )
-
-
-def _checksum(indices: Array) -> UInt32[Array, ""]:
-    """A sum that depends on the order, since each place has an odd multiplier of its own."""
-    places = jnp.arange(len(indices), dtype="uint32")
-    return jnp.sum(indices.astype("uint32") * (2 * places * places + 1), dtype="uint32")

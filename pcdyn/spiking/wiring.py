@@ -10,13 +10,14 @@ Users never see rows. They see one flat array, with an entry for each synapse th
 """
 
 import dataclasses
+import zlib
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pcdyn.core.errors import InputError
 
@@ -114,6 +115,7 @@ class Wiring(eqx.Module):
         kernel_row: With shared kernels, the row of weights that each row uses.
         kernels: The layout of the weights, if kernels are shared.
         kernel_shape: A receptive field's (height, width, channels).
+        delay_checksum: With several delays, a checksum of which synapse has which.
         by_block: The rows of each block. Only rules need this, and `indexed` adds it.
         source_by_block: The source of each row in that order.
     """
@@ -128,6 +130,7 @@ class Wiring(eqx.Module):
     kernel_row: Int[Array, " rows"] | None
     kernels: Layout | None
     kernel_shape: tuple[int, ...] | None = eqx.field(static=True)
+    delay_checksum: UInt32[Array, ""] | None = None
     by_block: Grouping | None = None
     source_by_block: Int[Array, " rows"] | None = None
 
@@ -154,9 +157,11 @@ class Wiring(eqx.Module):
         is_scattered = width == 1 and kernels is None and _is_sorted(source, block)
         is_diagonal = is_scattered and len(source) == sizes[0] == sizes[1] and lags == 1
         n_blocks = sizes[1] // width
+        block = block.astype(index_type(n_blocks), copy=False)
+        by_source = Grouping.of(source.astype("int32", copy=False), sizes[0] * lags)
         return cls(
-            block=jax.device_put(block.astype(index_type(n_blocks), copy=False)),
-            by_source=Grouping.of(source.astype("int32", copy=False), sizes[0] * lags),
+            block=jax.device_put(block),
+            by_source=by_source,
             synapses=synapses,
             n_blocks=n_blocks,
             lags=lags,
@@ -166,6 +171,7 @@ class Wiring(eqx.Module):
             kernel_row=None if kernel_row is None else _indices(kernel_row),
             kernels=kernels,
             kernel_shape=kernel_shape,
+            delay_checksum=_checksum(by_source.starts, block) if lags > 1 else None,
         )
 
     @classmethod
@@ -292,6 +298,13 @@ def index_type(count: int) -> str:
 def repeated(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Which of some sorted pairs equal the next."""
     return (sources[1:] == sources[:-1]) & (targets[1:] == targets[:-1])
+
+
+def _checksum(*arrays: Any) -> UInt32[Array, ""]:
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return jax.device_put(np.uint32(checksum))
 
 
 def _indices(values: np.ndarray) -> Int[Array, " n"]:

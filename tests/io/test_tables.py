@@ -235,3 +235,11 @@ def test_a_response_converts_to_a_table(tmp_path):
     path.write_text("time_s,stim,trial 1,trial 2\n0,0,1,2\n1,5,3,4\n")
     table = read_response(path).to_pandas()
     assert table.loc["trial 2"].to_dict("list") == {"stimulus": [0, 5], "response": [2, 4]}
+
+
+def test_a_step_between_samples_keeps_its_length(tmp_path):
+    path = tmp_path / "trace.csv"
+    path.write_text("time (s),response\n" + "".join(f"{n / 125},{n % 3}\n" for n in range(60)))
+    data = pc.read_response(path, on=0.082, off=0.3)
+    np.testing.assert_allclose(data.stimulus[[9, 10, 11, 36, 37, 38]], [0, 0.75, 1, 1, 0.5, 0])
+    assert data.stimulus.sum() / 125 == pytest.approx(0.3 - 0.082)

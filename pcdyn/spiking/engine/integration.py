@@ -74,10 +74,13 @@ class Integrator:
             dither = dither._replace(noise=dither.noise / self.dt)
         neuron = at.unit(self.neuron)
         factors = self._factors(at, start, current)
+        slowing = self._slowing(at, start, current)
 
         def field(flow: Arrays) -> Arrays:
             rates = every_variable(neuron, "vector_field", flow, current(flow["v"]))
             rates |= {name: rates[name] * factor for name, factor in factors.items()}
+            if slowing is not None:
+                rates["v"] /= slowing
             return {name: where_needed(dither, rate, start[name]) for name, rate in rates.items()}
 
         if self.is_euler:
@@ -124,17 +127,27 @@ class Integrator:
             factors[name] = _exponential_euler_factor(self.dt * slope)
         if self.conductances is None or "v" in exponential:
             return factors
+        if self.conductances == "exact":
+            factors.pop("v", None)  # `_slowing` covers the leak too.
+            return factors
+        # A step that took v past the conductances' reversal could swing into false spikes.
+        pull = _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
+        return factors | {"v": factors.get("v", 1) / jnp.maximum(1, -self.dt * pull)}
 
+    def _slowing(self, at: AbstractPlace, start: Arrays, current: Current) -> Array | None:
+        """The divisor of v's rate that makes a step exact under conductances, if one is needed."""
+        neuron = at.unit(self.neuron)
+        if self.conductances != "exact" or (self.is_euler and "v" in neuron.exponential):
+            return None
         shunt = self._shunt(neuron, start, current)
-        if self.conductances == "stepwise":
-            # A step that took v past the conductances' reversal could swing into false spikes.
-            return factors | {"v": factors.get("v", 1) / jnp.maximum(1, shunt)}
-        exact = _quick_mean_decay(at.unit(self.leak) + shunt)
-        return factors | {"v": exact if self.is_euler else jnp.where(shunt > 1, exact, 1)}
+        slowing = _inverse_mean_decay(at.unit(self.leak) + shunt)
+        return slowing if self.is_euler else jnp.where(shunt > 1, slowing, 1)
 
     def _shunt(self, neuron: AbstractNeuron, start: Arrays, current: Current) -> Array:
         """g dt / C, for all conductances together."""
-        return -self.dt * _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
+        # As two factors, the one that is the same at every step is worked out once.
+        gain = _slope(lambda total: neuron.vector_field(start, total)["v"], current(start["v"]))
+        return _slope(current, start["v"]) * (-self.dt * gain)
 
     def _runge_kutta(self, neuron: AbstractNeuron, field: Field, start: Arrays) -> Arrays:
         """A Runge-Kutta step, or Euler's for a neuron that leaps as far as its threshold is.
@@ -192,12 +205,12 @@ def _exponential_euler_factor(z: Array) -> Array:
     return jnp.where(is_tiny, 1 + z * (1 / 2 + z * (1 / 6 + z / 24)), (jnp.exp(safe) - 1) / safe)
 
 
-def _quick_mean_decay(x: Array) -> Array:
-    """(1 − exp(−x)) / x, to 10⁻⁶ at x = 0.01, and to 0.15 % at any x above 0.
+def _inverse_mean_decay(x: Array) -> Array:
+    """x / (1 − exp(−x)), to 10⁻⁶ at x = 0.01, and to 0.15 % at any x above 0.
 
-    An exponential would double the time of the kernel's loop over neurons. The reciprocal starts
+    An exponential would double the time of the kernel's loop over neurons. The function starts
     as 1 + x/2 + x²/12 and tends to x. Its cubic here is a minimax fit, and it is never below x, so
     that a step never overshoots.
     """
     cubic = 1 + x * (1 / 2 + x * (0.0892 - 0.00552 * x))
-    return 1 / jnp.where(cubic > x, cubic, x)
+    return jnp.where(cubic > x, cubic, x)

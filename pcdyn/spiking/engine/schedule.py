@@ -162,8 +162,9 @@ class Schedule:
         old = self._old_origin().get(name)
         if old is None or "first_weights" not in old:
             return weights
-        weights, conflict = continued_weights(name, synapses, weights, old)
-        self.conflicts.append(conflict)
+        if f"{name}.weight" in self.given:
+            weights, conflict = continued_weights(name, synapses, weights, old)
+            self.conflicts.append(conflict)
         in_flight = self.given.get(f"{synapses.source}.in_flight")
         if in_flight is not None:
             self.conflicts.append(changed_delay(name, old, self.origin[name], in_flight))
