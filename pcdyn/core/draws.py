@@ -1,6 +1,7 @@
 """Noticing that code draws random numbers from NumPy or from Python's `random`."""
 
 import gc
+import itertools
 import pickle
 import random
 import time
@@ -17,8 +18,7 @@ def draws_numbers(run: Callable[[], Any]) -> bool:
 
     The numbers themselves cannot tell: `rng.random() < 0.01` nearly always gives the same answer.
     """
-    # Generators are listed nowhere else, and code may reach one by any path.
-    generators = [thing for thing in gc.get_objects() if _has_state(type(thing))]
+    generators = _all_generators()
     started = time.perf_counter()
     suspects = _advanced_by(run, generators)
     duration = time.perf_counter() - started
@@ -29,6 +29,14 @@ def draws_numbers(run: Callable[[], Any]) -> bool:
     others = _advanced_by(lambda: time.sleep(2 * duration), suspects)
     suspects = [generator for generator in suspects if generator not in others]
     return bool(_advanced_by(run, suspects))
+
+
+def _all_generators() -> list[Generator]:
+    """Generators are listed nowhere but in the collector, and code may reach one by any path."""
+    things = gc.get_objects()
+    kinds = {kind for kind in set(map(type, things)) if _has_state(kind)}
+    # There can be millions, so no line of Python runs for each.
+    return list(itertools.compress(things, map(kinds.__contains__, map(type, things))))
 
 
 def _has_state(kind: type) -> bool:

@@ -5,7 +5,8 @@ every operation whole, and nothing moves along it.
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -27,15 +28,29 @@ def is_elementwise(method: Callable[..., Any], *args: Any) -> bool:
     (n,) = export.symbolic_shape("n")
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n,) * bool(x.ndim), x.dtype), args)
     try:
-        traced = jax.make_jaxpr(lambda *args: jax.tree.map(jnp.asarray, method(*args)))(*shapes)
+        with _cycles_collected():
+            traced = jax.make_jaxpr(lambda *args: jax.tree.map(jnp.asarray, method(*args)))(*shapes)
     except Exception:  # It needs to know the length, or has an array of its own of another length.
         return False
-    finally:
-        # With symbolic shapes JAX leaves its traces in reference cycles. They would keep its copies
-        # of users' arrays alive, and so hide a change in place.
-        gc.collect()
     fits = all(x.shape in ((), (n,)) for x in traced.out_avals)  # pyright: ignore[reportAttributeAccessIssue]
     return fits and all(_keeps_axis(equation, n) for equation in equations(traced.jaxpr))
+
+
+@contextmanager
+def _cycles_collected() -> Iterator[None]:
+    """With symbolic shapes JAX leaves its traces in reference cycles, which are freed here.
+
+    They would keep its copies of users' arrays alive, and so hide a change in place. While the
+    collector is off they all stay young, which spares a pass over everything in memory.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
 
 def depends_on_argument(function: Callable[[Array], Any]) -> bool:

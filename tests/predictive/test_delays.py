@@ -133,6 +133,7 @@ def test_a_delay_of_zero_is_no_delay():
     ("mode", "derivative"),
     [("reverse", jax.grad), pytest.param("forward", jax.jacfwd, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_gradients_for_delays_and_an_onset(mode, derivative):
     def loss(point):
         options = {"until": 3.0, "every": 0.25, "mode": mode, **EXPLICIT}

@@ -37,6 +37,7 @@ def test_a_lightly_damped_layer_keeps_its_energy_as_friction_says():
     assert energy == pytest.approx(0.5 / np.e, rel=0.015)
 
 
+@pytest.mark.slow
 def test_a_seed_picks_one_path_whatever_the_step_the_samples_and_the_splits(tmp_path):
     model = sampler(0.3, delay=0.0625)
 

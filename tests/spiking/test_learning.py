@@ -152,6 +152,7 @@ class Half(pc.AbstractModulator):
         return 0.5
 
 
+@pytest.mark.filterwarnings("ignore:Ramp is not elementwise")
 def test_users_can_write_a_neuron_a_rule_and_a_modulator():
     circuit = pc.Circuit(
         source=pc.SpikeSource(1),
