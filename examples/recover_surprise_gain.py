@@ -2,7 +2,7 @@
 
 The gradient is exact with the spike times held fixed. A wrong gain also moves some spikes, which
 makes the loss jagged. Learning here is slow enough for the trend to lead to the true gain. With
-ten times the rate, the fit stops in a dip about 5 % away from it.
+much faster learning, a fit can stop in a dip beside it.
 """
 
 import matplotlib.pyplot as plt
@@ -30,11 +30,12 @@ def build(gain):
 
 
 def pulses(until):
-    """A 20 Hz train for the lead. The targets copy 90, 50 and 10 % of it, 1 ms later."""
+    """The lead's train, which starts late and so surprises. The targets copy 90, 50 and 10 %."""
     random = np.random.default_rng(0)
-    lead = random.uniform(0, until, round(until / 50))
+    start = until / 3
+    lead = random.uniform(start, until, round(until / 50))
     copied = random.random((3, lead.size)) < np.array([[0.9], [0.5], [0.1]])
-    targets = np.where(copied, lead + 1, random.uniform(0, until, copied.shape))
+    targets = np.where(copied, lead + 1, random.uniform(start, until, copied.shape))
     events = pc.Events(targets.ravel(), np.repeat(np.arange(3), lead.size), 3)
     return {"lead": pc.Pulses(lead, 1.0, 29.5), "targets": pc.Pulses(events, 1.0, 29.5)}
 
