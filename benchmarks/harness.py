@@ -12,7 +12,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 HERE = Path(__file__).parent
 CACHE = HERE / ".cache"

@@ -3,11 +3,14 @@
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import import_extra, unknown
 from pcdyn.core.files import atomic_write, output_folder
-from pcdyn.core.plain import plain, to_json
+from pcdyn.core.jsonable import to_json
+from pcdyn.core.jsonable import to_jsonable as plain
 from pcdyn.core.printing import aligned
+from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.core.workers import in_parallel
 
 __all__ = [
+    "ProgressOption",
     "aligned",
     "as_doubles",
     "atomic_write",
@@ -15,6 +18,7 @@ __all__ = [
     "in_parallel",
     "output_folder",
     "plain",
+    "reporting",
     "to_json",
     "unknown",
 ]

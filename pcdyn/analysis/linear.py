@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
 from pcdyn.core.continuous.flat import flatten, inertial_slope, starting_flow
 from pcdyn.core.errors import InputError
@@ -27,9 +27,9 @@ def drive_of(model: Any, inputs: Any) -> AbstractInput:
     return model.as_input(inputs) if isinstance(model, AbstractModel) else as_input(inputs)
 
 
-def stamp_of(model: Any, level: Any) -> Hashable:
-    """The stamp of any code of the user's."""
-    return stamp(type(model).probe, model, *[level] * isinstance(model, AbstractModel))
+def trace_hash_of(model: Any, level: Any) -> Hashable:
+    """The trace hash of any code of the user's."""
+    return trace_hash(type(model).probe, model, *[level] * isinstance(model, AbstractModel))
 
 
 class Linear:

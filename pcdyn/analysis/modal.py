@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Complex, Float, PyTree
 
-from pcdyn.analysis.linear import Linear, drive_of, stamp_of
+from pcdyn.analysis.linear import Linear, drive_of, trace_hash_of
 from pcdyn.analysis.poles import poles_of
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.errors import InputError
@@ -84,7 +84,9 @@ def modes(
             "Under jit or grad, use damping_ratios or frequency_response."
         )
     level = input_level(drive_of(model, inputs), state)
-    jacobians, times, flow, diagnosis = _linearised(model, level, state, stamp_of(model, level))
+    jacobians, times, flow, diagnosis = _linearised(
+        model, level, state, trace_hash_of(model, level)
+    )
     jacobians, point = np.asarray(diagnosis.enforce(jacobians)), state or State(flow)
     poles = poles_of(jacobians, times)
     found = None if np.any(times) else _oscillators(model, flow, jacobians.sum(axis=0))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float
 
-from pcdyn.analysis.linear import Linear, drive_of, stamp_of
+from pcdyn.analysis.linear import Linear, drive_of, trace_hash_of
 from pcdyn.analysis.poles import growth_faults
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.continuous.structure import with_inertia
@@ -57,7 +57,12 @@ def frequency_response(
         direction = {name: as_floats(given.get(name, 0.0), "direction") for name in level}
     else:
         direction = as_floats(direction, "direction")
-    arguments = _as_frequencies(frequencies), state, tuple(listed(record)), stamp_of(model, level)
+    arguments = (
+        _as_frequencies(frequencies),
+        state,
+        tuple(listed(record)),
+        trace_hash_of(model, level),
+    )
     response, diagnosis = _response(model, level, direction, *arguments)
     return diagnosis.enforce(response)
 
@@ -86,7 +91,12 @@ def predicted_spectrum(
     if not (drive.is_random or getattr(model, "is_stochastic", False)):
         raise InputError("There is no noise. Give a layer a temperature, or add Noise to an input.")
     level = input_level(_with_means(drive, [x.mean for x in _noises(drive)]), state)
-    arguments = _as_frequencies(frequencies), state, tuple(listed(record)), stamp_of(model, level)
+    arguments = (
+        _as_frequencies(frequencies),
+        state,
+        tuple(listed(record)),
+        trace_hash_of(model, level),
+    )
     spectrum, diagnosis = _spectrum(model, drive, *arguments)
     return diagnosis.enforce(spectrum)
 

@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from pcdyn.analysis.trials import as_counts
 from pcdyn.core.errors import InputError, SimulationError, unknown
 
-_MOST_TRIALS = 30
+_MAX_TRIALS = 30
 
 
 def thin(
@@ -77,10 +77,10 @@ def matching_keep(
             f"The run has {-excess(1.0):.0%} fewer spikes than the {target:g} to match, with none "
             "deleted. Thin the condition that has more."
         )
-    keep, _ = brentq(excess, 0.0, 1.0, maxiter=_MOST_TRIALS, full_output=True, disp=False)
+    keep, _ = brentq(excess, 0.0, 1.0, maxiter=_MAX_TRIALS, full_output=True, disp=False)
     if not excess(keep):
         return keep
     raise SimulationError(
-        f"No probability matched {target:g} spikes within {tolerance:.1%} in {_MOST_TRIALS} runs. "
+        f"No probability matched {target:g} spikes within {tolerance:.1%} in {_MAX_TRIALS} runs. "
         "Use longer runs, or a wider tolerance."
     )

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SPIKE = np.dtype([("recording", np.int32), ("t", np.int64), ("cell", np.int32)])
-_MOST_COUNTS = 500_000_000
+_MAX_COUNTS = 500_000_000
 _RUNS = {"none": 1, "without": 2, "all": 4}
 
 
@@ -190,8 +190,8 @@ def encode(
         raise option_error('controls="all" needs {} in the column.', " or ".join(pc.PREDICTIVE))
     cells = _cells(column)
     each = 2 * sensor[0] * sensor[1] + _RUNS[controls] * sum(x.size for x in cells.values())
-    if len(names) * each > _MOST_COUNTS:
-        cause = f"That needs over {_MOST_COUNTS:,} counts."
+    if len(names) * each > _MAX_COUNTS:
+        cause = f"That needs over {_MAX_COUNTS:,} counts."
         raise option_error('{} Encode fewer at a time, or use controls="none".', cause)
     files = {name: f"{name}_spikes.npy" for name in cells}
 

@@ -18,8 +18,8 @@ _INHIBITION = 0.35  # In mV: the mean weight of the predictive inhibition.
 # Learning rates, as multiples of the paper's. The first is for a crowd of one event a pixel.
 _INPUT_SPEED, _INHIBITION_SPEED = 66, 0.03
 
-_LEAST_SIDE = 4
-_LEAST_CROWD = 8  # However sparse the events are, a cell needs several to fire.
+_MIN_SIDE = 4
+_MIN_CROWD = 8  # However sparse the events are, a cell needs several to fire.
 _MEMORY_US = 18_000  # A simple cell's time constant.
 _SAMPLED_RECORDINGS, _SAMPLED_EVENTS = 50, 200_000
 
@@ -27,8 +27,8 @@ _SAMPLED_RECORDINGS, _SAMPLED_EVENTS = 50, 200_000
 def blueprint(recordings: list[EventRecording]) -> Blueprint:
     """Fields that span about a quarter of the sensor, and input weights that suit its events."""
     height, width = recordings[0].known_sensor()
-    if (shorter := min(height, width)) < _LEAST_SIDE:
-        cause = f"A column needs at least {_LEAST_SIDE} pixels each way, not {width}x{height}."
+    if (shorter := min(height, width)) < _MIN_SIDE:
+        cause = f"A column needs at least {_MIN_SIDE} pixels each way, not {width}x{height}."
         raise option_error("{} Use a smaller downsample=, or a larger crop=.", cause)
     side = min(math.sqrt(height * width), 2 * shorter)
     # A stride of 1 gives more spikes than events, so it is used only where 2 does not fit.
@@ -37,7 +37,7 @@ def blueprint(recordings: list[EventRecording]) -> Blueprint:
     # At least two positions of complex cells fit each way, so that they can tell where.
     pool = min(_POOL, (shorter - field) // stride)
 
-    crowd = max(_LEAST_CROWD, _usual_crowd(recordings, field))
+    crowd = max(_MIN_CROWD, _usual_crowd(recordings, field))
     weight = _INPUT_DRIVE / crowd
     # Each event changes a weight, so the rate falls as the events at a pixel grow in number.
     speed = _INPUT_SPEED / max(crowd / field**2, 0.1)

@@ -19,7 +19,7 @@ DT = 0.5
 # Each call to `simulate` copies the weights, so blocks are long, once a recording proves to be.
 _FIRST_BLOCK_US, _BLOCK_US = 500_000, 2_000_000
 _CAPACITIES = [1 << bits for bits in (14, 17, 20, 22, 24, 25, 26)]
-_MOST_PER_BLOCK = _CAPACITIES[-1]
+_MAX_PER_BLOCK = _CAPACITIES[-1]
 
 Sources = FilePath | np.ndarray | Iterable[FilePath | np.ndarray]
 OnProgress = Callable[[float, float | None], None]
@@ -119,8 +119,8 @@ def blocks(recording: EventRecording) -> Iterator[Block]:
         for events in parts:
             times.append(elapsed + (events["t"] - start_us) / 1000)
             channels.append(recording.channels(events))
-            if (count := count + len(events)) > _MOST_PER_BLOCK:
-                cause = f"{recording.name} has over {_MOST_PER_BLOCK:,} events in {duration:g} ms."
+            if (count := count + len(events)) > _MAX_PER_BLOCK:
+                cause = f"{recording.name} has over {_MAX_PER_BLOCK:,} events in {duration:g} ms."
                 raise option_error("{} Check time_unit=, or use crop=.", cause)
         elapsed += duration
         # Each length of list compiles anew, so fill up to one of few, with events after the block.

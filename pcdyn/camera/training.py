@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # These keep a column within about 100 million synapses, which take 4 GB while they learn.
-_MOST_PIXELS = {"auto": 346 * 260, "paper": 150 * 150, "small": 346 * 260}
+_MAX_PIXELS = {"auto": 346 * 260, "paper": 150 * 150, "small": 346 * 260}
 _USUAL_PIXELS = 5_000
 _COUNTERS = ("shown", "blocks", "events")
 
@@ -207,10 +207,8 @@ def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[Eve
 
 def _new_column(size: Any, recordings: list[EventRecording], seed: int) -> pc.Circuit:
     height, width = sensor = recordings[0].known_sensor()
-    if height * width > _MOST_PIXELS[size]:
-        cause = (
-            f"The {size} column takes up to {_MOST_PIXELS[size]:,} pixels, not {width}x{height}."
-        )
+    if height * width > _MAX_PIXELS[size]:
+        cause = f"The {size} column takes up to {_MAX_PIXELS[size]:,} pixels, not {width}x{height}."
         raise option_error("{} Use downsample= or crop=.", cause)
     if size == "auto":
         return build(sizing.blueprint(recordings), seed)
@@ -223,10 +221,10 @@ def _new_column(size: Any, recordings: list[EventRecording], seed: int) -> pc.Ci
 def _column_name(column: str | pc.Circuit, resumed: FilePath | None) -> str:
     """What a saved file calls the column: its size, or a fingerprint of a user's own circuit."""
     if isinstance(column, str):
-        if column not in _MOST_PIXELS:
-            raise unknown("column", column, _MOST_PIXELS)
+        if column not in _MAX_PIXELS:
+            raise unknown("column", column, _MAX_PIXELS)
         saved = training_notes(resumed)[0].get("column") if resumed else None
-        return str(saved) if column == "auto" and saved in tuple(_MOST_PIXELS) else column
+        return str(saved) if column == "auto" and saved in tuple(_MAX_PIXELS) else column
     streaming.input_sensor(column)
     found = hashlib.sha256()
     for path, value in pc.parameters(column).items():

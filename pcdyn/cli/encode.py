@@ -9,7 +9,7 @@ import pcdyn as pc
 from pcdyn.cli.common import progress
 from pcdyn.cli.options import EventFiles, JsonOption, reads_events, with_flags
 from pcdyn.core.files import output_folder
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 
 @reads_events

@@ -11,7 +11,7 @@ from pcdyn.cli.common import printable, progress
 from pcdyn.cli.options import JsonOption, OutOption, passing_on
 from pcdyn.core.errors import InputError
 from pcdyn.core.files import claim_folder, output_folder
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 _NEXT = "next_stimulus.csv"
 _KINDS = "butterworth|causal|bessel|fir|unknown"

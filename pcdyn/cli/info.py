@@ -8,7 +8,7 @@ import typer
 import pcdyn as pc
 from pcdyn.cli.common import printable, progress
 from pcdyn.cli.options import JsonOption, reads_events, with_flags
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 
 @reads_events

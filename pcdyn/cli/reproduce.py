@@ -12,9 +12,9 @@ from pcdyn.cli.common import progress
 from pcdyn.cli.options import JsonOption, OutOption
 from pcdyn.core.errors import InputError
 from pcdyn.core.files import output_folder
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
-_MOST_DEFAULT_JOBS = 4  # A worker takes about 1.5 GB.
+_MAX_DEFAULT_JOBS = 4  # A worker takes about 1.5 GB.
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
     """
     import joblib
 
-    jobs = min(joblib.cpu_count(), _MOST_DEFAULT_JOBS) if jobs is None else jobs
+    jobs = min(joblib.cpu_count(), _MAX_DEFAULT_JOBS) if jobs is None else jobs
     studies, numbers = names or pc.studies.DEFAULT, _parse_seeds(seeds)
     with output_folder(out, report_by="reproduce"), progress("Running studies") as update:
         results = pc.studies.run(

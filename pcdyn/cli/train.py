@@ -8,7 +8,7 @@ import typer
 import pcdyn as pc
 from pcdyn.cli.common import progress
 from pcdyn.cli.options import EventFiles, JsonOption, reads_events
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 
 @reads_events

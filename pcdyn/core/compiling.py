@@ -1,7 +1,7 @@
 """Compiled code that never outlives the users' code that it was traced from.
 
 JAX reuses compiled code for as long as a function or a class is the same object, even if it reads
-a global that has since changed. So users' methods are traced again at every call, and the `stamp`
+a global that has since changed. So users' methods are traced again at every call, and the hash
 of that trace goes to the compiled function as one more argument. `isolation.py` sees to it that an
 array which was changed in place shows in that trace.
 """
@@ -27,7 +27,7 @@ from pcdyn.core.own_code import own_code
 _REPEATABLE: set[tuple[tuple[int, ...], bytes]] = set()
 
 
-def stamp(probe: Callable[..., Any], *trees: Any) -> Hashable:
+def trace_hash(probe: Callable[..., Any], *trees: Any) -> Hashable:
     """A value that changes whenever ``probe(*trees)`` would compile to other code.
 
     It is None, and nothing is traced, if the trees hold only the code of libraries.

@@ -16,7 +16,7 @@ from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.counts import as_seed, as_size, stream
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.hashing import MOST_PER_STEP, largest_count, poisson, uniform
+from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, uniform
 from pcdyn.core.inputs import (
     NEVER,
     AbstractInput,
@@ -180,7 +180,7 @@ class Poisson(AbstractEventInput):
             rate_hz, varying = None, as_input(rate_hz)
         self.rate_hz, self.varying = as_floats(rate_hz, "rate_hz"), varying
         self.size, self.seed = as_size(size), as_seed(seed)
-        self.most = most or largest_count(MOST_PER_STEP)
+        self.most = most or largest_count(MAX_PER_STEP)
 
     def check(self) -> None:
         if self.rate_hz is None and (self.varying is None or self.varying.event_channels):
@@ -219,7 +219,7 @@ class Poisson(AbstractEventInput):
         """The events of some units in some steps, or NaN for a rate that is out of range."""
         mean = lax.stop_gradient(rate_hz) * (dt / 1000)
         counts = poisson(uniform(self.seed, step, unit), mean, self.most)
-        is_valid = (mean >= 0) & (mean <= MOST_PER_STEP)
+        is_valid = (mean >= 0) & (mean <= MAX_PER_STEP)
         return counts if self.varying is None else jnp.where(is_valid, counts, jnp.nan)
 
     def sampler(self, dt: float) -> Sampler:
@@ -239,8 +239,8 @@ class Poisson(AbstractEventInput):
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         if self.rate_hz is None:
             return self.rate.sampling_faults(first, last, dt)
-        cause = f"A Poisson rate gives over {MOST_PER_STEP} events in a step"
-        too_fast = self.rate_hz * (dt / 1000) > MOST_PER_STEP
+        cause = f"A Poisson rate gives over {MAX_PER_STEP} events in a step"
+        too_fast = self.rate_hz * (dt / 1000) > MAX_PER_STEP
         return [Fault(too_fast, cause, "Use a smaller dt, or a current.", error=InputError)]
 
 

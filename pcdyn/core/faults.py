@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from pcdyn.core.errors import SimulationError
 
 T = TypeVar("T")
-_MOST_VALUES = 2
+_MAX_VALUES = 2
 _COLLECTION: ContextVar[list["Diagnosis"] | None] = ContextVar("faults", default=None)
 
 
@@ -78,7 +78,7 @@ class Diagnosis:
 
 def diagnose(faults: Sequence[Fault]) -> Diagnosis:
     """Find the first fault that occurred. List causes before their consequences."""
-    first, values = jnp.int32(-1), [jnp.zeros(())] * _MOST_VALUES
+    first, values = jnp.int32(-1), [jnp.zeros(())] * _MAX_VALUES
     for index, fault in reversed(list(enumerate(faults))):
         first = jnp.where(occurred := jnp.any(fault.occurred), index, first)
         for place, value in enumerate(jax.lax.stop_gradient(fault.values)):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-MOST_PER_STEP = 50
+MAX_PER_STEP = 50
 """The largest mean of a Poisson count."""
 
 
@@ -44,6 +44,6 @@ def poisson(draw: Float[Array, "..."], mean: Float[Array, "..."], most: int) -> 
 
 def largest_count(mean: float) -> int:
     """A count that no draw exceeds. It takes few values, so that new rates seldom recompile."""
-    mean = next(x for x in (0.1, 2.5, 10, MOST_PER_STEP) if mean <= x or x == MOST_PER_STEP)
+    mean = next(x for x in (0.1, 2.5, 10, MAX_PER_STEP) if mean <= x or x == MAX_PER_STEP)
     log_mass = lambda k: k * math.log(mean) - mean - math.lgamma(k + 1)  # noqa: E731
     return next(k for k in range(math.ceil(mean), 200) if log_mass(k + 1) < -33 * math.log(2))

@@ -25,7 +25,7 @@ NEVER = np.iinfo(np.int32).max
 """A step, or a time in ms, that no run reaches."""
 
 # The share by which rounding may change the time between two edges.
-MOST_BLUR = 0.005
+MAX_BLUR = 0.005
 
 
 class AbstractInput(Component):
@@ -335,7 +335,7 @@ def require_resolved(starts: Any, ends: Any, importance: Any = 1.0) -> None:
     precision = np.dtype(jax.dtypes.canonicalize_dtype(float))
     starts, ends = np.broadcast_arrays(np.asarray(starts, float), np.asarray(ends, float))
     length, rounded = ends - starts, ends.astype(precision).astype(float) - starts.astype(precision)
-    moved = importance * abs(rounded - length) > MOST_BLUR * length
+    moved = importance * abs(rounded - length) > MAX_BLUR * length
     if (moved := moved | ((rounded == 0) & (length > 0))).any():
         raise InputError(
             f"The input has edges {length[moved][0]:g} apart at t = {starts[moved][0]:g}, which a "

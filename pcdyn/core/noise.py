@@ -16,7 +16,7 @@ from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput, Sampler, require_resolved
 from pcdyn.core.parameters import Numbers, parameter
 
-_MOST_INTERVALS = 2**25
+_MAX_INTERVALS = 2**25
 
 
 def _as_interval(value: Any) -> float:
@@ -109,9 +109,9 @@ class Noise(AbstractInput):
                 "With Noise, the length of a run must be known before it is traced. "
                 "Give duration, or until or ts from a known start, as plain numbers."
             )
-        if (count := duration / self.interval + 3) > _MOST_INTERVALS:
+        if (count := duration / self.interval + 3) > _MAX_INTERVALS:
             raise InputError(
-                f"A run may hold {_MOST_INTERVALS:,} draws of Noise. Use a longer interval, or "
+                f"A run may hold {_MAX_INTERVALS:,} draws of Noise. Use a longer interval, or "
                 "run in pieces with state=...."
             )
         if not is_traced(start):

@@ -1,10 +1,41 @@
-"""A progress bar that compiled code can report to."""
+"""Progress, shown as a bar or told to a function of the user's."""
 
+import contextlib
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from tqdm import tqdm
+
+from pcdyn.core.errors import InputError
+
+OnProgress: TypeAlias = Callable[[int, int], None]
+"""A function that is called with the amount of work done and its total."""
+
+ProgressOption: TypeAlias = bool | OnProgress | None
+"""What every `progress=` takes: True for a bar, or a function to call."""
+
+
+@contextlib.contextmanager
+def reporting(progress: ProgressOption) -> Iterator[OnProgress]:
+    """The function ``report(done, total)`` that does what a `progress=` argument asks for."""
+    if callable(progress):
+        yield progress
+    elif progress is None or progress is False:
+        yield lambda done, total: None
+    elif progress is True:
+        with tqdm() as shown:
+
+            def report(done: int, total: int) -> None:
+                shown.total = total
+                shown.update(done - shown.n)
+
+            yield report
+    else:
+        raise InputError(
+            f"progress must be True, False or a function of (done, total), not {progress!r}."
+        )
 
 
 class Bar:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
 from pcdyn.core.arrays import as_numbers
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
@@ -23,7 +23,7 @@ from pcdyn.core.progress import QUIET, Bar, bar
 from pcdyn.core.result import TIMES, Result, SpikeList
 
 LAST_STEP = 2_000_000_000
-# By the stamp of users' code, why it needs the masked engine.
+# By the trace hash of users' code, why it needs the masked engine.
 _OBSTACLES: dict[Hashable, str | None] = {None: None}
 
 
@@ -50,7 +50,7 @@ class Stepping:
         solver: Takes it.
         record: Patterns for the paths to record.
         masked: Whether to visit all synapses, and not only those of neurons that fired.
-        code: The stamp of users' code.
+        code: The trace hash of users' code.
     """
 
     dt: float
@@ -150,7 +150,7 @@ def integrate(
         is_sampled = not all(path.endswith(TIMES) for path in record or ())
         stride = (1 if is_sampled else steps) if every is None else _interval(every, dt, "every")
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
-    code = stamp(probe, model, inputs)
+    code = trace_hash(probe, model, inputs)
     if code not in _OBSTACLES:
         _OBSTACLES[code] = model.needs_masks()
     masked = engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu")

@@ -21,7 +21,7 @@ from pcdyn.predictive.relaxation import relax
 
 _INPUT_LENGTH = 4.0  # The root-mean-square length of a scaled sample.
 _USUAL_EPOCHS = 20
-_FEWEST_UPDATES = 400
+_MIN_UPDATES = 400
 _BLOCK = 256  # Predicting in blocks of one size compiles once for any number of samples.
 
 
@@ -120,7 +120,7 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
 
     def _plan(self, samples: int) -> tuple[int, dict[str, Array]]:
         per_epoch = math.ceil(samples / as_count(self.batch_size, "batch_size"))
-        usual = max(_USUAL_EPOCHS, math.ceil(_FEWEST_UPDATES / per_epoch))
+        usual = max(_USUAL_EPOCHS, math.ceil(_MIN_UPDATES / per_epoch))
         epochs = usual if self.epochs is None else as_count(self.epochs, "epochs")
         rate, decay = as_floats(self.learning_rate), as_floats(self.weight_decay)
         if np.shape(rate) or rate is None or not 0 < rate < math.inf:

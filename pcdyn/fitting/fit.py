@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.errors import InputError, SimulationError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.fitting.coordinates import Coordinates
@@ -19,7 +19,7 @@ from pcdyn.fitting.experiment import By, levels_by, recordings
 from pcdyn.fitting.optimisers import Optimum, Status, gradient_descent, least_squares
 from pcdyn.fitting.posing import Posed, as_conditions, free_parameters, pose, unbatched
 from pcdyn.fitting.problem import READOUT, Loss, Problem
-from pcdyn.fitting.result import MOST_COORDINATES, Fit, has_room_for_jacobian, linearise
+from pcdyn.fitting.result import MAX_COORDINATES, Fit, has_room_for_jacobian, linearise
 from pcdyn.fitting.temperature import check_noise
 from pcdyn.fitting.uncertainty import is_used
 from pcdyn.predictive.learning import probe_optimizer
@@ -147,12 +147,12 @@ def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser
     start = posed.coordinates.start
     if optimizer is not None:
         loss = loss or optax.squared_error
-        code = stamp(lambda o, f, x: (probe_optimizer(o, x), f(x, x)), optimizer, loss, start)
+        code = trace_hash(lambda o, f, x: (probe_optimizer(o, x), f(x, x)), optimizer, loss, start)
         return lambda space: gradient_descent(posed.problem, space, steps, optimizer, loss, code)
     if not has_room_for_jacobian(posed):
         raise InputError(
             f"{start.size:,} free numbers are too many for Levenberg-Marquardt on these data (at "
-            f"most {MOST_COORDINATES}, and 10⁸ with samples). Pass optimizer=optax.adam(0.05)."
+            f"most {MAX_COORDINATES}, and 10⁸ with samples). Pass optimizer=optax.adam(0.05)."
         )
     return functools.partial(_explicitly_first, posed.problem, np.asarray(steps))
 

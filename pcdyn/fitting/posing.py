@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from pcdyn.core.arrays import Unit, as_numbers
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.run import span
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
@@ -146,7 +146,7 @@ def pose(
         {n: np.asarray(x) if n in ("rtol", "atol") and x else x for n, x in options.items()},
         free,
         tuple(map(shapes, members)),
-        tuple(stamp(probe, model, conditions[own[0]].inputs) for own in members),
+        tuple(trace_hash(probe, model, conditions[own[0]].inputs) for own in members),
     )
     return Posed(problem, coordinates, conditions, members, places, levels)
 

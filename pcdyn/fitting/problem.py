@@ -75,7 +75,7 @@ class Problem(eqx.Module):
 
     Attributes:
         shapes: For each stack, each path with the shapes of its data and their counts of samples.
-        code: The stamp of any code of the user's.
+        code: The trace hash of any code of the user's.
     """
 
     model: Any

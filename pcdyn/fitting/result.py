@@ -24,7 +24,7 @@ from pcdyn.predictive.hierarchy import Hierarchy
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_COORDINATES = 500
+MAX_COORDINATES = 500
 """The most numbers for which a whole Jacobian is computed."""
 
 _MESSAGES = {
@@ -231,7 +231,7 @@ class Fit:
         model = self._problem.model
         values = self._optimum.values
         has_ratios = isinstance(model, Hierarchy) and massive_layers(model)
-        if not has_ratios or values.size > MOST_COORDINATES:
+        if not has_ratios or values.size > MAX_COORDINATES:
             return Ratios({}, {}, {}, {})
         each = [one.places for *_, one in self._posed.each()]
         places = np.array([each[n] for n in self._distinct.values()]) if self._differs else each[0]
@@ -263,7 +263,7 @@ def has_room_for_jacobian(posed: Posed) -> bool:
     """Whether every residual's derivative by every value is affordable."""
     samples = sum(x.size for stack in posed.problem.stacks for x in stack.observed.values())
     size = posed.coordinates.start.size
-    return size <= MOST_COORDINATES and size * samples <= 10**8
+    return size <= MAX_COORDINATES and size * samples <= 10**8
 
 
 linearise = eqx.filter_jit(Problem.linearised)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from scipy import special
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.core.printing import aligned
+from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.core.workers import in_parallel
 from pcdyn.fitting.disturbance import LEVEL
 from pcdyn.fitting.table import with_interval
@@ -113,7 +114,7 @@ def compare_groups(
     groups: Mapping[str, Response | tuple[Any, Any, Any]],
     *,
     jobs: int | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: ProgressOption = None,
     **options: Any,
 ) -> Pooled:
     """Run `compare` on each subject or cell, and pool the results.
@@ -122,7 +123,7 @@ def compare_groups(
         groups: By name, what `read_groups` gives, or (time, stimulus, response).
         jobs: The number of worker processes. By default it is joblib's setting, so
             ``joblib.parallel_config("dask")`` sends the groups to a cluster.
-        progress: Called with the number of finished groups and their total.
+        progress: True for a bar, or a function to call with the groups done and their total.
         **options: Those of `compare`.
     """
     if not isinstance(groups, Mapping) or len(groups) < 2:
@@ -131,10 +132,10 @@ def compare_groups(
         raise option_error("jobs= must be a whole number of at least 1, not {!r}.", jobs)
     calls = ((name, data, options) for name, data in groups.items())
     done: dict[str, Comparison] = {}
-    for name, result in in_parallel(_compare, calls, jobs):
-        done[name] = result
-        if progress:
-            progress(len(done), len(groups))
+    with reporting(progress) as report:
+        for name, result in in_parallel(_compare, calls, jobs):
+            done[name] = result
+            report(len(done), len(groups))
     return pool({name: done[name] for name in groups})
 
 

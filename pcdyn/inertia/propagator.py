@@ -26,7 +26,7 @@ Modal = Inexact[np.ndarray, "batch poles"]
 Systems = Float[np.ndarray, "batch lags variables variables+2"]
 """For each lag, the Jacobian by the variables, a column for the input's, and one of its time."""
 
-_MOST_ORDER = 24
+_MAX_ORDER = 24
 
 
 @eqx.filter_jit
@@ -45,7 +45,7 @@ def linearise(build: Callable[[Array], Any], values: Any, at: Any, code: Hashabl
     return jax.vmap(system)(values)
 
 
-def poles(systems: Systems, most_order: int = _MOST_ORDER) -> tuple[Modal, Modal]:
+def poles(systems: Systems, most_order: int = _MAX_ORDER) -> tuple[Modal, Modal]:
     """The rates λ and amplitudes c of the first variable's step response, Σ c exp(λt).
 
     The last rate is 0. Time counts from when the input arrives. The past that a delay needs is held

@@ -25,7 +25,7 @@ from pcdyn.inertia.search import search
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_SAMPLES = 16_384
+_MAX_SAMPLES = 16_384
 _ROUNDS = 3
 
 
@@ -91,7 +91,7 @@ def separating_stimulus(result: Comparison | Pooled) -> Proposal:
     result = sorted(each, key=lambda x: x.massive.damping_ratio)[len(each) // 2]
     truths = [result.massive.candidate, result.delayed.candidate]
     data, noise = truths[0].landscape.recording, min(truths, key=lambda x: x.cost).noise
-    given, width = data.protocol, np.ceil(data.protocol.time[-1] / _MOST_SAMPLES)
+    given, width = data.protocol, np.ceil(data.protocol.time[-1] / _MAX_SAMPLES)
     steps = np.arange(int(given.time[-1] / width) + 1.0)
     recorded = given.stimulus[np.ptp(given.stimulus, axis=1).argmax()]
     recorded = recorded[np.searchsorted(given.time, width * steps + 1e-7) - 1]

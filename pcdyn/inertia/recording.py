@@ -12,9 +12,9 @@ from pcdyn.core.errors import InputError, option_error
 from pcdyn.inertia.filtering import Filters
 from pcdyn.io.filters import Convolution
 
-FEWEST_SAMPLES = 20
-FEWEST_AFTER_ONSET = 10
-MOST_SAMPLES = 5_000_000
+MIN_SAMPLES = 20
+MIN_AFTER_ONSET = 10
+MAX_SAMPLES = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Protocol:
     def oversampling(self) -> int:
         """How many of the `unfiltered` times each sampling interval holds."""
         wanted = self.filters.oversampling(1 / self.interval)
-        return max(min(wanted, MOST_SAMPLES // self.stimulus.size), 1)
+        return max(min(wanted, MAX_SAMPLES // self.stimulus.size), 1)
 
     @cached_property
     def unfiltered(self) -> "Protocol":
@@ -198,14 +198,14 @@ class Averages:
     def recording(self, filters: Filters) -> Recording:
         """The same data without units, or an error if they hold nothing to fit."""
         seen = self.count > 0
-        if seen.sum() < FEWEST_SAMPLES:
+        if seen.sum() < MIN_SAMPLES:
             raise InputError(
                 f"Too few samples: the response has {seen.sum()}, and a fit needs at least "
-                f"{FEWEST_SAMPLES}. Give a longer recording, or finer bins."
+                f"{MIN_SAMPLES}. Give a longer recording, or finer bins."
             )
-        if seen.sum() > MOST_SAMPLES:
+        if seen.sum() > MAX_SAMPLES:
             raise InputError(
-                f"The response has {seen.sum():,} samples, and the limit is {MOST_SAMPLES:,}. "
+                f"The response has {seen.sum():,} samples, and the limit is {MAX_SAMPLES:,}. "
                 "Fit fewer sweeps, or average neighbouring samples first."
             )
         changes = np.diff(self.stimulus, prepend=self.stimulus[:, :1]) != 0
@@ -221,10 +221,10 @@ class Averages:
                 "Check that it is the right column or channel."
             )
         driven = seen & np.logical_or.accumulate(changes, axis=1)
-        if driven.sum() < FEWEST_AFTER_ONSET:
+        if driven.sum() < MIN_AFTER_ONSET:
             raise InputError(
                 f"Too few samples follow the stimulus's first change: {driven.sum()}, where a fit "
-                f"needs {FEWEST_AFTER_ONSET}. Give a recording that goes on for longer."
+                f"needs {MIN_AFTER_ONSET}. Give a recording that goes on for longer."
             )
         stimulus = (self.stimulus - self.stimulus[0, 0]) / np.ptp(self.stimulus)
         protocol = Protocol.of(self.time, stimulus, filters)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from pcdyn.analysis.linear import stamp_of
+from pcdyn.analysis.linear import trace_hash_of
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import parameters, replace
 from pcdyn.core.paths import select
@@ -20,7 +20,7 @@ from pcdyn.predictive.priors import Gaussian
 
 Rivals = Mapping[str, Hierarchy | tuple[Hierarchy, str | Iterable[str]]]
 BUILT_IN = "massless", "massive", "delayed"
-MOST_LAYERS, MOST_FREE, MOST_VARIABLES = 10, 8, 40
+MAX_LAYERS, MAX_FREE, MAX_VARIABLES = 10, 8, 40
 _POWERS_OF_TIME = {"mass": 2, "friction": 1, "delay": 1, "error_time": 1}
 
 
@@ -39,7 +39,7 @@ class Rival:
         beside: From the massless fit's friction and the sampling interval to points near that fit,
             before their logs are taken, each followed by the lag that it adds.
         starts: Other points to search from.
-        code: The stamp of any code of the user's.
+        code: The trace hash of any code of the user's.
     """
 
     build: Callable[[Any], Any]
@@ -68,8 +68,8 @@ class Rival:
 
 def built_in(layers: int) -> dict[str, Rival]:
     """The three models of every comparison, with this many layers."""
-    if not isinstance(layers, int | np.integer) or not 1 <= layers <= MOST_LAYERS:
-        raise InputError(f"layers must be a whole number from 1 to {MOST_LAYERS}, not {layers!r}.")
+    if not isinstance(layers, int | np.integer) or not 1 <= layers <= MAX_LAYERS:
+        raise InputError(f"layers must be a whole number from 1 to {MAX_LAYERS}, not {layers!r}.")
     massless = Rival(
         eqx.Partial(_massless, int(layers)),
         {"friction": (1, (1,))},
@@ -161,9 +161,9 @@ def _own(name: str, model: Any, free: Any) -> Rival:
     known = {path: float(value) for path, value in parameters(model).items() if not value.ndim}
     powers = {path: _POWERS_OF_TIME.get(path.partition(".")[2], 0) for path in known}
     paths = select([p for p in known if powers[p]] if free is None else free, known, "parameter")
-    if len(paths) > MOST_FREE or not all(known[path] for path in paths):
+    if len(paths) > MAX_FREE or not all(known[path] for path in paths):
         raise InputError(
-            f"The rival {name!r} may have up to {MOST_FREE} free parameters, and none may start "
+            f"The rival {name!r} may have up to {MAX_FREE} free parameters, and none may start "
             "at 0. Choose them, as in (model, ['*.friction'])."
         )
     stretch, start = (
@@ -179,7 +179,7 @@ def _own(name: str, model: Any, free: Any) -> Rival:
         np.where(stretch, np.log(100) * stretch, start + 7),
         [],
         starts=[start],
-        code=stamp_of(model, model.as_input(0.0)(jax.numpy.zeros(()))),
+        code=trace_hash_of(model, model.as_input(0.0)(jax.numpy.zeros(()))),
     )
     if _inputs(model) != 1:
         raise InputError(f"The rival {name!r} must take one input, which is the stimulus.")
@@ -187,9 +187,9 @@ def _own(name: str, model: Any, free: Any) -> Rival:
     if not np.allclose(at_rest, moved, rtol=1e-9, atol=0):
         raise InputError(f"The rival {name!r} is not linear. Fit it with pcdyn.fit.")
     arrivals = np.unique(at_rest[0, at_rest[0, :, :, -2].any(1), 0, -1])
-    if len(arrivals) != 1 or at_rest.shape[2] > MOST_VARIABLES:
+    if len(arrivals) != 1 or at_rest.shape[2] > MAX_VARIABLES:
         raise InputError(
-            f"The rival {name!r} may have up to {MOST_VARIABLES} variables, and its input must "
+            f"The rival {name!r} may have up to {MAX_VARIABLES} variables, and its input must "
             "reach them after one and the same delay. Fit it with pcdyn.fit."
         )
     if stretch.any():

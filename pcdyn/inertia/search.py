@@ -11,7 +11,7 @@ from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape, Point
 from pcdyn.inertia.propagator import Modal, poles, propagate
 from pcdyn.inertia.rivals import pace
 
-_MOST_BINS = 16_384
+_MAX_BINS = 16_384
 _MAX_ALIASED_SCALE = 30  # In samples. Aliasing changes a slower response by under 0.3 %.
 # A filter above Nyquist's frequency shapes the onset within a sample or two, where a fit without it
 # cannot place the delay. These are the changes to try, in samples.
@@ -83,7 +83,7 @@ def _finished(landscape: Landscape, found: list[Candidate]) -> list[Candidate]:
 def _scan(landscape: Landscape) -> list[Point]:
     """Each of the rival's shapes, at its best time scale and delay."""
     rival, protocol, starts = landscape.rival, landscape.recording.protocol, []
-    duration, finest = protocol.time[-1], np.ceil(protocol.time[-1] / _MOST_BINS)
+    duration, finest = protocol.time[-1], np.ceil(protocol.time[-1] / _MAX_BINS)
     grids = [x[None] for x in rival.starts]
     for shape, ratio in rival.shapes:
         scales = np.arange(np.log(finest / 2), np.log(max(duration, 2) / 2), np.log(ratio))

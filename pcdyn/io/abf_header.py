@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 BLOCK = 512
-_MOST_SWEEPS = 100_000
+_MAX_SWEEPS = 100_000
 _ABF1_OUTPUTS, _ABF1_EPOCHS = 2, 10
 # Places in the table of sections of ABF 2.
 _PROTOCOL, _CHANNELS, _OUTPUTS, _EPOCHS, _LISTS, _STRINGS, _SYNCH = 0, 1, 2, 5, 6, 9, 15
@@ -91,7 +91,7 @@ def read_header(data: Any) -> Header:
 def _require_counts(sweeps: int, sections: list[tuple[int, int, int]], size: int) -> None:
     """pyabf allocates whatever the header's counts say, so hold them against the file's size."""
     ends = [block * BLOCK + max(length, 1) * count for block, length, count in sections if count]
-    if not 0 <= sweeps <= _MOST_SWEEPS or not all(0 <= end <= size for end in ends):
+    if not 0 <= sweeps <= _MAX_SWEEPS or not all(0 <= end <= size for end in ends):
         raise ValueError("its header describes more data than it holds")
 
 

@@ -21,7 +21,7 @@ _ROLES = {
 _TRIAL_LABEL = re.compile(r"(trial|sweep|repeat)[ _]?(id|index|number|no\.?|#)?", re.IGNORECASE)
 _UNIT = re.compile(r"(?:[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)|\w+_per_\w+)")
 _SUMMARY = re.compile(r"\s*(grand )?(total|sum|mean|average)s?:?\s*", re.IGNORECASE)
-_MOST_EMPTY_STIMULUS = 0.1
+_MAX_EMPTY_STIMULUS = 0.1
 
 
 def unit_of(name: str) -> str:
@@ -225,7 +225,7 @@ def _trial(
     stimulus = table.numbers(drive)
     empty = np.isnan(stimulus[rows])
     lost = empty & ~np.isnan(response[rows])
-    if lost.sum() > max(1, _MOST_EMPTY_STIMULUS * len(rows)):
+    if lost.sum() > max(1, _MAX_EMPTY_STIMULUS * len(rows)):
         where = f"at {lost.sum():,} times, from {table.line} {lines[rows[lost][0]]}"
         raise option_error(
             "The stimulus is empty {}. Fill it in, with 0 where it was off, or use on= and off=.",

@@ -12,11 +12,11 @@ from pcdyn.io.eeglab import is_eeglab, is_erplab, read_eeglab, read_erplab
 from pcdyn.io.evoked import Block, Evoked
 from pcdyn.io.fieldtrip import is_fieldtrip, read_fieldtrip
 from pcdyn.io.matlab_table import as_table
-from pcdyn.io.reading import MOST_BYTES, shorten
+from pcdyn.io.reading import MAX_BYTES, shorten
 from pcdyn.io.table import Table
 
 # As many as the largest file holds in single precision, without compression.
-_MAX_NUMBERS = MOST_BYTES // 4
+_MAX_NUMBERS = MAX_BYTES // 4
 
 
 def read_matlab(path: Path, time: Any = None) -> tuple[str, Evoked | Table]:
@@ -50,10 +50,10 @@ def _load(path: Path) -> dict[str, Any]:
     from scipy.io.matlab import matfile_version
 
     too_large = InputError(
-        f"The limit for a MATLAB file is {MOST_BYTES / 1e6:.0f} MB and {_MAX_NUMBERS:,} numbers. "
+        f"The limit for a MATLAB file is {MAX_BYTES / 1e6:.0f} MB and {_MAX_NUMBERS:,} numbers. "
         "Save only the channels and the trials that you need."
     )
-    if path.stat().st_size > MOST_BYTES:
+    if path.stat().st_size > MAX_BYTES:
         raise too_large
     # SciPy cannot list a file with an object in it, such as a string, which has no shape.
     with contextlib.suppress(TypeError):

@@ -12,7 +12,7 @@ from pcdyn.core.errors import InputError, import_extra, option_error
 from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps, start_together
 from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing, numbers_among
 
-_MOST_COLUMNS = 100_000
+_MAX_COLUMNS = 100_000
 
 
 class _File(NamedTuple):
@@ -139,9 +139,9 @@ def _responses(file: _File, response: Choice | None) -> list[Any]:
 def _columns(series: Any) -> int:
     """The width of a 2-D series, and 0 for any other."""
     width = series.data.shape[1] if len(series.data.shape) == 2 else 0
-    if width > _MOST_COLUMNS:
+    if width > _MAX_COLUMNS:
         raise InputError(
-            f"{series.name!r} has {width:,} columns, and the limit is {_MOST_COLUMNS:,}. "
+            f"{series.name!r} has {width:,} columns, and the limit is {_MAX_COLUMNS:,}. "
             "Store it with a row per time."
         )
     return width

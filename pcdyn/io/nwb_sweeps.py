@@ -12,7 +12,7 @@ from pcdyn.io.trials import SAME_TIME, Trial, held, on_one_axis, require_samples
 
 # One clock drives all of an amplifier's samples, so times under half a step apart are the same.
 _SAME_SAMPLE = 0.5
-_FEWEST_AT_REST = 10
+_MIN_AT_REST = 10
 
 
 def electrode(series: Any) -> str | None:
@@ -180,7 +180,7 @@ def _before_padding(stored: np.ndarray) -> int:
     """Where the zeros start with which acquisition programs fill the rest of an aborted sweep."""
     end = len(np.trim_zeros(stored, "b"))
     # One zero can be a measurement, and a simulated cell can rest at exactly zero.
-    measured = len(stored) - end < 2 or (end > 0 and not stored[:_FEWEST_AT_REST].any())
+    measured = len(stored) - end < 2 or (end > 0 and not stored[:_MIN_AT_REST].any())
     return len(stored) if measured else end
 
 

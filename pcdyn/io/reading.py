@@ -9,7 +9,7 @@ from pcdyn.core.errors import InputError, Message, option_error
 
 FilePath = str | os.PathLike[str]
 
-MOST_BYTES, MOST_CELLS, MOST_COLUMNS = 500_000_000, 50_000_000, 16_384
+MAX_BYTES, MAX_CELLS, MAX_COLUMNS = 500_000_000, 50_000_000, 16_384
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 1e-3),
@@ -28,11 +28,11 @@ def seconds_per(time_unit: str) -> float:
 
 def require_table_size(size: int = 0, rows: int = 0, columns: int = 0) -> None:
     """Refuse a table with too many bytes, cells or columns."""
-    if size > MOST_BYTES or rows * columns > MOST_CELLS or columns > MOST_COLUMNS:
+    if size > MAX_BYTES or rows * columns > MAX_CELLS or columns > MAX_COLUMNS:
         found = f"{size / 1e6:,.0f} MB" if size else f"{rows:,} rows of {columns:,} cells"
         raise InputError(
-            f"The table has {found}, and the limit is {MOST_CELLS:,} cells in {MOST_COLUMNS:,} "
-            f"columns and {MOST_BYTES / 1e6:.0f} MB. Give each sample a row, and cut the rest."
+            f"The table has {found}, and the limit is {MAX_CELLS:,} cells in {MAX_COLUMNS:,} "
+            f"columns and {MAX_BYTES / 1e6:.0f} MB. Give each sample a row, and cut the rest."
         )
 
 

@@ -11,9 +11,9 @@ import equinox as eqx
 import jax
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.jsonable import to_jsonable
 from pcdyn.core.model import State, as_state
 from pcdyn.core.parameters import parameters
-from pcdyn.core.plain import plain
 from pcdyn.io.archive import open_archive, write_archive
 from pcdyn.io.migrations import description_from_format_1, state_from_format_1
 from pcdyn.io.reading import FilePath
@@ -55,7 +55,7 @@ def save(
         )
     state = None if state is None else as_state(state)
     try:
-        notes = json.loads(json.dumps(plain(dict(notes or {}))))
+        notes = json.loads(json.dumps(to_jsonable(dict(notes or {}))))
     except (TypeError, ValueError) as error:
         raise InputError(f"notes must be a dictionary that fits in JSON: {error}.") from None
     encoder = Encoder()
@@ -70,7 +70,7 @@ def save(
         "model": type(model).__name__,
         "parts": {name: type(x).__name__ for name, x in parts.items()},
         "parameters": sum(x.size for x in parameters(model).values()),
-        "state_time": None if state is None else plain(state.time),
+        "state_time": None if state is None else to_jsonable(state.time),
     }
     write_archive(path, {"summary": summary, "notes": notes, **trees}, encoder.arrays)
 

@@ -17,7 +17,7 @@ from pcdyn.io.filtering import Given, Stated, settle
 from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import shorten
 
-MOST_SAMPLES = 50_000_000
+MAX_SAMPLES = 50_000_000
 SAME_TIME = 1e-2
 """The share of a step by which two times can differ and still be one."""
 Choice = str | int | Sequence[str | int]
@@ -82,8 +82,8 @@ class Trial:
 
 def require_samples(count: int, of_sweeps: bool = False) -> None:
     """Refuse a recording that is too large to hold."""
-    if count > MOST_SAMPLES:
-        cause = f"The recording has {count:,} samples, and the limit is {MOST_SAMPLES:,}."
+    if count > MAX_SAMPLES:
+        cause = f"The recording has {count:,} samples, and the limit is {MAX_SAMPLES:,}."
         if of_sweeps:
             raise option_error("{} Choose fewer with sweep=, or export what you need.", cause)
         raise InputError(f"{cause} Export the part that you need.")

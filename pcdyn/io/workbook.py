@@ -10,7 +10,7 @@ from typing import Any
 from pcdyn.core.errors import option_error, unknown
 from pcdyn.io.reading import require_table_size
 
-_HEAD_ROWS, _MOST_ROWS = 500, 1_048_576
+_HEAD_ROWS, _MAX_ROWS = 500, 1_048_576
 
 
 def sheet_rows(
@@ -32,7 +32,7 @@ def sheet_rows(
             name = (found or list(sheets))[0]
         if name not in sheets:
             raise unknown("sheet", name, sheets)
-        yield from _rows(sheets[name], _MOST_ROWS)
+        yield from _rows(sheets[name], _MAX_ROWS)
 
 
 def _rows(sheet: Any, most: int) -> Iterator[list[str]]:

@@ -19,7 +19,7 @@ from pcdyn.plot.style import GREY, INK, axes_or_new
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
 
-_MOST_NODES, _MOST_EDGES = 200, 400
+_MAX_NODES, _MAX_EDGES = 200, 400
 _NAME: Any = {"size": 10, "weight": "bold"}
 _DETAIL: Any = {"size": 8}
 _LINE, _PAD, _HEAD = 11.0, 5.0, 6.0  # In points, as all lengths here are.
@@ -40,9 +40,9 @@ def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
         ax: Where to draw. The text shrinks or grows to fit. By default, a figure of the right size.
     """
     nodes, edges, key = diagram_of(model)
-    if len(nodes) > _MOST_NODES or len(edges) > _MOST_EDGES:
+    if len(nodes) > _MAX_NODES or len(edges) > _MAX_EDGES:
         raise InputError(
-            f"A graph can show {_MOST_NODES} boxes and {_MOST_EDGES} arrows, but this model has "
+            f"A graph can show {_MAX_NODES} boxes and {_MAX_EDGES} arrows, but this model has "
             f"{len(nodes)} and {len(edges)}. Draw a model of some of its parts, or print it."
         )
     sizes = {

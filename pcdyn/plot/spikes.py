@@ -14,7 +14,7 @@ from pcdyn.core.result import Result
 from pcdyn.core.trains import Trains, members, populations, trains_of
 from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new, sample_edges
 
-_MOST_LINES = 200
+_MAX_LINES = 200
 
 
 def raster(
@@ -118,7 +118,7 @@ def weights(
     """
     seconds, values = as_doubles(ts, "ts", "ms") / 1000, _by_unit(values, "weights")
     ax = axes_or_new(ax)
-    if values.shape[1] > _MOST_LINES:
+    if values.shape[1] > _MAX_LINES:
         low, median, high = np.percentile(values, [5, 50, 95], axis=1)
         (line,) = ax.plot(seconds, median, label="median")
         ax.fill_between(seconds, low, high, color=line.get_color(), alpha=0.2, label="5 to 95 %")
@@ -186,7 +186,7 @@ def tuning(curves: ArrayLike, ax: Axes | None = None, *, align: bool = True) -> 
     shown = np.take_along_axis(curves, rows, axis=0) / (curves.max(axis=0) if align else 1)
     degrees = steps * 180 / count
     if shown.size:
-        some = shown[:, :: -(-shown.shape[1] // _MOST_LINES)]
+        some = shown[:, :: -(-shown.shape[1] // _MAX_LINES)]
         ax.plot(degrees, some, color=GREY, linewidth=0.5, alpha=max(0.15, 1 / some.shape[1] ** 0.5))
         ax.plot(degrees, shown.mean(axis=1), color=BLUE, marker="o", markersize=3, label="mean")
     ax.set_xticks(np.arange(0, 181, 45) - (90 if align else 0))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.equilibrium import equilibrium, input_level
 from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.errors import InputError
@@ -26,7 +26,9 @@ def critical_friction(model: Any, inputs: Any, state: State | None) -> dict[str,
     level = input_level(model.as_input(inputs), state)
     if not massive_layers(model):
         return {}
-    critical, diagnosis = _critical(model, level, state, stamp(type(model).probe, model, level))
+    critical, diagnosis = _critical(
+        model, level, state, trace_hash(type(model).probe, model, level)
+    )
     return diagnosis.enforce(critical)
 
 

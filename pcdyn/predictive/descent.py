@@ -18,8 +18,8 @@ Term = tuple[str, int]
 
 # Stretching a step by more than 2 would amplify errors in the interpolated force. Such a step is
 # probed again instead, at up to 10 times its length.
-_MOST_STRETCH = 2.0
-_MOST_GROWTH = 10.0
+_MAX_STRETCH = 2.0
+_MAX_GROWTH = 10.0
 
 
 def _add(base: States, scale: Scalar, change: States) -> States:
@@ -85,8 +85,8 @@ class Conjugate(NamedTuple):
         change = _add(problem.pulls(self.probe, force), jnp.array(-1.0), self.force)
         power = dot(self.force, self.velocity)
         curvature = -dot(change, self.velocity)
-        stretch = _ratio(power, jnp.maximum(curvature, power / _MOST_GROWTH), power > 0, 1.0)
-        again = stretch > _MOST_STRETCH
+        stretch = _ratio(power, jnp.maximum(curvature, power / _MAX_GROWTH), power > 0, 1.0)
+        again = stretch > _MAX_STRETCH
         taken = jnp.where(again, 0, stretch)
         states = _add(self.states, taken * self.dt, self.velocity)
         force = _add(self.force, taken, change)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
@@ -35,8 +35,8 @@ _USUAL_STEPS = 20
 
 # One compiled call makes many updates, on at most this much data, so that calls cost little, Ctrl-C
 # is heard between them, and the compiled code does not depend on the size of the data set.
-_MOST_BATCHES = 32
-_MOST_BYTES = 2**24
+_MAX_BATCHES = 32
+_MAX_BYTES = 2**24
 _PADDED_BATCH = 64
 
 
@@ -140,7 +140,9 @@ def learn(
     method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
     method.check(model)
     with_loss(model, loss, data)
-    code = stamp(lambda m, o: (m.probe(0.0), probe_optimizer(o, weights_of(m))), model, optimizer)
+    code = trace_hash(
+        lambda m, o: (m.probe(0.0), probe_optimizer(o, weights_of(m))), model, optimizer
+    )
 
     carry, energies = _starting(optimizer, weights, optimizer_state, code), []
     epochs, batch_size = as_count(epochs, "epochs"), as_count(batch_size, "batch_size")
@@ -201,7 +203,7 @@ def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator
     width = min(batch_size, max(count, _PADDED_BATCH))
     per_epoch = -(-count // width)
     batch_bytes = width * sum(x[:1].nbytes for x in jax.tree.leaves(data))
-    per_call = max(1, min(_MOST_BATCHES, _MOST_BYTES // batch_bytes, epochs * per_epoch))
+    per_call = max(1, min(_MAX_BATCHES, _MAX_BYTES // batch_bytes, epochs * per_epoch))
     random = np.random.default_rng(seed)
 
     def batches() -> Iterator[np.ndarray]:

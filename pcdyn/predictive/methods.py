@@ -26,7 +26,7 @@ TOLERANCE = 1e-4
 DEFAULT_MAX_STEPS = 10_000
 
 # From rest, F cannot rise above its start. A stable discrete step may overshoot by this many times.
-_MOST_RISE = 3.0
+_MAX_RISE = 3.0
 
 Small = Callable[[Any], Scalar]
 """The force that counts as small after so many steps."""
@@ -99,7 +99,7 @@ class AbstractRelaxation(eqx.Module):
             states, failed = as_root(problem.pulls, states, _conjugate_gradients), ~converged
         energy, unit = problem.free_energy(start), jnp.where(first > 0, first, 1)
         sharpest = jnp.array([layer.sigma.min() for layer in problem.model.parts.values()]).min()
-        ceiling = energy + _MOST_RISE * abs(energy) + (10 * rounding / sharpest) ** 2
+        ceiling = energy + _MAX_RISE * abs(energy) + (10 * rounding / sharpest) ** 2
         history = None if history is None else history / unit
         steps, failed = jnp.asarray(steps), jnp.asarray(failed)
         return Descent(states, steps, last / unit, converged, failed, ceiling, history)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.core.printing import brief
@@ -120,7 +120,7 @@ def relax(
     clamps, batched = as_batch(model, bottom, top, known, start)
     method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
     method.check(model)
-    code = stamp(lambda model: model.probe(0.0), model)
+    code = trace_hash(lambda model: model.probe(0.0), model)
     relaxed, diagnosis = _relax(
         with_loss(model, loss, clamps), clamps, method, batched, bool(throw), code
     )

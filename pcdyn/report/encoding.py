@@ -12,7 +12,7 @@ from pcdyn import Encoding
 from pcdyn.plot import styled
 from pcdyn.report.page import write_report
 
-_MOST_RECORDINGS = 100
+_MAX_RECORDINGS = 100
 
 
 def write_encoding(folder: Path, encoding: Encoding, column: str, sentences: list[str]) -> Path:
@@ -52,7 +52,7 @@ def _groups(encoding: Encoding) -> list[dict[str, Any]]:
     if encoding.labels is not None:
         labels = np.asarray(encoding.labels)
         chosen = [(label, labels == label) for label in np.unique(labels)]
-    elif len(names) <= _MOST_RECORDINGS:
+    elif len(names) <= _MAX_RECORDINGS:
         chosen = [(Path(name).name, [n]) for n, name in enumerate(names)]
     if len(chosen) != 1:
         chosen.append(("All", slice(None)))

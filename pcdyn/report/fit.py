@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pcdyn import Pooled, Proposal
 
 _WIDTH = 4.6  # Inches. Two fit side by side on a desk, and one is legible on a telephone.
-_MOST_DRAWN = 60
+_MAX_DRAWN = 60
 _LONGEST_NAME = 20
 
 
@@ -40,7 +40,7 @@ def write_fit(
             _label(ax, "stimulus", data.stimulus_unit, "time (s)")
             figures["next"] = figure
         page = {"name": results["file"], "result": result, "one": one, "data": data}
-        page |= {"proposal": proposal, "version": version("pcdyn"), "most_drawn": _MOST_DRAWN}
+        page |= {"proposal": proposal, "version": version("pcdyn"), "most_drawn": _MAX_DRAWN}
         return write_report(folder, "fit", results, figures, **page)
 
 
@@ -107,7 +107,7 @@ def _shortened(names: list[str]) -> list[str]:
 
 def _of_groups(result: "Pooled", data: Response) -> dict[str, Figure]:
     names, figures = _shortened(list(result.groups)), {}
-    groups = list(zip(names, result.groups.values(), strict=True))[:_MOST_DRAWN]
+    groups = list(zip(names, result.groups.values(), strict=True))[:_MAX_DRAWN]
     model = result.verdict if result.verdict in ("delayed", "massless") else "massive"
     shown = {
         "forest": ("massive", "damping_ratio", "ζ"),

@@ -12,7 +12,7 @@ from matplotlib.gridspec import SubplotSpec
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 _DPI = 180
-_LEAST_DPI = 78  # CSS pixels an inch, at which a tick label of 8 points is 8.7 pixels high.
+_MIN_DPI = 78  # CSS pixels an inch, at which a tick label of 8 points is 8.7 pixels high.
 _PHONE, _MARGINS = 390, 24  # CSS pixels. The margins are base.html's.
 _STACKED = 3.8  # Inches.
 
@@ -33,7 +33,7 @@ class Image:
 
     @classmethod
     def of(cls, figure: Figure) -> "Image":
-        uri, least = _uri(figure), round(figure.get_figwidth() * _LEAST_DPI)
+        uri, least = _uri(figure), round(figure.get_figwidth() * _MIN_DPI)
         if least + _MARGINS <= _PHONE or not _is_grid(figure):
             return cls(uri, least, None)
         return cls(uri, least, _uri(_stacked(figure)))

@@ -28,8 +28,8 @@ from pcdyn.spiking.wiring import Rows, Wiring
 
 _USUAL_TAU = 2.0
 _KINDS = ("current", "conductance", "jump")
-_MOST_DELAYS = 4096
-_MOST_GROUPS = 250_000_000
+_MAX_DELAYS = 4096
+_MAX_GROUPS = 250_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,12 +292,12 @@ def _delays(given: Any, wiring: Wiring, n_sources: int) -> tuple[tuple[float, ..
     # Hashing finds the few different values without sorting them all.
     which, values = pd.factorize(each)
     delays, merged = np.unique(
-        [round(float(str(x)), 6) for x in values[: 8 * _MOST_DELAYS]], return_inverse=True
+        [round(float(str(x)), 6) for x in values[: 8 * _MAX_DELAYS]], return_inverse=True
     )
-    if len(delays) > min(_MOST_DELAYS, _MOST_GROUPS // n_sources) or len(values) > len(merged):
+    if len(delays) > min(_MAX_DELAYS, _MAX_GROUPS // n_sources) or len(values) > len(merged):
         raise InputError(
-            f"It has {len(values):,} different delays. The most is {_MOST_DELAYS:,}, and "
-            f"{_MOST_GROUPS:,} over the number of sources. Round them to whole steps of dt."
+            f"It has {len(values):,} different delays. The most is {_MAX_DELAYS:,}, and "
+            f"{_MAX_GROUPS:,} over the number of sources. Round them to whole steps of dt."
         )
     return tuple(delays.tolist()), merged.astype("uint16")[which] if len(delays) > 1 else None
 

@@ -20,7 +20,7 @@ from pcdyn.studies.store import Store
 from pcdyn.studies.study import Run, Study
 from pcdyn.support import import_extra, in_parallel, output_folder, to_json
 
-MOST_SEEDS = 10_000
+MAX_SEEDS = 10_000
 _CONNECT_SECONDS = 10
 
 
@@ -93,14 +93,14 @@ def _checked_seeds(seeds: Iterable[int]) -> tuple[int, ...]:
     if not isinstance(seeds, Iterable):
         raise InputError(f"seeds must list them, such as [10] or range(10, 30), not {seeds!r}.")
     seen: dict[int, None] = {}
-    for seed in islice(seeds, MOST_SEEDS + 1):
+    for seed in islice(seeds, MAX_SEEDS + 1):
         if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**31:
             raise InputError(f"A seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.")
         if seed in seen:
             raise InputError(f"Seed {seed} is listed twice, and would count twice. List it once.")
         seen[int(seed)] = None
-    if not 1 <= len(seen) <= MOST_SEEDS:
-        raise InputError(f"Give from 1 to {MOST_SEEDS:,} seeds.")
+    if not 1 <= len(seen) <= MAX_SEEDS:
+        raise InputError(f"Give from 1 to {MAX_SEEDS:,} seeds.")
     return tuple(seen)
 
 

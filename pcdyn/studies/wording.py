@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_MOST_SPANS = 20
+_MAX_SPANS = 20
 _TERMS = {
     "CSD": "current source density, the second derivative of a field over depth, negated",
     "LFP": "local field potential",
@@ -51,6 +51,6 @@ def named_seeds(seeds: Sequence[int]) -> str:
     groups = itertools.groupby(enumerate(sorted(seeds)), lambda pair: pair[1] - pair[0])
     spans = [[seed for _, seed in group] for _, group in groups]
     shown = [f"{x[0]} to {x[-1]}" if len(x) > 3 else ", ".join(map(str, x)) for x in spans]
-    more = sum(map(len, spans[_MOST_SPANS:]))
-    listing = ", ".join(shown[:_MOST_SPANS]) + f" and {more:,} more" * bool(more)
+    more = sum(map(len, spans[_MAX_SPANS:]))
+    listing = ", ".join(shown[:_MAX_SPANS]) + f" and {more:,} more" * bool(more)
     return f"seed{'s' * (len(seeds) > 1)} {listing}"

@@ -5,7 +5,7 @@ import pytest
 
 from pcdyn import InputError
 from pcdyn.core.files import atomic_write, claim_folder
-from pcdyn.core.plain import to_json
+from pcdyn.core.jsonable import to_json
 
 
 @pytest.mark.parametrize(

@@ -357,7 +357,7 @@ def test_files_that_promise_what_they_do_not_hold(tmp_path, monkeypatch):
     hdf5(linked)(tmp_path / "linked.h5")
     with pytest.raises(InputError, match="another file"):
         read_events(tmp_path / "linked.h5")
-    monkeypatch.setattr(recording, "MOST_IN_MEMORY", 100)
+    monkeypatch.setattr(recording, "MAX_IN_MEMORY", 100)
     with pytest.raises(InputError, match="chunks"):
         read_events(structured()).to_array()
 

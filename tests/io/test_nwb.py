@@ -254,7 +254,7 @@ def test_sweep_numbers_on_the_command_line(tmp_path):
 
 def test_a_file_too_large_to_read_whole_is_described(tmp_path, monkeypatch):
     path = write_sweeps(tmp_path, [VOLTS] * 3)
-    monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
+    monkeypatch.setattr(trials, "MAX_SAMPLES", 1000)
     found = describe(path)
     assert (found["trials"], found["sweep_numbers"]) == (3, [7, 12, 9])
     assert "sweep=" in found["needs"]
@@ -267,7 +267,7 @@ def test_the_limit_counts_only_the_chosen_column(tmp_path, monkeypatch):
         nwb.add_acquisition(pynwb.TimeSeries(name="lfp", data=data, unit="V", rate=1.0))
 
     path = write_nwb(tmp_path / "probe.nwb", fill)
-    monkeypatch.setattr(trials, "MOST_SAMPLES", 1000)
+    monkeypatch.setattr(trials, "MAX_SAMPLES", 1000)
     with pytest.raises(InputError, match=r"3 columns.*sweep="):
         read_response(path, on=100)
     np.testing.assert_array_equal(read_response(path, sweep=1, on=100).response, [2 * VOLTS])

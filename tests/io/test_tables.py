@@ -136,7 +136,7 @@ def test_refusals_name_the_cause(read, text, options, message):
 
 
 def test_size_limit(read, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_CELLS", 10)
+    monkeypatch.setattr(reading, "MAX_CELLS", 10)
     with pytest.raises(InputError, match="limit is 10 cells"):
         read(PLAIN)
 

@@ -25,7 +25,7 @@ from pcdyn.core.faults import Fault
 
 # Steps as short as the clock allows are kept whatever their error, so that a run can cross a
 # transient too brief to resolve. A series that is longer, or long beside the samples, is a failure.
-_MOST_FORCED_STEPS = 32
+_MAX_FORCED_STEPS = 32
 
 EXPLICIT_REACH = 3.0
 """Tsit5 is stable while its step, times the fastest rate, is below about this."""
@@ -241,8 +241,8 @@ class Adaptive(AbstractLanding, diffrax.AbstractAdaptiveStepSizeController):  # 
 
         streak = jnp.where(cornered, now.streak + 1, now.streak * (length < 1.5 * (t1 - t0)))
         spacing = (self.end - self.samples[0]) / self.samples.size
-        visible = cornered & (spacing > 0) & (spacing < _MOST_FORCED_STEPS * (t1 - t0))
-        stalled = visible | (streak > _MOST_FORCED_STEPS) | ~diffrax.is_okay(result)
+        visible = cornered & (spacing > 0) & (spacing < _MAX_FORCED_STEPS * (t1 - t0))
+        stalled = visible | (streak > _MAX_FORCED_STEPS) | ~diffrax.is_okay(result)
         ending = jnp.where(cornered & ~finite, Ending.NOT_FINITE, stalled * Ending.STALLED.value)
         ending = jnp.where(is_stiff, Ending.STIFF, ending)
         time = jnp.where(keep, step.t1, step.t0)

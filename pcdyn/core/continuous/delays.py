@@ -30,7 +30,7 @@ from pcdyn.core.paths import leaves_by_path
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
 _LAGRANGE = np.linalg.inv(np.vander(2 * _NODES - 1))[:, 1:]
 _LONG_AGO = -1e30
-_MOST_KINKS = 4096
+_MAX_KINKS = 4096
 FORGOT = diffrax.RESULTS.max_steps_rejected
 """The result of a step that needed to forget something that will still be read."""
 
@@ -151,7 +151,7 @@ class Memory:
             all_edges = jnp.append(edges, jnp.where(self.first.jumps, self.first.starts, jnp.inf))
         sources = [(all_edges, self.lags[name].time) for name in self.readers]
         kinks = jnp.concatenate([edges, *(edges + lag for _, lag in sources)])
-        if kinks.size * self.times.size > _MOST_KINKS:  # The error control finds the others.
+        if kinks.size * self.times.size > _MAX_KINKS:  # The error control finds the others.
             kinks = self.start[None]
         return sources, (kinks[:, None] + self.times).ravel()
 

@@ -21,8 +21,8 @@ from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel
 
 MAX_STEPS = 10**9
-MOST_HISTORY = 2**17
-_MOST_DIRECT_STEPS = 16**4
+MAX_HISTORY = 2**17
+_MAX_DIRECT_STEPS = 16**4
 
 
 def as_number(name: str, value: Any) -> Any:
@@ -90,7 +90,7 @@ class Method:
         )
         if seed is not None or history is not None:
             seed = None if seed is None else as_seed(seed)
-            history = None if history is None else as_count(history, "history", 2, MOST_HISTORY)
+            history = None if history is None else as_count(history, "history", 2, MAX_HISTORY)
             method = dataclasses.replace(method, seed=seed, history=history)
         if not is_noisy:
             method._check_steps()
@@ -126,7 +126,7 @@ class Method:
     def differentiation(self, variables: int) -> tuple[diffrax.AbstractAdjoint, int | None]:
         """The adjoint, and the bound on steps that it needs in advance."""
         if isinstance(self.adjoint, diffrax.DirectAdjoint):
-            return self.adjoint, _MOST_DIRECT_STEPS
+            return self.adjoint, _MAX_DIRECT_STEPS
         if self.adjoint is None or self.adjoint == diffrax.RecursiveCheckpointAdjoint():
             return diffrax.RecursiveCheckpointAdjoint(min(max(2**22 // variables, 16), 512)), None
         return self.adjoint, None

@@ -11,21 +11,21 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.compiling import stamp
+from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.flat import Scalar, as_drive, starting_flow
-from pcdyn.core.continuous.method import MAX_STEPS, MOST_HISTORY, Method, as_number
+from pcdyn.core.continuous.method import MAX_HISTORY, MAX_STEPS, Method, as_number
 from pcdyn.core.continuous.problem import InitialValueProblem
 from pcdyn.core.continuous.solve import Shortfall, solve
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_staged, is_traced
-from pcdyn.core.inputs import MOST_BLUR, AbstractInput
+from pcdyn.core.inputs import MAX_BLUR, AbstractInput
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.parameters import as_floats, domain_faults
 from pcdyn.core.paths import select
 from pcdyn.core.result import Result, check_size
 
 DEFAULT_SAMPLES = 501
-_MOST_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 
 
 class _Timing(NamedTuple):
@@ -63,12 +63,12 @@ def integrate(
     drive = drive.over(start, length)
     start = start if isinstance(start, jax.Array) else np.asarray(start, float)
     timing = _Timing(start, until, duration, every, ts, samples)
-    code = stamp(probe, model, drive)
+    code = trace_hash(probe, model, drive)
     grows = method.history is None
     is_default = method.solver is None and method.is_adaptive and not model.is_stochastic
     if is_default and not is_staged(model, drive, method, state, timing):
         method = dataclasses.replace(method, stiff=False)  # Most runs then compile half as much.
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         try:
             result, diagnosis, short = _run(model, drive, method, state, record, timing, code)
         except TypeError as error:
@@ -84,7 +84,7 @@ def integrate(
         elif result.state.held is None:
             break
         elif short.forgot and grows:
-            steps = min(8 * len(result.state.held["past"]["starts"]), MOST_HISTORY)
+            steps = min(8 * len(result.state.held["past"]["starts"]), MAX_HISTORY)
             method = dataclasses.replace(method, history=steps)
         else:
             break
@@ -194,7 +194,7 @@ def _times(
         ),
     ]
     if duration is not None:
-        is_kept = abs(end - start - duration) <= MOST_BLUR * duration
+        is_kept = abs(end - start - duration) <= MAX_BLUR * duration
         cause = f"This duration is too short to add to a {ts.dtype} clock"
         checks.append((is_kept, cause, "Use float64, or start the clock nearer to 0."))
     if dt is not None:

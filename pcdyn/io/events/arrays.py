@@ -14,7 +14,7 @@ from pcdyn.io.events.source import CHUNK, Columns, Source, find_fields, require_
 from pcdyn.io.npy import npy_header
 
 _PCL_ORDER = dict(zip("txypc", ("arr_0", "arr_1", "arr_2", "arr_3", "arr_4"), strict=True))
-_MOST_COMPRESSION = 10_000
+_MAX_COMPRESSION = 10_000
 _OFFSET = "t_offset"  # The time from which t counts, as in the DSEC data set.
 
 
@@ -173,7 +173,7 @@ def _require_stored(h5py: Any, file: Any, name: str, timed: bool) -> None:
         import_extra("hdf5plugin", "events")  # This registers Blosc, LZ4, Zstandard and others.
     if not all(map(h5py.h5z.filter_avail, filters)):
         raise InputError(f"{name} is compressed with an unknown plugin. Store it with gzip.")
-    if timed and dataset.nbytes > _MOST_COMPRESSION * min(
+    if timed and dataset.nbytes > _MAX_COMPRESSION * min(
         dataset.id.get_storage_size(), file.id.get_filesize()
     ):
         raise ValueError(f"{name} is longer than the data that were stored")

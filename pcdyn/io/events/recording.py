@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from pcdyn.core.events import Events
 
-MOST_IN_MEMORY = 200_000_000
+MAX_IN_MEMORY = 200_000_000
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 _OPENERS = {
     **dict.fromkeys((".aedat4", ".aedat"), binary.open_aedat),
@@ -95,9 +95,9 @@ class EventRecording:
         chunks, count = [], 0
         for events in self.chunks():
             chunks.append(events)
-            if (count := count + len(events)) > MOST_IN_MEMORY:
+            if (count := count + len(events)) > MAX_IN_MEMORY:
                 raise InputError(
-                    f"{self.name} has over {MOST_IN_MEMORY:,} events, too many to hold at once. "
+                    f"{self.name} has over {MAX_IN_MEMORY:,} events, too many to hold at once. "
                     "Loop over chunks(), or crop it."
                 )
         return stream.joined(chunks)

@@ -10,8 +10,8 @@ from pcdyn.io.reading import seconds_per
 
 EVENT = np.dtype([("t", np.int64), ("x", np.uint16), ("y", np.uint16), ("on", np.bool_)])
 LARGEST_SIDE = 16_384
-MOST_DISORDER_US = 100_000
-_MOST_HELD = 8 * CHUNK
+MAX_DISORDER_US = 100_000
+_MAX_HELD = 8 * CHUNK
 _LATEST_US = 1e17  # About 3,000 years. Nanoseconds since 1970 exceed it.
 
 
@@ -102,17 +102,17 @@ def in_order(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     latest = released = -int(_LATEST_US)
     for events in chunks:
         front = np.maximum(np.maximum.accumulate(events["t"]), latest)
-        if (late := front - events["t"] > MOST_DISORDER_US).any():
+        if (late := front - events["t"] > MAX_DISORDER_US).any():
             raise InputError(
                 f"Time goes back from {front[late][0]} to {events['t'][late][0]} µs, which is "
-                f"over {MOST_DISORDER_US // 1000} ms. Sort the events, or split the recording."
+                f"over {MAX_DISORDER_US // 1000} ms. Sort the events, or split the recording."
             )
         latest, fresh = front[-1], fresh + len(events)
         waiting.append(events)
         if fresh >= CHUNK:
             events = _merged(waiting, released)
-            ready = np.searchsorted(events["t"], latest - MOST_DISORDER_US)
-            ready = max(ready, len(events) - _MOST_HELD)
+            ready = np.searchsorted(events["t"], latest - MAX_DISORDER_US)
+            ready = max(ready, len(events) - _MAX_HELD)
             waiting, fresh = [events[ready:]], 0
             if ready:
                 released = events["t"][ready - 1]

@@ -30,7 +30,7 @@ def stage(run, step, thread, threads):
 _STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # A call releases the GIL.
 _BUDGET = 2**24  # Visits between pauses: from 3 to 100 ms.
 _UNITS_PER_THREAD = 1500
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _BETWEEN_TRIALS = 32
 
 
@@ -190,7 +190,7 @@ class _Machine:
 
         Cores may be busy, so it uses one thread or a team, whichever was faster when last tried.
         """
-        team = max(min(most_threads, self.call.kernel.units // _UNITS_PER_THREAD, _MOST_THREADS), 1)
+        team = max(min(most_threads, self.call.kernel.units // _UNITS_PER_THREAD, _MAX_THREADS), 1)
         pace, turn = {team: 0.0, 1: 0.0}, 0
         pieces = {path: [np.zeros((0, 3), np.int32)] for path in self.lists}
         with ThreadPoolExecutor(team) as pool:

@@ -16,7 +16,7 @@ from pcdyn.spiking.engine.stages import AbstractPlace, Arrays, Loop, Stage, Trai
 from pcdyn.spiking.projection import Synapses
 from pcdyn.spiking.rounding import is_slow
 
-_MOST_TOGETHER = 6  # Spikes of one unit in one step that short-term plasticity follows.
+_MAX_TOGETHER = 6  # Spikes of one unit in one step that short-term plasticity follows.
 
 
 class Link(Part):
@@ -138,7 +138,7 @@ class Link(Part):
         flow, last = {name: at.unit[self.key(name)] for name in self.resources}, at.unit[key]
         # Before any spike, the gap is 2³¹ steps.
         gap, total = (at.clock() - jnp.maximum(last, at.clock() - NEVER)).astype(float) * self.dt, 0
-        for k in range(_MOST_TOGETHER if self.arrivals.train.counted else 1):
+        for k in range(_MAX_TOGETHER if self.arrivals.train.counted else 1):
             changed = returned_dict(short_term.on_spike, flow, gap * (k == 0))
             total += jnp.where((count > k) | (k == 0), short_term.efficacy(flow | changed), 0)
             flow = flow | {n: jnp.where(count > k, x, flow[n]) for n, x in changed.items()}
@@ -146,7 +146,7 @@ class Link(Part):
             at.unit[self.key(name)] = value
         at.unit[key] = jnp.where(count > 0, at.clock(), last)
         at.unit[self.efficacy] = total / jnp.maximum(jnp.ceil(count), 1)
-        at.unit[self.crowded] |= count > _MOST_TOGETHER
+        at.unit[self.crowded] |= count > _MAX_TOGETHER
 
     def faults(self, variables: Arrays) -> list[Fault]:
         cause = f'A time constant of "{self.name}" is negative'
@@ -156,7 +156,7 @@ class Link(Part):
             faults += self.filter.faults()
         if self.synapses.short_term is None:
             return faults
-        cause = f'Over {_MOST_TOGETHER} spikes of one unit reached "{self.name}" in one step'
+        cause = f'Over {_MAX_TOGETHER} spikes of one unit reached "{self.name}" in one step'
         remedy = "Short-term plasticity cannot follow those. Use more units, or a smaller dt."
         return [*faults, Fault(variables[self.crowded], cause, remedy, error=InputError)]
 

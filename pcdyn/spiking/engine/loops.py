@@ -17,7 +17,7 @@ OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True}
 inlined: Any = register_jitable(**OPTIONS)
 # Fusing products and sums rounds differently. Only `units` treats each unit alike on any threads.
 fused: Any = register_jitable(**OPTIONS, fastmath={"contract", "nsz"})
-_MOST_PREFETCHED = 128
+_MAX_PREFETCHED = 128
 
 
 @inlined
@@ -110,7 +110,7 @@ def scattered(visit: Any, frame: Any, step: int, low: int, high: int, index: Any
         for k in range(start, stop):
             source = neurons[k] * frame[f.LAGS] + lag
             first = starts[source]
-            for ahead in range(first, min(starts[source + 1], first + _MOST_PREFETCHED), 16):
+            for ahead in range(first, min(starts[source + 1], first + _MAX_PREFETCHED), 16):
                 prefetch(targets, ahead)
                 prefetch(weights, ahead)
     for lag in range(frame[f.LAGS]):

@@ -30,7 +30,7 @@ from pcdyn.spiking.projection import Synapses
 RASTER = ("*:fired",)
 """What to record so that the masked engine can replay a run, every 32 steps."""
 
-_MOST_IN_FLIGHT = 250_000_000
+_MAX_IN_FLIGHT = 250_000_000
 
 
 def named(parts: Any, kind: Any) -> dict[str, Any]:
@@ -123,10 +123,10 @@ class Schedule:
         lags, self.longest_lag = {}, dict.fromkeys(populations, 0)
         for name, synapses in projections.items():
             lags[name] = lags_of(name, parts, self.dt)
-            if lags[name][-1] * parts[synapses.source].size > _MOST_IN_FLIGHT:
+            if lags[name][-1] * parts[synapses.source].size > _MAX_IN_FLIGHT:
                 raise InputError(
                     f"{name}.delay is too long: its steps times the source's neurons may be at "
-                    f"most {_MOST_IN_FLIGHT:,}. Shorten it, or use a larger dt."
+                    f"most {_MAX_IN_FLIGHT:,}. Shorten it, or use a larger dt."
                 )
             self.longest_lag[synapses.source] = max(
                 lags[name][-1], self.longest_lag[synapses.source]

@@ -15,15 +15,15 @@ from pcdyn.studies.protocols.answers import how_often, mean
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, experiment
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
-LEAST_OSI = 0.3
+MIN_OSI = 0.3
 CONDITIONS = {"Learned\ninhibition": "", "Without": "_without", "Random\ndeletion": "_random"}
 
 CRITERIA = (
     Criterion(
         "A1",
         "Simple cells become tuned: their median orientation selectivity index (OSI) is at least "
-        f"{LEAST_OSI}, and above the untrained one.",
-        lambda run: (run["osi"] or 0) >= LEAST_OSI and run["osi"] > (run["osi_untrained"] or 0),
+        f"{MIN_OSI}, and above the untrained one.",
+        lambda run: (run["osi"] or 0) >= MIN_OSI and run["osi"] > (run["osi_untrained"] or 0),
         published="fails",
         numbers={"OSI": "osi", "Untrained": "osi_untrained"},
     ),
@@ -65,7 +65,7 @@ def _answer(runs: Sequence[Run]) -> str:
         f"{mean(runs, 'decoding_without', '.0%')} from all spikes and "
         f"{mean(runs, 'decoding_random', '.0%')} from as many kept at random. The cells become "
         f"tuned {how_often(runs, CRITERIA[0])}: their orientation selectivity index goes from "
-        f"{mean(runs, 'osi_untrained')} to {mean(runs, 'osi')}, and {LEAST_OSI} is needed."
+        f"{mean(runs, 'osi_untrained')} to {mean(runs, 'osi')}, and {MIN_OSI} is needed."
     )
 
 
@@ -74,7 +74,7 @@ def osi_panel(
 ) -> None:
     """Median OSIs, against the level that the criterion asks for."""
     dots(ax, runs, keys, *colours, ylabel="Median selectivity (OSI)")
-    mark_level(ax, LEAST_OSI, f"needed for {criterion}")
+    mark_level(ax, MIN_OSI, f"needed for {criterion}")
     ax.set_ylim(bottom=0)
 
 

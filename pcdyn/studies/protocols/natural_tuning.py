@@ -19,7 +19,7 @@ from pcdyn.studies import (
 )
 from pcdyn.studies.protocols.answers import mean, whether
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
-from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
+from pcdyn.studies.protocols.columns import MIN_OSI, osi_panel
 from pcdyn.studies.protocols.figures import entitle, panels
 
 _DT = 0.5
@@ -107,8 +107,8 @@ def _figure(runs: Sequence[Run]) -> Figure:
 _CRITERIA = (
     Criterion(
         "N1",
-        f"The median orientation selectivity index (OSI) is at least {LEAST_OSI}.",
-        lambda run: (run["osi"] or 0) >= LEAST_OSI,
+        f"The median orientation selectivity index (OSI) is at least {MIN_OSI}.",
+        lambda run: (run["osi"] or 0) >= MIN_OSI,
         numbers={"OSI": "osi"},
     ),
     Criterion(

@@ -12,7 +12,7 @@ from pcdyn.plot import BLUE, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.answers import mean, whether
 from pcdyn.studies.protocols.column_protocol import ORIENTATIONS, ColumnProtocol, Experiment
-from pcdyn.studies.protocols.columns import LEAST_OSI, osi_panel
+from pcdyn.studies.protocols.columns import MIN_OSI, osi_panel
 from pcdyn.studies.protocols.figures import dots, entitle, panels
 
 
@@ -63,8 +63,8 @@ def _figure(runs: Sequence[Run]) -> Figure:
 _CRITERIA = (
     Criterion(
         "A1",
-        f"Oriented kernels reach an orientation selectivity index (OSI) of {LEAST_OSI} on bars.",
-        lambda run: (run["osi"] or 0) >= LEAST_OSI,
+        f"Oriented kernels reach an orientation selectivity index (OSI) of {MIN_OSI} on bars.",
+        lambda run: (run["osi"] or 0) >= MIN_OSI,
         published="fails",
         numbers={"Median OSI": "osi"},
     ),
@@ -74,7 +74,7 @@ _CRITERIA = (
 def _answer(runs: Sequence[Run]) -> str:
     return (
         f"{whether(runs, *_CRITERIA)}. On bars they reach an orientation selectivity index of "
-        f"{mean(runs, 'osi', '.3f')}, where {LEAST_OSI} is needed, and orientation is read from "
+        f"{mean(runs, 'osi', '.3f')}, where {MIN_OSI} is needed, and orientation is read from "
         f"their spikes with {mean(runs, 'decoding', '.0%')} accuracy."
     )
 

@@ -18,7 +18,7 @@ from pcdyn.studies.protocols.scenes import sample_photographs
 MODULES = {"left": 0, "centre": 5, "right": 10}
 """The first column of a view that each module sees."""
 SIDE, VIEW = 16, (16, 26)
-_MOST_PATCHES = 200_000
+_MAX_PATCHES = 200_000
 
 Images = Float[np.ndarray, "images height width"]
 
@@ -64,8 +64,8 @@ class RaoBallard:
             raise pc.InputError(
                 "Give 0 < centre < surround ≤ 10 pixels, and a window and a contrast above 0."
             )
-        if not 1 <= self.batch_size <= self.patches <= _MOST_PATCHES:
-            raise pc.InputError(f"Give 1 ≤ batch_size ≤ patches ≤ {_MOST_PATCHES:,}.")
+        if not 1 <= self.batch_size <= self.patches <= _MAX_PATCHES:
+            raise pc.InputError(f"Give 1 ≤ batch_size ≤ patches ≤ {_MAX_PATCHES:,}.")
 
     def model(self, seed: int = 0) -> pc.Hierarchy:
         """The untrained hierarchy. Its F is half the paper's energy."""

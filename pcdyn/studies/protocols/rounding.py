@@ -13,7 +13,7 @@ from pcdyn.plot import BLUE, GREEN, GREY, ORANGE, PINK
 from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.answers import how_often
 from pcdyn.studies.protocols.column_protocol import experiment
-from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA, LEAST_OSI
+from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA, MIN_OSI
 from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
 
 
@@ -110,7 +110,7 @@ _CRITERIA = (
     ),
     Criterion(
         "R2",
-        f"Both forms give the column's three verdicts alike: on tuning (OSI from {LEAST_OSI}), on "
+        f"Both forms give the column's three verdicts alike: on tuning (OSI from {MIN_OSI}), on "
         "spikes kept (up to 0.9), and on decoding (above random deletion). Each pair is for the "
         "state held per neuron, then per synapse.",
         lambda run: run["same_outcomes"],

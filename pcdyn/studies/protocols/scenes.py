@@ -15,8 +15,8 @@ from pcdyn.studies.protocols.stimuli import Seed, drawn_directions, on_sensor, o
 from pcdyn.support import as_doubles
 
 Frames = Float[np.ndarray, "sequences height width"]
-_MOST_PIXELS = 20_000_000
-_MOST_EVENTS = 200_000_000
+_MAX_PIXELS = 20_000_000
+_MAX_EVENTS = 200_000_000
 _DARK = 0.02  # Added to intensities from 0 to 1, as a pixel's dark current is.
 _PIXELS_PER_FRAME = 0.25
 
@@ -44,7 +44,7 @@ class Camera(NamedTuple):
         if not (np.isfinite(sizes).all() and (sizes > 0).all() and self.noise_hz >= 0):
             raise pc.InputError(f"{self} needs sequences, sizes above 0 and a rate from 0.")
         pixels = sequences * math.prod(self.sensor)
-        if pixels > _MOST_PIXELS or pixels * self.noise_hz * self.duration > 500 * _MOST_EVENTS:
+        if pixels > _MAX_PIXELS or pixels * self.noise_hz * self.duration > 500 * _MAX_EVENTS:
             raise pc.InputError(f"{sequences:,} sequences are too many at once. Make fewer.")
 
     def film(self, scene: Callable[[float], Frames], rng: np.random.Generator) -> pc.Events:
@@ -69,8 +69,8 @@ class Camera(NamedTuple):
                 share = (level[firing] - before[firing]) / (after[firing] - before[firing])
                 times.append((frame + share.astype(float).clip(0, 0.999)) * interval)
                 units.append(2 * firing + (sign < 0))
-                if (count := count + firing.size) > _MOST_EVENTS:
-                    raise pc.InputError(f"That is over {_MOST_EVENTS:,} events. Raise threshold.")
+                if (count := count + firing.size) > _MAX_EVENTS:
+                    raise pc.InputError(f"That is over {_MAX_EVENTS:,} events. Raise threshold.")
                 firing = firing[abs(after[firing] - level[firing]) >= 1]
             before = after
         sequence, channel = np.divmod(np.concatenate(units), 2 * pixels)

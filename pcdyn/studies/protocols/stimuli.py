@@ -10,7 +10,7 @@ import pcdyn as pc
 from pcdyn.support import as_doubles
 
 Seed = int | Sequence[int]
-_MOST_EVENTS = 500_000_000
+_MAX_EVENTS = 500_000_000
 _ROUNDING = 1e-12  # Pixels. Sines round, and a pixel on a bar's very end counts as lit.
 
 
@@ -61,8 +61,8 @@ def drifting_bars(
         raise pc.InputError("Bars need finite angles, sizes and times above 0, and rates from 0.")
     count, channels, steps = len(angles), 2 * sensor[0] * sensor[1], round(duration / dt)
     noise = count * channels * noise_hz * duration / 1000
-    if not count * channels * max(burst, 1) + noise <= _MOST_EVENTS:
-        raise pc.InputError(f"That could be over {_MOST_EVENTS:,} events. Make fewer bars at once.")
+    if not count * channels * max(burst, 1) + noise <= _MAX_EVENTS:
+        raise pc.InputError(f"That could be over {_MAX_EVENTS:,} events. Make fewer bars at once.")
     rng = np.random.default_rng(seed)
 
     y, x = (np.indices(sensor).reshape(2, -1).T - on_sensor(centre, sensor)).T
