@@ -21,8 +21,8 @@ from pcdyn.inertia.filtering import MAX_CUTOFF, Filters
 from pcdyn.inertia.landscape import READOUTS
 from pcdyn.inertia.recording import Averages
 from pcdyn.inertia.rivals import Rivals, built_in, users_rivals
+from pcdyn.io import Response
 from pcdyn.io.filters import HighPass, LowPass
-from pcdyn.io.trials import Response
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,7 +19,7 @@ from pcdyn.fitting.table import with_interval
 from pcdyn.inertia.comparison import Comparison, Judgement, compare, filter_notes, labelled
 from pcdyn.inertia.estimate import Estimate
 from pcdyn.inertia.verdict import RINGING, SIGNIFICANT, Evidence
-from pcdyn.io.trials import Response
+from pcdyn.io import Response
 
 if TYPE_CHECKING:
     import pandas as pd

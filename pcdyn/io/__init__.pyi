@@ -3,9 +3,9 @@ from .events.recording import EventRecording as EventRecording
 from .events.recording import read_events as read_events
 from .filters import HighPass as HighPass
 from .filters import LowPass as LowPass
-from .responses import read_groups as read_groups
-from .responses import read_response as read_response
-from .saving import Saved as Saved
-from .saving import load as load
-from .saving import save as save
-from .trials import Response as Response
+from .models.saving import Saved as Saved
+from .models.saving import load as load
+from .models.saving import save as save
+from .responses.read import read_groups as read_groups
+from .responses.read import read_response as read_response
+from .responses.trials import Response as Response

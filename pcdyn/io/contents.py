@@ -4,8 +4,8 @@ from codecs import BOM_UTF16
 from pathlib import Path
 from typing import Any
 
-from pcdyn.io.archive import describe_saved, is_saved_model
 from pcdyn.io.events.recording import SUFFIXES, TEXT_SUFFIXES, event_files, read_events
+from pcdyn.io.models.archive import describe_saved, is_saved_model
 from pcdyn.io.reading import FilePath, existing_file, reading
 
 
@@ -27,7 +27,7 @@ def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
     if kind == "model":
         return {"kind": "model", **describe_saved(path)}
     if kind == "response" and not event_options:
-        from pcdyn.io.response_contents import describe_response  # It imports pandas.
+        from pcdyn.io.responses.contents import describe_response  # It imports pandas.
 
         return describe_response(path)
     return _describe_events([path], event_options)

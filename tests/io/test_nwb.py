@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from pcdyn.cli import app
 from pcdyn.core.errors import InputError
-from pcdyn.io import describe, read_response, trials
+from pcdyn.io import describe, read_response
+from pcdyn.io.responses import trials
 
 TIME, STIMULUS, RESPONSE = [0, 0.5, 1, 1.5], [0, 1, 1, 0], [-1.25, 2.5, 30.75, 4]
 

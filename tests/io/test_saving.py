@@ -11,9 +11,9 @@ import pytest
 
 import pcdyn as pc
 from pcdyn.core.parameters import Component
-from pcdyn.io.archive import write_archive
-from pcdyn.io.trees import Encoder
-from pcdyn.io.vocabulary import OURS
+from pcdyn.io.models.archive import write_archive
+from pcdyn.io.models.trees import Encoder
+from pcdyn.io.models.vocabulary import OURS
 from pcdyn.predictive.networks import Dense
 
 FORMAT_1 = Path(__file__).parent / "saved"

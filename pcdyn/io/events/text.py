@@ -10,7 +10,7 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.io.events.source import CHUNK, Columns, Source, find_fields
 from pcdyn.io.reading import SECONDS, shorten
-from pcdyn.io.table import TableLayout, encoding_of, find_layout
+from pcdyn.io.responses.tables.table import TableLayout, encoding_of, find_layout
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_LINE = 10_000

@@ -9,17 +9,24 @@ from typing import Any
 
 from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.labels import canonical, folded, require_distinct
-from pcdyn.io.abf import abf_trials
-from pcdyn.io.columns import label_columns, table_trials
-from pcdyn.io.evoked import Evoked
-from pcdyn.io.filtering import Given
 from pcdyn.io.filters import HighPass, LowPass
-from pcdyn.io.matlab import read_matlab
-from pcdyn.io.mne_objects import is_mne, read_mne
-from pcdyn.io.nwb import nwb_trials
 from pcdyn.io.reading import FilePath, existing_file, reading
-from pcdyn.io.table import Table, read_table
-from pcdyn.io.trials import Choice, Response, Trial, assemble, choose_sweeps, different_stimuli
+from pcdyn.io.responses.eeg.evoked import Evoked
+from pcdyn.io.responses.eeg.mne_objects import is_mne, read_mne
+from pcdyn.io.responses.ephys.abf import abf_trials
+from pcdyn.io.responses.ephys.nwb import nwb_trials
+from pcdyn.io.responses.matlab import read_matlab
+from pcdyn.io.responses.stated_filters import Given
+from pcdyn.io.responses.tables.columns import label_columns, table_trials
+from pcdyn.io.responses.tables.table import Table, read_table
+from pcdyn.io.responses.trials import (
+    Choice,
+    Response,
+    Trial,
+    assemble,
+    choose_sweeps,
+    different_stimuli,
+)
 
 
 def format_of(path: Path) -> str:

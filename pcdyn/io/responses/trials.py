@@ -13,9 +13,9 @@ from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.core.labels import folded
-from pcdyn.io.filtering import Given, Stated, settle
 from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import shorten
+from pcdyn.io.responses.stated_filters import Given, Stated, settle
 
 MAX_SAMPLES = 50_000_000
 SAME_TIME = 1e-2

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.evoked import Block, Channel, is_ocular
-from pcdyn.io.history import filters_in
-from pcdyn.io.mne_objects import block_of
+from pcdyn.io.responses.eeg.evoked import Block, Channel, is_ocular
+from pcdyn.io.responses.eeg.history import filters_in
+from pcdyn.io.responses.eeg.mne_objects import block_of
 
 
 def is_eeglab(struct: dict[str, Any]) -> bool:

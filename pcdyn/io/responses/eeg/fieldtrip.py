@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.evoked import Block, Channel, is_ocular
-from pcdyn.io.filtering import Stated, Unread
 from pcdyn.io.filters import HighPass, LowPass
-from pcdyn.io.mne_objects import block_of
 from pcdyn.io.reading import shorten
-from pcdyn.io.trials import SAME_TIME
+from pcdyn.io.responses.eeg.evoked import Block, Channel, is_ocular
+from pcdyn.io.responses.eeg.mne_objects import block_of
+from pcdyn.io.responses.stated_filters import Stated, Unread
+from pcdyn.io.responses.trials import SAME_TIME
 
 # By the prefix of their settings, FieldTrip's Butterworth filters and their default orders.
 _BUTTERWORTH = {"lp": ([LowPass], 6), "hp": ([HighPass], 6), "bp": ([HighPass, LowPass], 4)}

@@ -9,8 +9,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.nwb_sweeps import Stretch, Sweep, electrode, read_sweeps, start_together
-from pcdyn.io.trials import Choice, Trial, choose, choose_one, choose_sweeps, listing, numbers_among
+from pcdyn.io.responses.ephys.nwb_sweeps import (
+    Stretch,
+    Sweep,
+    electrode,
+    read_sweeps,
+    start_together,
+)
+from pcdyn.io.responses.trials import (
+    Choice,
+    Trial,
+    choose,
+    choose_one,
+    choose_sweeps,
+    listing,
+    numbers_among,
+)
 
 _MAX_COLUMNS = 100_000
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pcdyn.io.filtering import Stated, Unread
 from pcdyn.io.filters import HighPass, LowPass
+from pcdyn.io.responses.stated_filters import Stated, Unread
 
 _NAME = r"\w*(?:filt|_fir[wpml]|smooth|cleanline|zapline|clean_(?:drifts|rawdata|artifacts))\w*"
 _COMMAND = re.compile(rf"(?<![^\s=;,]){_NAME}\s*\([^)]*\)?", re.IGNORECASE)

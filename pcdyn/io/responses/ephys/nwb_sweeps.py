@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.filtering import Stated, Unread
-from pcdyn.io.trials import SAME_TIME, Trial, held, on_one_axis, require_samples, snapped
+from pcdyn.io.responses.stated_filters import Stated, Unread
+from pcdyn.io.responses.trials import SAME_TIME, Trial, held, on_one_axis, require_samples, snapped
 
 # One clock drives all of an amplifier's samples, so times under half a step apart are the same.
 _SAME_SAMPLE = 0.5

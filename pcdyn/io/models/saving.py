@@ -14,11 +14,11 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.jsonable import to_jsonable
 from pcdyn.core.model import State, as_state
 from pcdyn.core.parameters import parameters
-from pcdyn.io.archive import open_archive, write_archive
-from pcdyn.io.migrations import description_from_format_1, state_from_format_1
+from pcdyn.io.models.archive import open_archive, write_archive
+from pcdyn.io.models.migrations import description_from_format_1, state_from_format_1
+from pcdyn.io.models.trees import Encoder, rebuild
+from pcdyn.io.models.vocabulary import allowed
 from pcdyn.io.reading import FilePath
-from pcdyn.io.trees import Encoder, rebuild
-from pcdyn.io.vocabulary import allowed
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
 

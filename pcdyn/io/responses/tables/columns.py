@@ -10,8 +10,8 @@ import pandas as pd
 from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.labels import canonical, folded, require_distinct
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
-from pcdyn.io.table import Table
-from pcdyn.io.trials import Choice, Trial, choose, choose_one, listing
+from pcdyn.io.responses.tables.table import Table
+from pcdyn.io.responses.trials import Choice, Trial, choose, choose_one, listing
 
 _ROLES = {
     **dict.fromkeys(("time", "times", "timestamp", "timestamps", "seconds"), "time"),

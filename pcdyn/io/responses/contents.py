@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, Message
-from pcdyn.io.abf import channel_names, open_abf
-from pcdyn.io.evoked import Evoked
-from pcdyn.io.filtering import Given, Stated, Unread
 from pcdyn.io.filters import LowPass
-from pcdyn.io.matlab import read_matlab
-from pcdyn.io.mne_objects import read_mne
-from pcdyn.io.nwb import nwb_contents
 from pcdyn.io.reading import reading
-from pcdyn.io.responses import format_of, read_response
-from pcdyn.io.table import Table, read_table
-from pcdyn.io.trials import Response, assemble
+from pcdyn.io.responses.eeg.evoked import Evoked
+from pcdyn.io.responses.eeg.mne_objects import read_mne
+from pcdyn.io.responses.ephys.abf import channel_names, open_abf
+from pcdyn.io.responses.ephys.nwb import nwb_contents
+from pcdyn.io.responses.matlab import read_matlab
+from pcdyn.io.responses.read import format_of, read_response
+from pcdyn.io.responses.stated_filters import Given, Stated, Unread
+from pcdyn.io.responses.tables.table import Table, read_table
+from pcdyn.io.responses.trials import Response, assemble
 
 _KEYS = ["format", "channels", "conditions", "trials", "samples", "first_s", "last_s", "missing"]
 _KEYS += ["stimulus_unit", "response_unit", "filters", "sweep_numbers", "needs"]

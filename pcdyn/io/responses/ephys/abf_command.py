@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.io.abf_header import BLOCK, Header
 from pcdyn.io.reading import shorten
+from pcdyn.io.responses.ephys.abf_header import BLOCK, Header
 
 _FROM_EPOCHS, _FROM_FILE = 1, 2
 _SHAPES = {1: "Step", 2: "Ramp", 3: "Pulse", 4: "Tri", 5: "Cos", 7: "BiPhsc"}  # As pyabf names them

@@ -15,8 +15,8 @@ from jaxtyping import Float
 
 from pcdyn.core.errors import import_extra, option_error
 from pcdyn.core.labels import folded
-from pcdyn.io.filtering import Stated
-from pcdyn.io.trials import Choice, Trial, listing, require_samples
+from pcdyn.io.responses.stated_filters import Stated
+from pcdyn.io.responses.trials import Choice, Trial, listing, require_samples
 
 # A tag that is an event's code: as MNE names it, as it spells EEGLAB's, or a BrainVision marker.
 _CODE = re.compile(r"(?:stimulus/s ?)?(\d+)(?:\.0)?")

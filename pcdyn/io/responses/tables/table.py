@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.io.reading import SECONDS, require_table_size, shorten
-from pcdyn.io.workbook import sheet_rows
+from pcdyn.io.responses.tables.workbook import sheet_rows
 
 _HEAD_LINES, _HEAD_CHARACTERS = 500, 1_000_000
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]

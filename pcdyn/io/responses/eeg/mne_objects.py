@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra
-from pcdyn.io.evoked import Block, Channel, Evoked
-from pcdyn.io.filtering import Stated
 from pcdyn.io.filters import HighPass, LowPass
-from pcdyn.io.trials import SAME_TIME
+from pcdyn.io.responses.eeg.evoked import Block, Channel, Evoked
+from pcdyn.io.responses.stated_filters import Stated
+from pcdyn.io.responses.trials import SAME_TIME
 
 # MNE states half the sampling rate, give or take rounding, where there was no low-pass.
 _MAX_LOWPASS_PER_RATE = 0.499

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.io.columns import role_of
 from pcdyn.io.reading import require_table_size, shorten
-from pcdyn.io.table import Table
-from pcdyn.io.trials import find
+from pcdyn.io.responses.tables.columns import role_of
+from pcdyn.io.responses.tables.table import Table
+from pcdyn.io.responses.trials import find
 
 # Time rises at nearly every sample, even in a long table where it restarts with each trial.
 _MIN_RISING_SHARE = 0.8

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.abf_command import commands, uncertain, varies
-from pcdyn.io.abf_header import Header, read_header
-from pcdyn.io.filtering import Stated
 from pcdyn.io.filters import HighPass
-from pcdyn.io.trials import (
+from pcdyn.io.responses.ephys.abf_command import commands, uncertain, varies
+from pcdyn.io.responses.ephys.abf_header import Header, read_header
+from pcdyn.io.responses.stated_filters import Stated
+from pcdyn.io.responses.trials import (
     Choice,
     Trial,
     choose_one,

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pcdyn.core.errors import InputError
-from pcdyn.io.eeglab import is_eeglab, is_erplab, read_eeglab, read_erplab
-from pcdyn.io.evoked import Block, Evoked
-from pcdyn.io.fieldtrip import is_fieldtrip, read_fieldtrip
-from pcdyn.io.matlab_table import as_table
 from pcdyn.io.reading import MAX_BYTES, shorten
-from pcdyn.io.table import Table
+from pcdyn.io.responses.eeg.eeglab import is_eeglab, is_erplab, read_eeglab, read_erplab
+from pcdyn.io.responses.eeg.evoked import Block, Evoked
+from pcdyn.io.responses.eeg.fieldtrip import is_fieldtrip, read_fieldtrip
+from pcdyn.io.responses.tables.matlab_variables import as_table
+from pcdyn.io.responses.tables.table import Table
 
 # As many as the largest file holds in single precision, without compression.
 _MAX_NUMBERS = MAX_BYTES // 4

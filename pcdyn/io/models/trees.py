@@ -16,9 +16,9 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import as_floats
+from pcdyn.io.models.vocabulary import OURS, name_of
+from pcdyn.io.models.wiring import build_wiring, check_projection, wiring_fields
 from pcdyn.io.reading import shorten
-from pcdyn.io.vocabulary import OURS, name_of
-from pcdyn.io.wiring import build_wiring, check_projection, wiring_fields
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.projection import SignedSynapses, Synapses

@@ -1,0 +1,1 @@
+"""A model and its state, in one file that holds no code."""

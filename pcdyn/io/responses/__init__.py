@@ -1,0 +1,1 @@
+"""Recorded responses, from the files that people have."""

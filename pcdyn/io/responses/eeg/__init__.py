@@ -1,0 +1,1 @@
+"""Responses in EEG and MEG."""
