@@ -90,6 +90,7 @@ from .spiking.neurons import IntegrateAndFire as IntegrateAndFire
 from .spiking.neurons import Izhikevich as Izhikevich
 from .spiking.neurons import SpikeSource as SpikeSource
 from .spiking.phases import INHIBITION as INHIBITION
+from .spiking.phases import Presentation as Presentation
 from .spiking.phases import train_column as train_column
 from .spiking.projection import Projection as Projection
 from .spiking.rules import PCL as PCL

@@ -55,6 +55,9 @@ def test_events_reach_izhikevich_relays_as_calibrated_pulses():
         ({"duration": (1.0, 2.0, 3.0)}, "one for each phase"),
         ({"reset_every": 0.7}, "whole number of steps"),
         ({"dt": 0}, "above 0"),
+        ({"events": iter([])}, "uses up a generator"),
+        ({"events": [], "duration": 5.0}, "its own duration"),
+        ({"events": iter([pc.Events([3.0])]), "second": []}, "as Presentation"),
         ({"column": pair(pc.SpikeSource(1), pc.LIF(2)).freeze()}, "Nothing in this column"),
     ],
 )
@@ -62,3 +65,23 @@ def test_training_that_cannot_work_is_refused(options, message):
     usual = {"column": pair(pc.SpikeSource(1), pc.LIF(2)), "events": pc.Events([3.0])}
     with pytest.raises(pc.InputError, match=message):
         pc.train_column(**usual | options)
+
+
+def test_presentations_go_on_or_start_at_rest_and_can_be_resumed():
+    circuit = pair(pc.SpikeSource(1), pc.LIF(2))
+    first = [pc.Presentation(pc.Events([3.0]), 50.0)] * 2
+    second = [
+        pc.Presentation(pc.Events([3.0]), 50.0),
+        pc.Presentation(pc.Events([60.0]), 50.0, continues=True),
+    ]
+    seen = []
+    trained = pc.train_column(
+        circuit, iter(first), iter(second), on_presented=lambda *reached: seen.append(reached)
+    )
+    # As above: the spikes at 3 and 60 ms pair only if the second piece continues the first.
+    learned = 1 + 0.1 * (8 * np.exp(-(57 - 0.5) / 7) - np.exp(-0.5 / 7))
+    assert weights(trained) == pytest.approx([15.95, learned], rel=1e-5)
+    assert [weights(column)[0] for column, _ in seen] == pytest.approx([15.5, 15.95, 15.95, 15.95])
+
+    column, state = seen[2]
+    assert weights(pc.train_column(column, [], second[1:], state=state)) == weights(trained)
