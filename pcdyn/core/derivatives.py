@@ -1,19 +1,25 @@
-"""Derivatives that are asked about, left out, or refused."""
+"""Derivatives that are asked about, left out, refused, or taken differently in each mode.
 
-from collections.abc import Callable
+JAX makes a reverse derivative in two steps. It first traces the forward derivative, which is linear
+in the tangents, and then transposes that trace. So a linear operation with its own transpose rule
+can do one thing in forward mode and another in reverse mode. Two such operations are defined here.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.internals import is_symbolic_zero, linear_argument_type, new_primitive
 
 T = TypeVar("T")
+TangentMap = Callable[..., list[Array]]
+"""From the arrays of a point and then their tangents, to the tangents of some results."""
 
 
 def is_differentiated(values: Array) -> Bool[Array, ""]:
@@ -23,6 +29,7 @@ def is_differentiated(values: Array) -> Bool[Array, ""]:
 
 @jax.custom_jvp
 def _one_if_perturbed(values: Array) -> Array:
+    """This is 0. Under a derivative JAX calls the rule below instead, which gives 1."""
     return jnp.zeros(())
 
 
@@ -31,101 +38,160 @@ _one_if_perturbed.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(()))
 
 def constant(function: Callable[[], T]) -> T:
     """Call a function of no arguments, and keep derivatives out of all that it closes over."""
-    arrays, rest = eqx.partition(eqx.filter_closure_convert(function), eqx.is_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), rest)()
+    return without_derivatives(eqx.filter_closure_convert(function))()
 
 
-# JAX transposes a linear operation only if the result of a gradient depends on it.
-_undefined = jex.Primitive("undefined_derivative")
+def without_derivatives(tree: T) -> T:
+    """`jax.lax.stop_gradient` for a tree whose leaves are not all arrays."""
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
 
 
-def undefined(path: str, recording: Array, tangents: Any) -> Array:
-    """The tangent of a spike count: NaN in forward mode, and an error if reverse mode needs it."""
-    perturbed = sum(jnp.sum(x.ravel()[:1]) for x in jax.tree.leaves(tangents))
-    return jnp.full_like(recording, _undefined.bind(jnp.asarray(perturbed, float), path=path))
+# A derivative that does not exist.
 
 
-def _not_a_number(tangent: Array, path: str) -> Array:
-    return jnp.full_like(tangent, jnp.nan)
+def undefined_tangent(path: str, recording: Array, tangents: PyTree) -> Array:
+    """The tangent of a spike count: NaN in forward mode, and an error if reverse mode needs it.
+
+    JAX transposes an operation only if the gradient depends on it. So a loss may record spikes,
+    as long as it does not use them.
+    """
+    # One entry of each tangent is enough to make the operation depend on them all.
+    link = sum(jnp.sum(tangent.ravel()[:1]) for tangent in jax.tree.leaves(tangents))
+    (not_a_number,) = _undefined.bind(jnp.asarray(link, float), path=path)
+    return jnp.full_like(recording, not_a_number)
 
 
-def _refuse(cotangent: Array, tangent: Any, path: str) -> Any:
+def _refuse_transpose(cotangents: Sequence[Any], tangent: Any, *, path: str) -> list[None]:
+    if is_symbolic_zero(cotangents[0]):
+        return [None]
     raise InputError(
         f"{path} has no derivative, because a spike is all or nothing. Pass surrogate=5.0 (a width "
         "in mV) to simulate for a biased one, or hold the spikes with jax.lax.stop_gradient."
     )
 
 
-_undefined.def_impl(_not_a_number)
-_undefined.def_abstract_eval(lambda tangent, path: tangent)
-mlir.register_lowering(_undefined, mlir.lower_fun(_not_a_number, multiple_results=False))
-batching.defvectorized(_undefined)
-ad.deflinear2(_undefined, _refuse)
+def _undefined_batched(arguments: Sequence[Array], axes: Sequence[int], *, path: str) -> Any:
+    return _undefined.bind(*arguments, path=path), axes
 
 
-# JAX evaluates a linear operation in forward mode, and transposes it in reverse mode.
-_either_way = jex.Primitive("derivative_either_way")
-_either_way.multiple_results = True
+def _undefined_jvp(arguments: Sequence[Array], tangents: Sequence[Array], *, path: str) -> Any:
+    return _undefined.bind(*arguments, path=path), _undefined.bind(*tangents, path=path)
 
 
-def linear(forward: Any, reverse: Any, point: Any, tangents: Any, value: T) -> T:
-    """The tangent of `value`, which two functions give at `point`: one for each mode.
+_undefined = new_primitive(
+    "undefined_derivative",
+    evaluate=lambda tangent, path: [jnp.full_like(tangent, jnp.nan)],
+    result_shapes=lambda tangent, path: [tangent],
+    batch=_undefined_batched,
+    jvp=_undefined_jvp,
+    transpose=_refuse_transpose,
+)
 
-    Leaves that are not floats have None for a tangent, as do those that `tangents` leaves still.
+
+# A derivative that comes from one function in forward mode, and from another in reverse mode.
+
+
+def tangent_by_mode(
+    forward: Callable[[Any], T],
+    reverse: Callable[[Any], T],
+    point: PyTree,
+    tangents: PyTree,
+    value: T,
+) -> T:
+    """The tangent of a value that two functions compute alike, for a custom JVP rule.
+
+    Args:
+        forward: The function to differentiate in forward mode.
+        reverse: The one to differentiate in reverse mode.
+        point: Their argument.
+        tangents: Its tangents, with None for each leaf that is held still.
+        value: What both give at that point.
+
+    Returns:
+        The tangents of `value`, with None for each leaf that is not a float.
     """
     arrays, static = eqx.partition(point, eqx.is_array)
-    floats = eqx.filter(value, eqx.is_inexact_array)
-    arguments, structure = jax.tree.flatten((arrays, tangents))
+    arguments, argument_structure = jax.tree.flatten((arrays, tangents))
+    results, result_structure = jax.tree.flatten(eqx.filter(value, eqx.is_inexact_array))
 
-    def slopes(function: Any, *arguments: Array) -> list[Array]:
-        arrays, tangents = structure.unflatten(arguments)
-        moving = eqx.filter(arrays, jax.tree.map(lambda _, x: x is not None, arrays, tangents))
+    def result_tangents(function: Callable[[Any], T], *arguments: Array) -> list[Array]:
+        arrays, tangents = argument_structure.unflatten(arguments)
+        is_perturbed = jax.tree.map(lambda _, tangent: tangent is not None, arrays, tangents)
 
-        def at(moving: Any) -> list[Array]:
-            found = function(eqx.combine(moving, arrays, static))
+        def float_results(perturbed: PyTree) -> list[Array]:
+            found = function(eqx.combine(perturbed, arrays, static))
             return jax.tree.leaves(eqx.filter(found, eqx.is_inexact_array))
 
-        return jax.jvp(at, (moving,), (tangents,))[1]
+        return jax.jvp(float_results, (eqx.filter(arrays, is_perturbed),), (tangents,))[1]
 
-    results, layout = jax.tree.flatten(floats)
-    types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in results)  # pyright: ignore[reportAttributeAccessIssue]
-    ways = {"forward": partial(slopes, forward), "reverse": partial(slopes, reverse)}
-    return layout.unflatten(_either_way.bind(*arguments, **ways, types=types))
+    found = _by_mode.bind(
+        *arguments,
+        forward=partial(result_tangents, forward),
+        reverse=partial(result_tangents, reverse),
+        shapes=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results),
+    )
+    return result_structure.unflatten(found)
 
 
-def _evaluated(*arguments: Array, forward: Any, **_: Any) -> list[Array]:
-    return forward(*arguments)
+def _with_replaced(arguments: Sequence[Any], replacements: dict[int, Array]) -> list[Any]:
+    return [replacements.get(position, x) for position, x in enumerate(arguments)]
 
 
-def _transposed(cotangents: Any, *arguments: Any, reverse: Any, **_: Any) -> list[Any]:
-    places = [k for k, x in enumerate(arguments) if ad.is_undefined_primal(x)]
-    # Leaving out what is not asked for spares the work on it.
-    asked = {k: x for k, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+def _by_mode_transpose(
+    cotangents: Sequence[Any], *arguments: Any, reverse: TangentMap, **_: Any
+) -> list[Array | None]:
+    """Reverse mode: the transpose of `reverse`, which is linear in the tangents."""
+    types = {k: linear_argument_type(x) for k, x in enumerate(arguments)}
+    tangent_types = {k: x for k, x in types.items() if x is not None}
+    # Leaving out the results that the loss does not use spares the work on them.
+    used = {k: x for k, x in enumerate(cotangents) if not is_symbolic_zero(x)}
 
-    def function(tangents: dict[int, Array]) -> dict[int, Array]:
-        results = reverse(*(tangents.get(k, x) for k, x in enumerate(arguments)))
-        return {k: results[k] for k in asked}
+    def used_results(tangents: dict[int, Array]) -> dict[int, Array]:
+        results = reverse(*_with_replaced(arguments, tangents))
+        return {k: results[k] for k in used}
 
-    (found,) = jax.linear_transpose(function, {k: arguments[k].aval for k in places})(asked)
+    (found,) = jax.linear_transpose(used_results, tangent_types)(used)
     return [found.get(k) for k in range(len(arguments))]
 
 
-def _batched(arguments: Any, axes: Any, *, types: Any, **ways: Any) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
-    ways = {name: jax.vmap(way, tuple(axes)) for name, way in ways.items()}
-    types = tuple(x.update(shape=(size, *x.shape)) for x in types)
-    return _either_way.bind(*arguments, **ways, types=types), [0] * len(types)
+def _by_mode_batched(
+    arguments: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    forward: TangentMap,
+    reverse: TangentMap,
+    shapes: tuple[jax.ShapeDtypeStruct, ...],
+) -> tuple[list[Array], list[int]]:
+    """Under `vmap`, both functions are batched, and the choice between them stays open."""
+    pairs = zip(arguments, axes, strict=True)
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    results = _by_mode.bind(
+        *arguments,
+        forward=jax.vmap(forward, tuple(axes)),
+        reverse=jax.vmap(reverse, tuple(axes)),
+        shapes=tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in shapes),
+    )
+    return results, [0] * len(shapes)
 
 
-def _second_order(arguments: Any, tangents: Any, *, reverse: Any, **_: Any) -> Any:
-    moving = {k: x for k, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-    at = lambda moved: reverse(*(moved.get(k, x) for k, x in enumerate(arguments)))  # noqa: E731
-    return jax.jvp(at, ({k: arguments[k] for k in moving},), (moving,))
+def _by_mode_jvp(
+    arguments: Sequence[Array], tangents: Sequence[Any], *, reverse: TangentMap, **_: Any
+) -> Any:
+    """A second derivative uses `reverse`, which is ordinary JAX and so allows any order."""
+    nonzero = {k: x for k, x in enumerate(tangents) if not is_symbolic_zero(x)}
+
+    def results(perturbed: dict[int, Array]) -> list[Array]:
+        return reverse(*_with_replaced(arguments, perturbed))
+
+    return jax.jvp(results, ({k: arguments[k] for k in nonzero},), (nonzero,))
 
 
-_either_way.def_impl(_evaluated)
-_either_way.def_abstract_eval(lambda *_, types, **__: types)
-mlir.register_lowering(_either_way, mlir.lower_fun(_evaluated, multiple_results=True))
-batching.primitive_batchers[_either_way] = _batched
-ad.primitive_transposes[_either_way] = _transposed
-ad.primitive_jvps[_either_way] = _second_order
+_by_mode = new_primitive(
+    "derivative_by_mode",
+    evaluate=lambda *arguments, forward, **_: forward(*arguments),
+    result_shapes=lambda *_, shapes, **__: shapes,
+    batch=_by_mode_batched,
+    jvp=_by_mode_jvp,
+    transpose=_by_mode_transpose,
+)

@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.errors import SimulationError
+from pcdyn.core.internals import is_tracer
 
 T = TypeVar("T")
 _MAX_VALUES = 2
@@ -26,7 +27,7 @@ _COLLECTION: ContextVar[list["Diagnosis"] | None] = ContextVar("faults", default
 
 def is_traced(*trees: object) -> bool:
     """Whether any leaf is being traced, so that Python cannot look at its value."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
+    return any(is_tracer(leaf) for leaf in jax.tree.leaves(trees))
 
 
 def is_staged(*trees: object) -> bool:

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
+
+from pcdyn.core.internals import used_arguments
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ def has_constant_jacobian(slope: Callable[[Array, Any], Array], y: Array, level:
         return jax.jvp(lambda y: slope(y, level), (y,), (direction,))[1]
 
     traced = jax.make_jaxpr(product)(y, y, level).jaxpr
-    _, is_used = dce_jaxpr(traced, [True])
+    is_used = used_arguments(traced)
     return not any(is_used[1:])
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
-from pcdyn.core.derivatives import linear, undefined
+from pcdyn.core.derivatives import tangent_by_mode, undefined_tangent
 from pcdyn.core.faults import Fault, diagnose, is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import State
@@ -261,10 +261,12 @@ def _differentiate(
 
         outcome, engine = advance(given, plan)
         note(engine)
-        slopes = linear(partial(_run, plan=quiet, note=_ignore), replay, given, moved, outcome)
+        slopes = tangent_by_mode(
+            partial(_run, plan=quiet, note=_ignore), replay, given, moved, outcome
+        )
     if given.surrogate is None:
         for path in slopes[0].keys() & {
             f"{x}.spikes" for x in named(given.circuit.parts, AbstractNeuron)
         }:
-            slopes[0][path] = undefined(path, outcome[0][path], tangents)
+            slopes[0][path] = undefined_tangent(path, outcome[0][path], tangents)
     return outcome, slopes
