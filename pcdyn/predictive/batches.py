@@ -93,7 +93,7 @@ def with_loss(model: Hierarchy, loss: str, clamps: Clamps) -> Hierarchy:
             if name_of_input not in clamps.bottom and sigma.ndim:
                 # Classes weigh data. Unequal weights would make a free input pull on its logits.
                 sigma = jnp.mean(sigma**-2, axis=-1, keepdims=True) ** -0.5
-            lowest[name] = Categorical(model.parts[name], sigma)
+            lowest[name] = Categorical(model.parts[name], sigma, name_of_input in clamps.bottom)
     for data in clamps.bottom.values():
         if is_traced(data):
             continue

@@ -81,17 +81,19 @@ class Clamped(eqx.Module):
 
     def _expected(self, level: str, states: States) -> Array | None:
         """The precision-weighted mean of what the layers among `states` predict of a level."""
-        means, weights = [], []
+        means, weights, is_logits = [], [], False
         for name, index in self.predictors(level):
             if name in states:
                 layer = self.model.parts[name]
                 is_logits = level not in self.model.parts and getattr(layer, "is_logits", False)
-                made = layer.predictions(states[name])[index]
-                means.append(jax.nn.softmax(made) if is_logits else made)
+                means.append(layer.predictions(states[name])[index])
                 weights.append(layer.sigma**-2)
-        if len(means) < 2:
-            return means[0] if means else None
-        return sum(map(jnp.multiply, means, weights)) / sum(weights)  # pyright: ignore[reportReturnType]
+        if not means:
+            return None
+        mean: Any = means[0]
+        if len(means) > 1:
+            mean = sum(map(jnp.multiply, means, weights)) / sum(weights)
+        return jax.nn.softmax(mean) if is_logits else mean
 
     def free_energy(self, states: States) -> Scalar:
         """F."""

@@ -43,15 +43,25 @@ class Categorical(StandIn):
     """A layer whose prediction is the logits of the probabilities below, along their last axis.
 
     Each class counts with its own precision, 1/σ².
+
+    Attributes:
+        sigma: It replaces the layer's.
+        has_data: Whether the probabilities below are clamped.
     """
 
     sigma: Float[Array, "*#below"]
+    has_data: bool = eqx.field(static=True)
 
     is_logits: ClassVar = True
     error = AbstractLayer.error
 
     def energy(self, below: Below, prediction: Below) -> Float[Array, ""]:
-        return -jnp.sum(below * jax.nn.log_softmax(prediction) / self.sigma**2)
+        log_ratio = jax.nn.log_softmax(prediction)
+        if not self.has_data:
+            # The Kullback-Leibler divergence, which is least where free probabilities rest. The
+            # cross-entropy adds their entropy, which learning would lower with no data to go on.
+            log_ratio -= jnp.log(jnp.maximum(below, jnp.finfo(below.dtype).tiny))
+        return -jnp.sum(below * log_ratio / self.sigma**2)
 
 
 class Relayed(StandIn):

@@ -102,6 +102,35 @@ def test_free_probabilities_do_not_pull_on_their_logits():
         assert_allclose(relaxed.bottom, softmax(logits), atol=1e-5)
 
 
+def test_free_probabilities_teach_nothing():
+    def classes(name):
+        return pc.Massless(size=2, below=name, predict=pc.Dense(np.eye(2), np.zeros(2)))
+
+    model = pc.Hierarchy(a=classes("x"), b=classes("y"), c=pc.Massless(size=2, below=("a", "b")))
+    data = np.array([[1.0, 0.0]])
+    learned = pc.learn(model, {"x": data}, data, optimizer=optax.sgd(1.0), loss="cross_entropy")
+    assert_allclose(learned.model.parts["b"].predict.bias, 0, atol=1e-6)
+    assert learned.model.parts["a"].predict.bias[0] > 0.1
+
+
+def test_free_probabilities_between_two_layers_rest_at_the_least_energy(x64):
+    means = np.array([[2.0, 0.0, -1.0], [-1.0, 1.0, 0.0]])
+    model = pc.Hierarchy(
+        a=pc.Massless(size=3, below="x", sigma=0.5, prior=pc.Gaussian(means[0])),
+        b=pc.Massless(size=3, below="x", prior=pc.Gaussian(means[1])),
+    )
+
+    def energy(logits):
+        a, b, x = log_softmax(logits.reshape(3, 3), axis=1)
+        priors = np.sum((logits[:6] - means.ravel()) ** 2) / 2
+        return priors + np.exp(x) @ (4 * (x - a) + (x - b))
+
+    least = minimize(energy, np.zeros(9))
+    relaxed = pc.relax(model, loss="cross_entropy", tolerance=1e-8)
+    assert_allclose(relaxed.bottom["x"], softmax(least.x[6:]), atol=1e-5)
+    assert_allclose(relaxed.free_energy, least.fun, rtol=1e-7)
+
+
 def test_the_default_method_follows_the_data_and_not_how_they_are_written():
     model = pc.dense_hierarchy([2, 3, 3, 2], "tanh")
     bottom, top = np.random.default_rng(0).normal(size=(2, 8, 2))
