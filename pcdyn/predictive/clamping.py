@@ -1,5 +1,6 @@
 """A hierarchy whose ends are held at data: the problem that relaxation solves for each sample."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer, Motion
 from pcdyn.predictive.priors import Gaussian
 from pcdyn.predictive.stand_ins import Held
-from pcdyn.predictive.starts import nudged
+from pcdyn.predictive.starts import Nudge, any_in_batch, may_be_flat, nudge
 
 States = dict[str, Array]
 Scalar = Float[Array, ""]
@@ -55,14 +56,60 @@ class Clamped(eqx.Module):
 
     def feedforward(self, given: States) -> States:
         """Unless given, states at the predictions from above, or else at the prior's mean or 0."""
+        nudges: dict[str, Nudge] = {}
+
+        def nudged(name: str, state: Array) -> Array:
+            layer = self.model.parts[name]
+            # Without data below, there is no error to pass back.
+            if not (self.clamps.bottom and may_be_flat(layer)):
+                return state
+            nudges[name] = nudge(layer, state)
+            return state + nudges[name].step
+
+        states = self._from_top_down(given, nudged)
+
+        # Under a clamped top, the error above a unit makes an inflection at 0 a minimum.
+        has_free_top = any(not self.predictors(name) for name in self.free)
+        if not (nudges and has_free_top):
+            return states
+        has_choice = any_in_batch([x.is_reversible for x in nudges.values()])
+        return jax.lax.cond(
+            has_choice, lambda: self._nudged_downhill(given, nudges), lambda: states
+        )
+
+    def _nudged_downhill(self, given: States, nudges: dict[str, Nudge]) -> States:
+        """The feedforward start, with each reversible nudge taken to the side of lower F.
+
+        From the higher side of an inflection, such as that of u³, a unit would slide back to it.
+        """
+
+        def start_after(steps: States) -> States:
+            return self._from_top_down(given, lambda name, state: state + steps.get(name, 0))
+
+        steps = {name: x.step for name, x in nudges.items()}
+        opposite = {n: jnp.where(x.is_reversible, -x.step, x.step) for n, x in nudges.items()}
+        both_sides = jax.tree.map(lambda *sides: jnp.stack(sides), steps, opposite)
+        slopes = jax.vmap(jax.grad(lambda steps: self.free_energy(start_after(steps))))(both_sides)
+
+        # In the sum over both sides, the slope of the part of F that is even about 0 cancels.
+        downhill = {}
+        for name, step in steps.items():
+            rounding = precision().eps ** 0.5 * abs(slopes[name]).sum(axis=0)
+            is_uphill = jnp.sign(step) * slopes[name].sum(axis=0) > rounding
+            downhill[name] = jnp.where(is_uphill, opposite[name], step)
+        return start_after(downhill)
+
+    def _from_top_down(self, given: States, adjust: Callable[[str, Array], Array]) -> States:
+        """Start each layer that is not given at ``adjust(name, what is expected of it)``."""
         states = self.clamps.top | given
         for name, layer in reversed(self.free.items()):
-            if name not in states:
+            if name in states:
+                continue
+            expected = self._expected(name, states)
+            if expected is None:
                 mean = layer.prior.mean if isinstance(layer.prior, Gaussian) else 0
-                expected = self._expected(name, states)
-                states[name] = jnp.zeros(layer.size) + mean if expected is None else expected
-                if self.clamps.bottom:  # Without data below, there is no error to pass back.
-                    states[name] = nudged(layer, states[name])
+                expected = jnp.zeros(layer.size) + mean
+            states[name] = adjust(name, expected)
         return {name: states[name] for name in self.free}
 
     def whole(self, states: States) -> tuple[States, Any]:

@@ -39,6 +39,15 @@ def test_a_start_on_a_maximum_is_left():
     assert_allclose(abs(pc.relax(model, 4.0).states["u"]), 2, atol=1e-3)
 
 
+@pytest.mark.parametrize("cubic", ["low", "high"])
+def test_a_start_on_an_inflection_is_left_downhill(cubic):
+    layers = {"low": pc.Massive(1.0), "high": pc.Massive(1.0)}
+    layers[cubic] = pc.Massive(1.0, predict=lambda u: u**3)
+    data = np.array([-8.0, -1.0, -0.1, 0.1, 4.0])
+    relaxed = pc.relax(pc.Hierarchy(**layers), data)
+    assert_allclose(relaxed.states[cubic], np.cbrt(data), rtol=1e-2)
+
+
 def test_a_blank_sample_relaxes_and_leaves_the_rest_of_its_batch_alone():
     model = pc.Hierarchy(u=pc.Massless(predict=jax.nn.relu), top=pc.Massless())
     blank = pc.relax(model, [4.0, 4.0], [0.0, 1.0]).states["u"]
