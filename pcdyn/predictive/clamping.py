@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from pcdyn.predictive import wiring
 from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.kinks import find_kinks
 from pcdyn.predictive.layers import AbstractLayer, Motion
 from pcdyn.predictive.priors import Gaussian
 from pcdyn.predictive.stand_ins import Held
@@ -49,6 +50,10 @@ class Clamped(eqx.Module):
     def free(self) -> dict[str, AbstractLayer]:
         """The layers that move, from the bottom up."""
         return {n: layer for n, layer in self.model.parts.items() if n not in self.clamps.top}
+
+    def kinks(self) -> dict[str, Array]:
+        """For each free layer, the units at whose 0 the free energy has a kink."""
+        return {name: find_kinks(layer) for name, layer in self.free.items()}
 
     def predictors(self, level: str) -> list[tuple[str, int]]:
         """The layers that predict a level, each with the number of that prediction."""

@@ -21,12 +21,18 @@ from pcdyn.core.faults import Fault, is_traced
 from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision
 from pcdyn.predictive.descent import Conjugate, FixedStep, sweep
 from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.predictive.kinks import has_kinks, on_kinks
+from pcdyn.predictive.projected import settle_among_kinks
 
 TOLERANCE = 1e-4
 DEFAULT_MAX_STEPS = 10_000
 
 # From rest, F cannot rise above its start. A stable discrete step may overshoot by this many times.
 _MAX_RISE = 3.0
+
+# Where F has kinks, conjugate gradients get this many steps. They cross kinks, and so pass shallow
+# minima that a descent which stops at each would end in.
+_STEPS_ACROSS_KINKS = 50
 
 Small = Callable[[Any], Scalar]
 """The force that counts as small after so many steps."""
@@ -51,6 +57,8 @@ class _Stop(NamedTuple):
     strain: Scalar
     failed: Any = False
     history: Array | None = None
+    pinned: dict[str, Array] | None = None
+    """True for the units that a kink holds at 0."""
 
 
 class AbstractRelaxation(eqx.Module):
@@ -62,8 +70,9 @@ class AbstractRelaxation(eqx.Module):
     ends_at_rest: ClassVar[bool] = False
     if_unstable: ClassVar = "Check that the predictions stay finite, or use a smaller dt."
     if_slow: ClassVar = (
-        "Raise max_steps or tolerance. At a kink, such as ReLU's, the force need not vanish: use a "
-        "smooth activation, or give steps=...."
+        "Raise max_steps or tolerance. At a kink, such as ReLU's, the force need not vanish. "
+        "Without dt, kinks at a unit's 0 are allowed for. For others, use a smooth activation, or "
+        "give steps=...."
     )
 
     @abc.abstractmethod
@@ -93,10 +102,10 @@ class AbstractRelaxation(eqx.Module):
             # Rounding errors add up like a random walk.
             return jnp.maximum(self.tolerance * first, rounding * jnp.sqrt(jnp.maximum(steps, 1)))
 
-        states, steps, last, failed, history = self.descend(problem, start, small)
+        states, steps, last, failed, history, pinned = self.descend(problem, start, small)
         converged = last <= small(steps)
         if self.ends_at_rest and states:
-            states, failed = as_root(problem.pulls, states, _conjugate_gradients), ~converged
+            states, failed = _as_equilibrium(problem, states, pinned), ~converged
         energy, unit = problem.free_energy(start), jnp.where(first > 0, first, 1)
         sharpest = jnp.array([layer.sigma.min() for layer in problem.model.parts.values()]).min()
         ceiling = energy + _MAX_RISE * abs(energy) + (10 * rounding / sharpest) ** 2
@@ -152,6 +161,23 @@ class Settling(AbstractRelaxation):
     ends_at_rest: ClassVar = True
 
     def descend(self, problem: Clamped, start: States, small: Small) -> _Stop:
+        is_quadratic = all(layer.is_elementwise for layer in problem.free.values())
+        if self.dt is not None or is_quadratic:
+            return self._until_small(problem, start, small, self.max_steps)
+
+        kinks = problem.kinks()
+        among_kinks = min(_STEPS_ACROSS_KINKS, self.max_steps)
+        limit = jnp.where(has_kinks(kinks), among_kinks, self.max_steps)
+        stop = self._until_small(problem, start, small, limit)
+
+        def finished() -> _Stop:
+            end = settle_among_kinks(problem, kinks, stop.states, small, stop.steps, self.max_steps)
+            return _Stop(end.states, end.evaluations, end.strain)
+
+        stop = jax.lax.cond(has_kinks(kinks), finished, lambda: stop)
+        return stop._replace(pinned=on_kinks(kinks, stop.states))
+
+    def _until_small(self, problem: Clamped, start: States, small: Small, limit: Any) -> _Stop:
         def measured(motion: Any, count: Any) -> _Settling:
             force = problem.forces(motion.probe)
             return _Settling(motion, force, problem.strain(motion.probe, force), count)
@@ -159,12 +185,12 @@ class Settling(AbstractRelaxation):
         def step(now: _Settling) -> _Settling:
             motion = now.motion.advance(problem, now.force)
             # A probe may overshoot, so the last one allowed stays where the motion has got to.
-            dt = jnp.where(now.count + 1 < self.max_steps, motion.dt, 0)
+            dt = jnp.where(now.count + 1 < limit, motion.dt, 0)
             return measured(motion._replace(dt=dt), now.count + 1)
 
         def goes_on(now: _Settling) -> Array:
             unsettled = (now.strain > small(now.count)) & jnp.isfinite(now.strain)
-            return unsettled & (now.count < self.max_steps)
+            return unsettled & (now.count < limit)
 
         end = jax.lax.while_loop(goes_on, step, measured(_at_rest(problem, start, self.dt), 1))
         return _Stop(end.motion.probe, end.count, end.strain)
@@ -260,6 +286,19 @@ def _at_rest(problem: Clamped, start: States, dt: Scalar | None) -> Conjugate | 
     return (
         Conjugate.at_rest(problem, start) if dt is None else FixedStep.at_rest(problem, start, dt)
     )
+
+
+def _as_equilibrium(problem: Clamped, states: States, pinned: dict[str, Array] | None) -> States:
+    """The same states, with the derivative of an equilibrium. Pinned units stay at 0 in it."""
+    if pinned is None:
+        return as_root(problem.pulls, states, _conjugate_gradients)
+
+    def pulls(states: States) -> States:
+        # A spring of its own holds each pinned unit, which keeps the stiffness symmetric.
+        on_others = problem.pulls({n: jnp.where(pinned[n], 0, u) for n, u in states.items()})
+        return {n: jnp.where(pinned[n], -u, on_others[n]) for n, u in states.items()}
+
+    return as_root(pulls, states, _conjugate_gradients)
 
 
 def _conjugate_gradients(stiffness: Callable[[Array], Array], push: Array) -> Array:
