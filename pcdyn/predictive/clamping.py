@@ -22,6 +22,13 @@ States = dict[str, Array]
 Scalar = Float[Array, ""]
 
 
+class Term(NamedTuple):
+    """One error in F: the layer that predicts, and which of its predictions."""
+
+    layer: str
+    position: int
+
+
 class Clamps(NamedTuple):
     """The data of one sample, or of a batch along a first axis, by name. All else is free."""
 
@@ -55,9 +62,11 @@ class Clamped(eqx.Module):
         """For each free layer, the units at whose 0 the free energy has a kink."""
         return {name: find_kinks(layer) for name, layer in self.free.items()}
 
-    def predictors(self, level: str) -> list[tuple[str, int]]:
+    def predictors(self, level: str) -> list[Term]:
         """The layers that predict a level, each with the number of that prediction."""
-        return [(n, below.index(level)) for n, below in self.model.below.items() if level in below]
+        return [
+            Term(n, below.index(level)) for n, below in self.model.below.items() if level in below
+        ]
 
     def feedforward(self, given: States) -> States:
         """Unless given, states at the predictions from above, or else at the prior's mean or 0."""
@@ -198,6 +207,11 @@ def prior_curvature(layer: AbstractLayer, direction: Array, state: Array | None 
 def precision() -> Any:
     """The limits of JAX's default float type."""
     return jnp.finfo(jnp.result_type(float))
+
+
+def ratio(top: Scalar, bottom: Scalar, where: Array, otherwise: float = 0.0) -> Scalar:
+    """top / bottom where a condition holds. Elsewhere no division happens, so no NaN can leak."""
+    return jnp.where(where, top / jnp.where(where, bottom, 1), otherwise)
 
 
 def dot(first: Any, second: Any) -> Scalar:

@@ -19,10 +19,11 @@ from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.predictive.clamping import Clamped, Scalar, States, length, precision
-from pcdyn.predictive.descent import Conjugate, FixedStep, sweep
+from pcdyn.predictive.descent import Conjugate, FixedStep
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.kinks import has_kinks, on_kinks
+from pcdyn.predictive.kinks import has_kinks, on_kinks, one_sided_forces
 from pcdyn.predictive.projected import settle_among_kinks
+from pcdyn.predictive.sweeps import first_sweep, later_sweep
 
 TOLERANCE = 1e-4
 DEFAULT_MAX_STEPS = 10_000
@@ -133,10 +134,16 @@ class Sweeps(AbstractRelaxation):
 
     def descend(self, problem: Clamped, start: States, small: Small) -> _Stop:
         # Outside the loop, the first sweep shares the predictions of the feedforward start.
-        states = sweep(problem, start, feedforward=not problem.clamps.start)
-        if self.count > 1:
-            states = jax.lax.fori_loop(1, self.count, lambda _, u: sweep(problem, u), states)
-        return _Stop(states, self.count, problem.strain(states))
+        states = first_sweep(problem, start)
+        if self.count == 1:
+            return _Stop(states, self.count, problem.strain(states))
+
+        kinks = problem.kinks()
+        states = jax.lax.fori_loop(
+            1, self.count, lambda _, u: later_sweep(problem, u, kinks), states
+        )
+        force = one_sided_forces(problem.pulls, kinks, states).steepest()
+        return _Stop(states, self.count, length(problem.yields(force)))
 
 
 class Steps(AbstractRelaxation):

@@ -48,6 +48,31 @@ def test_a_start_on_an_inflection_is_left_downhill(cubic):
     assert_allclose(relaxed.states[cubic], np.cbrt(data), rtol=1e-2)
 
 
+@pytest.mark.parametrize("top", [None, 0.0])
+def test_sweeps_converge_where_the_prediction_cannot_reach_the_data(top):
+    layers = {"u": pc.Massless(predict=jnp.square)}
+    if top is not None:
+        layers["top"] = pc.Massless()
+    data = np.array([-8.0, -1.0, -0.1, 4.0])
+    swept = pc.relax(pc.Hierarchy(**layers), data, top, sweeps=100)
+
+    # F = (data − u²)² / 2, plus u² / 2 under a top at 0.
+    squared = np.maximum(data - (0 if top is None else 0.5), 0)
+    assert swept.converged.all()
+    assert_allclose(abs(swept.states["u"]), np.sqrt(squared), atol=1e-4)
+
+
+def test_one_sweep_from_a_nudged_start_is_exact_on_a_parabola():
+    model = pc.Hierarchy(u=pc.Massless(predict=jax.nn.relu), top=pc.Massless())
+    assert_allclose(pc.relax(model, 4.0, 0.0, sweeps=1).states["u"], 2, rtol=1e-6)
+
+
+def test_sweeps_are_differentiated_through_their_line_search(x64):
+    model = pc.Hierarchy(u=pc.Massless(predict=jnp.square))
+    slope = jax.grad(lambda data: abs(pc.relax(model, data, sweeps=12).states["u"]))(7.0)
+    assert slope == pytest.approx(0.5 / np.sqrt(7.0))
+
+
 def test_a_blank_sample_relaxes_and_leaves_the_rest_of_its_batch_alone():
     model = pc.Hierarchy(u=pc.Massless(predict=jax.nn.relu), top=pc.Massless())
     blank = pc.relax(model, [4.0, 4.0], [0.0, 1.0]).states["u"]

@@ -87,6 +87,13 @@ def test_a_prior_of_absolute_values_gives_the_lasso_and_its_derivative(x64):
     assert_allclose(jacobian, expected, atol=1e-8)
 
 
+def test_sweeps_reach_the_lasso(x64):
+    model, data, code = sparse_coding()
+    swept = pc.relax(model, data, sweeps=300, tolerance=1e-8)
+    assert swept.converged
+    assert_allclose(swept.states["u"], code, atol=1e-7)
+
+
 def test_a_kink_across_the_axes_is_not_taken_for_a_minimum():
     # From (0, 0), F rises along each axis and falls along (1, −1), down to 0 at (1, −1).
     def prior(u):
