@@ -6,36 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pcdyn.core import exports
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import is_traced
 from pcdyn.core.model import State
-from pcdyn.core.slices import population_of, units_of
+from pcdyn.core.trains import TIMES, SpikeList, listed_spikes
 
 if TYPE_CHECKING:
     import neo
     import pandas as pd
     import xarray as xr
 
-MAX_RECORDING_BYTES = 4 * 2**30
-TIMES = ".spike_times"
-"""Ends the path of a list of spikes."""
-
-
-class SpikeList(eqx.Module):
-    """The spikes of a population.
-
-    Attributes:
-        entries: Rows of a step, a unit and its count of spikes. A count of 0 is padding.
-        first: The step at which the run began.
-        size: The number of units.
-    """
-
-    entries: Int[Array | np.ndarray, "entries 3"]
-    first: Int[Array | np.ndarray, ""]
-    size: int = eqx.field(static=True)
+_GIB = 2**30
+MAX_RECORDING_BYTES = 4 * _GIB
 
 
 class Result(eqx.Module):
@@ -74,42 +58,14 @@ class Result(eqx.Module):
 
         It needs ``record="name.spike_times"``. In a slice, neurons count from its first.
         """
-        whole = self.spikes.get(population_of(name) + TIMES)
-        if (found := self.spikes.get(name + TIMES, whole)) is None:
-            raise InputError(
-                f'This run lists no spikes of "{name}". Pass record="{name}.spike_times".'
-            )
-        if is_traced(found) or found.entries.ndim != 2:
-            raise InputError(
-                "Spike times need one finished run. Pick one of a batch with jax.tree.map."
-            )
-        steps, neurons, counts = np.asarray(found.entries).T
-        if found is whole and (units := units_of(name, found.size)):
-            neurons, counts = (
-                neurons - units.start,
-                counts * (neurons >= units.start) * (neurons < units.stop),
-            )
-        return (np.repeat(steps, counts) + 1.0) * self.state.dt, np.repeat(neurons, counts)  # pyright: ignore[reportOperatorIssue]
+        return listed_spikes(self, name)
 
     def to_pandas(self) -> "pd.DataFrame":
         """A table indexed by time, with a column for each unit of each recording.
 
         A run that recorded only "spike_times" gives a row for each spike instead.
         """
-        import pandas as pd
-
-        if self.ts.ndim != 1:
-            raise InputError("This is a batch of runs. Pick one with jax.tree.map, then convert.")
-        if self.spikes and not self.recordings:
-            found = {x: self.spike_times(x) for x in (y.removesuffix(TIMES) for y in self.spikes)}
-            tables = {x: pd.DataFrame({"time": t, "neuron": n}) for x, (t, n) in found.items()}
-            return pd.concat(tables, names=["population"]).reset_index(0).set_index("time")
-        columns = {}
-        for path, recording in self.recordings.items():
-            values = np.asarray(recording)
-            for unit in np.ndindex(values.shape[1:]):
-                columns[f"{path}{list(unit) or ''}"] = values[:, *unit]
-        return pd.DataFrame(columns, index=pd.Index(np.asarray(self.ts), name="time"))
+        return exports.to_pandas(self)
 
     def to_xarray(self, /, **sweep: Any) -> "xr.Dataset":
         """A dataset with a variable for each recording. It needs the `xarray` extra.
@@ -145,11 +101,15 @@ class Result(eqx.Module):
 
 def check_size(samples: int, recorded: Mapping[str, Any]) -> None:
     """Refuse a recording that is too large, given the shape and dtype of one sample of each."""
-    sizes = {path: samples * math.prod(x.shape) * x.dtype.itemsize for path, x in recorded.items()}
-    if (total := sum(sizes.values())) > MAX_RECORDING_BYTES:
+    sizes = {
+        path: samples * math.prod(sample.shape) * sample.dtype.itemsize
+        for path, sample in recorded.items()
+    }
+    total = sum(sizes.values())
+    if total > MAX_RECORDING_BYTES:
+        largest = max(sizes, key=lambda path: sizes[path])
         raise InputError(
-            f"The recordings would take {total / 2**30:,.1f} GiB, most of it for "
-            f"{max(sizes, key=sizes.__getitem__)!r}, and the limit is "
-            f"{MAX_RECORDING_BYTES / 2**30:g} GiB. Record less, thin with every=..., "
+            f"The recordings would take {total / _GIB:,.1f} GiB, most of it for {largest!r}, and "
+            f"the limit is {MAX_RECORDING_BYTES / _GIB:g} GiB. Record less, thin with every=..., "
             "or run in pieces with state=...."
         )
