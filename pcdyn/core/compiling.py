@@ -1,4 +1,4 @@
-"""Compiled code that never outlives the users' code that it was traced from.
+"""A key that makes JAX compile again when users' code has changed what it does.
 
 JAX reuses compiled code for as long as a function or a class is the same object, even if it reads
 a global that has since changed. So users' methods are traced again at every call, and the hash
@@ -15,6 +15,7 @@ import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from pcdyn.core.draws import draws_numbers
 from pcdyn.core.errors import InputError
@@ -35,36 +36,48 @@ def trace_hash(probe: Callable[..., Any], *trees: Any) -> Hashable:
     Raises:
         InputError: If users' code draws random numbers, which compiling would freeze.
     """
-    own = own_code(trees)
-    if not own:
+    user_code = own_code(trees)
+    if not user_code:
         return None
     traced = trace(probe, *trees)
-    values = _digest_of_constants(traced)
-    digest = hashlib.sha256(str(traced).encode() + values).digest()
+    # The text of a trace has its operations, but not the values of its arrays.
+    digest = hashlib.sha256(str(traced).encode() + _digest_of_constants(traced)).digest()
 
-    key = (tuple(map(id, own)), digest)
+    key = (tuple(map(id, user_code)), digest)
     if key not in _REPEATABLE:
-        differs = _digest_of_constants(trace(probe, *trees)) != values
-        if differs or draws_numbers(lambda: trace(probe, *trees)):
-            raise _frozen_draw(own)
+        if _is_random(traced, retrace=lambda: trace(probe, *trees)):
+            raise _frozen_draw_error(user_code)
         _REPEATABLE.add(key)
-    return object() if is_traced(_constants(traced)) else digest
+
+    if is_traced(_constants(traced)):
+        # The code closes over a value of the caller's own `jit` or `grad`. What is compiled for
+        # that serves only once, so its key must equal no other.
+        return object()
+    return digest
+
+
+def _is_random(traced: jex.ClosedJaxpr, retrace: Callable[[], jex.ClosedJaxpr]) -> bool:
+    """Whether tracing the code again gives other numbers, or advances a random generator."""
+    return _digest_of_constants(retrace()) != _digest_of_constants(traced) or draws_numbers(retrace)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> jex.ClosedJaxpr:
     """What a function does now, with the arrays among its arguments left abstract."""
 
-    def call(*args: Any) -> list[Any]:
-        return list(map(jnp.asarray, filter(eqx.is_array_like, jax.tree.leaves(function(*args)))))
+    def call(*args: Any) -> list[Array]:
+        # Python's numbers become arrays, or they would be left out of the trace.
+        leaves = jax.tree.leaves(function(*args))
+        return [jnp.asarray(leaf) for leaf in leaves if eqx.is_array_like(leaf)]
 
     try:
         with temporary_trace():
-            return eqx.filter_make_jaxpr(call)(*args)[0]
+            traced, _, _ = eqx.filter_make_jaxpr(call)(*args)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise InputError(
             "A function or a class of your own cannot be compiled. Write it with jax.numpy, using "
             "jnp.where in place of `if`. A recorded input can be Sampled(ts, values)."
         ) from error
+    return traced
 
 
 def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
@@ -76,8 +89,11 @@ def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
 
 
 def _constants(traced: jex.ClosedJaxpr) -> list[Any]:
-    used = [x for step in equations(traced.jaxpr) for x in step.invars] + traced.jaxpr.outvars
-    return [*traced.consts, *(x.val for x in used if isinstance(x, jex.Literal))]
+    """The values that a trace holds: the arrays that it closed over, and its literal numbers."""
+    operands = [operand for equation in equations(traced.jaxpr) for operand in equation.invars]
+    operands += traced.jaxpr.outvars
+    literals = [operand.val for operand in operands if isinstance(operand, jex.Literal)]
+    return [*traced.consts, *literals]
 
 
 def _digest_of_constants(traced: jex.ClosedJaxpr) -> bytes:
@@ -87,14 +103,15 @@ def _digest_of_constants(traced: jex.ClosedJaxpr) -> bytes:
         if is_traced(value):
             continue
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            # NumPy cannot read a random key, and an outer trace must not capture its bits.
             with jax.ensure_compile_time_eval():
                 value = jax.random.key_data(value)
         digest.update(np.asarray(value).tobytes())
     return digest.digest()
 
 
-def _frozen_draw(own: tuple[Any, ...]) -> InputError:
-    names = sorted({getattr(code, "__name__", type(code).__name__) for code in own})
+def _frozen_draw_error(user_code: tuple[Any, ...]) -> InputError:
+    names = sorted({getattr(code, "__name__", type(code).__name__) for code in user_code})
     return InputError(
         f"Your code in {' or '.join(names)} draws random numbers, or gives other numbers at each "
         "call. It runs only when it is compiled, so one draw would serve every step. Draw fixed "

@@ -13,16 +13,26 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 
 MAX_UNITS = 50_000_000
+"""The most units in a layer or a population, so that a slip is refused before it fills memory."""
+
+_MAX_INT32 = 2**31 - 1
+_MAX_UINT32 = 2**32 - 1
 
 
-def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> int:
-    """A whole number from `least` to `most`."""
-    whole = type(value) is int or (
-        hasattr(value, "__index__") and not np.ndim(value) and np.asarray(value).dtype.kind in "iu"
-    )
-    if not whole or not least <= int(value) <= most:
+def as_count(value: Any, name: str, least: int = 1, most: int = _MAX_INT32) -> int:
+    """A whole number from `least` to `most`. `name` is what an error calls it."""
+    if not (_is_integer(value) and least <= int(value) <= most):
         raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(value)
+
+
+def _is_integer(value: Any) -> bool:
+    """Whether this is one integer of Python, NumPy or JAX. A Boolean is not."""
+    if type(value) is int:
+        return True
+    if not hasattr(value, "__index__") or np.ndim(value):
+        return False
+    return np.asarray(value).dtype.kind in "iu"
 
 
 def as_size(size: Any) -> int:
@@ -32,7 +42,8 @@ def as_size(size: Any) -> int:
 
 def as_shape(size: Any) -> tuple[int, ...]:
     """The shape of a layer or a population, from one number or several."""
-    shape = tuple(map(as_size, size if np.iterable(size) else (size,)))
+    lengths = size if np.iterable(size) else (size,)
+    shape = tuple(as_size(length) for length in lengths)
     if math.prod(shape) > MAX_UNITS:
         raise InputError(f"The shape {shape} has over {MAX_UNITS:,} units. Use a smaller one.")
     return shape
@@ -42,9 +53,13 @@ def as_seed(seed: Any) -> Int[Array, ""]:
     """A seed as an array, so that changing it does not recompile."""
     if is_traced(seed):
         return jnp.asarray(seed, "uint32")
-    return jax.device_put(np.uint32(as_count(seed, "A seed", least=0, most=2**32 - 1)))
+    checked = as_count(seed, "A seed", least=0, most=_MAX_UINT32)
+    return jax.device_put(np.uint32(checked))
 
 
-def stream(seed: Int[Array, ""], name: str | None) -> Int[Array, ""]:
-    """The seed of a target's own random draws, so that equal seeds on two targets differ."""
-    return seed if name is None else seed ^ np.uint32(zlib.crc32(name.encode()))
+def seed_for(seed: Int[Array, ""], name: str | None) -> Int[Array, ""]:
+    """The seed of a named target's own draws, so that one seed gives two targets different ones."""
+    if name is None:
+        return seed
+    # Python's `hash` of a string differs between processes, and a checksum does not.
+    return seed ^ np.uint32(zlib.crc32(name.encode()))

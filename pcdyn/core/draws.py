@@ -25,25 +25,32 @@ def draws_numbers(run: Callable[[], Any]) -> bool:
     if not suspects:
         return False
 
-    # Another thread may be the one that draws. If so, it goes on while this one sleeps.
-    others = _advanced_by(lambda: time.sleep(2 * duration), suspects)
-    suspects = [generator for generator in suspects if generator not in others]
+    # Another thread may be the one that draws. If so, it goes on while this one sleeps. It may also
+    # have drawn just once, so those that remain must advance in a second run too.
+    of_other_threads = _advanced_by(lambda: time.sleep(2 * duration), suspects)
+    suspects = [generator for generator in suspects if generator not in of_other_threads]
     return bool(_advanced_by(run, suspects))
 
 
 def _all_generators() -> list[Generator]:
-    """Generators are listed nowhere but in the collector, and code may reach one by any path."""
-    things = gc.get_objects()
-    kinds = {kind for kind in set(map(type, things)) if _has_state(kind)}
-    # There can be millions, so no line of Python runs for each.
-    return list(itertools.compress(things, map(kinds.__contains__, map(type, things))))
+    """Every generator in the process.
+
+    Code may reach one by any path, and only the garbage collector lists them all.
+    """
+    objects = gc.get_objects()
+    # There can be millions, so built-in iterators visit them, and no line of Python runs for each.
+    generator_types = {kind for kind in set(map(type, objects)) if _has_state(kind)}
+    is_generator = map(generator_types.__contains__, map(type, objects))
+    return list(itertools.compress(objects, is_generator))
 
 
 def _has_state(kind: type) -> bool:
+    """Whether this is a class of generators whose state can be read, as the system's cannot."""
     return issubclass(kind, Generator) and not issubclass(kind, random.SystemRandom)
 
 
 def _advanced_by(run: Callable[[], Any], generators: list[Generator]) -> list[Generator]:
+    """Call `run`, and give those of the generators whose state has changed meanwhile."""
     before = list(map(_state, generators))
     run()
     pairs = zip(generators, before, strict=True)
@@ -51,5 +58,6 @@ def _advanced_by(run: Callable[[], Any], generators: list[Generator]) -> list[Ge
 
 
 def _state(generator: Generator) -> bytes:
-    is_python = isinstance(generator, random.Random)
-    return pickle.dumps(generator.getstate() if is_python else generator.state)
+    """A generator's state as bytes, since the arrays inside it cannot be compared with ==."""
+    state = generator.getstate() if isinstance(generator, random.Random) else generator.state
+    return pickle.dumps(state)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any, LiteralString, Self
 
+_MAX_CHOICES_SHOWN = 20
+
 
 class InputError(ValueError):
     """An argument or a file cannot be used. The message gives the cause and the remedy."""
@@ -16,9 +18,10 @@ class SimulationError(RuntimeError):
 
 
 class Message(str):
-    """Text that names arguments, as `sweep=` or `time_unit="ms"`, in a template for `str.format`.
+    """An error's text that remembers the `str.format` template that it was made from.
 
-    The command line rewords the template. All that may come from a user goes in the values.
+    The template names Python's arguments, as `sweep=` or `time_unit="ms"`, and the command line
+    rewords those as its flags. All that may come from a user goes in the values, which it leaves.
     """
 
     template: str
@@ -26,10 +29,12 @@ class Message(str):
 
     def __new__(cls, template: LiteralString, *values: Any) -> Self:
         self = super().__new__(cls, template.format(*values))
-        self.template, self.values = template, values
+        self.template = template
+        self.values = values
         return self
 
     def __getnewargs__(self) -> tuple[Any, ...]:
+        """What `pickle` gives to `__new__`, as when an error comes from a worker process."""
         return self.template, *self.values
 
 
@@ -41,10 +46,13 @@ def option_error(template: LiteralString, *values: Any) -> InputError:
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest match or the choices."""
     known = list(known)
-    if close := difflib.get_close_matches(str(name), known, n=1):
-        hint = f"Did you mean {close[0]!r}?"
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    if nearest:
+        hint = f"Did you mean {nearest[0]!r}?"
+    elif len(known) > _MAX_CHOICES_SHOWN:
+        hint = f"Choose from {', '.join(known[:_MAX_CHOICES_SHOWN])}, …"
     elif known:
-        hint = f"Choose from {', '.join(known[:20])}{', …' if len(known) > 20 else '.'}"
+        hint = f"Choose from {', '.join(known)}."
     else:
         hint = "There are none."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
@@ -54,9 +62,9 @@ def returned_dict(method: Callable[..., Any], *args: Any) -> dict[str, Any]:
     """Call a method that users write, which must return values by name."""
     values = method(*args)
     if not isinstance(values, Mapping):
+        given = "None" if values is None else "a bare value"
         raise InputError(
-            f"{method.__name__} must return a dictionary of values by name, "
-            f"but gave {'None' if values is None else 'a bare value'}."
+            f"{method.__name__} must return a dictionary of values by name, but gave {given}."
         )
     return dict(values)
 

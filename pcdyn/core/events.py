@@ -1,7 +1,6 @@
 """Inputs made of events: lists of them, Poisson trains and pulses."""
 
 import dataclasses
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -10,27 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from pcdyn.core.arrays import as_doubles, as_numbers
-from pcdyn.core.counts import as_seed, as_size, stream
+from pcdyn.core.bisection import count_below, count_leading, padded_length
+from pcdyn.core.counts import as_seed, as_size, seed_for
+from pcdyn.core.edges import has_passed, require_resolved
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, uniform
-from pcdyn.core.inputs import (
-    NEVER,
-    AbstractInput,
-    Constant,
-    Sampler,
-    as_input,
-    has_passed,
-    require_resolved,
-)
+from pcdyn.core.inputs import NEVER, AbstractInput, Constant, Sampler, as_input
 from pcdyn.core.parameters import Numbers, as_floats, parameter
 
+_MS_PER_SECOND = 1000
 # An event less than this share of a step before the step's start is taken to be rounding error.
 _ROUNDING = 1e-4
-_LONGEST_PULSE = 2_000_000_000  # Steps. No run is longer.
+# A step is taken for a fraction with at most this denominator, if it is within this share of one.
+_MAX_TICKS_PER_MS = 10_000
+_FRACTION_TOLERANCE = 1e-7
+_MAX_DRAWN_EVENTS = 1e9  # Each takes 12 bytes or more.
+_MAX_PULSE_STEPS = 2_000_000_000  # No run is longer, and this fits in an int32.
+# By this share, a pulse's width may miss a whole number of steps.
+_WIDTH_TOLERANCE = 1e-3
 
 
 class AbstractEventInput(AbstractInput):
@@ -63,54 +63,59 @@ class Events(AbstractEventInput):
         size: The number of units. By default, one more than the largest channel.
     """
 
+    # A time is kept as its whole ms and the rest, since float32 could not hold a late one. Events
+    # are sorted by time, and padded with NEVER so that lists of similar length share compiled code.
     whole: Int[Array, " events"]
     fraction: Float[Array, " events"]
     channels: Int[Array, " events"]
     size: int = eqx.field(static=True)
 
     def __init__(self, times: Any, channels: Any = 0, size: int | None = None) -> None:
-        xp: Any = jnp if is_traced(times, channels) else np
+        are_traced = is_traced(times, channels)
+        xp: Any = jnp if are_traced else np  # NumPy keeps float64, whatever JAX's precision.
         times = xp.asarray(as_numbers(times, "times", "ms"), dtype=float).ravel()
-        channels = xp.ravel(xp.asarray(as_numbers(channels, "channels")))
-        try:
-            channels = xp.broadcast_to(channels, times.shape)
-        except (TypeError, ValueError):
-            raise InputError("Events needs a list of times, and a channel for each.") from None
-        if channels.size and channels.dtype.kind not in "iu":
-            raise InputError(f"Event channels must be integers, but they are {channels.dtype}.")
+        channels = _as_channels(channels, times.shape, xp)
         if size is None:
-            if is_traced(channels) and xp is jnp and channels.size:
+            if is_traced(channels) and channels.size:
                 raise InputError("Events built under jit or grad need size=....")
             size = int(channels.max(initial=0)) + 1
         self.size = as_size(size)
-        if xp is np:
+        if not are_traced:
             _check_events(times, channels, self.size)
+
         order = xp.argsort(times, stable=True)
-        times, channels = times[order], channels[order]
+        times = times[order]
+        channels = channels[order]
         whole = xp.floor(times)
-        # With padding, lists of similar length share compiled code.
-        spare = (0, _padded_length(times.size) - times.size)
-        self.whole = jax.device_put(xp.pad(whole.astype("int32"), spare, constant_values=NEVER))
-        self.fraction = jax.device_put(xp.pad(times - whole, spare))
-        self.channels = jax.device_put(xp.pad(channels.astype("int32"), spare))
+        padding = (0, padded_length(times.size) - times.size)
+        self.whole = jax.device_put(xp.pad(whole.astype("int32"), padding, constant_values=NEVER))
+        self.fraction = jax.device_put(xp.pad(times - whole, padding))
+        self.channels = jax.device_put(xp.pad(channels.astype("int32"), padding))
 
     @classmethod
     def poisson(cls, rate_hz: Any, size: int, until: float, seed: int = 0) -> "Events":
-        """Independent Poisson trains, drawn in advance. `rate_hz` may differ between units."""
-        trains = Poisson(rate_hz, size, seed)  # pyright: ignore[reportArgumentType]
-        if (end := as_doubles(until, "until", "ms")).ndim or not 0 <= end < NEVER:
+        """Independent Poisson trains up to `until` ms, drawn in advance.
+
+        `rate_hz` is in events per second, and may differ between units.
+        """
+        checked = Poisson(rate_hz, size, seed)  # Its constructor checks these arguments.
+        end = as_doubles(until, "until", "ms")
+        if end.ndim or not 0 <= end < NEVER:
             raise InputError(f"until must be one time from 0 to {NEVER:.1e} ms.")
-        mean = np.broadcast_to(np.ravel(rate_hz), trains.size) * end / 1000
-        if mean.sum() > 1e9:
+        mean_counts = np.broadcast_to(np.ravel(rate_hz), checked.size) * end / _MS_PER_SECOND
+        if mean_counts.sum() > _MAX_DRAWN_EVENTS:
             raise InputError("That gives over 1e9 events. Use Poisson, which draws during the run.")
+
+        # Given their number, the times of a Poisson process are independent and uniform.
         rng = np.random.default_rng(seed)
-        channels = np.repeat(np.arange(size), rng.poisson(mean))
+        channels = np.repeat(np.arange(size), rng.poisson(mean_counts))
         return cls(rng.uniform(0, end, channels.size), channels, size)
 
     def __repr__(self) -> str:
         if not isinstance(self.whole, jax.Array) or is_traced(self.whole):
             return super().__repr__()
-        return f"Events({np.sum(np.asarray(self.whole) != NEVER):,} times, size={self.size})"
+        count = np.sum(np.asarray(self.whole) != NEVER)
+        return f"Events({count:,} times, size={self.size})"
 
     def times(self, index: Any = ...) -> Float[Array, " events"]:
         """The times in JAX's precision, padded with infinity."""
@@ -119,25 +124,57 @@ class Events(AbstractEventInput):
 
     def steps(self, dt: float) -> Int[Array, " events"]:
         """The step of each event. With dt = p/q this is integer arithmetic, exact at any time."""
-        p, q = Fraction(dt).limit_denominator(10_000).as_integer_ratio()
-        if abs(p / q - dt) > 1e-7 * dt or p * q > NEVER // 2:
+        # A tick is 1/q ms, so a step is p ticks, and a block of p ms is q steps.
+        p, q = Fraction(dt).limit_denominator(_MAX_TICKS_PER_MS).as_integer_ratio()
+        if abs(p / q - dt) > _FRACTION_TOLERANCE * dt or p * q > NEVER // 2:
             raise InputError(f"Events need a dt that is a multiple of 0.0001 ms, not {dt}.")
-        ticks = jnp.floor(self.fraction * q + _ROUNDING * p).astype("int32")
-        steps = self.whole // p * q + (self.whole % p * q + ticks) // p
-        never = (self.whole == NEVER) | (self.whole // p >= NEVER // q - 2)
-        return jnp.where(never, NEVER, steps)
+
+        # A whole time in ticks could overflow an int32, so whole blocks are counted apart.
+        blocks = self.whole // p
+        fraction_ticks = jnp.floor(self.fraction * q + _ROUNDING * p).astype("int32")
+        ticks_into_block = self.whole % p * q + fraction_ticks
+        steps = blocks * q + ticks_into_block // p
+
+        is_padding = self.whole == NEVER
+        overflows = blocks >= NEVER // q - 2
+        return jnp.where(is_padding | overflows, NEVER, steps)
 
     def sampler(self, dt: float) -> Sampler:
         steps = self.steps(dt)
 
         def sample(first: Array, count: int) -> Array:
-            def tally(k: Array, counts: Array) -> Array:
-                return counts.at[steps[k] - first, self.channels[k]].add(1)
+            def add_event(event: Array, counts: Array) -> Array:
+                return counts.at[steps[event] - first, self.channels[event]].add(1)
 
-            span = _search(steps, first), _search(steps, first + count)
-            return lax.fori_loop(*span, tally, jnp.zeros((count, self.size)))
+            begin = count_below(steps, first)
+            end = count_below(steps, first + count)
+            return lax.fori_loop(begin, end, add_event, jnp.zeros((count, self.size)))
 
         return sample
+
+
+def _as_channels(channels: Any, shape: tuple[int, ...], xp: Any) -> Any:
+    """An integer for each event, as an array of `xp`, which is NumPy or `jax.numpy`."""
+    channels = xp.ravel(xp.asarray(as_numbers(channels, "channels")))
+    try:
+        channels = xp.broadcast_to(channels, shape)
+    except (TypeError, ValueError):
+        raise InputError("Events needs a list of times, and a channel for each.") from None
+    if channels.size and channels.dtype.kind not in "iu":
+        raise InputError(f"Event channels must be integers, but they are {channels.dtype}.")
+    return channels
+
+
+def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
+    bad_times = times[~((times >= 0) & (times < NEVER))]  # In this form, NaN is bad too.
+    if bad_times.size:
+        raise InputError(
+            f"Event times must lie between 0 and {NEVER:.1e} ms, but one is {bad_times[0]:g}. "
+            "Count them from the start of the run."
+        )
+    bad_channels = channels[(channels < 0) | (channels >= size)]
+    if bad_channels.size:
+        raise InputError(f"Event channel {bad_channels[0]} is outside 0 to {size - 1}. Set size.")
 
 
 class Raster(AbstractEventInput):
@@ -151,7 +188,11 @@ class Raster(AbstractEventInput):
 
     def sampler(self, dt: float) -> Sampler:
         counts = jnp.reshape(self.counts, (len(self.counts), -1))
-        return lambda first, n: counts.at[first + jnp.arange(n)].get(mode="fill", fill_value=0)
+
+        def sample(first: Array, count: int) -> Array:
+            return counts.at[first + jnp.arange(count)].get(mode="fill", fill_value=0)
+
+        return sample
 
 
 class Poisson(AbstractEventInput):
@@ -169,79 +210,94 @@ class Poisson(AbstractEventInput):
     rate_hz: Float[Numbers, "#size"] | None = parameter(None, at_least=0)
     size: int = eqx.field(static=True, default=1)
     seed: Int[Array, ""] = eqx.field(default=0)
+    # The rate if it was given as an input. `rate_hz` is then None.
     varying: AbstractInput | None = None
+    # A bound on the count in a step. A draw's cost grows with it, so `counted` lowers it.
     most: int = eqx.field(static=True, default=0, repr=False)
-    """A bound on the count in a step, which `counted` sets."""
 
     def __init__(
         self, rate_hz: Any, size: int = 1, seed: Any = 0, *, varying: Any = None, most: int = 0
     ) -> None:
         if callable(rate_hz):
-            rate_hz, varying = None, as_input(rate_hz)
-        self.rate_hz, self.varying = as_floats(rate_hz, "rate_hz"), varying
-        self.size, self.seed = as_size(size), as_seed(seed)
+            varying = as_input(rate_hz)
+            rate_hz = None
+        self.rate_hz = as_floats(rate_hz, "rate_hz")
+        self.varying = varying
+        self.size = as_size(size)
+        self.seed = as_seed(seed)
         self.most = most or largest_count(MAX_PER_STEP)
 
     def check(self) -> None:
-        if self.rate_hz is None and (self.varying is None or self.varying.event_channels):
-            raise InputError("Poisson's rate_hz must be a number, or a signal such as a Step.")
-        if self.rate_hz is not None and self.rate_hz.size not in (1, self.size):
+        if self.rate_hz is None:
+            if self.varying is None or self.varying.event_channels:
+                raise InputError("Poisson's rate_hz must be a number, or a signal such as a Step.")
+        elif self.rate_hz.size not in (1, self.size):
             raise InputError(
                 f"Poisson has size {self.size} but {self.rate_hz.size} rates. Set size to match."
             )
 
     @property
     def rate(self) -> AbstractInput:
-        """The rate as an input."""
-        return self.varying or Constant(jnp.ravel(self.rate_hz))  # pyright: ignore[reportArgumentType]
+        """The rate as an input, in events per second."""
+        if self.varying is not None:
+            return self.varying
+        return Constant(jnp.ravel(self.rate_hz))  # pyright: ignore[reportArgumentType]
 
     @property
     def is_random(self) -> bool:
         return True
 
     def probe(self) -> Any:
-        return self.varying and self.varying.probe()
+        return None if self.varying is None else self.varying.probe()
 
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
-        varying = self.varying and self.varying.aimed(name, shape)
-        return dataclasses.replace(self, seed=stream(self.seed, name), varying=varying)
+        varying = None if self.varying is None else self.varying.aimed(name, shape)
+        return dataclasses.replace(self, seed=seed_for(self.seed, name), varying=varying)
 
     def counted(self, dt: float) -> AbstractInput:
         if self.varying is not None:
             return dataclasses.replace(self, varying=self.varying.counted(dt))
         if is_traced(self.rate_hz):
             return self
-        return dataclasses.replace(
-            self, most=largest_count(np.max(np.asarray(self.rate_hz)) * dt / 1000)
-        )
+        largest_mean = np.max(np.asarray(self.rate_hz)) * dt / _MS_PER_SECOND
+        return dataclasses.replace(self, most=largest_count(largest_mean))
 
     def counts(self, rate_hz: Array, step: Array, unit: Array, dt: float) -> Float[Array, "..."]:
-        """The events of some units in some steps, or NaN for a rate that is out of range."""
-        mean = lax.stop_gradient(rate_hz) * (dt / 1000)
+        """The events of some units in some steps, at `rate_hz` events per second.
+
+        A varying rate that is out of range gives NaN, since it cannot be checked before the run.
+        """
+        mean = lax.stop_gradient(rate_hz) * (dt / _MS_PER_SECOND)
         counts = poisson(uniform(self.seed, step, unit), mean, self.most)
+        if self.varying is None:
+            return counts
         is_valid = (mean >= 0) & (mean <= MAX_PER_STEP)
-        return counts if self.varying is None else jnp.where(is_valid, counts, jnp.nan)
+        return jnp.where(is_valid, counts, jnp.nan)
 
     def sampler(self, dt: float) -> Sampler:
-        rates = self.rate.sampler(dt)
+        sample_rates = self.rate.sampler(dt)
 
         def sample(first: Array, count: int) -> Array:
             steps = first + jnp.arange(count)[:, None]
-            given = rates(first, count).reshape(count, -1)
-            if given.shape[1] not in (1, self.size):
-                raise InputError(f"Poisson has size {self.size} but {given.shape[1]} rates.")
-            return self.counts(
-                given if self.varying else given[:1], steps, jnp.arange(self.size), dt
-            )
+            rates = sample_rates(first, count).reshape(count, -1)
+            if rates.shape[1] not in (1, self.size):
+                raise InputError(f"Poisson has size {self.size} but {rates.shape[1]} rates.")
+            if self.varying is None:
+                rates = rates[:1]  # Its probabilities are then worked out once for all steps.
+            return self.counts(rates, steps, jnp.arange(self.size), dt)
 
         return sample
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         if self.rate_hz is None:
             return self.rate.sampling_faults(first, last, dt)
+        is_too_fast = self.rate_hz * (dt / _MS_PER_SECOND) > MAX_PER_STEP
         cause = f"A Poisson rate gives over {MAX_PER_STEP} events in a step"
-        too_fast = self.rate_hz * (dt / 1000) > MAX_PER_STEP
-        return [Fault(too_fast, cause, "Use a smaller dt, or a current.", error=InputError)]
+        return [Fault(is_too_fast, cause, "Use a smaller dt, or a current.", error=InputError)]
+
+
+def _as_onsets(onsets: Any) -> Events:
+    return onsets if isinstance(onsets, Events) else Events(onsets, channels=0, size=1)
 
 
 class Pulses(AbstractInput):
@@ -255,7 +311,7 @@ class Pulses(AbstractInput):
         amplitude: The height: one number, or one per unit.
     """
 
-    onsets: Events = eqx.field(converter=lambda x: x if isinstance(x, Events) else Events(x, 0, 1))
+    onsets: Events = eqx.field(converter=_as_onsets)
     width: Float[Numbers, ""] = parameter(1.0, above=0)
     amplitude: Float[Numbers, "#size"] = parameter(1.0)
 
@@ -269,91 +325,79 @@ class Pulses(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return self.between_edges(t, NEVER)
+        return self.between_edges(t, NEVER)  # Every edge at exactly `t` has passed.
+
+    def edges(self) -> Float[Array, " edges"]:
+        starts = self.onsets.times()
+        return jnp.concatenate([starts, starts + self.width])
+
+    def over(self, start: Any, duration: float | None) -> AbstractInput:
+        if is_traced(self.onsets, self.width):
+            return self
+        whole = np.asarray(self.onsets.whole)
+        fraction = np.asarray(self.onsets.fraction)
+        onsets = (whole + fraction)[whole != NEVER]
+        # A run adds the width to an onset that it has rounded to its own precision.
+        starts = onsets.astype(fraction.dtype).astype(float)
+        require_resolved(starts, starts + float(self.width))
+        return self
 
     def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
         onsets, width, t = lax.stop_gradient((self.onsets, self.width, t))
         count = len(onsets.whole)
-        # All pulses have one width, so those that are on lie together in the list.
-        ended = _count(count, lambda k: has_passed(onsets.times(k) + width, count + k, t, edge))
-        begun = _count(count, lambda k: has_passed(onsets.times(k), k, t, edge))
+
+        # `edges()` lists the starts, and then the ends.
+        def has_begun(pulse: Array) -> Array:
+            return has_passed(onsets.times(pulse), pulse, t, edge)
+
+        def has_ended(pulse: Array) -> Array:
+            return has_passed(onsets.times(pulse) + width, count + pulse, t, edge)
+
+        # All pulses have one width, so those that are on lie together, from `ended` to `begun`.
+        ended = count_leading(count, has_ended)
+        begun = count_leading(count, has_begun)
         if onsets.size == 1:
-            return self.amplitude * (begun > ended)
-        mark = lambda k, on: on.at[onsets.channels[k]].set(True)  # noqa: E731
-        return self.amplitude * lax.fori_loop(ended, begun, mark, jnp.zeros(onsets.size, bool))
+            return jnp.where(begun > ended, self.amplitude, 0)
 
-    def edges(self) -> Float[Array, " edges"]:
-        return jnp.concatenate([self.onsets.times(), self.onsets.times() + self.width])
+        def switch_on(pulse: Array, is_on: Array) -> Array:
+            return is_on.at[onsets.channels[pulse]].set(True)
 
-    def over(self, start: Any, duration: float | None) -> AbstractInput:
-        if not is_traced(self.onsets, self.width):
-            whole, fraction = np.asarray(self.onsets.whole), np.asarray(self.onsets.fraction)
-            starts = (whole + fraction)[whole != NEVER].astype(fraction.dtype).astype(float)
-            require_resolved(starts, starts + float(self.width))
-        return self
+        is_on = lax.fori_loop(ended, begun, switch_on, jnp.zeros(onsets.size, bool))
+        return jnp.where(is_on, self.amplitude, 0)
 
     def length(self, dt: float) -> Int[Array, ""]:
         """The width in steps."""
-        return jnp.minimum(jnp.round(self.width / dt), _LONGEST_PULSE).astype("int32")
+        return jnp.minimum(jnp.round(self.width / dt), _MAX_PULSE_STEPS).astype("int32")
 
     def sampler(self, dt: float) -> Sampler:
-        steps, channels, length = self.onsets.steps(dt), self.onsets.channels, self.length(dt)
+        steps = self.onsets.steps(dt)
+        length = self.length(dt)
 
         def sample(first: Array, count: int) -> Array:
-            def note(k: Array, onsets: Array) -> Array:
-                return onsets.at[jnp.maximum(steps[k] - first, 0), channels[k]].set(steps[k])
+            def note_onset(pulse: Array, onsets: Array) -> Array:
+                row = jnp.maximum(steps[pulse] - first, 0)  # It may be on from before `first`.
+                return onsets.at[row, self.onsets.channels[pulse]].set(steps[pulse])
 
-            span = _search(steps, first - length + 1), _search(steps, first + count)
-            onsets = lax.fori_loop(
-                *span, note, jnp.full((count, self.onsets.size), -NEVER, "int32")
-            )
-            return self.amplitude.ravel() * (
-                lax.cummax(onsets) > first - length + jnp.arange(count)[:, None]
-            )
+            begin = count_below(steps, first - length + 1)
+            end = count_below(steps, first + count)
+            no_onsets = jnp.full((count, self.onsets.size), -NEVER, "int32")
+            onsets = lax.fori_loop(begin, end, note_onset, no_onsets)
+
+            # A unit is on while its latest onset is less than `length` steps ago.
+            latest_onset = lax.cummax(onsets)
+            is_on = latest_onset > first - length + jnp.arange(count)[:, None]
+            return jnp.where(is_on, self.amplitude.ravel(), 0)
 
         return sample
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         steps = self.width / dt
-        return [
-            Fault(
-                (abs(steps - jnp.round(steps)) > 1e-3 * steps),
-                f"The width of the pulses is not a whole number of steps of dt = {dt:g}",
-                "Change the width or dt.",
-                "it is {:g}",
-                (self.width,),
-                InputError,
-            )
-        ]
-
-
-def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
-    if (bad := ~((times >= 0) & (times < NEVER))).any():
-        raise InputError(
-            f"Event times must lie between 0 and {NEVER:.1e} ms, but one is {times[bad][0]:g}. "
-            "Count them from the start of the run."
+        fault = Fault(
+            abs(steps - jnp.round(steps)) > _WIDTH_TOLERANCE * steps,
+            f"The width of the pulses is not a whole number of steps of dt = {dt:g}",
+            "Change the width or dt.",
+            detail="it is {:g}",
+            values=(self.width,),
+            error=InputError,
         )
-    if (bad := (channels < 0) | (channels >= size)).any():
-        raise InputError(f"Event channel {channels[bad][0]} is outside 0 to {size - 1}. Set size.")
-
-
-def _padded_length(length: int) -> int:
-    return 1 << max(length - 1, 1).bit_length()
-
-
-def _search(ordered: Int[Array, " n"], value: ArrayLike) -> Int[Array, ""]:
-    return _count(len(ordered), lambda k: ordered[k] < value)
-
-
-def _count(length: int, holds: Callable[[Array], Array]) -> Int[Array, ""]:
-    """For how many indices something holds that holds for the first few, by bisection.
-
-    Unlike `jnp.searchsorted`, it needs no array of the values. `length` is a power of two.
-    """
-
-    def halve(level: Array, low: Array) -> Array:
-        middle = low + (jnp.int32(length) >> level.astype("int32"))
-        return jnp.where(holds(middle - 1), middle, low)
-
-    low = lax.fori_loop(1, length.bit_length(), halve, jnp.int32(0))
-    return low + holds(low)
+        return [fault]

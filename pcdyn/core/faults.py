@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -21,7 +21,10 @@ from pcdyn.core.errors import SimulationError
 from pcdyn.core.internals import is_tracer
 
 T = TypeVar("T")
+
+# Every diagnosis has room for this many quoted values, since compiled code needs fixed shapes.
 _MAX_VALUES = 2
+_NO_FAULT = -1
 _COLLECTION: ContextVar[list["Diagnosis"] | None] = ContextVar("faults", default=None)
 
 
@@ -32,17 +35,26 @@ def is_traced(*trees: object) -> bool:
 
 def is_staged(*trees: object) -> bool:
     """Whether any leaf is traced for more than a derivative, as under `jit` or `vmap`."""
-    if not is_traced(leaves := jax.tree.leaves(trees)):
+    tracers = [leaf for leaf in jax.tree.leaves(trees) if is_tracer(leaf)]
+    if not tracers:
         return False
-    return is_traced(jax.lax.stop_gradient(list(filter(is_traced, leaves))))
+    # Stopping the gradient of a value that is traced only for a derivative gives its number back.
+    return is_traced(jax.lax.stop_gradient(tracers))
 
 
 @dataclass(frozen=True)
 class Fault:
     """Something that may have gone wrong.
 
-    The message reads "cause (detail). remedy". `detail` is a format string for up to two scalar
-    `values`, and is left out under the caller's `jit`.
+    Its message reads "cause (detail). remedy".
+
+    Attributes:
+        occurred: Whether it did. In an array, any true entry counts.
+        cause: What went wrong, without a full stop.
+        remedy: What the user can do, as a sentence.
+        detail: A format string for `values`. It is left out under the caller's `jit`.
+        values: Up to two scalars.
+        error: The class of the exception.
     """
 
     occurred: ArrayLike
@@ -53,45 +65,77 @@ class Fault:
     error: type[Exception] = SimulationError
 
 
+class _Wording(NamedTuple):
+    """The parts of a `Fault` that are not arrays."""
+
+    cause: str
+    detail: str
+    remedy: str
+    error: type[Exception]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Diagnosis:
-    """The first of several faults that occurred, or -1, and the values that it quotes."""
+    """Which of several faults occurred, in a form that compiled code can return.
+
+    Attributes:
+        index: That of the first fault that occurred, or -1 for none.
+        values: Those that its message quotes.
+        messages: The wording of every fault, whether it occurred or not.
+    """
 
     index: Int[Array, ""]
     values: Float[Array, " values"]
-    messages: tuple[tuple[str, str, str, type[Exception]], ...] = eqx.field(static=True)
+    messages: tuple[_Wording, ...] = eqx.field(static=True)
 
     def enforce(self, result: T) -> T:
-        """Return `result`, or raise the fault."""
-        if (collection := _COLLECTION.get()) is not None:
+        """Return `result`, or raise the fault. Inside `collected`, the fault is only noted."""
+        collection = _COLLECTION.get()
+        if collection is not None:
             collection.append(self)
             return result
         if is_traced(self.index):
-            texts = [f"{cause}. {remedy}" for cause, _, remedy, _ in self.messages] or [""]
-            return eqx.branched_error_if(result, self.index >= 0, jnp.maximum(self.index, 0), texts)
-        if (index := int(self.index)) < 0:
+            return self._checked_at_run_time(result)
+
+        index = int(self.index)
+        if index < 0:
             return result
-        cause, detail, remedy, error = self.messages[index]
-        detail = f" ({detail.format(*np.asarray(self.values).tolist())})" if detail else ""
-        raise error(f"{cause}{detail}. {remedy}")
+        message = self.messages[index]
+        detail = ""
+        if message.detail:
+            values = np.asarray(self.values).tolist()
+            detail = f" ({message.detail.format(*values)})"
+        raise message.error(f"{message.cause}{detail}. {message.remedy}")
+
+    def _checked_at_run_time(self, result: T) -> T:
+        """`result`, such that compiled code which uses it fails if a fault occurred."""
+        texts = [f"{message.cause}. {message.remedy}" for message in self.messages]
+        occurred = self.index >= 0
+        # equinox needs some text, and a valid index, even where nothing occurred.
+        return eqx.branched_error_if(result, occurred, jnp.maximum(self.index, 0), texts or [""])
 
 
 def diagnose(faults: Sequence[Fault]) -> Diagnosis:
     """Find the first fault that occurred. List causes before their consequences."""
-    first, values = jnp.int32(-1), [jnp.zeros(())] * _MAX_VALUES
+    first = jnp.int32(_NO_FAULT)
+    quoted = [jnp.zeros(())] * _MAX_VALUES
+    # Backwards, so that an earlier fault overwrites a later one.
     for index, fault in reversed(list(enumerate(faults))):
-        first = jnp.where(occurred := jnp.any(fault.occurred), index, first)
+        occurred = jnp.any(fault.occurred)
+        first = jnp.where(occurred, index, first)
         for place, value in enumerate(jax.lax.stop_gradient(fault.values)):
-            values[place] = jnp.where(occurred, value, values[place])
-    messages = tuple((f.cause, f.detail, f.remedy, f.error) for f in faults)
-    return Diagnosis(first, jnp.stack(values), messages)
+            quoted[place] = jnp.where(occurred, value, quoted[place])
+
+    messages = tuple(_Wording(x.cause, x.detail, x.remedy, x.error) for x in faults)
+    return Diagnosis(first, jnp.stack(quoted), messages)
 
 
 @contextmanager
 def collected() -> Iterator[list[Diagnosis]]:
     """Gather diagnoses without raising them, for a caller that can recover, as an optimiser can."""
-    token = _COLLECTION.set(collection := [])
+    collection: list[Diagnosis] = []
+    token = _COLLECTION.set(collection)
     try:
         yield collection
     finally:

@@ -1,4 +1,8 @@
-"""Writing files so that a failure or Ctrl-C loses nothing."""
+"""Writing files so that a failure or Ctrl-C loses nothing, and no one else's file is replaced.
+
+An output folder has a hidden marker file. It has a line for each name that pcdyn wrote there, and
+one such as "report by fit" for the command whose report the folder holds.
+"""
 
 import json
 import os
@@ -11,15 +15,18 @@ from typing import BinaryIO
 from pcdyn.core.errors import InputError
 
 _MARKER = ".pcdyn"
-_REPORT = ("report.html", "results.json")
-_BY = "report by "
+_REPORT_FILES = ("report.html", "results.json")
+_OWNER_PREFIX = "report by "
+# The markers of pcdyn 0.1 name no command. A key in results.json shows which it was.
+_COMMAND_BY_RESULT_KEY = {"criteria": "reproduce", "verdict": "fit", "spikes": "encode"}
 
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a binary file that replaces `path` only once it is complete and on disk."""
     target = Path(path).resolve()
-    draft = target.parent.joinpath(f".{uuid.uuid4().hex}.partial")
+    # A rename is atomic only within one file system, so the draft lies beside its target.
+    draft = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         with draft.open("xb") as file:
             yield file
@@ -41,36 +48,66 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def claim_folder(path: str | os.PathLike[str], *names: str, report_by: str | None = None) -> Path:
     """Make an output folder, unless that would replace `names` that pcdyn did not write there.
 
-    A hidden file in the folder lists the names that are pcdyn's, and the command of its report.
     Without `names` this claims the report, for the command `report_by`, unless it is another's.
     """
-    folder, names = Path(path), names or _REPORT
+    folder = Path(path)
+    names = names or _REPORT_FILES
     marker = folder / _MARKER
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        ours = set(marker.read_text("utf-8", "replace").splitlines()) if marker.exists() else set()
+        lines = _read_marker(marker)
     except OSError as error:
         raise InputError(
             f"Cannot use {folder} as a folder: {error.strerror}. Choose another."
         ) from error
-    for name in sorted(set(names) - ours):
-        if (folder / name).exists():
+
+    for name in sorted(names):
+        if name not in lines and (folder / name).exists():
             raise InputError(
                 f"{folder / name} exists, and pcdyn did not write it. "
                 "Move it, or choose another folder."
             )
+    lines.update(names)
+
     if report_by:
-        lines = {line for line in ours if line.startswith(_BY)}
-        owner = min(lines).removeprefix(_BY) if lines else _unmarked_owner(folder)
-        if owner not in (None, report_by) and any((folder / name).exists() for name in _REPORT):
-            raise InputError(
-                f"{folder} holds the report of pcdyn {owner}, which this would replace. "
-                "Choose another folder, or move report.html and results.json."
-            )
-        ours = ours - lines | {_BY + report_by}
+        owner_lines = {line for line in lines if line.startswith(_OWNER_PREFIX)}
+        _refuse_other_report(folder, _report_owner(folder, owner_lines), report_by)
+        lines -= owner_lines
+        lines.add(_OWNER_PREFIX + report_by)
+
     with atomic_write(marker) as file:
-        file.write("\n".join(sorted(ours | set(names))).encode())
+        file.write("\n".join(sorted(lines)).encode())
     return folder
+
+
+def _read_marker(marker: Path) -> set[str]:
+    """The lines of a marker, if it exists. A damaged line matches no name."""
+    if not marker.exists():
+        return set()
+    return set(marker.read_text("utf-8", errors="replace").splitlines())
+
+
+def _report_owner(folder: Path, owner_lines: set[str]) -> str | None:
+    """The command that wrote the folder's report, if that is known."""
+    if owner_lines:
+        return min(owner_lines).removeprefix(_OWNER_PREFIX)
+    with suppress(OSError, TypeError, ValueError):
+        results = json.loads((folder / "results.json").read_bytes())
+        for key, command in _COMMAND_BY_RESULT_KEY.items():
+            if key in results:
+                return command
+    return None
+
+
+def _refuse_other_report(folder: Path, owner: str | None, command: str) -> None:
+    if owner is None or owner == command:
+        return
+    # A command that failed may have claimed the folder, and written nothing.
+    if any((folder / name).exists() for name in _REPORT_FILES):
+        raise InputError(
+            f"{folder} holds the report of pcdyn {owner}, which this would replace. "
+            "Choose another folder, or move report.html and results.json."
+        )
 
 
 @contextmanager
@@ -86,22 +123,16 @@ def output_folder(
         yield
         return
     marker = Path(path, _MARKER)
-    made = [x for x in (marker, *marker.parents) if not os.path.lexists(x)]
-    before = set(claim_folder(path, *names, report_by=report_by).iterdir())
+    is_marker_new = not os.path.lexists(marker)
+    new_folders = [parent for parent in marker.parents if not os.path.lexists(parent)]
+    folder = claim_folder(path, *names, report_by=report_by)
+    contents = set(folder.iterdir())
     try:
         yield
-    except BaseException:
+    except BaseException:  # Ctrl-C too.
         with suppress(OSError):
-            if made and set(marker.parent.iterdir()) == before:
+            if is_marker_new and set(folder.iterdir()) == contents:
                 marker.unlink()
-                for folder in made[1:]:
-                    folder.rmdir()
+                for new_folder in new_folders:  # The innermost comes first.
+                    new_folder.rmdir()
         raise
-
-
-def _unmarked_owner(folder: Path) -> str | None:
-    """The command of a report from pcdyn 0.1, which only the keys of its results show."""
-    commands = {"criteria": "reproduce", "verdict": "fit", "spikes": "encode"}
-    with suppress(OSError, TypeError, ValueError):
-        results = json.loads((folder / "results.json").read_bytes())
-        return next((commands[key] for key in commands if key in results), None)

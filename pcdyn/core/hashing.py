@@ -1,4 +1,7 @@
-"""Random numbers from a hash of the seed, the step and the unit, which a kernel can vectorise."""
+"""Counter-based random numbers: each is a hash of the seed, the step and the unit.
+
+They need no state and only elementwise arithmetic, so the spiking kernel can vectorise them.
+"""
 
 import math
 
@@ -9,41 +12,63 @@ from jaxtyping import Array, Float, Int, UInt32
 MAX_PER_STEP = 50
 """The largest mean of a Poisson count."""
 
+# 2³² over the golden ratio, the usual constant for setting two hashes of one value apart.
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+# `largest_count` rounds a mean up to one of these, so that new rates seldom recompile.
+_ROUNDED_MEANS = (0.1, 2.5, 10, MAX_PER_STEP)
+# Half the smallest draw of `uniform`, which is 2⁻³².
+_LOG_NEGLIGIBLE = -33 * math.log(2)
+
 
 def uniform(
     seed: UInt32[Array, ""], step: Int[Array, "..."], unit: Int[Array, "..."]
 ) -> Float[Array, "..."]:
     """A draw above 0 and at most 1, which is the same in either precision."""
-    first = _mixed(_mixed(seed) ^ step.astype("uint32"))
-    second = _mixed(first + seed + np.uint32(0x9E3779B9))
-    bits = _mixed(_mixed(unit.astype("uint32") ^ first) + second) >> 1
-    return ((bits.astype("int32").astype("float32") + 0.5) * 2.0**-31).astype(float)
+    # With only one key, two steps could give the same draws to different units.
+    first_key = _mix(_mix(seed) ^ step.astype("uint32"))
+    second_key = _mix(first_key + seed + _GOLDEN_RATIO)
+    bits = _mix(_mix(unit.astype("uint32") ^ first_key) + second_key)
+
+    # 31 bits fit in an int32, and the half keeps the draw above 0.
+    whole = (bits >> 1).astype("int32")
+    return ((whole.astype("float32") + 0.5) * 2.0**-31).astype(float)
 
 
-def _mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    # The constants of MurmurHash3's finaliser (Appleby, public domain).
+def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's 32-bit finaliser (Appleby, public domain). Each bit affects every other."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
-def poisson(draw: Float[Array, "..."], mean: Float[Array, "..."], most: int) -> Float[Array, "..."]:
-    """The count, up to `most`, whose upper tail holds a uniform draw.
+def poisson(
+    draw: Float[Array, "..."], mean: Float[Array, "..."], max_count: int
+) -> Float[Array, "..."]:
+    """A Poisson count N of at most `max_count`, by inverse transform sampling of a uniform draw.
 
-    Counting from the top keeps small means accurate.
+    It is the number of k ≥ 1 with draw < P(N ≥ k). Upper tails are used since they are small for
+    a small mean, where floats are finest, while P(N < k) would round to 1.
     """
-    mass, tail, count = jnp.exp(-mean), -jnp.expm1(-mean), jnp.zeros((), "int32")
-    for k in range(1, most + 1):
-        count += draw < tail
-        mass *= mean * (1 / k)
-        # A geometric series bounds the rest, which rounding could otherwise keep above 0.
-        rest = jnp.where(k + 1 > mean, mass * mean / (k + 1 - mean), 1)
-        tail = jnp.minimum(tail - mass, rest)
+    probability = jnp.exp(-mean)  # P(N = k - 1) at the start of each turn.
+    tail = -jnp.expm1(-mean)  # P(N ≥ k).
+    count = jnp.zeros((), "int32")
+    for k in range(1, max_count + 1):
+        count += (draw < tail).astype("int32")
+        probability *= mean * (1 / k)
+        # A geometric series bounds the rest of the tail, which rounding could keep above 0.
+        bound = jnp.where(k + 1 > mean, probability * mean / (k + 1 - mean), 1)
+        tail = jnp.minimum(tail - probability, bound)
     return count.astype(float)
 
 
 def largest_count(mean: float) -> int:
-    """A count that no draw exceeds. It takes few values, so that new rates seldom recompile."""
-    mean = next(x for x in (0.1, 2.5, 10, MAX_PER_STEP) if mean <= x or x == MAX_PER_STEP)
-    log_mass = lambda k: k * math.log(mean) - mean - math.lgamma(k + 1)  # noqa: E731
-    return next(k for k in range(math.ceil(mean), 200) if log_mass(k + 1) < -33 * math.log(2))
+    """A count that no draw of `poisson` exceeds, for a mean of up to `mean`."""
+    rounded = next((x for x in _ROUNDED_MEANS if mean <= x), MAX_PER_STEP)
+    count = math.ceil(rounded)
+    while _log_probability(count + 1, rounded) >= _LOG_NEGLIGIBLE:
+        count += 1
+    return count
+
+
+def _log_probability(count: int, mean: float) -> float:
+    return count * math.log(mean) - mean - math.lgamma(count + 1)

@@ -1,8 +1,9 @@
 """Refuses a model that runs another one inside it, and leaves out that one's delays or noise.
 
-A solver asks only the outermost model for its `lags` and its `diffusion`. An inner one may be
-reached through a field, a closure or a global, so no search finds it. It reports itself instead,
-as its equations are traced.
+The outer model is the *holder*. A solver asks only that one for its `lags` and its `diffusion`. An
+inner one may be reached through a field, a closure or a global, so no search finds it. Instead the
+holder's equations are traced inside `holding`, and the inner model reports each use of itself,
+through the other public functions here.
 """
 
 from collections import Counter, defaultdict
@@ -17,15 +18,22 @@ import jax
 from pcdyn.core.errors import InputError
 from pcdyn.core.model import AbstractModel, Recalled
 
-Names = tuple[str, ...]
+LayerNames = tuple[str, ...]
+Identity = tuple[int, ...]
 
 
 @dataclass
 class _Holder:
-    """The outermost model, and the identities of the noisy ones that it has moved so far."""
+    """The outermost model, and what it has run so far.
+
+    Attributes:
+        model: A model or a modulator.
+        noisy_models: The noisy inner models whose vector field it has used, by the names of their
+            noisy layers.
+    """
 
     model: Any
-    moved: dict[Names, set[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(set))
+    noisy_models: dict[LayerNames, set[Identity]] = field(default_factory=lambda: defaultdict(set))
 
     @property
     def has_lags(self) -> bool:
@@ -37,7 +45,7 @@ class _Holder:
 
 
 _HOLDER: ContextVar[_Holder | None] = ContextVar("holder", default=None)
-_DIFFUSIONS: ContextVar[Counter[Names] | None] = ContextVar("diffusions", default=None)
+_DIFFUSION_CALLS: ContextVar[Counter[LayerNames] | None] = ContextVar("diffusions", default=None)
 
 
 @contextmanager
@@ -45,7 +53,7 @@ def holding(model: Any) -> Iterator[None]:
     """Trace the equations of `model` in here, so that any model that they use is checked."""
     holder = _Holder(model)
     if not holder.has_noise:
-        _refuse_own_noisy_fields(model)
+        _refuse_noisy_fields(model)
     token = _HOLDER.set(holder)
     try:
         yield
@@ -58,18 +66,19 @@ def require_past(lags: Iterable[str], drive: Any) -> None:
     past = drive.past if isinstance(drive, Recalled) else {}
     missing = [name for name in lags if name not in past]
     if missing:
-        raise _dropped_delay(missing[0].partition(".")[0])
+        layer = missing[0].partition(".")[0]
+        raise _lost_delay_error(layer)
 
 
-def report_energy(delayed: Names, heated: Names) -> None:
+def report_energy(delayed: LayerNames, heated: LayerNames) -> None:
     """Check a use of the energy of a hierarchy, given its layers with a delay or a temperature."""
     holder = _HOLDER.get()
     if holder is None:
         return
     if delayed and not holder.has_lags:
-        raise _dropped_delay(delayed[0])
+        raise _lost_delay_error(delayed[0])
     if heated and not holder.has_noise:
-        raise _dropped_noise(holder.model, heated[0])
+        raise _lost_noise_error(holder.model, heated[0])
 
 
 def report_motion(model: AbstractModel, noises: Mapping[str, Any]) -> None:
@@ -78,47 +87,52 @@ def report_motion(model: AbstractModel, noises: Mapping[str, Any]) -> None:
     if holder is None or holder.model is model:
         return
     if model.is_stochastic and not holder.has_noise:
-        raise _dropped_noise(holder.model, next(iter(noises), type(model).__name__))
+        source = next(iter(noises), type(model).__name__)
+        raise _lost_noise_error(holder.model, source)
     if not noises:
         return
-    # A holder may change a hierarchy before each use, so it is known by its layers' names.
-    # Several with the same names each need a call of `diffusion`.
+
+    # The holder has noise, but that may be its own or another model's, so its `diffusion` must call
+    # this one's. It may change a hierarchy before each use, so the two calls are matched by the
+    # names of the layers. Hierarchies with the same names are told apart by their arrays, and each
+    # needs a call of its own.
     names = tuple(noises)
-    holder.moved[names].add(tuple(map(id, noises.values())))
-    if len(holder.moved[names]) > _diffusions_of(holder)[names]:
-        raise _dropped_noise(holder.model, names[0])
+    identity = tuple(map(id, noises.values()))
+    holder.noisy_models[names].add(identity)
+    if len(holder.noisy_models[names]) > _count_diffusion_calls(holder)[names]:
+        raise _lost_noise_error(holder.model, names[0])
 
 
 def report_diffusion(noises: Mapping[str, Any]) -> None:
     """Note that a model was asked for its noise."""
-    calls = _DIFFUSIONS.get()
+    calls = _DIFFUSION_CALLS.get()
     if calls is not None:
         calls[tuple(noises)] += 1
 
 
-def _diffusions_of(holder: _Holder) -> Counter[Names]:
+def _count_diffusion_calls(holder: _Holder) -> Counter[LayerNames]:
     """How often the holder's `diffusion` asks each inner model for its own."""
-    calls: Counter[Names] = Counter()
-    token = _DIFFUSIONS.set(calls)
+    calls: Counter[LayerNames] = Counter()
+    token = _DIFFUSION_CALLS.set(calls)
     try:
         holder.model.diffusion()
     finally:
-        _DIFFUSIONS.reset(token)
+        _DIFFUSION_CALLS.reset(token)
     return calls
 
 
-def _refuse_own_noisy_fields(model: Any) -> None:
+def _refuse_noisy_fields(model: Any) -> None:
     """A user's own model does not report itself, so it is sought among the fields."""
 
     def is_held(node: Any) -> bool:
         return node is not model and isinstance(node, AbstractModel)
 
-    for held in filter(is_held, jax.tree.leaves(model, is_leaf=is_held)):
-        if held.is_stochastic and not held.reports_use:
-            raise _dropped_noise(model, type(held).__name__)
+    for node in jax.tree.leaves(model, is_leaf=is_held):
+        if is_held(node) and node.is_stochastic and not node.reports_use:
+            raise _lost_noise_error(model, type(node).__name__)
 
 
-def _dropped_delay(layer: str) -> InputError:
+def _lost_delay_error(layer: str) -> InputError:
     return InputError(
         f"The delay of {layer} would be lost, because its hierarchy is run without its past, as "
         "inside a model of your own. Give that model a lags() that returns the hierarchy's, and "
@@ -126,7 +140,7 @@ def _dropped_delay(layer: str) -> InputError:
     )
 
 
-def _dropped_noise(holder: Any, source: str) -> InputError:
+def _lost_noise_error(holder: Any, source: str) -> InputError:
     name = type(holder).__name__
     return InputError(
         f"{name} would lose the temperature or other noise of {source}, which it runs. Give "

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -45,7 +45,7 @@ def isolated(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def isolated_method(method: Callable[P, T]) -> Callable[P, T]:
-    """The same for a method of a user's class. It keeps its name and its signature."""
+    """A method of a user's class, made safe to call in compiled code. Its signature stays."""
 
     @functools.wraps(method)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -57,33 +57,45 @@ def isolated_method(method: Callable[P, T]) -> Callable[P, T]:
 
 def call_isolated(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a function. Under `jit`, the trace gets fresh copies of the arrays that it reads."""
-    is_kept = not _IS_TEMPORARY.get() and is_traced(jnp.zeros(()))
-    if not is_kept:
+    if _IS_TEMPORARY.get() or not _is_compiling():
         return function(*args, **kwargs)
 
+    # What the function returns besides traced values. `make_jaxpr` cannot pass those on.
     untraced: Any = None
-    keys: list[Any] | None = None
+    key_order: list[Any] | None = None
 
     def call() -> Any:
-        nonlocal untraced, keys
+        nonlocal untraced, key_order
         # A method may assign into its flow, which must not let the inner trace's values out.
-        own_args = [copy.copy(x) if isinstance(x, dict) else x for x in args]
+        own_args = [copy.copy(arg) if isinstance(arg, dict) else arg for arg in args]
         result = function(*own_args, **kwargs)
         # JAX sorts a dictionary's keys, and the order of variables has a meaning.
-        keys = list(result) if type(result) is dict else None
+        key_order = list(result) if type(result) is dict else None
         tracers, untraced = eqx.partition(result, is_traced)
         return tracers
 
     with temporary_trace():
         trace, shapes = jax.make_jaxpr(call, return_shape=True)()
-    if not all(isinstance(x, str) or eqx.is_array_like(x) for x in jax.tree.leaves(untraced)):
+    if not all(map(_is_plain_value, jax.tree.leaves(untraced))):
         # Any other object, such as a closure, may hide values of the inner trace.
         return function(*args, **kwargs)
 
+    # Running a copy of the inner trace writes its operations into the caller's.
     computed = jex.jaxpr_as_fun(_copied(trace))()
     tracers = jax.tree.unflatten(jax.tree.structure(shapes), computed)
     result: Any = eqx.combine(tracers, jax.tree.map(_copied, untraced))
-    return result if keys is None else {key: result[key] for key in keys}  # pyright: ignore[reportReturnType]
+    if key_order is not None:
+        result = {key: result[key] for key in key_order}
+    return cast(T, result)
+
+
+def _is_compiling() -> bool:
+    """Whether operations are being recorded, as under `jit`. Even a constant is then traced."""
+    return is_traced(jnp.zeros(()))
+
+
+def _is_plain_value(leaf: Any) -> bool:
+    return isinstance(leaf, str) or eqx.is_array_like(leaf)
 
 
 def _copied(node: Any) -> Any:
@@ -104,6 +116,7 @@ def _copied(node: Any) -> Any:
 def _copied_body(jaxpr: jex.Jaxpr) -> jex.Jaxpr:
     equations = []
     for equation in jaxpr.eqns:
+        # The bodies of loops, branches and calls are among the parameters.
         params = {name: _copied(value) for name, value in equation.params.items()}
         equations.append(equation.replace(invars=_copied(equation.invars), params=params))
     return jaxpr.replace(eqns=equations, outvars=_copied(jaxpr.outvars))

@@ -7,14 +7,16 @@ from typing import Any
 
 
 def to_jsonable(value: Any) -> Any:
-    """Arrays as lists, and numbers that do not exist (NaN, infinity) as None."""
+    """A value with its arrays as lists, and with None for NaN and infinity, which JSON lacks."""
     if hasattr(value, "tolist"):
         return to_jsonable(value.tolist())
     if isinstance(value, Mapping):
         return {str(key): to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_jsonable(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def to_json(value: Any) -> str:

@@ -45,8 +45,8 @@ class State(eqx.Module):
     dithered: bool = eqx.field(static=True, default=True)
 
     def __check_init__(self) -> None:
-        is_whole = jnp.issubdtype(jnp.result_type(self.clock), jnp.integer)
-        if self.dt is not None and not (self.dt > 0 and is_whole):
+        counts_steps = jnp.issubdtype(jnp.result_type(self.clock), jnp.integer)
+        if self.dt is not None and not (self.dt > 0 and counts_steps):
             raise InputError("This state does not count whole steps. Use one as a run left it.")
 
     @property
@@ -84,7 +84,13 @@ def as_state(state: Any) -> State:
 
 
 class Lag(NamedTuple):
-    """What a model needs of one earlier moment: variables by path, and perhaps the input."""
+    """What a model needs of one earlier moment: variables by path, and perhaps the input.
+
+    Attributes:
+        time: How long ago that moment is.
+        paths: The variables to read at it.
+        reads_input: Whether to read the input at it too.
+    """
 
     time: Float[Array, ""]
     paths: tuple[str, ...]
@@ -92,19 +98,27 @@ class Lag(NamedTuple):
 
 
 class Recalled(NamedTuple):
-    """The drive of a model with lags: the input now, and for each lag its variables and input."""
+    """The drive of a model with lags: the input now, and for each lag its variables and input.
+
+    Attributes:
+        now: The input's present value.
+        past: By the name of each `Lag`, a pair: its variables by path, and the input's value at
+            that moment, or None if it does not read the input.
+    """
 
     now: Any
     past: dict[str, tuple[dict[str, Array], Any]]
 
 
-def instantly(lags: Mapping[str, Lag], flow: Any, level: Any) -> dict[str, Any]:
-    """What each lag would read if these had always been the variables and the input."""
+def instantly(lags: Mapping[str, Lag], flow: PyTree[Array], level: Any) -> dict[str, Any]:
+    """The `Recalled.past` of a model whose variables and input had always had these values."""
     variables = leaves_by_path(flow)
-    return {
-        name: ({path: variables[path] for path in lag.paths}, level if lag.reads_input else None)
-        for name, lag in lags.items()
-    }
+    past = {}
+    for name, lag in lags.items():
+        earlier_variables = {path: variables[path] for path in lag.paths}
+        earlier_input = level if lag.reads_input else None
+        past[name] = (earlier_variables, earlier_input)
+    return past
 
 
 class AbstractModel(Component):
@@ -158,10 +172,11 @@ class AbstractModel(Component):
     def probe(self, drive: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         flow = jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow())
-        if lags := self.lags():
+        lags = self.lags()
+        if lags:
             drive = Recalled(drive, instantly(lags, flow, drive))
-        extras = lags, self.diffusion()
-        return flow, self.vector_field(flow, drive), self.observables(flow, drive), extras
+        diffusion = self.diffusion()
+        return flow, self.vector_field(flow, drive), self.observables(flow, drive), lags, diffusion
 
 
 class AbstractDampedModel(AbstractModel):
@@ -181,7 +196,7 @@ class AbstractDampedModel(AbstractModel):
 
     @abc.abstractmethod
     def fastest_decay(self) -> Float[Array, ""]:
-        """The highest rate at which friction slows a variable."""
+        """The highest rate at which friction slows a variable, per unit of the model's time."""
 
 
 class AbstractSteppedModel(Component):
@@ -197,7 +212,7 @@ class AbstractSteppedModel(Component):
 
     @abc.abstractmethod
     def needs_masks(self) -> str | None:
-        """Why the model cannot run event by event, if it cannot."""
+        """Why the model needs the masked engine and cannot run event by event, if it does."""
 
     @abc.abstractmethod
     def advance(self, inputs: PyTree, state: State | None, surrogate: Any, plan: Any) -> Any:

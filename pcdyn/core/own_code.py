@@ -10,41 +10,44 @@ import numpy as np
 _LIBRARIES = {"builtins", "collections", "diffrax", "equinox", "functools", "jax", "optax", "pcdyn"}
 
 
-def is_from_library(thing: Any) -> bool:
+def is_from_library(code: Any) -> bool:
     """Whether pcdyn, or a library that it stands on, defines this class or function."""
-    module = getattr(thing, "__module__", None) or ""
+    module = getattr(code, "__module__", None) or ""
     return module.partition(".")[0] in _LIBRARIES
 
 
 def own_code(tree: Any) -> tuple[Any, ...]:
     """The classes and functions in a pytree that are not a library's."""
     leaves, structure = jax.tree.flatten(tree)
-    return _own_code(structure, *filter(callable, leaves))
+    return _search(structure, *filter(callable, leaves))
 
 
-@functools.lru_cache(1024)
-def _own_code(*roots: Any) -> tuple[Any, ...]:
+@functools.lru_cache(1024)  # Every call of `simulate` asks, mostly about the same structure.
+def _search(*roots: Any) -> tuple[Any, ...]:
+    """The users' code that can be reached from these structures of pytrees and these callables."""
     pending = list(roots)
-    seen = {}  # Holding each thing keeps its id from being used again.
-    own = []
+    seen = {}  # Holding each item keeps its id from being used again.
+    found = []
     while pending:
-        thing = pending.pop()
-        if id(thing) in seen:
+        item = pending.pop()
+        if id(item) in seen:
             continue
-        seen[id(thing)] = thing
-        if isinstance(thing, jax.tree_util.PyTreeDef):
-            pending += thing.children()
-            pending += filter(callable, jax.tree.leaves(thing.node_data()))
-        elif not is_from_library(thing):
-            own.append(thing)
+        seen[id(item)] = item
+
+        if isinstance(item, jax.tree_util.PyTreeDef):
+            pending += item.children()
+            # A node's data are its class and its static fields.
+            pending += filter(callable, jax.tree.leaves(item.node_data()))
+        elif not is_from_library(item):
+            found.append(item)
         else:
             # A library's function may wrap a user's, as an optimiser does its schedule, or hold a
             # user's array, as `partial(jnp.dot, weights)` does.
-            held = jax.tree.leaves(_held_by(thing), is_leaf=callable)
+            held = jax.tree.leaves(_held_by(item), is_leaf=callable)
             pending += filter(callable, held)
-            if any(isinstance(item, np.ndarray) for item in held):
-                own.append(thing)
-    return tuple(own)
+            if any(isinstance(value, np.ndarray) for value in held):
+                found.append(item)
+    return tuple(found)
 
 
 def _held_by(function: Any) -> list[Any]:

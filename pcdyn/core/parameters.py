@@ -20,12 +20,16 @@ from pcdyn.core.printing import brief
 from pcdyn.core.subclasses import isolate_methods, refuse_misspellings
 
 T = TypeVar("T")
+KeyPath = tuple[Any, ...]
 
 if TYPE_CHECKING:
     Numbers: TypeAlias = Array | Any
     """A field that is an array once it is built, from any numbers."""
 else:
     Numbers = Array
+
+# Compiled code checks the domain of a larger array by its extremes alone.
+_MAX_CHECKED_ENTRIES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +42,15 @@ class Domain:
 
     def contains(self, value: Any) -> Bool[Array, "..."]:
         """Elementwise membership, for NumPy and JAX arrays alike."""
-        above = value > self.low if self.strict else value >= self.low
-        return above & (value <= self.high) & (abs(value) < math.inf)
+        is_above = value > self.low if self.strict else value >= self.low
+        is_finite = abs(value) < math.inf
+        return is_above & (value <= self.high) & is_finite
 
     def __str__(self) -> str:
         limits = ["finite"]
         if self.low > -math.inf:
-            limits.append(f"{'above' if self.strict else 'at least'} {self.low:g}")
+            relation = "above" if self.strict else "at least"
+            limits.append(f"{relation} {self.low:g}")
         if self.high < math.inf:
             limits.append(f"at most {self.high:g}")
         return " and ".join(limits)
@@ -57,9 +63,11 @@ def as_floats(value: Any, name: str = "A parameter") -> Numbers:
     """
     if value is None:
         return cast(Any, None)
-    numbers, precision = as_numbers(value, name), jax.dtypes.canonicalize_dtype(float)
+    numbers = as_numbers(value, name)
     if is_traced(numbers):
         return jnp.asarray(numbers, dtype=float)
+    # Converted in NumPy, a value stays known under the caller's `jit`, so that it can be checked.
+    precision = jax.dtypes.canonicalize_dtype(float)
     return jax.device_put(np.asarray(numbers).astype(precision))
 
 
@@ -82,13 +90,23 @@ def parameter(
 
     Constructors, `replace` and `simulate` check the domain, and `fit` stays inside it. Every
     parameter must be finite. A default of None makes it optional.
+
+    Args:
+        default: Its value unless one is given.
+        above: A lower limit that it may not reach.
+        at_least: A lower limit that it may reach. `above` takes its place.
+        at_most: An upper limit that it may reach.
+        kw_only: Whether the constructor takes it only by name.
     """
-    domain = Domain(at_least if above is None else above, at_most, strict=above is not None)
-    options = {"kw_only": True} if kw_only else {}
-    return eqx.field(converter=as_floats, default=default, metadata={"domain": domain}, **options)
+    domain = Domain(at_least, at_most) if above is None else Domain(above, at_most, strict=True)
+    metadata = {"domain": domain}
+    if kw_only:
+        return eqx.field(converter=as_floats, default=default, metadata=metadata, kw_only=True)
+    # kw_only=False would overrule a `dataclasses.KW_ONLY` in the class.
+    return eqx.field(converter=as_floats, default=default, metadata=metadata)
 
 
-def times(default: Any = dataclasses.MISSING) -> Any:
+def time_parameter(default: Any = dataclasses.MISSING) -> Any:
     """Declare a parameter that holds the times of an input's edges."""
     return eqx.field(converter=as_times, default=default, metadata={"domain": Domain()})
 
@@ -103,32 +121,41 @@ class Component(eqx.Module):
     def __check_init__(self) -> None:
         refuse_misspellings(type(self))
         for field in dataclasses.fields(self):
-            if (domain := field.metadata.get("domain")) is not None:
-                name, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
-                optional = field.default is None or NoneType in get_args(field.type)
-                if value is None and not optional:
-                    raise InputError(f"{name} must be a number, not None.")
-                _require(name, value, domain)
+            domain = field.metadata.get("domain")
+            if domain is None:
+                continue
+            name = f"{type(self).__name__}'s {field.name}"
+            value = getattr(self, field.name)
+            if value is None and not _is_optional(field):
+                raise InputError(f"{name} must be a number, not None.")
+            _require_in_domain(name, value, domain)
         self.check()
 
     def check(self) -> None:
         """Raise `InputError` if the shapes or the structure are inconsistent."""
 
     def __repr__(self) -> str:
-        shown = [
-            f"{field.name}={repr(value) if isinstance(value, Component) else brief(value)}"
-            for field in dataclasses.fields(self)
-            if field.repr and (value := getattr(self, field.name, None)) is not None
-        ]
+        shown = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name, None)
+            if field.repr and value is not None:
+                text = repr(value) if isinstance(value, Component) else brief(value)
+                shown.append(f"{field.name}={text}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _require(name: str, value: Any, domain: Domain) -> None:
+def _is_optional(field: dataclasses.Field[Any]) -> bool:
+    return field.default is None or NoneType in get_args(field.type)
+
+
+def _require_in_domain(name: str, value: Any, domain: Domain) -> None:
+    """Refuse a value outside the domain. A traced one is left to `domain_faults`."""
     if value is None or is_traced(value):
         return
     value = np.asarray(value)
-    if not (inside := np.asarray(domain.contains(value))).all():
-        raise InputError(f"{name} must be {domain}, but got {value[~inside].flat[0]:g}.")
+    is_inside = np.asarray(domain.contains(value))
+    if not is_inside.all():
+        raise InputError(f"{name} must be {domain}, but got {value[~is_inside].flat[0]:g}.")
 
 
 def parameters(model: Any) -> dict[str, Float[Array, "..."]]:
@@ -155,19 +182,29 @@ def domains(model: Any) -> dict[str, Domain]:
     return found
 
 
-def _declared_domain(node: Any, keys: tuple[Any, ...]) -> Domain:
+def _declared_domain(model: Any, keys: KeyPath) -> Domain:
+    """The domain of the field that holds the leaf at this key path, if a field does."""
+    if not keys:
+        return Domain()
+    owner = model
     for key in keys[:-1]:
-        node = next(child for (k,), child in _children(node) if k == key)
-    fields = getattr(node, "__dataclass_fields__", {})
-    field = fields.get(getattr(keys[-1], "name", None)) if keys else None
-    return field.metadata.get("domain", Domain()) if field else Domain()
+        owner = next(child for (own_key,), child in _children(owner) if own_key == key)
+
+    # The owner may be a list or a dictionary, which has no fields, and whose keys have no name.
+    fields = getattr(owner, "__dataclass_fields__", {})
+    field = fields.get(getattr(keys[-1], "name", None))
+    if field is None:
+        return Domain()
+    return field.metadata.get("domain", Domain())
 
 
-def _children(node: Any) -> list[tuple[Any, Any]]:
+def _children(node: Any) -> list[tuple[KeyPath, Any]]:
+    """The nodes one level down, each with a path of one key. A leaf gives itself, with none."""
     return jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
 
 
 def components(node: Any) -> Iterator[Component]:
+    """Every component in a pytree, each after those that it holds."""
     for keys, child in _children(node):
         if keys:
             yield from components(child)
@@ -182,44 +219,53 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
     """
     if not isinstance(values, Mapping):
         raise InputError('replace takes a dictionary of values by path, such as {"u1.mass": 0.5}.')
-    known, present, new = domains(model), parameters(model), {}
-    for pattern, value in values.items():
-        for path in select(pattern, known, "parameter"):
-            convert = as_times if isinstance(present[path], np.ndarray) else as_floats
-            new[path] = convert(value, path)
-            if new[path] is None:
-                raise InputError(f"{path} needs a number. To unset it, build the model again.")
-            _require(path, new[path], known[path])
+    new_values = _checked_values(model, values)
 
-    def choose(keys: tuple[Any, ...], old: Any) -> Any:
+    def replaced(keys: KeyPath, old: Any) -> Any:
         path = path_of(keys)
-        if path not in new:
-            return old
-        if new[path].ndim == 0:
-            return new[path].__array_namespace__().broadcast_to(new[path], old.shape)
-        if old.ndim and new[path].shape != old.shape:
-            raise InputError(
-                f"{path} has shape {old.shape}, but got {new[path].shape}. "
-                "Give one number, or an array of that shape."
-            )
-        return new[path]
+        return _shaped_like(old, new_values[path], path) if path in new_values else old
 
-    changed = jax.tree.map_with_path(choose, model)
+    changed = jax.tree.map_with_path(replaced, model)
+    # JAX builds the copy without calling any constructor, and so without their checks.
     for component in components(changed):
         component.check()
     return changed
 
 
-def _extremes(values: Array) -> Array:
-    """A few numbers that lie in a domain only if all do. Reducing floats is faster than flags."""
-    if values.size <= 1024:
-        return values
-    low, high = values.min(), values.max()
-    return jnp.stack([low, high, jnp.where(jnp.isnan(values.sum()), jnp.nan, low)])
+def _checked_values(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The new value of each parameter that a pattern matches, as an array inside its domain."""
+    domain_of = domains(model)
+    present = parameters(model)
+    checked = {}
+    for pattern, value in values.items():
+        for path in select(pattern, domain_of, "parameter"):
+            is_time = isinstance(present[path], np.ndarray)  # `as_times` leaves them in NumPy.
+            array = as_times(value, path) if is_time else as_floats(value, path)
+            if array is None:
+                raise InputError(f"{path} needs a number. To unset it, build the model again.")
+            _require_in_domain(path, array, domain_of[path])
+            checked[path] = array
+    return checked
+
+
+def _shaped_like(old: Any, new: Any, path: str) -> Any:
+    """A new value in the shape of the old one. An array may also take the place of one number."""
+    if new.ndim == 0:
+        xp = new.__array_namespace__()  # NumPy for a time, which must stay float64.
+        return xp.broadcast_to(new, old.shape)
+    if old.ndim and new.shape != old.shape:
+        raise InputError(
+            f"{path} has shape {old.shape}, but got {new.shape}. "
+            "Give one number, or an array of that shape."
+        )
+    return new
 
 
 def domain_faults(tree: Any, label: str = "") -> list[Fault]:
-    """Domain checks for compiled code, where constructors could not see the values."""
+    """Domain checks for compiled code, where constructors could not see the values.
+
+    `label` comes before each path in a message.
+    """
     values = parameters(tree)
     return [
         Fault(
@@ -230,3 +276,14 @@ def domain_faults(tree: Any, label: str = "") -> list[Fault]:
         )
         for path, domain in domains(tree).items()
     ]
+
+
+def _extremes(values: Array) -> Array:
+    """A few numbers that lie in a domain only if all do. Reducing floats is faster than flags."""
+    if values.size <= _MAX_CHECKED_ENTRIES:
+        return values
+    lowest = values.min()
+    highest = values.max()
+    # A NaN shows in the sum, even if the minimum and the maximum pass over it.
+    nan_if_any = jnp.where(jnp.isnan(values.sum()), jnp.nan, lowest)
+    return jnp.stack([lowest, highest, nan_if_any])

@@ -9,18 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.derivatives import is_differentiated
+from pcdyn.core.edges import has_passed, lost_stretch_fault, require_resolved, step_of
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.inputs import (
-    NEVER,
-    AbstractInput,
-    Sampler,
-    has_passed,
-    lost_fault,
-    require_resolved,
-    step_of,
-)
-from pcdyn.core.parameters import Numbers, parameter, times
+from pcdyn.core.inputs import NEVER, AbstractInput, Sampler
+from pcdyn.core.parameters import Numbers, parameter, time_parameter
 
 
 class Step(AbstractInput):
@@ -29,14 +22,10 @@ class Step(AbstractInput):
     Each argument is one number, or an array with an entry per unit. All are differentiable.
     """
 
-    on: Float[Numbers, "..."] = times(0.0)
-    off: Float[Numbers, "..."] | None = times(None)
+    on: Float[Numbers, "..."] = time_parameter(0.0)
+    off: Float[Numbers, "..."] | None = time_parameter(None)
     amplitude: Float[Numbers, "..."] = parameter(1.0)
     baseline: Float[Numbers, "..."] = parameter(0.0)
-
-    @property
-    def is_stepwise(self) -> bool:
-        return True
 
     def check(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self)]
@@ -50,34 +39,48 @@ class Step(AbstractInput):
             raise InputError(f"A Step ends (off={self.off}) before it starts (on={self.on}).")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return self.between_edges(t, NEVER)
-
-    def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
-        def passed(times: Array, first: int) -> Array:
-            return has_passed(times, first + np.arange(times.size).reshape(times.shape), t, edge)
-
-        active = passed(self.on, 0)
-        if self.off is not None:
-            active &= ~passed(self.off, self.on.size)
-        return self.baseline + jnp.where(active, self.amplitude, 0)
+        return self.between_edges(t, NEVER)  # Every edge at exactly `t` has passed.
 
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([x.ravel() for x in (self.on, self.off) if x is not None])
 
-    def stretches(self) -> tuple[Array, Array]:
-        return (self.on, self.off) if self.off is not None else (jnp.zeros(0), jnp.zeros(0))
+    @property
+    def is_stepwise(self) -> bool:
+        return True
 
     def over(self, start: Any, duration: float | None) -> AbstractInput:
         if self.off is not None and not is_traced(self.on, self.off):
             require_resolved(self.on, self.off)
         return self
 
+    def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
+        def passed(times: Array, first_index: int) -> Array:
+            indices = first_index + np.arange(times.size).reshape(times.shape)
+            return has_passed(times, indices, t, edge)
+
+        # `edges()` lists the onsets, and then the offsets.
+        is_on = passed(self.on, first_index=0)
+        if self.off is not None:
+            is_on &= ~passed(self.off, first_index=self.on.size)
+        return self.baseline + jnp.where(is_on, self.amplitude, 0)
+
     def counted(self, dt: float) -> AbstractInput:
         if is_traced(self.on, self.off):
             return self
         off = np.inf if self.off is None else self.off
-        on, off = (_whole_step_of(np.where(self.on < off, x, np.inf), dt) for x in (self.on, off))
-        return Counted(eqx.tree_at(lambda x: (x.on, x.off), self, (on, off), is_leaf=_is_none))
+        # A step of no length never starts. It would otherwise be reported as lost within a step.
+        has_length = self.on < off
+        on_step = _whole_step_of(np.where(has_length, self.on, np.inf), dt)
+        off_step = _whole_step_of(np.where(has_length, off, np.inf), dt)
+        in_steps = eqx.tree_at(
+            lambda x: (x.on, x.off), self, (on_step, off_step), is_leaf=lambda x: x is None
+        )
+        return Counted(in_steps)
+
+    def stretches(self) -> tuple[Array, Array]:
+        if self.off is None:
+            return jnp.zeros(0), jnp.zeros(0)
+        return self.on, self.off
 
 
 class Sampled(AbstractInput):
@@ -89,7 +92,7 @@ class Sampled(AbstractInput):
         interpolation: "hold" keeps each value until the next sample; "linear" joins them.
     """
 
-    ts: Float[Numbers, " samples"] = times()
+    ts: Float[Numbers, " samples"] = time_parameter()
     values: Float[Numbers, "samples ..."] = parameter()
     interpolation: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
 
@@ -101,29 +104,31 @@ class Sampled(AbstractInput):
                 "Sampled needs a list of times and one row of values for each, "
                 f"but got shapes {self.ts.shape} and {self.values.shape}."
             )
-        if not is_traced(self.ts) and (stalled := np.diff(self.ts) <= 0).any():
+        if is_traced(self.ts):
+            return
+        is_out_of_order = np.diff(self.ts) <= 0
+        if is_out_of_order.any():
             raise InputError(
-                f"Sampled times must increase, but sample {stalled.argmax() + 1} does not. "
+                f"Sampled times must increase, but sample {is_out_of_order.argmax() + 1} does not. "
                 "Sort them."
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        ts, last = jnp.asarray(self.ts), self.ts.size - 1
+        ts = jnp.asarray(self.ts)
+        last = ts.size - 1
         before = jnp.clip(jnp.searchsorted(ts, t, side="right") - 1, 0, last)
         if self.interpolation == "hold" or last == 0:
             return self.values[before]
+
         before = jnp.minimum(before, last - 1)
-        share = jnp.clip((t - ts[before]) / (ts[before + 1] - ts[before]), 0, 1)
-        return (1 - share) * self.values[before] + share * self.values[before + 1]
+        after = before + 1
+        share = jnp.clip((t - ts[before]) / (ts[after] - ts[before]), 0, 1)
+        return (1 - share) * self.values[before] + share * self.values[after]
 
     def edges(self) -> Float[Array, " samples"]:
-        # Equal samples have different derivatives.
-        return jnp.where(self._is_edge() | is_differentiated(self.values), self.ts, jnp.inf)
-
-    def stretches(self) -> tuple[Array, Array]:
-        is_edge = self._is_edge()
-        latest = jax.lax.cummax(jnp.where(is_edge, self.ts, -NEVER))
-        return jnp.where(is_edge[1:], latest[:-1], -NEVER), self.ts[1:]
+        # Two equal samples still have different derivatives, so for those every sample is an edge.
+        is_edge = self._is_edge() | is_differentiated(self.values)
+        return jnp.where(is_edge, self.ts, jnp.inf)
 
     @property
     def is_stepwise(self) -> bool:
@@ -132,28 +137,50 @@ class Sampled(AbstractInput):
     def over(self, start: Any, duration: float | None) -> AbstractInput:
         if is_traced(self.ts) or self.ts.size < 2:
             return self
-        importance = 1.0
-        if not is_traced(self.values):
-            # A sample that hardly differs from a neighbour may as well be longer or shorter.
-            values = np.asarray(self.values).reshape(self.ts.size, -1)
-            jumps = abs(np.diff(values, axis=0, prepend=values[:1])).max(axis=1)
-            importance = np.minimum(jumps[:-1], jumps[1:]) / (np.ptp(values, axis=0).max() or 1)
+        importance = 1.0 if is_traced(self.values) else self._importance()
         require_resolved(self.ts[:-1], self.ts[1:], importance)
         return self
 
     def counted(self, dt: float) -> AbstractInput:
         if is_traced(self.ts) or not self.is_stepwise:
             return self
-        return Counted(eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt)))
+        in_steps = eqx.tree_at(lambda x: x.ts, self, _whole_step_of(self.ts, dt))
+        return Counted(in_steps)
+
+    def stretches(self) -> tuple[Array, Array]:
+        # Shapes must not depend on values, so every sample but the first ends a stretch. Where it
+        # is no edge, the stretch starts before any run, and no check takes it for a brief one.
+        is_edge = self._is_edge()
+        latest_edge = jax.lax.cummax(jnp.where(is_edge, self.ts, -NEVER))
+        starts = jnp.where(is_edge[1:], latest_edge[:-1], -NEVER)
+        return starts, self.ts[1:]
 
     def _is_edge(self) -> Bool[Array, " samples"]:
-        changes = (jnp.diff(self.values, axis=0) != 0).any(tuple(range(1, self.values.ndim)))
-        is_edge = jnp.append(False, changes)
-        return is_edge if self.is_stepwise else is_edge | jnp.append(changes, False)
+        """Whether the value, or the slope of a linear trace, may jump at each sample."""
+        unit_axes = tuple(range(1, self.values.ndim))
+        changes = (jnp.diff(self.values, axis=0) != 0).any(unit_axes)
+        differs_from_previous = jnp.append(False, changes)
+        if self.is_stepwise:
+            return differs_from_previous
+        differs_from_next = jnp.append(changes, False)
+        return differs_from_previous | differs_from_next
+
+    def _importance(self) -> Float[np.ndarray, " intervals"]:
+        """How much each interval's length matters: the smaller jump at its ends, over the range.
+
+        A sample that hardly differs from a neighbour may as well be longer or shorter.
+        """
+        values = np.asarray(self.values).reshape(self.ts.size, -1)
+        jumps = abs(np.diff(values, axis=0, prepend=values[:1])).max(axis=1)
+        value_range = np.ptp(values, axis=0).max() or 1
+        return np.minimum(jumps[:-1], jumps[1:]) / value_range
 
 
 class Counted(AbstractInput):
-    """A stepwise input whose times are step numbers, which stay exact however long a run is."""
+    """A stepwise input whose times are step numbers, which stay exact however long a run is.
+
+    It is called with the number of a step, in place of a time.
+    """
 
     source: AbstractInput
 
@@ -168,13 +195,12 @@ class Counted(AbstractInput):
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         starts, ends = self.source.stretches()
-        return [lost_fault((starts == ends) & (starts >= first) & (starts < last), dt)]
+        is_lost = (starts == ends) & (starts >= first) & (starts < last)
+        return [lost_stretch_fault(is_lost, dt)]
 
 
 def _whole_step_of(times: Any, dt: float) -> Int[np.ndarray, "..."]:
-    steps = step_of(np.clip(np.asarray(times, float), -NEVER * dt, NEVER * dt), dt)
-    return np.asarray(np.clip(steps, -NEVER, NEVER), "int32")
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
+    """`step_of` as int32, worked out in float64. A time that no run reaches gives ±NEVER."""
+    finite_times = np.clip(np.asarray(times, float), -NEVER * dt, NEVER * dt)
+    steps = np.clip(step_of(finite_times, dt), -NEVER, NEVER)
+    return np.asarray(steps, "int32")

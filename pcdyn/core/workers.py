@@ -35,10 +35,12 @@ def in_parallel(
     import joblib
 
     backend, _ = joblib.parallel.get_active_backend()
-    if hasattr(backend, "client") and jobs != 1:
+    is_dask = hasattr(backend, "client")
+    if is_dask and jobs != 1:
         # joblib's own Dask backend waits for ever for a task that the scheduler has given up.
         yield from _on_cluster(backend, function, calls)
         return
+
     parallel = joblib.Parallel(
         jobs,
         batch_size=1,  # pyright: ignore[reportArgumentType]
@@ -53,7 +55,7 @@ def in_parallel(
 def _on_cluster(
     backend: Any, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]
 ) -> Iterator[T]:
-    """The same, with the client and the settings of joblib's Dask backend."""
+    """`in_parallel` on a cluster, with the client and the settings of joblib's Dask backend."""
     import distributed
 
     client = backend.client
@@ -80,12 +82,16 @@ def _on_cluster(
 
 
 def _next_finished(finished: queue.SimpleQueue[T], client: Any, patience: float) -> T:
-    """Wait for a task. A scheduler that has lost its last worker would keep it without a word."""
+    """Wait for a task, but for at most `patience` seconds without any worker, unless that is 0.
+
+    A scheduler that has lost its last worker would keep the task without a word.
+    """
     last_seen = time.monotonic()
     while True:
         with contextlib.suppress(queue.Empty):
             return finished.get(timeout=_POLL_SECONDS)
-        if client.nthreads():
+        has_workers = bool(client.nthreads())
+        if has_workers:
             last_seen = time.monotonic()
         elif patience and time.monotonic() - last_seen > patience:
             raise SimulationError(
