@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import AbstractInput, as_input
-from pcdyn.core.parameters import Component
+from pcdyn.core.parameters import Component, internal_fields
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.printing import brief
 
@@ -19,6 +19,7 @@ INPUT = "input"
 """The name of a model's input, if it has only the usual one."""
 
 
+@internal_fields("origin", "dithered")
 class State(eqx.Module):
     """Everything that changes in a run. Pass it back to `simulate` to continue.
 

@@ -15,7 +15,7 @@ from pcdyn.core.edges import require_resolved
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput, Sampler
-from pcdyn.core.parameters import Numbers, parameter
+from pcdyn.core.parameters import Numbers, internal_fields, parameter
 
 # A continuous run lists an edge for each interval, so this bounds its memory.
 _MAX_INTERVALS = 2**25
@@ -41,6 +41,7 @@ def _as_optional_shape(size: Any) -> tuple[int, ...] | None:
     return None if size is None else as_shape(size)
 
 
+@internal_fields("covered")
 class Noise(AbstractInput):
     """Gaussian noise, drawn anew at each multiple of `interval` and held in between.
 

@@ -1,8 +1,9 @@
 """Parameters: arrays in natural units, each with a domain that is declared once."""
 
 import dataclasses
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, get_args
 
@@ -109,6 +110,22 @@ def parameter(
 def time_parameter(default: Any = dataclasses.MISSING) -> Any:
     """Declare a parameter that holds the times of an input's edges."""
     return eqx.field(converter=as_times, default=default, metadata={"domain": Domain()})
+
+
+def internal_fields(*names: str) -> Callable[[type[T]], type[T]]:
+    """A class decorator that leaves fields which only pcdyn sets out of the class's signature.
+
+    The constructor still takes them, since `dataclasses.replace` and `load` pass it every field.
+    """
+
+    def hide(cls: type[T]) -> type[T]:
+        constructor = vars(cls)["__init__"]
+        signature = inspect.signature(constructor)
+        shown = [argument for name, argument in signature.parameters.items() if name not in names]
+        constructor.__signature__ = signature.replace(parameters=shown)
+        return cls
+
+    return hide
 
 
 class Component(eqx.Module):

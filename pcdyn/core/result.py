@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from pcdyn.core import exports
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.model import State
+from pcdyn.core.parameters import internal_fields
 from pcdyn.core.trains import TIMES, SpikeList, listed_spikes
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _GIB = 2**30
 MAX_RECORDING_BYTES = 4 * _GIB
 
 
+@internal_fields("spikes")
 class Result(eqx.Module):
     """The recordings of one run. Index it by path: ``run["u1.state"]``.
 
