@@ -78,7 +78,6 @@ from .spiking.connectivity import FixedInDegree as FixedInDegree
 from .spiking.connectivity import FixedTotal as FixedTotal
 from .spiking.connectivity import OneToOne as OneToOne
 from .spiking.connectivity import Random as Random
-from .spiking.connectivity import ReceptiveField as ReceptiveField
 from .spiking.coupled import Coupled as Coupled
 from .spiking.coupled import Output as Output
 from .spiking.modulators import AbstractModulator as AbstractModulator
@@ -93,6 +92,7 @@ from .spiking.phases import INHIBITION as INHIBITION
 from .spiking.phases import Presentation as Presentation
 from .spiking.phases import train_column as train_column
 from .spiking.projection import Projection as Projection
+from .spiking.receptive_field import ReceptiveField as ReceptiveField
 from .spiking.rules import PCL as PCL
 from .spiking.rules import STDP as STDP
 from .spiking.rules import AbstractRule as AbstractRule

@@ -1,1 +1,20 @@
-"""Spiking circuits and their plasticity."""
+"""Spiking circuits and their plasticity. Time is in ms and potential in mV.
+
+Read the parts that users assemble first, and then the circuit that holds them:
+
+- `neurons`: populations. `synapses`: what a spike does at its target. `rules`: how weights learn.
+- `projection`: the synapses between two populations. `connectivity` and `receptive_field` choose
+  the pairs, and `per_synapse` reads their weights and delays.
+- `modulators`: continuous systems that follow a circuit. `coupled` makes one of any model.
+- `circuit`: named parts. `checks` refuses those that do not fit together, and `printing` describes
+  them.
+
+Then what a run needs:
+
+- `wiring`: how synapses are stored, in the index arrays of `layout`.
+- `engine`: the run itself. `elementwise` tests whether users' code can take its fast path.
+- `origin`: what a state remembers of its circuit. `rounding`: slow variables in float32.
+
+The column of Predictive Coding Light is built from all these, in `column`. `phases` trains it, and
+`calibration` carries it over to Izhikevich cells.
+"""

@@ -1,38 +1,49 @@
 """A circuit: named populations, projections and modulators."""
 
 import dataclasses
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.events import Raster
-from pcdyn.core.inputs import AbstractInput, as_input
+from pcdyn.core.errors import InputError
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.own_code import own_code
-from pcdyn.core.parameters import as_floats, parameters, replace
+from pcdyn.core.parameters import Component, as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of
+from pcdyn.spiking.checks import check_modulator, checked_input, find_part, naming_part
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.elementwise import is_elementwise
 from pcdyn.spiking.engine.schedule import named
-from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Thinning
-from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.modulators import AbstractModulator, Thinning
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.origin import without_untouched_weights
+from pcdyn.spiking.printing import describe
 from pcdyn.spiking.projection import Projection, Synapses
-from pcdyn.spiking.synapses import Current
 from pcdyn.spiking.wiring import Rows, Wiring
 
 Member = AbstractPopulation | AbstractModulator | Synapses | Thinning
-_LARGEST_DENSE = 500_000_000
+"""What a circuit holds. A `Projection` becomes `Synapses` when it is put in one."""
+
+_MAX_DENSE_ENTRIES = 500_000_000  # That is 2 GB in float32.
+
+
+class _Probe(NamedTuple):
+    """A rule, a kind of synapse or short-term plasticity, and a way to exercise it.
+
+    Attributes:
+        call: Calls all the part's methods, with one array as the value of every variable.
+    """
+
+    part: Component
+    call: Callable[[Array], Any]
 
 
 class Circuit(AbstractSteppedModel):
@@ -43,68 +54,54 @@ class Circuit(AbstractSteppedModel):
     methods return copies, and what a run learns is in that run's state.
     """
 
+    # JAX would sort the keys of a plain dict, and the first population takes a bare input.
     parts: OrderedDict[str, Member]
 
     def __init__(self, **parts: Member | Projection) -> None:
         self.parts = OrderedDict()
         for name, part in parts.items():
-            if not name.isidentifier():
-                raise InputError(f"A part's name must be like a Python name, not {name!r}.")
-            if isinstance(part, type):
-                raise InputError(f'"{name}" is a class. Call it: {name}={part.__name__}(...).')
-            if not isinstance(part, Member | Projection):
-                raise InputError(
-                    f'"{name}" is a {type(part).__name__}. A circuit takes populations, '
-                    "projections and modulators."
-                )
-            try:
-                self.parts[name] = _joined(name, parts)
-            except InputError as error:
-                raise InputError(f'In "{name}": {error}') from None
+            _check_part(name, part)
+            with naming_part(name):
+                self.parts[name] = _as_member(name, parts)
         if not any(isinstance(part, AbstractNeuron) for part in parts.values()):
             raise InputError("A circuit needs neurons, as in Circuit(cells=Izhikevich(10)).")
 
     def check(self) -> None:
         for name in named(self.parts, AbstractModulator):
-            try:
-                _check_modulator(name, self.parts)
-            except InputError as error:
-                raise InputError(f'In "{name}": {error}') from None
+            with naming_part(name):
+                check_modulator(self.parts, name)
 
     def freeze(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy in which these parts, or with no argument all, do not learn.
 
         Give the names of projections and of `Coupled` models, or lists of them. `*` is a wildcard.
         """
-        known = named(self.parts, Synapses | Coupled)
-        patterns = list(chain(*map(listed, names)))
-        chosen = select(patterns, known, "projection or coupled model") if names else known
-        return self._changed({name: {"frozen": True} for name in chosen})
+        chosen = list(named(self.parts, Synapses | Coupled))
+        if names:
+            chosen = select(_flattened(names), chosen, "projection or coupled model")
+        return self._with_field("frozen", dict.fromkeys(chosen, True))
 
     def without(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy that leaves out these parts. Give names or lists of them. `*` is a wildcard."""
-        dropped = select(chain(*map(listed, names)), self.parts, "part")
-        return Circuit(**{name: part for name, part in self.parts.items() if name not in dropped})
+        dropped = select(_flattened(names), self.parts, "part")
+        kept = {name: part for name, part in self.parts.items() if name not in dropped}
+        return Circuit(**kept)
 
     def learned(self, state: State) -> "Circuit":
         """A copy that starts from the weights in `state`, and from what adapted in its models."""
         variables = as_state(state).variables()
-        names = [name for name in self._projections() if f"{name}.weight" in variables]
-        known, adapted = parameters(self), {}
-        for key, value in variables.items():
-            if (path := key.replace(".", ".model.", 1)) in known:
-                if value.shape != known[path].shape:
-                    raise InputError(f"Each cell has its own {key}. Continue with state=....")
-                adapted[path] = value
-        if not names and not adapted:
+        projections = [name for name in self._projections() if f"{name}.weight" in variables]
+        adapted = self._adapted_parameters(variables)
+        if not projections and not adapted:
             raise InputError("The state has no weights for this circuit. Pass one of its runs'.")
-        circuit = self._changed({name: {"weight": self._weight(name, state)} for name in names})
+
+        weights = {name: self._weight(name, state) for name in projections}
+        circuit = self._with_field("weight", weights)
         return replace(circuit, adapted) if adapted else circuit
 
     def normalised(self) -> "Circuit":
         """A copy whose first weights are rescaled to their incoming or outgoing totals."""
-        weights = _normalised_weights(self._projections())
-        return self._changed({name: {"weight": weight} for name, weight in weights.items()})
+        return self._with_field("weight", _normalised_weights(self._projections()))
 
     def thinned(self, population: str, keep: ArrayLike, seed: int = 0) -> "Circuit":
         """A copy that keeps each spike of a population with probability `keep`.
@@ -113,7 +110,7 @@ class Circuit(AbstractSteppedModel):
         events that a `SpikeSource` unit emits in one step are kept or deleted together.
         """
         thinning = Thinning(population, as_floats(keep), seed)
-        return Circuit(**self.parts | {f"{population}_thinning": thinning})
+        return self._with_parts({f"{population}_thinning": thinning})
 
     def synapses(self, name: str) -> tuple[Int[Array, " synapses"], Int[Array, " synapses"]]:
         """The source and target of each synapse of a projection, in the order of its weights."""
@@ -122,76 +119,54 @@ class Circuit(AbstractSteppedModel):
     def weights(self, name: str, state: State | None = None) -> Float[Array, "targets sources"]:
         """A projection's weights as a dense matrix: the first ones, or those in `state`."""
         wiring = self._projection(name).wiring
-        shape = wiring.n_targets, wiring.n_sources
-        if shape[0] * shape[1] > _LARGEST_DENSE:
+        if wiring.n_targets * wiring.n_sources > _MAX_DENSE_ENTRIES:
+            shape = (wiring.n_targets, wiring.n_sources)
             raise InputError(
                 f'A dense matrix of shape {shape} is too large. Use state["{name}.weight"] with '
                 f'circuit.synapses("{name}").'
             )
-        return _dense(self._weight(name, state), wiring)
+        return _dense_matrix(self._weight(name, state), wiring)
 
     def kernels(
         self, name: str, state: State | None = None
     ) -> Float[Array, "features height width channels"]:
         """A projection's shared kernels: the first ones, or those in `state`."""
         wiring = self._projection(name).wiring
-        if wiring.kernels is None or wiring.kernel_shape is None:
+        layout = wiring.kernels
+        if layout is None or wiring.kernel_shape is None:
             raise InputError(f'"{name}" shares no kernels. Use circuit.weights("{name}").')
-        rows = wiring.kernels.pack(self._weight(name, state)).reshape(wiring.kernels.shape)
-        return rows.T.reshape(-1, *wiring.kernel_shape)
+        column_per_feature = layout.pack(self._weight(name, state)).reshape(layout.shape)
+        return column_per_feature.T.reshape(-1, *wiring.kernel_shape)
 
     def as_inputs(self, inputs: Any) -> dict[str, AbstractInput]:
-        populations = named(self.parts, AbstractPopulation)
+        if inputs is None:
+            return {}
         if not isinstance(inputs, Mapping):
-            inputs = {} if inputs is None else {next(iter(populations)): inputs}
-        checked = {}
-        for name, given in inputs.items():
-            population = _find(
-                self.parts, name, AbstractPopulation | AbstractModulator, "population"
-            )
-            is_raster = isinstance(population, SpikeSource) and not callable(given)
-            is_raster = is_raster and np.ndim(as_floats(given, f'The input to "{name}"')) > 1
-            given = checked[name] = Raster(given) if is_raster else as_input(given)
-            if isinstance(population, AbstractModulator):
-                if not population.takes_input or given.event_channels:
-                    raise InputError(
-                        f'"{name}" cannot take this input. A modulator takes a signal, such as a '
-                        "Step, if its vector_field has a third argument for it, or it reads None."
-                    )
-                continue
-            if (given.event_channels is not None) != isinstance(population, SpikeSource):
-                raise InputError(
-                    f'"{name}" cannot take a {type(given).__name__}. A SpikeSource takes Events, '
-                    "Poisson or an array of counts by step and unit. Neurons take currents, such "
-                    "as Step or Pulses(Events(...))."
-                )
-            if given.event_channels not in (None, population.size):
-                remedy = (
-                    "Give counts as [step, unit]"
-                    if is_raster
-                    else f"Give it size={population.size}"
-                )
-                raise InputError(
-                    f'The input to "{name}" has {given.event_channels} channels, but the '
-                    f"population has {population.size} units. {remedy}."
-                )
-        return checked
+            first_population = next(iter(named(self.parts, AbstractPopulation)))
+            inputs = {first_population: inputs}
+        return {name: checked_input(self.parts, name, given) for name, given in inputs.items()}
 
     def probe(self) -> list[Any]:
-        own = filter(own_code, named(self.parts, AbstractNeuron | AbstractModulator).values())
-        return [x.probe() for x in own] + [probe(jnp.zeros(1)) for _, probe in self._own_probes()]
+        parts = named(self.parts, AbstractNeuron | AbstractModulator).values()
+        results = [part.probe() for part in parts if own_code(part)]
+        results += [probe.call(jnp.zeros(1)) for probe in self._projection_probes()]
+        return results
 
     def needs_masks(self) -> str | None:
-        for part, probe in self._own_probes():
-            if not is_elementwise(probe, np.zeros(1, "float32")):
+        # Neither engine can run a part of a projection that mixes synapses, so that is an error.
+        for probe in self._projection_probes():
+            if not is_elementwise(probe.call, np.zeros(1, "float32")):
                 raise InputError(
-                    f"{type(part).__name__} is not elementwise: it sees one synapse at a time, so "
-                    "it cannot sum, index or draw over synapses, nor read an array with an entry "
-                    "for each. Keep such values in variables, and normalise with incoming_total."
+                    f"{type(probe.part).__name__} is not elementwise: it sees one synapse at a "
+                    "time, so it cannot sum, index or draw over synapses, nor read an array with "
+                    "an entry for each. Keep such values in variables, and normalise with "
+                    "incoming_total."
                 )
-        own = filter(own_code, named(self.parts, AbstractNeuron).values())
-        mixing = [x for x in own if not x.is_elementwise()]
-        return f"{type(mixing[0]).__name__} is not elementwise" if mixing else None
+
+        for neuron in named(self.parts, AbstractNeuron).values():
+            if own_code(neuron) and not neuron.is_elementwise():
+                return f"{type(neuron).__name__} is not elementwise"
+        return None
 
     def advance(self, inputs: Any, state: State | None, surrogate: Any, plan: Any) -> Any:
         from pcdyn.spiking.engine import run  # Numba takes a while to import.
@@ -200,25 +175,32 @@ class Circuit(AbstractSteppedModel):
         return run.advance(run.Given(self, inputs, state, surrogate), plan)
 
     def __repr__(self) -> str:
-        return "\n".join(["Circuit", *(f"  {n}: {_describe(x)}" for n, x in self.parts.items())])
+        lines = [f"  {name}: {describe(part)}" for name, part in self.parts.items()]
+        return "\n".join(["Circuit", *lines])
 
     def _projections(self) -> dict[str, Synapses]:
         return named(self.parts, Synapses)
 
-    def _own_probes(self) -> list[tuple[Any, Callable[[Any], Any]]]:
-        """Users' parts of projections, each with a call of all its methods on an array."""
-        found: list[Any] = []
-        for synapses in self._projections().values():
-            found += [(x, x.probe) for x in (synapses.synapse, synapses.short_term) if x]
-            if (rule := synapses.active_rule) is not None and own_code(rule):
-                target: Any = self.parts[synapses.target]
-                found.append((rule, partial(rule.probe, tuple(target.initial_flow()))))
-        return [(part, probe) for part, probe in found if own_code(part)]
-
     def _projection(self, name: str) -> Synapses:
-        return _find(self.parts, name, Synapses, "projection")
+        return find_part(self.parts, name, Synapses, "projection")
+
+    def _projection_probes(self) -> list[_Probe]:
+        """A probe for each part of a projection that is a user's own code."""
+        probes = []
+        for synapses in self._projections().values():
+            for part in (synapses.synapse, synapses.short_term):
+                if part is not None and own_code(part):
+                    probes.append(_Probe(part, part.probe))
+
+            rule = synapses.active_rule
+            if rule is not None and own_code(rule):
+                target = find_part(self.parts, synapses.target, AbstractNeuron, "population")
+                target_variables = tuple(target.initial_flow())
+                probes.append(_Probe(rule, partial(rule.probe, target_variables)))
+        return probes
 
     def _weight(self, name: str, state: State | None) -> Float[Array, " weights"]:
+        """A projection's flat weights: the first ones, or those in `state`."""
         first = self._projection(name).weight
         weight = first if state is None else as_state(state)[f"{name}.weight"]
         if weight.shape != first.shape:
@@ -228,9 +210,70 @@ class Circuit(AbstractSteppedModel):
             )
         return weight
 
-    def _changed(self, changes: dict[str, dict[str, Any]]) -> "Circuit":
-        changed = {name: dataclasses.replace(self.parts[name], **x) for name, x in changes.items()}
-        return Circuit(**self.parts | changed)
+    def _adapted_parameters(self, variables: Mapping[str, Array]) -> dict[str, Array]:
+        """By path, the values that a state's variables give to parameters of `Coupled` models."""
+        known = parameters(self)
+        adapted = {}
+        for key, value in variables.items():
+            # The variable "part.u.predict.theta" is the parameter "part.model.u.predict.theta".
+            path = key.replace(".", ".model.", 1)
+            if path not in known:
+                continue
+            if value.shape != known[path].shape:
+                raise InputError(f"Each cell has its own {key}. Continue with state=....")
+            adapted[path] = value
+        return adapted
+
+    def _with_field(self, field: str, values: Mapping[str, Any]) -> "Circuit":
+        """A copy in which some parts, by name, have a new value in one field."""
+        changed = {
+            name: dataclasses.replace(self.parts[name], **{field: value})
+            for name, value in values.items()
+        }
+        return self._with_parts(changed)
+
+    def _with_parts(self, parts: Mapping[str, Member]) -> "Circuit":
+        """A copy with these parts, which are added or take the place of those of their names."""
+        return Circuit(**{**self.parts, **parts})
+
+
+def _check_part(name: str, part: Any) -> None:
+    """Refuse a name or an object that no circuit can hold."""
+    if not name.isidentifier():
+        raise InputError(f"A part's name must be like a Python name, not {name!r}.")
+    if isinstance(part, type):
+        raise InputError(f'"{name}" is a class. Call it: {name}={part.__name__}(...).')
+    if not isinstance(part, Member | Projection):
+        raise InputError(
+            f'"{name}" is a {type(part).__name__}. A circuit takes populations, '
+            "projections and modulators."
+        )
+
+
+def _as_member(name: str, parts: Mapping[str, Member | Projection]) -> Member:
+    """A part, with the names that it mentions checked, and wired if it is a projection."""
+    part = parts[name]
+    if isinstance(part, AbstractModulator | Thinning):
+        find_part(parts, part.population, AbstractPopulation, "population")
+    if not isinstance(part, Projection | Synapses):
+        return part
+
+    source = find_part(parts, population_of(part.source), AbstractPopulation, "population")
+    target = find_part(parts, population_of(part.target), AbstractNeuron, "population of neurons")
+    if part.modulator is not None:
+        find_part(parts, part.modulator, AbstractModulator, "modulator")
+    if isinstance(part, Projection):
+        return part.connect(name, source, target)
+
+    # It comes from another circuit, whose populations of these names may have been different.
+    if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
+        raise InputError("It was wired between populations of other sizes. Make a new Projection.")
+    return part
+
+
+def _flattened(names: Iterable[str | Iterable[str]]) -> list[str]:
+    """One list, from arguments that are each a name or a list of names."""
+    return [name for argument in names for name in listed(argument)]
 
 
 @jax.jit
@@ -239,97 +282,12 @@ def _normalised_weights(projections: dict[str, Synapses]) -> dict[str, Array]:
 
 
 @jax.jit
-def _dense(weight: Float[Array, " weights"], wiring: Wiring) -> Float[Array, "targets sources"]:
-    each = wiring.synapses.unpack(Rows(wiring).spread(wiring.weights.pack(weight)).ravel())
+def _dense_matrix(
+    weight: Float[Array, " weights"], wiring: Wiring
+) -> Float[Array, "targets sources"]:
+    """The weights as a matrix. Several synapses between one pair give their sum."""
+    weight_at_place = Rows(wiring).spread(wiring.weights.pack(weight)).ravel()
+    weight_of_synapse = wiring.synapses.unpack(weight_at_place)
     sources, targets = wiring.pairs()
-    return jnp.zeros((wiring.n_targets, wiring.n_sources)).at[targets, sources].add(each)
-
-
-def _find(parts: Mapping[str, Any], name: str, kind: Any, label: str) -> Any:
-    if not isinstance(name, str):
-        raise InputError(f"Give the {label}'s name, as a string, not a {type(name).__name__}.")
-    if "[" in name:
-        raise InputError(f'"{name}" is a slice, and this takes a whole {label}.')
-    if not isinstance(parts.get(name), kind):
-        raise unknown(label, name, named(parts, kind))
-    return parts[name]
-
-
-def _joined(name: str, parts: Mapping[str, Any]) -> Member:
-    """A part, with the names that it mentions checked, and wired if it is a projection."""
-    part = parts[name]
-    if isinstance(part, AbstractModulator | Thinning):
-        _find(parts, part.population, AbstractPopulation, "population")
-    if not isinstance(part, Projection | Synapses):
-        return part
-    source = _find(parts, population_of(part.source), AbstractPopulation, "population")
-    target = _find(parts, population_of(part.target), AbstractNeuron, "population of neurons")
-    if part.modulator is not None:
-        _find(parts, part.modulator, AbstractModulator, "modulator")
-    if isinstance(part, Projection):
-        return part.connect(name, source, target)
-    if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
-        raise InputError("It was wired between populations of other sizes. Make a new Projection.")
-    return part
-
-
-def _check_modulator(name: str, parts: Mapping[str, Any]) -> None:
-    """Refuse a modulator that does not fit what it reads, drives or gates."""
-    modulator: AbstractModulator = parts[name]
-    readings, outputs = modulator.readings(), modulator.output_shapes()
-    copies = parts[modulator.population].size if modulator.per_cell else 1
-    if modulator.per_cell and any(x.shape for x in [*modulator.first_flow().values(), *readings]):
-        raise InputError(
-            "per_cell=True copies a model of scalars, and this one has arrays. Leave it out for a "
-            "model that has a unit for each cell."
-        )
-    if sum(reading.path is None for reading in readings) > 1:
-        raise InputError("It can take only one signal from simulate.")
-
-    def check_fit(label: str, shape: tuple[int, ...], population: str) -> None:
-        size, cells = copies * math.prod(shape), parts[population].size
-        if modulator.per_cell and shape:
-            raise InputError(f"With per_cell=True, its {label} must be one number in each copy.")
-        if size not in (1, cells):
-            raise InputError(
-                f"Its {label} has {size} values. It needs one, or one for each of the {cells} "
-                f'cells of "{population}".'
-            )
-
-    for reading in (x for x in readings if x.path is not None):
-        heard = _find(parts, reading.population, AbstractPopulation, "population")
-        own = ["current", *heard.initial_flow()] if isinstance(heard, AbstractNeuron) else []
-        if reading.variable not in ("rate", *own):
-            raise unknown(f'variable of "{reading.population}"', reading.variable, ["rate", *own])
-        check_fit("input", reading.shape, reading.population)
-    for output, shape in outputs.items():
-        if (driven := output.removeprefix(CURRENT)) != output:
-            _find(parts, driven, AbstractNeuron, "population of neurons")
-            check_fit("current", shape, driven)
-    for synapses in (x for x in named(parts, Synapses).values() if x.modulator == name):
-        if not modulator.has_gate:
-            raise InputError("A projection obeys it, but it has no gate. Give it gate=Output(...).")
-        check_fit("factor on learning", outputs["multiplier"], population_of(synapses.target))
-
-
-def _describe(part: Member) -> str:
-    kind = type(part).__name__
-    if isinstance(part, AbstractPopulation):
-        return f"{kind}, {' × '.join(map(str, part.shape))}"
-    if not isinstance(part, Synapses):
-        return f"{kind} of {part.population}"
-    is_plain = part.sign is not None and (part.filter is None or type(part.filter) is Current)
-    verb = "reaches" if not is_plain else "excites" if part.sign == 1 else "inhibits"
-    synapse = type(part.filter).__name__.lower() if part.filter else "jump"
-    synapse = f"stepwise {synapse}" if part.stepwise else synapse
-    delays = " to ".join(f"{x:g}" for x in sorted({part.delays[0], part.delays[-1]}))
-    facts = [
-        f"{part.source} {verb} {part.target}",
-        f"{part.wiring.synapses.size:,} {synapse} synapses",
-        "shared kernels" if part.wiring.kernels else None,
-        f"delay {delays} ms" if part.delay else None,
-        part.short_term and type(part.short_term).__name__,
-        type(part.rule).__name__ + " (frozen)" * part.frozen if part.rule else None,
-        f"modulated by {part.modulator}" if part.modulator else None,
-    ]
-    return ", ".join(filter(None, facts))
+    matrix = jnp.zeros((wiring.n_targets, wiring.n_sources))
+    return matrix.at[targets, sources].add(weight_of_synapse)

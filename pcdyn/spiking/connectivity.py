@@ -1,34 +1,54 @@
-"""Ways to choose which neurons a projection connects."""
+"""Ways to choose which neurons a projection connects. Receptive fields have their own file."""
 
 import abc
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.counts import as_count, as_seed
 from pcdyn.core.errors import InputError
-from pcdyn.spiking.wiring import Wiring, check_synapses, index_type, repeated
+from pcdyn.spiking.layout import equals_next_pair, index_type, repeated_sources
+from pcdyn.spiking.wiring import MIN_DENSE_SHARE, Wiring, check_synapses
 
 Shape = tuple[int, ...]
-_CHUNK = 2**20  # Synapses that are drawn at once.
+
+# `Random` draws this many synapses at once, so that its temporary arrays stay small.
+_SYNAPSES_PER_DRAW = 2**20
+# It makes room for so many standard deviations over the expected number of synapses, and for some
+# more, since a small count is skewed. The chance of needing more than that is negligible.
+_SPARE_DEVIATIONS = 12
+_SPARE_SYNAPSES = 50
 
 
-class Span(tuple[int]):
+class SliceShape(tuple[int]):
     """The shape of a slice of a population, which also knows the number of its `first` unit."""
 
     first: int
 
+    @classmethod
+    def of(cls, units: range) -> Self:
+        shape = cls((len(units),))
+        shape.first = units.start
+        return shape
 
-def offset(source: Shape, target: Shape) -> int:
-    """Within one population, source i is target i + this."""
-    return getattr(source, "first", 0) - getattr(target, "first", 0)
+
+def first_unit(shape: Shape) -> int:
+    """Where a slice starts in its population. A whole population starts at 0."""
+    return shape.first if isinstance(shape, SliceShape) else 0
 
 
-def _generator(seed: int, name: str) -> np.random.Generator:
-    return np.random.default_rng([seed, *name.encode()])
+def slice_offset(source: Shape, target: Shape) -> int:
+    """Between two slices of one population, source i is the same neuron as target i + this."""
+    return first_unit(source) - first_unit(target)
+
+
+def population_sizes(source: Shape, target: Shape) -> tuple[int, int]:
+    """The numbers of sources and of targets."""
+    return math.prod(source), math.prod(target)
 
 
 class AbstractConnectivity(abc.ABC):
@@ -50,13 +70,18 @@ class AllToAll(AbstractConnectivity):
     self_connections: bool = False
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes = n_sources, n_targets = math.prod(source), math.prod(target)
+        sizes = population_sizes(source, target)
+        n_sources, n_targets = sizes
         check_synapses(n_sources * n_targets)
+
         position = None
         if recurrent and not self.self_connections:
-            position = np.flatnonzero(~np.eye(*sizes, offset(source, target), bool))
+            is_self = np.eye(n_sources, n_targets, slice_offset(source, target), dtype=bool)
+            position = np.flatnonzero(~is_self)
+
         sources = np.arange(n_sources)
-        return Wiring.build(sources, np.zeros_like(sources), sizes, n_targets, position)
+        one_block = np.zeros_like(sources)
+        return Wiring.build(sources, one_block, sizes, width=n_targets, position=position)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,37 +94,50 @@ class Edges(AbstractConnectivity):
         repeats: Whether a pair may be listed several times, for several synapses.
     """
 
-    sources: Any
-    targets: Any
+    sources: ArrayLike
+    targets: ArrayLike
     repeats: bool = False
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes = math.prod(source), math.prod(target)
-        sources, targets = (
-            np.asarray(as_numbers(x, "Edges")) for x in (self.sources, self.targets)
-        )
+        n_sources, n_targets = population_sizes(source, target)
+        sources = np.asarray(as_numbers(self.sources, "Edges"))
+        targets = np.asarray(as_numbers(self.targets, "Edges"))
         if sources.ndim != 1 or sources.shape != targets.shape:
             raise InputError(
                 f"Edges needs two lists of one length, but got shapes {sources.shape} and "
                 f"{targets.shape}."
             )
         check_synapses(sources.size)
-        for side, index, size in zip(
-            ("sources", "targets"), (sources, targets), sizes, strict=True
-        ):
-            if index.size and (
-                index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size
-            ):
-                raise InputError(f"Its {side} must be integers from 0 to {size - 1}.")
-        wiring = Wiring.of_pairs(sources, targets, sizes)
-        if not self.repeats and wiring.width == 1:
-            sources, targets = wiring.sources(np), np.asarray(wiring.block)
-            for k in np.flatnonzero(repeated(sources, targets))[:1]:
-                raise InputError(
-                    f"The edge from {sources[k]} to {targets[k]} is listed twice. List it once, "
-                    "with the sum of the weights, or pass repeats=True for several synapses."
-                )
+        _check_indices(sources, n_sources, "sources")
+        _check_indices(targets, n_targets, "targets")
+
+        wiring = Wiring.of_pairs(sources, targets, (n_sources, n_targets))
+        if not self.repeats:
+            _refuse_repeated_pairs(wiring)
         return wiring
+
+
+def _check_indices(indices: np.ndarray, size: int, side: str) -> None:
+    if indices.size == 0:
+        return  # `Wiring` has a better message for that.
+    if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= size:
+        raise InputError(f"Its {side} must be integers from 0 to {size - 1}.")
+
+
+def _refuse_repeated_pairs(wiring: Wiring) -> None:
+    """Check the result of `Wiring.of_pairs`, which has sorted the pairs already."""
+    if wiring.width > 1:
+        return  # It makes wide rows only if no pair repeats.
+
+    sources = wiring.sources(np)
+    targets = np.asarray(wiring.block)
+    repeats = np.flatnonzero(equals_next_pair(sources, targets))
+    if repeats.size:
+        first = repeats[0]
+        raise InputError(
+            f"The edge from {sources[first]} to {targets[first]} is listed twice. List it once, "
+            "with the sum of the weights, or pass repeats=True for several synapses."
+        )
 
 
 @dataclass(frozen=True)
@@ -107,20 +145,25 @@ class OneToOne(AbstractConnectivity):
     """Each source to the target of the same number."""
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes = math.prod(source), math.prod(target)
-        if sizes[0] != sizes[1]:
+        sizes = population_sizes(source, target)
+        n_sources, n_targets = sizes
+        if n_sources != n_targets:
             raise InputError(f"OneToOne needs as many sources as targets, but these are {sizes}.")
-        return Wiring.build(np.arange(sizes[0]), np.arange(sizes[0]), sizes, 1)
+        return Wiring.build(np.arange(n_sources), np.arange(n_targets), sizes, width=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Mask(AbstractConnectivity):
     """The true entries of a [target, source] matrix. A bare Boolean array becomes one."""
 
-    mask: Any
+    mask: ArrayLike
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        mask, shape = np.asarray(self.mask), (math.prod(target), math.prod(source))
+        n_sources, n_targets = population_sizes(source, target)
+        shape = (n_targets, n_sources)
+
+        # Whatever is not a recipe ends up here. If it is no array either, it is refused below.
+        mask = np.asarray(self.mask)
         if mask.ndim:
             mask = np.asarray(as_numbers(self.mask, "connectivity"))
         if mask.shape != shape or mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
@@ -128,6 +171,7 @@ class Mask(AbstractConnectivity):
                 "Its connectivity must be one such as AllToAll() or Random(0.1), or a Boolean "
                 f"[target, source] mask of shape {shape}, not {mask.dtype} of shape {mask.shape}."
             )
+
         sources, targets = np.nonzero(mask.T)
         return Edges(sources, targets).wire(source, target, recurrent, name)
 
@@ -147,36 +191,63 @@ class Random(AbstractConnectivity):
     self_connections: bool = False
 
     def __post_init__(self) -> None:
-        if (
-            not isinstance(self.probability, int | float | np.number)
-            or not 0 < self.probability <= 1
-        ):
+        is_number = isinstance(self.probability, int | float | np.number)
+        if not (is_number and 0 < self.probability <= 1):
             raise InputError(
                 f"probability must be above 0 and at most 1, not {self.probability!r}."
             )
         as_seed(self.seed)
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes = n_sources, n_targets = math.prod(source), math.prod(target)
-        pairs = n_sources * n_targets
-        check_synapses(expected := pairs * self.probability)
-        # The gaps between chosen pairs are geometric, so no work goes to the pairs left out.
-        enough, rng = int(expected + 12 * math.sqrt(expected) + 50), _generator(self.seed, name)
-        sources, targets = np.empty(enough, "int32"), np.empty(enough, index_type(n_targets))
-        last, count = -1, 0
-        for start in range(0, enough, _CHUNK):
-            gaps = rng.geometric(self.probability, min(_CHUNK, enough - start))
-            chosen = last + np.cumsum(np.minimum(gaps, pairs + 1))
-            last = min(chosen[-1], pairs)
-            (row, column) = np.divmod(chosen[chosen < pairs], n_targets)
-            if recurrent and not self.self_connections:
-                is_other = row + offset(source, target) != column
-                row, column = row[is_other], column[is_other]
-            sources[count : count + len(row)], targets[count : count + len(row)] = row, column
-            count += len(row)
-        if self.probability >= 0.25:
-            return Wiring.of_pairs(sources[:count], targets[:count], sizes)
-        return Wiring.build(sources[:count], targets[:count], sizes, 1)
+        sizes = population_sizes(source, target)
+        skips_self = recurrent and not self.self_connections
+        self_offset = slice_offset(source, target) if skips_self else None
+        sources, targets = self._draw_pairs(sizes, self_offset, _generator(self.seed, name))
+
+        if self.probability >= MIN_DENSE_SHARE:
+            return Wiring.of_pairs(sources, targets, sizes)
+        return Wiring.build(sources, targets, sizes, width=1)
+
+    def _draw_pairs(
+        self, sizes: tuple[int, int], self_offset: int | None, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sources and targets of the synapses, sorted.
+
+        Number all possible pairs, source by source. The gaps between the chosen ones then have a
+        geometric distribution, so no work goes to the pairs that are left out.
+
+        Args:
+            sizes: The numbers of sources and of targets.
+            self_offset: If given, source i does not connect to target i + this, which is itself.
+            rng: The source of randomness.
+        """
+        n_sources, n_targets = sizes
+        n_pairs = n_sources * n_targets
+        expected = n_pairs * self.probability
+        check_synapses(expected)
+
+        capacity = int(expected + _SPARE_DEVIATIONS * math.sqrt(expected) + _SPARE_SYNAPSES)
+        sources = np.empty(capacity, "int32")
+        targets = np.empty(capacity, index_type(n_targets))
+        count = 0
+        last_chosen = -1
+        for drawn in range(0, capacity, _SYNAPSES_PER_DRAW):
+            gaps = rng.geometric(self.probability, min(_SYNAPSES_PER_DRAW, capacity - drawn))
+            # Any gap past the last pair ends the graph. Capping it keeps the sum from overflowing.
+            chosen = last_chosen + np.cumsum(np.minimum(gaps, n_pairs + 1))
+            last_chosen = min(chosen[-1], n_pairs)
+
+            new_sources, new_targets = np.divmod(chosen[chosen < n_pairs], n_targets)
+            if self_offset is not None:
+                is_other = new_sources + self_offset != new_targets
+                new_sources = new_sources[is_other]
+                new_targets = new_targets[is_other]
+
+            end = count + len(new_sources)
+            sources[count:end] = new_sources
+            targets[count:end] = new_targets
+            count = end
+        return sources[:count], targets[:count]
 
 
 @dataclass(frozen=True)
@@ -198,25 +269,56 @@ class FixedInDegree(AbstractConnectivity):
         as_seed(self.seed)
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes = n_sources, n_targets = math.prod(source), math.prod(target)
+        sizes = population_sizes(source, target)
+        n_sources, n_targets = sizes
         check_synapses(self.n * n_targets)
-        own = np.arange(n_targets) - offset(source, target)
-        skips = (own >= 0) & (own < n_sources) & (recurrent and not self.self_connections)
-        if self.n > (most := n_sources - skips.any()):
-            raise InputError(f"Each target is to hear {self.n} sources, but can hear only {most}.")
-        sources = np.empty((n_targets, self.n), index_type(n_sources))
-        rng = _generator(self.seed, name)
-        for k in range(n_targets):
-            chosen = rng.choice(n_sources - skips[k], self.n, replace=False, shuffle=False)
-            sources[k] = chosen + (skips[k] & (chosen >= own[k]))
-        from scipy.sparse import csc_array
 
-        starts = np.arange(n_targets + 1, dtype="int32") * self.n
-        graph: Any = csc_array(
-            (np.ones(sources.size, bool), sources.ravel(), starts), sizes
-        ).tocsr()
-        sources = np.repeat(np.arange(n_sources, dtype="int32"), np.diff(graph.indptr))
-        return Wiring.of_pairs(sources, graph.indices, sizes)
+        # The number that each target has as a source. With slices, it may lie outside the sources.
+        as_source = np.arange(n_targets) - slice_offset(source, target)
+        if recurrent and not self.self_connections:
+            skips_self = (as_source >= 0) & (as_source < n_sources)
+        else:
+            skips_self = np.zeros(n_targets, bool)
+        available = n_sources - 1 if skips_self.any() else n_sources
+        if self.n > available:
+            raise InputError(
+                f"Each target is to hear {self.n} sources, but can hear only {available}."
+            )
+
+        rng = _generator(self.seed, name)
+        sources_of_target = np.empty((n_targets, self.n), index_type(n_sources))
+        for k in range(n_targets):
+            skipped = as_source[k] if skips_self[k] else None
+            sources_of_target[k] = _choose_distinct(rng, n_sources, self.n, skipped)
+
+        sources, targets = _pairs_by_source(sources_of_target, n_sources)
+        return Wiring.of_pairs(sources, targets, sizes)
+
+
+def _choose_distinct(
+    rng: np.random.Generator, size: int, count: int, skipped: int | None
+) -> np.ndarray:
+    """Draw `count` different numbers below `size`, none of which is `skipped`."""
+    if skipped is None:
+        return rng.choice(size, count, replace=False, shuffle=False)
+    chosen = rng.choice(size - 1, count, replace=False, shuffle=False)
+    return np.where(chosen < skipped, chosen, chosen + 1)
+
+
+def _pairs_by_source(
+    sources_of_target: np.ndarray, n_sources: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted sources and targets, from a table with a row of sources for each target.
+
+    That table is a sparse matrix stored by column (CSC), which SciPy converts to one by row.
+    """
+    from scipy.sparse import csc_array
+
+    n_targets, in_degree = sources_of_target.shape
+    starts = np.arange(n_targets + 1, dtype="int32") * in_degree
+    by_target = (np.ones(sources_of_target.size, bool), sources_of_target.ravel(), starts)
+    by_source: Any = csc_array(by_target, (n_sources, n_targets)).tocsr()
+    return repeated_sources(np.diff(by_source.indptr)), by_source.indices
 
 
 @dataclass(frozen=True)
@@ -236,90 +338,20 @@ class FixedTotal(AbstractConnectivity):
         as_seed(self.seed)
 
     def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        sizes, rng = (math.prod(source), math.prod(target)), _generator(self.seed, name)
+        sizes = population_sizes(source, target)
+        n_sources, n_targets = sizes
         check_synapses(self.n)
-        counts = rng.multinomial(self.n, np.full(sizes[0], 1 / sizes[0]))
-        targets = rng.integers(0, sizes[1], self.n, index_type(sizes[1]))  # pyright: ignore[reportArgumentType, reportCallIssue]
-        for row in np.split(targets, np.cumsum(counts)):
-            row.sort()
-        return Wiring.build(
-            np.repeat(np.arange(sizes[0], dtype="int32"), counts), targets, sizes, 1
-        )
+
+        # Drawing how many synapses each source has gives the sources already sorted.
+        rng = _generator(self.seed, name)
+        out_degrees = rng.multinomial(self.n, np.full(n_sources, 1 / n_sources))
+        dtype: Any = index_type(n_targets)
+        targets = rng.integers(0, n_targets, self.n, dtype)
+        for targets_of_source in np.split(targets, np.cumsum(out_degrees)):
+            targets_of_source.sort()  # This is a view, so it sorts a part of `targets`.
+        return Wiring.build(repeated_sources(out_degrees), targets, sizes, width=1)
 
 
-@dataclass(frozen=True)
-class ReceptiveField(AbstractConnectivity):
-    """Each target hears all channels in a window, between (height, width, channels) populations.
-
-    Args:
-        size: The window's side, or its (height, width).
-        stride: The shift between the windows of neighbouring targets.
-        padding: How far windows overhang the edge.
-        shared: Whether all positions use, and learn, one kernel for each feature.
-        transposed: Whether the windows lie on the targets, as for feedback along another field.
-        centre: Whether the middle of the window is included.
-        self_connections: Whether, within one population, each neuron also connects to itself.
-    """
-
-    size: int | tuple[int, int]
-    stride: int | tuple[int, int] = 1
-    padding: int | tuple[int, int] = 0
-    shared: bool = False
-    transposed: bool = False
-    centre: bool = True
-    self_connections: bool = False
-
-    def __post_init__(self) -> None:
-        for name, least in {"size": 1, "stride": 1, "padding": 0}.items():
-            value = np.asarray(getattr(self, name))
-            if value.shape not in ((), (2,)) or value.dtype.kind not in "iu" or value.min() < least:
-                raise InputError(f"{name} must be one or two whole numbers, at least {least}.")
-        if not self.centre and (np.asarray(self.size) % 2 == 0).any():
-            raise InputError("A window of even size has no centre. Use an odd size.")
-
-    def wire(self, source: Shape, target: Shape, recurrent: bool, name: str) -> Wiring:
-        if len(source) != 3 or len(target) != 3:
-            raise InputError(
-                "A receptive field joins populations of shape (height, width, channels), but "
-                f"these have shapes {source} and {target}."
-            )
-        size, stride, padding = (
-            np.broadcast_to(x, 2) for x in (self.size, self.stride, self.padding)
-        )
-        fine, coarse = (target, source) if self.transposed else (source, target)
-        fitted = tuple(((fine[:2] + 2 * padding - size) // stride + 1).tolist())
-        if fitted != coarse[:2]:
-            raise InputError(
-                f"{self} fits {fitted} windows on {fine[:2]} positions, but the other population "
-                f"has {coarse[:2]}. Change the field or the shapes."
-            )
-        channels, width = source[2], target[2]
-        check_synapses(math.prod(fitted) * int(size.prod()) * channels * width)
-
-        grid = np.indices((*fitted, *size)).reshape(4, -1).T
-        window, within = grid[:, :2], grid[:, 2:]
-        seen = window * stride + within - padding
-        keep = ((seen >= 0) & (seen < fine[:2])).all(1)
-        if not self.centre:
-            keep &= (within != size // 2).any(1)
-        window, within, seen = (
-            np.ravel(np.ravel_multi_index(tuple(index[keep].T), shape))
-            for index, shape in ((window, fitted), (within, tuple(size)), (seen, fine[:2]))
-        )
-        place, block = (window, seen) if self.transposed else (seen, window)
-
-        sources = (place[:, None] * channels + np.arange(channels)).ravel()
-        kernel_rows = (within[:, None] * channels + np.arange(channels)).ravel()
-        blocks = np.repeat(block, channels)
-        order = np.lexsort((sources, blocks))
-        sources, blocks, kernel_rows = sources[order], blocks[order], kernel_rows[order]
-
-        position = None
-        if recurrent and not self.self_connections and (own := sources // width == blocks).any():
-            present = np.ones((len(sources), width), bool)
-            present[own, sources[own] % width] = False
-            position = np.flatnonzero(present)
-        sizes = math.prod(source), math.prod(target)
-        shared_rows = kernel_rows if self.shared else None
-        kernel_shape = (*size.tolist(), channels)
-        return Wiring.build(sources, blocks, sizes, width, position, shared_rows, kernel_shape)
+def _generator(seed: int, name: str) -> np.random.Generator:
+    """The random numbers of the projection `name`, which differ from those of any other."""
+    return np.random.default_rng([seed, *name.encode()])

@@ -1,4 +1,11 @@
-"""Any continuous model, such as a hierarchy, as a part of a circuit."""
+"""Any continuous model, such as a hierarchy, as a part of a circuit.
+
+A `Coupled` part has three kinds of variable, whose names are part of the file format:
+
+- "heard.INPUT": the value of each input of the model. For a rate, it is a running mean of spikes.
+- "PATH": each of the model's own variables, such as "u.state".
+- "rounding.PATH": what rounding has lost of that variable so far, which the next step adds.
+"""
 
 import dataclasses
 import math
@@ -28,6 +35,12 @@ from pcdyn.spiking.rounding import dithered
 # pass quickly through a place where they amplify it less.
 _MAX_PASSING_GROWTH = 1.02
 
+_HEARD = "heard."
+_ROUNDING = "rounding."
+
+Reads = tuple[tuple[str, str | None], ...]
+"""Pairs of a model's input and the path that it follows. Unlike a dictionary, it can be hashed."""
+
 
 class Output(Component):
     """What a circuit takes from a `Coupled` model: offset + gain × through(observable).
@@ -46,15 +59,19 @@ class Output(Component):
     through: Callable[[Array], Array] | None = None
 
     def check(self) -> None:
-        if not isinstance(self.path, str) or not (self.through is None or callable(self.through)):
+        is_function = self.through is None or callable(self.through)
+        if not (isinstance(self.path, str) and is_function):
             raise InputError('Give a path, as in Output("u.error", through=jnp.abs).')
 
     def __call__(self, observables: Mapping[str, Array]) -> Array:
         if self.path not in observables:
             raise unknown("observable", self.path, observables)
         value = observables[self.path]
-        value = value if self.through is None else isolated(self.through)(value)
-        if len({jnp.shape(x) for x in (value, self.gain, self.offset) if jnp.size(x) > 1}) > 1:
+        if self.through is not None:
+            value = isolated(self.through)(value)
+
+        array_shapes = {jnp.shape(x) for x in (value, self.gain, self.offset) if jnp.size(x) > 1}
+        if len(array_shapes) > 1:
             raise InputError(
                 f'The gain and offset for "{self.path}" must each be one number, or have its '
                 f"shape, {jnp.shape(value)}."
@@ -62,21 +79,30 @@ class Output(Component):
         return self.offset + self.gain * value
 
 
-def _as_output(given: Any) -> Any:
-    return given if isinstance(given, Output | None) else Output(given)
+def _as_output(given: Output | str) -> Output:
+    return given if isinstance(given, Output) else Output(given)
 
 
-def _as_drives(given: Any) -> dict[str, Output]:
+def _as_gate(given: Output | str | None) -> Output | None:
+    return None if given is None else _as_output(given)
+
+
+def _as_drives(given: Mapping[str, Output | str]) -> dict[str, Output]:
     if not isinstance(given, Mapping):
         raise InputError('drives takes an output for each population: {"cells": "u1.state"}.')
-    return {name: _as_output(x or "") for name, x in given.items()}
+    # A missing output becomes an empty path, whose error lists the observables to choose from.
+    return {population: _as_output(output or "") for population, output in given.items()}
 
 
-def _as_reads(given: Any) -> tuple[tuple[str, str | None], ...]:
-    reads = {INPUT: given} if isinstance(given, str | None) else given
-    if isinstance(reads, tuple) and all(isinstance(x, tuple) for x in reads):
-        reads = dict(reads)
-    if not isinstance(reads, Mapping) or not all(isinstance(x, str | None) for x in reads.values()):
+def _as_reads(given: Mapping[str, str | None] | Reads | str | None) -> Reads:
+    reads: Any = given
+    if isinstance(given, str | None):
+        reads = {INPUT: given}
+    elif isinstance(given, tuple) and all(isinstance(pair, tuple) for pair in given):
+        reads = dict(given)  # It is converted already, as in a copy or a loaded file.
+
+    is_mapping = isinstance(reads, Mapping)
+    if not (is_mapping and all(isinstance(path, str | None) for path in reads.values())):
         raise InputError('reads takes a path, or one for each input: {"input": "cells.v"}.')
     return tuple(reads.items())
 
@@ -96,7 +122,7 @@ class Coupled(AbstractModulator):
         reads: What to follow instead: "cells.rate", "cells.current" or a variable such as
             "cells.v". For several inputs, give one for each by name. None stands for the signal
             that `simulate` has under this part's name.
-        smoothing: The time constant of the running mean that turns spikes into a rate.
+        smoothing: The time constant of the running mean that turns spikes into a rate, in ms.
         per_cell: Run a copy of a model of scalars for each cell of `population`.
         frozen: Whether the model's adapting parameters are held. `Circuit.freeze` sets it.
 
@@ -107,11 +133,9 @@ class Coupled(AbstractModulator):
 
     model: AbstractModel
     _: dataclasses.KW_ONLY
-    gate: Output | None = eqx.field(default=None, converter=_as_output)
+    gate: Output | None = eqx.field(default=None, converter=_as_gate)
     drives: dict[str, Output] = eqx.field(default_factory=dict, converter=_as_drives)
-    reads: tuple[tuple[str, str | None], ...] = eqx.field(
-        static=True, default=(), converter=_as_reads
-    )
+    reads: Reads = eqx.field(static=True, default=(), converter=_as_reads)
     smoothing: Float[Numbers, ""] = parameter(20.0, above=0)
     frozen: bool = eqx.field(static=True, default=False)
 
@@ -128,11 +152,13 @@ class Coupled(AbstractModulator):
             raise InputError('A model in a circuit needs named variables, as in {"x": ...}.')
         if self.smoothing.ndim:
             raise InputError("smoothing must be one number.")
-        wanted = self.model.input_shapes()
-        if wanted and wanted.keys() != self._inputs().keys():
+
+        wanted = list(self.model.input_shapes())
+        given = list(self._input_paths())
+        if wanted and set(wanted) != set(given):
             raise InputError(
-                f"The model's inputs are {list(wanted)}, but it is given {list(self._inputs())}. "
-                f'Say what each follows, as in reads={{"{next(iter(wanted))}": "cells.rate"}}.'
+                f"The model's inputs are {wanted}, but it is given {given}. "
+                f'Say what each follows, as in reads={{"{wanted[0]}": "cells.rate"}}.'
             )
 
     @property
@@ -140,65 +166,41 @@ class Coupled(AbstractModulator):
         return self.gate is not None
 
     def readings(self) -> list[Reading]:
-        shapes = self.model.input_shapes()
-        return [Reading(path, shapes.get(name, ())) for name, path in self._inputs().items()]
+        return list(self._readings_by_input().values())
 
     def initial_flow(self) -> Flow:
-        heard = zip(self._inputs(), self.readings(), strict=True)
-        flow = {f"heard.{name}": jnp.zeros(reading.shape) for name, reading in heard}
-        own = leaves_by_path(starting_flow(self.model, None))
-        return flow | own | {f"rounding.{path}": jnp.zeros_like(x) for path, x in own.items()}
+        readings = self._readings_by_input()
+        heard = {_HEARD + name: jnp.zeros(reading.shape) for name, reading in readings.items()}
+        variables = leaves_by_path(starting_flow(self.model, None))
+        rounding = {_ROUNDING + path: jnp.zeros_like(value) for path, value in variables.items()}
+        return heard | variables | rounding
 
     def vector_field(self, flow: Flow, rate: Any = None) -> Flow:
-        """The model's derivatives. What it has heard is among the variables."""
-        y, unravel, slope = flatten(self.model, self._own(flow))
-        rates = leaves_by_path(unravel(slope(y, self._drive(flow))))
+        """The derivatives of the model's own variables, by path.
+
+        `rate` is unused, since what the model has heard is among the variables.
+        """
+        flat = flatten(self.model, self._model_flow(flow))
+        slope = flat.slope(flat.y, self._model_input(flow))
+        slopes = leaves_by_path(flat.unravel(slope))
         if self.frozen:
-            rates |= {path: jnp.zeros_like(rates[path]) for path in self.adapting_paths()}
-        return rates
-
-    def adapting_paths(self) -> tuple[str, ...]:
-        """The model's variables that are parameters being learned, by it or by a model in it."""
-        inner = [x for x in components(self.model) if isinstance(x, AbstractModel)]
-        endings = tuple(f".{path}" for model in inner for path in model.adapting_paths())
-        return tuple(path for path in self._own_paths() if f".{path}".endswith(endings))
-
-    def learned_variables(self) -> tuple[str, ...]:
-        paths = self.adapting_paths()
-        return (*paths, *(f"rounding.{path}" for path in paths))
-
-    def watched_changes(self, flow: Flow, dt: float) -> Flow:
-        return {} if self._is_linear() else self._changes(self.vector_field(flow), dt)
-
-    def _is_linear(self) -> bool:
-        """Whether the model's Jacobian is the same everywhere."""
-
-        def jacobian_product(scale: Array) -> Flow:
-            flow = {name: scale * x for name, x in self.first_flow().items()}
-            return jax.jvp(self.vector_field, (flow,), (self.first_flow(),))[1]
-
-        return not depends_on_argument(jacobian_product)
-
-    def _own_paths(self) -> tuple[str, ...]:
-        return tuple(leaves_by_path(self.model.initial_flow()))
+            for path in self.adapting_paths():
+                slopes[path] = jnp.zeros_like(slopes[path])
+        return slopes
 
     def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None) -> Flow:
-        flow = dict(flow)
-        share = -jnp.expm1(-dt / self.smoothing)
-        for name, reading, value in zip(self._inputs(), self.readings(), heard, strict=True):
-            key = f"heard.{name}"
-            if reading.variable == "rate":
-                value = flow[key] + dithered(share * (value - flow[key]), flow[key], noise)
-            flow[key] = value
-        # Kahan's sum, since a slow model moves by less than float32 resolves in a step.
-        for path, change in self._changes(self.vector_field(flow), dt).items():
-            old, change = flow[path], change + flow[f"rounding.{path}"]
-            flow[path] = old + change
-            flow[f"rounding.{path}"] = change - (flow[path] - old)
+        flow = flow | self._next_heard(flow, heard, dt, noise)
+
+        # Kahan's compensated sum, since a slow model moves by less than float32 resolves in a step.
+        for path, change in self._step_changes(self.vector_field(flow), dt).items():
+            old = flow[path]
+            compensated = change + flow[_ROUNDING + path]
+            flow[path] = old + compensated
+            flow[_ROUNDING + path] = compensated - (flow[path] - old)
         return flow
 
     def observables(self, flow: Flow) -> Flow:
-        return dict(self.model.observables(self._own(flow), self._drive(flow)))
+        return dict(self.model.observables(self._model_flow(flow), self._model_input(flow)))
 
     def multiplier(self, flow: Flow) -> Array:
         return jnp.ones(()) if self.gate is None else self.gate(self.observables(flow))
@@ -206,50 +208,119 @@ class Coupled(AbstractModulator):
     def currents(self, flow: Flow) -> Flow:
         return {name: output(self.observables(flow)) for name, output in self.drives.items()}
 
+    def adapting_paths(self) -> tuple[str, ...]:
+        """The model's variables that are parameters being learned, by it or by a model in it."""
+        # A model may keep an inner model's variables under any prefix, so only the end must match.
+        models = [part for part in components(self.model) if isinstance(part, AbstractModel)]
+        endings = tuple(f".{path}" for model in models for path in model.adapting_paths())
+        return tuple(path for path in self._model_paths() if f".{path}".endswith(endings))
+
+    def learned_variables(self) -> tuple[str, ...]:
+        paths = self.adapting_paths()
+        return (*paths, *(_ROUNDING + path for path in paths))
+
+    def watched_changes(self, flow: Flow, dt: float) -> Flow:
+        if self._is_linear():
+            return {}  # It is as stable at every moment as at the first.
+        return self._step_changes(self.vector_field(flow), dt)
+
     def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
         first, *stiffest, last = flows
-        flows = [last | {path: first[path] for path in self._own_paths()}, last, *stiffest]
-        stacked = jax.tree.map(lambda *values: jnp.stack(values), *flows)
-        growths = jax.vmap(partial(self._excess_growth, dt=dt))(stacked)
-        fault = instability(growths[:2], jnp.asarray(dt, float), steps)
-        kind = type(self.model).__name__
-        return [
-            dataclasses.replace(
-                fault,
-                occurred=fault.occurred | (growths[2:] > math.log(_MAX_PASSING_GROWTH)).any(),
-                cause=f"Steps of dt are unstable for the {kind} in this circuit",
-                remedy="Its time is in ms. Use a smaller dt, or a slower model.",
-                values=(jnp.exp(growths.max()), dt),
-            )
-        ]
+        # At the start it had heard nothing, so its first variables are tested with the last input.
+        start = last | {path: first[path] for path in self._model_paths()}
+        moments = jax.tree.map(lambda *values: jnp.stack(values), start, last, *stiffest)
+        growths = jax.vmap(partial(self._excess_growth, dt=dt))(moments)
 
-    def _excess_growth(self, flow: Flow, dt: float) -> Array:
-        """The log of the factor by which a step there amplifies a motion more than it should."""
-        point, unravel, _ = flatten(self.model, self._own(flow))
+        at_ends = instability(growths[:2], jnp.asarray(dt, float), steps)
+        grows_in_passing = (growths[2:] > math.log(_MAX_PASSING_GROWTH)).any()
+        fault = dataclasses.replace(
+            at_ends,
+            occurred=at_ends.occurred | grows_in_passing,
+            cause=f"Steps of dt are unstable for the {type(self.model).__name__} in this circuit",
+            remedy="Its time is in ms. Use a smaller dt, or a slower model.",
+            values=(jnp.exp(growths.max()), dt),
+        )
+        return [fault]
 
-        def on_vector(function: Callable[[Flow], Flow], y: Array) -> Array:
-            return flatten(self.model, self._own(function(leaves_by_path(unravel(y))))).y
-
-        def stepper(field: Field) -> Field:
-            return lambda y: y + on_vector(partial(self._changes, dt=dt), field(y))
-
-        field = partial(on_vector, lambda own: self.vector_field(flow | own))
-        return excess_growth(field, point, stepper, jnp.asarray(dt))
-
-    def _inputs(self) -> dict[str, str | None]:
+    def _input_paths(self) -> dict[str, str | None]:
+        """The path that each input of the model follows. By default, its population's rate."""
         return dict(self.reads) or {INPUT: self.population}
 
-    def _drive(self, flow: Flow) -> Any:
-        heard = {name: flow[f"heard.{name}"] for name in self._inputs()}
+    def _readings_by_input(self) -> dict[str, Reading]:
+        shapes = self.model.input_shapes()
+        paths = self._input_paths()
+        return {name: Reading(path, shapes.get(name, ())) for name, path in paths.items()}
+
+    def _next_heard(
+        self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None
+    ) -> Flow:
+        """The "heard" variables after this step. Rates are smoothed, and other readings are not."""
+        share = -jnp.expm1(-dt / self.smoothing)
+        updated = {}
+        for (name, reading), value in zip(self._readings_by_input().items(), heard, strict=True):
+            key = _HEARD + name
+            if reading.variable == "rate":
+                mean = flow[key]
+                updated[key] = mean + dithered(share * (value - mean), mean, noise)
+            else:
+                updated[key] = value
+        return updated
+
+    def _model_input(self, flow: Flow) -> Array | dict[str, Array]:
+        """What it has heard, as the model takes it: bare if that has one unnamed input."""
+        heard = {name: flow[_HEARD + name] for name in self._input_paths()}
         return heard[INPUT] if list(heard) == [INPUT] else heard
 
-    def _own(self, flow: Flow) -> PyTree[Array]:
-        """The model's variables, in its own container."""
-        first = self.model.initial_flow()
-        return jax.tree.unflatten(jax.tree.structure(first), map(flow.get, leaves_by_path(first)))
+    def _model_paths(self) -> tuple[str, ...]:
+        return tuple(leaves_by_path(self.model.initial_flow()))
 
-    def _changes(self, slopes: Flow, dt: float) -> Flow:
+    def _model_flow(self, flow: Flow) -> PyTree[Array]:
+        """The model's own variables out of a dictionary by path, in the model's own container."""
+        template = self.model.initial_flow()
+        leaves = [flow[path] for path in leaves_by_path(template)]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+    def _step_changes(self, slopes: Flow, dt: float) -> Flow:
         """What an Euler step adds. Friction is implicit, so that no mass is too small."""
         if isinstance(self.model, AbstractDampedModel):
-            slopes = leaves_by_path(self.model.coast(self._own(slopes), jnp.asarray(dt, float)))
-        return {path: dt * x for path, x in slopes.items()}
+            damped = self.model.coast(self._model_flow(slopes), jnp.asarray(dt, float))
+            slopes = leaves_by_path(damped)
+        return {path: dt * slope for path, slope in slopes.items()}
+
+    def _is_linear(self) -> bool:
+        """Whether the model's Jacobian is the same everywhere.
+
+        No value is computed. The test is whether the code for the Jacobian reads the variables.
+        """
+
+        def jacobian_product(scale: Array) -> Flow:
+            point = {name: scale * value for name, value in self.first_flow().items()}
+            _, product = jax.jvp(self.vector_field, (point,), (self.first_flow(),))
+            return product
+
+        return not depends_on_argument(jacobian_product)
+
+    def _excess_growth(self, flow: Flow, dt: float) -> Array:
+        """The log of the factor by which a step at `flow` amplifies a motion more than it should.
+
+        `excess_growth` works on the model's variables as one vector, with the input held fixed.
+        """
+        flat = flatten(self.model, self._model_flow(flow))
+
+        def by_path(vector: Array) -> Flow:
+            return leaves_by_path(flat.unravel(vector))
+
+        def as_vector(variables: Flow) -> Array:
+            return flatten(self.model, self._model_flow(variables)).y
+
+        def field(y: Array) -> Array:
+            return as_vector(self.vector_field(flow | by_path(y)))
+
+        def step_of(linear_field: Field) -> Field:
+            def step(y: Array) -> Array:
+                slopes = by_path(linear_field(y))
+                return y + as_vector(self._step_changes(slopes, dt))
+
+            return step
+
+        return excess_growth(field, flat.y, step_of, jnp.asarray(dt))

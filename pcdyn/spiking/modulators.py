@@ -23,6 +23,9 @@ from pcdyn.spiking.rules import Scalar
 CURRENT = "current."
 """Begins the name of an output that is a population's current."""
 
+# 2³² over the golden ratio, which sets the seeds of a circuit's thinnings far apart.
+_SEED_SPACING = 0x9E3779B9
+
 
 class Reading(NamedTuple):
     """Something that a modulator follows.
@@ -39,11 +42,15 @@ class Reading(NamedTuple):
 
     @property
     def population(self) -> str:
-        return (self.path or "").partition(".")[0]
+        """The name of the population, or "" for the signal."""
+        return "" if self.path is None else self.path.partition(".")[0]
 
     @property
     def variable(self) -> str:
-        return "" if self.path is None else self.path.partition(".")[2] or "rate"
+        """What is read of it: "rate", "current" or a neuron's variable, or "" for the signal."""
+        if self.path is None:
+            return ""
+        return self.path.partition(".")[2] or "rate"
 
 
 class AbstractModulator(Component):
@@ -80,8 +87,11 @@ class AbstractModulator(Component):
 
     def readings(self) -> list[Reading]:
         """What it follows: the rate, and the signal if `vector_field` has an argument for that."""
-        takes_signal = len(inspect.signature(self.vector_field).parameters) > 2
-        return [Reading(self.population)] + [Reading(None)] * takes_signal
+        readings = [Reading(self.population)]
+        arguments = inspect.signature(self.vector_field).parameters
+        if len(arguments) > 2:  # The first two are the flow and the rate.
+            readings.append(Reading(None))
+        return readings
 
     def currents(self, flow: Flow) -> Flow:
         """By population, a current to add: one number, or one for each cell."""
@@ -92,20 +102,30 @@ class AbstractModulator(Component):
         return {}
 
     def next_flow(self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None) -> Flow:
-        """The variables one step later, by Euler's method. `noise` is the step's dither, if any."""
+        """The variables one step later, by Euler's method.
+
+        Args:
+            flow: The variables now.
+            heard: The value of each of the `readings` in this step.
+            dt: The step in ms.
+            noise: The step's dither, which keeps slow variables moving in float32, or None.
+        """
         try:
             inspect.signature(self.vector_field).bind(flow, *heard)
         except TypeError:
             raise InputError(
                 f"{type(self).__name__}.vector_field must take the flow and {len(heard)} readings."
             ) from None
+
         slopes = returned_dict(self.vector_field, flow, *heard)
         if slopes.keys() != flow.keys():
             raise InputError(
                 f"{type(self).__name__}.vector_field must return the variables {list(flow)}, "
                 f"but gave {list(slopes)}."
             )
-        return {name: x + dithered(dt * slopes[name], x, noise) for name, x in flow.items()}
+        return {
+            name: value + dithered(dt * slopes[name], value, noise) for name, value in flow.items()
+        }
 
     def learned_variables(self) -> tuple[str, ...]:
         """The variables that learn, which `reset_every` leaves alone."""
@@ -129,41 +149,57 @@ class AbstractModulator(Component):
 
     @property
     def takes_input(self) -> bool:
+        """Whether it reads a signal that `simulate` has under its name."""
         return any(reading.path is None for reading in self.readings())
 
     def first_flow(self) -> dict[str, Array]:
         """`initial_flow` as arrays."""
-        return {n: jnp.asarray(x, float) for n, x in returned_dict(self.initial_flow).items()}
+        flow = returned_dict(self.initial_flow)
+        return {name: jnp.asarray(value, float) for name, value in flow.items()}
 
     def stepped(
         self, flow: Flow, heard: Sequence[Array], dt: float, noise: Array | None
     ) -> dict[str, Array]:
         """`next_flow`, with each variable in its own shape."""
         moved = self.next_flow(flow, heard, dt, noise)
-        return {n: jnp.reshape(jnp.asarray(moved[n], float), x.shape) for n, x in flow.items()}
+        return {
+            name: jnp.reshape(jnp.asarray(moved[name], float), old.shape)
+            for name, old in flow.items()
+        }
 
     def all_outputs(self, flow: Flow) -> dict[str, Array]:
-        """The observables that are no variables, "multiplier", and `CURRENT` with a population."""
-        found = {n: x for n, x in returned_dict(self.observables, flow).items() if n not in flow}
-        if taken := [name for name in [*found, *flow] if name.startswith(CURRENT)]:
-            raise InputError(f'Paths like "{taken[0]}" are kept for driven currents. Rename it.')
-        found |= {CURRENT + n: x for n, x in returned_dict(self.currents, flow).items()}
-        found["multiplier"] = self.multiplier(flow)
-        return {name: jnp.asarray(x, float) for name, x in found.items()}
+        """All that it computes from its variables, by the path under which that is recorded.
+
+        These are its observables, "current.POPULATION" for each current, and "multiplier".
+        """
+        observables = returned_dict(self.observables, flow)
+        outputs = {name: value for name, value in observables.items() if name not in flow}
+        for name in [*outputs, *flow]:
+            if name.startswith(CURRENT):
+                raise InputError(f'Paths like "{name}" are kept for driven currents. Rename it.')
+
+        for population, current in returned_dict(self.currents, flow).items():
+            outputs[CURRENT + population] = current
+        outputs["multiplier"] = self.multiplier(flow)
+        return {name: jnp.asarray(value, float) for name, value in outputs.items()}
 
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of `all_outputs`."""
         shapes = {}
 
-        def note() -> None:
-            shapes.update({n: x.shape for n, x in self.all_outputs(self.first_flow()).items()})
+        def note_shapes() -> None:
+            for name, value in self.all_outputs(self.first_flow()).items():
+                shapes[name] = value.shape
 
-        trace(note)
+        # Unlike `jax.eval_shape`, this explains to users why their code cannot be compiled.
+        trace(note_shapes)
         return shapes
 
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        flow, heard = self.first_flow(), [jnp.zeros(x.shape) for x in self.readings()]
-        with holding(self):
+        flow = self.first_flow()
+        heard = [jnp.zeros(reading.shape) for reading in self.readings()]
+        with holding(self):  # This refuses a model inside it whose delays or noise would be lost.
             return flow, self.stepped(flow, heard, 1.0, None), self.all_outputs(flow)
 
 
@@ -180,7 +216,7 @@ class Surprise(AbstractModulator):
         gain: The strength. At 0 the rule runs unchanged, bit for bit.
         tau_fast: The time constant of the recent rate, in ms.
         tau_slow: The time constant of the expected rate, in ms.
-        epsilon: A small rate, per ms, that keeps the ratio defined in silence.
+        epsilon: A small rate, in spikes per ms, that keeps the ratio defined in silence.
         ceiling: The largest surprise.
         from_silence: Count the time before the run as silence, as jaxfne does. Any firing is then
             a surprise for the first few `tau_slow`.
@@ -194,8 +230,8 @@ class Surprise(AbstractModulator):
     from_silence: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def initial_flow(self) -> Flow:
-        # Each mean is a filter of the rate over the same filter of 1, which is how much of its
-        # window has been seen. This is the bias correction of Adam.
+        # Each mean is the filtered rate, divided by the share of the filter's window that has been
+        # seen, which is the same filter applied to 1. This is the bias correction of Adam.
         seen = 1.0 if self.from_silence else 0.0
         return {"fast": 0.0, "slow": 0.0, "fast_seen": seen, "slow_seen": seen}
 
@@ -213,7 +249,8 @@ class Surprise(AbstractModulator):
             return flow[name] / jnp.where(seen > 0, seen, 1)
 
         ratio = (mean("fast") + self.epsilon) / (mean("slow") + self.epsilon)
-        return jnp.maximum(0, 1 + self.gain * (jnp.clip(ratio, 0, self.ceiling) - 1))
+        surprise = jnp.clip(ratio, 0, self.ceiling)
+        return jnp.maximum(0, 1 + self.gain * (surprise - 1))
 
 
 class Thinning(Component):
@@ -227,7 +264,20 @@ class Thinning(Component):
         require_scalars(self)
 
     def kept(self, order: int, size: int, first: Array, count: int) -> Bool[Array, "count size"]:
-        """Whose spikes are kept in some steps. Each `order` of thinning has draws of its own."""
-        key = jax.random.key(self.seed + jnp.uint32(order * 0x9E3779B9 % 2**32))
-        draw = lambda step: jax.random.uniform(jax.random.fold_in(key, step), (size,))  # noqa: E731
-        return jax.vmap(draw)(first + jnp.arange(count, dtype="int32")) < self.keep
+        """Whose spikes are kept, in each of some steps.
+
+        A step's draws depend only on its number, so a split run equals the whole.
+
+        Args:
+            order: The number of this thinning among its circuit's. Each has draws of its own.
+            size: The number of neurons.
+            first: The number of the first step.
+            count: The number of steps.
+        """
+        key = jax.random.key(self.seed + jnp.uint32(order * _SEED_SPACING % 2**32))
+
+        def draw(step: Int[Array, ""]) -> Float[Array, " size"]:
+            return jax.random.uniform(jax.random.fold_in(key, step), (size,))
+
+        steps = first + jnp.arange(count, dtype="int32")
+        return jax.vmap(draw)(steps) < self.keep

@@ -17,9 +17,11 @@ from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.spiking.elementwise import is_elementwise
 
 Flow = dict[str, Any]
+"""The variables of a part that change continuously, by name."""
 PerNeuron = Float[Numbers, "#neurons"]
 
-_RESERVED = {
+# The engine has recordings and variables of these names, so a neuron's own cannot have them.
+_RESERVED_NAMES = {
     "current",
     "spikes",
     "weight",
@@ -57,7 +59,7 @@ class AbstractNeuron(AbstractPopulation):
 
     Args:
         shape: The number of neurons, or (height, width, features).
-        refractory: For this time after a spike, v stays at its reset value. Whole steps.
+        refractory: For so many ms after a spike, v stays at its reset value. Whole steps.
     """
 
     refractory: float = eqx.field(static=True, default=0.0, kw_only=True)
@@ -65,7 +67,10 @@ class AbstractNeuron(AbstractPopulation):
     synapse: ClassVar[Literal["current", "jump"]] = "current"
     """The kind of synapse that projections onto it have by default."""
     exponential: ClassVar[tuple[str, ...]] = ()
-    """The variables whose rates are linear in themselves, like gates. They step exponentially."""
+    """The variables, like gates, whose time derivatives are linear in themselves.
+
+    They are stepped by the exponential Euler method.
+    """
 
     def check(self) -> None:
         for name, value in parameters(self).items():
@@ -82,7 +87,7 @@ class AbstractNeuron(AbstractPopulation):
 
     @abc.abstractmethod
     def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        """The time derivative of each variable."""
+        """The time derivative of each variable, per ms."""
 
     @abc.abstractmethod
     def above_threshold(self, flow: Flow) -> PerNeuron:
@@ -98,10 +103,14 @@ class AbstractNeuron(AbstractPopulation):
 
     @property
     def resets(self) -> bool:
+        """Whether its class defines `reset`."""
         return type(self).reset is not AbstractNeuron.reset
 
     def time_constants(self) -> dict[str, PerNeuron]:
-        """The variables that leak linearly. An Euler step makes that decay exact."""
+        """The time constant in ms of each variable that leaks linearly.
+
+        With the default Euler solver, that part of its motion is then exact.
+        """
         return {}
 
     def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
@@ -115,33 +124,52 @@ class AbstractNeuron(AbstractPopulation):
     def flattened(self) -> tuple[Self, Flow]:
         """The population and its first variables as a run holds them, along one axis."""
         neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, self)
-        flow = returned_dict(neuron.initial_flow)
-        return neuron, {
-            n: jnp.broadcast_to(jnp.asarray(x, float), self.size) for n, x in flow.items()
+        flow = {
+            name: jnp.broadcast_to(jnp.asarray(value, float), self.size)
+            for name, value in returned_dict(neuron.initial_flow).items()
         }
+        return neuron, flow
 
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
         neuron, flow = self.flattened()
-        if "v" not in flow:
-            raise InputError(f'{type(self).__name__} needs a membrane potential named "v".')
-        for name in _RESERVED.intersection(flow):
-            raise InputError(f'The name "{name}" is taken. Rename it in {type(self).__name__}.')
-        for name in set(self.exponential) - flow.keys():
-            raise unknown(f"variable in {type(self).__name__}.exponential", name, flow)
-        marked = [name in self.exponential for name in flow]
-        return flow, marked, neuron.time_constants(), neuron.stable_above(1.0), neuron._step(flow)
-
-    def _step(self, flow: Flow) -> Any:
-        v = flow["v"]
-        between = self.vector_field(flow, v), self.receive(flow, v, v)
-        return between, self.above_threshold(flow), self.reset(flow)
+        _check_variable_names(self, flow)
+        is_exponential = [name in self.exponential for name in flow]
+        settings = (is_exponential, neuron.time_constants(), neuron.stable_above(1.0))
+        return flow, settings, _call_step_methods(neuron, flow)
 
     def is_elementwise(self) -> bool:
         """Whether its methods can be applied to one neuron at a time."""
-        flow = eqx.filter_eval_shape(lambda: self.flattened()[1])
-        step = lambda arrays, flow: eqx.combine(arrays, self)._step(flow)  # noqa: E731
-        return is_elementwise(step, eqx.filter(self, eqx.is_array), flow)
+
+        # The parameters are arguments, so that those with a value for each neuron are tested too.
+        def step(arrays: Self, flow: Flow) -> Any:
+            return _call_step_methods(eqx.combine(arrays, self), flow)
+
+        flow_shapes = eqx.filter_eval_shape(lambda: self.flattened()[1])
+        return is_elementwise(step, eqx.filter(self, eqx.is_array), flow_shapes)
+
+
+def _check_variable_names(neuron: AbstractNeuron, flow: Flow) -> None:
+    kind = type(neuron).__name__
+    if "v" not in flow:
+        raise InputError(f'{kind} needs a membrane potential named "v".')
+    for name in flow:
+        if name in _RESERVED_NAMES:
+            raise InputError(f'The name "{name}" is taken. Rename it in {kind}.')
+    for name in neuron.exponential:
+        if name not in flow:
+            raise unknown(f"variable in {kind}.exponential", name, flow)
+
+
+def _call_step_methods(neuron: AbstractNeuron, flow: Flow) -> list[Any]:
+    """Call each method that a step does, to be traced. The values mean nothing."""
+    any_array = flow["v"]
+    return [
+        neuron.vector_field(flow, any_array),
+        neuron.receive(flow, any_array, any_array),
+        neuron.above_threshold(flow),
+        neuron.reset(flow),
+    ]
 
 
 class Izhikevich(AbstractNeuron):
@@ -172,7 +200,8 @@ class Izhikevich(AbstractNeuron):
         return {"v": self.v_start, "u": self.b * self.v_start}
 
     def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        v, u = flow["v"], flow["u"]
+        v = flow["v"]
+        u = flow["u"]
         return {"v": 0.04 * v * v + 5 * v + 140 - u + current, "u": self.a * (self.b * v - u)}
 
     def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
@@ -185,6 +214,7 @@ class Izhikevich(AbstractNeuron):
         return {"v": self.c, "u": flow["u"] + self.d}
 
     def stable_above(self, dt: float) -> float:
+        # Euler's method is stable while dt ∂v̇/∂v > −2, and ∂v̇/∂v = 0.08 v + 5.
         return -(5 + 2 / dt) / 0.08
 
 
@@ -198,12 +228,12 @@ class LIF(AbstractNeuron):
 
     Args:
         shape: The number of neurons, or (height, width, features).
-        tau: The membrane time constant.
+        tau: The membrane time constant, in ms.
         v_threshold: The potential at which it spikes.
         v_reset: The potential after a spike.
         v_floor: A lower bound on v.
         refractory_drop: What each event loses, in mV, just after a spike.
-        refractory_tau: The time constant with which that loss fades.
+        refractory_tau: The time constant with which that loss fades, in ms.
         v_start: The first potential.
     """
 
@@ -243,6 +273,7 @@ class LIF(AbstractNeuron):
         return {"v": self.v_reset} | self._recovery(1.0)
 
     def _recovery(self, value: ArrayLike) -> Flow:
+        """An entry for the trace of its last spike, which it keeps only for `refractory_drop`."""
         return {} if self.refractory_drop is None else {"recovery": value}
 
 
@@ -255,7 +286,7 @@ class IntegrateAndFire(AbstractNeuron):
 
     Args:
         shape: The number of neurons, or (height, width, features).
-        tau: The membrane time constant.
+        tau: The membrane time constant, in ms.
         v_rest: The potential that it leaks to.
         v_threshold: The potential at which it spikes.
         v_reset: The potential after a spike. By default `v_rest`.
@@ -294,7 +325,9 @@ class IntegrateAndFire(AbstractNeuron):
 
 
 def _check_reset(neuron: AbstractNeuron, reset: PerNeuron, threshold: PerNeuron) -> None:
-    if not is_traced(reset, threshold) and (np.ravel(reset) >= np.ravel(threshold)).any():
+    if is_traced(reset, threshold):
+        return
+    if (np.ravel(reset) >= np.ravel(threshold)).any():
         name = type(neuron).__name__
         raise InputError(f"{name}'s v_reset must be below v_threshold, or it never stops firing.")
 
@@ -305,9 +338,7 @@ def _floored(v: PerNeuron, floor: PerNeuron | None) -> PerNeuron:
 
 def check_time(value: Any, name: str) -> None:
     """Refuse a delay or a refractory period that is not a plain, finite, non-negative number."""
-    if (
-        not isinstance(value, int | float | np.number)
-        or isinstance(value, np.timedelta64)
-        or not 0 <= value < math.inf
-    ):
+    # NumPy counts a timedelta as a number, but its unit need not be ms.
+    is_plain = isinstance(value, int | float | np.number) and not isinstance(value, np.timedelta64)
+    if not (is_plain and 0 <= value < math.inf):
         raise InputError(f"{name} must be a plain number of ms, at least 0, but got {value!r}.")

@@ -20,21 +20,30 @@ from pcdyn.spiking.neurons import AbstractNeuron
 from pcdyn.spiking.projection import Synapses
 
 Origin = dict[str, Any]
-"""A projection's "first_weights", its "longest_lag" and its "delay_checksum". That of a modulator
-has the names of the variables that it has "learned"."""
+"""What a state remembers of one part. The keys are part of the file format.
+
+A projection has these:
+
+- "first_weights": its weights in the circuit that was run.
+- "longest_lag": the most steps that one of its spikes takes to arrive.
+- "delay_checksum": a number that changes if the delay of any synapse does.
+
+A modulator has "learned": the names of its variables that learn, as the keys of a dictionary.
+"""
 
 
 def lags_of(name: str, parts: Mapping[str, Any], dt: float) -> tuple[int, ...]:
     """For each of a projection's delays, the steps from a spike to its arrival."""
     synapses = parts[name]
     # Jumps land before neurons fire, so a neuron's spike can only make one a step later.
-    waits = synapses.filter is None and isinstance(parts[synapses.source], AbstractNeuron)
-    wait = 1 if waits else 0
+    is_jump = synapses.filter is None
+    wait = 1 if is_jump and isinstance(parts[synapses.source], AbstractNeuron) else 0
     return tuple(wait + whole_steps(delay, dt, f"{name}.delay") for delay in synapses.delays)
 
 
 def origin_of(synapses: Synapses, lags: tuple[int, ...]) -> Origin:
     """What a state keeps of a projection."""
+    # One checksum covers the different delays, and the wiring's covers which synapse has which.
     checksum = jnp.uint32(zlib.crc32(repr(lags).encode()))
     if synapses.wiring.delay_checksum is not None:
         checksum += synapses.wiring.delay_checksum
@@ -52,30 +61,41 @@ def without_untouched_weights(state: State | None, parts: Mapping[str, Any]) -> 
     """
     if state is None or not state.origin:
         return state
+
     held = dict(state.held)
     for name, origin in state.origin.items():
         part = parts.get(name)
         first = origin.get("first_weights")
-        if not isinstance(part, Synapses) or first is None or first.shape != part.weight.shape:
+        if not isinstance(part, Synapses) or first is None:
             continue
-        if held.get(name, {}).get("weight") is first:
-            held[name] = {key: x for key, x in held[name].items() if key != "weight"}
+        if first.shape != part.weight.shape:
+            continue  # The weights stay, so that the run refuses a state of another circuit.
+
+        variables = held.get(name, {})
+        if variables.get("weight") is first:
+            held[name] = {key: value for key, value in variables.items() if key != "weight"}
     return dataclasses.replace(state, held=held)
 
 
 def continued_weights(
     name: str, synapses: Synapses, in_state: Float[Array, " weights"], origin: Origin
 ) -> tuple[Float[Array, " weights"], Fault]:
-    """The weights to go on with: the circuit's, unless the state's were learned or edited."""
-    first = origin["first_weights"]
-    is_own = (in_state != first).any()
-    # The difference is 0 where it is used. It gives the state's weights their derivative.
-    weights = jnp.where(is_own, in_state, synapses.weight + (in_state - first))
+    """The weights to go on with: the circuit's, unless the state's were learned or edited.
 
+    The fault occurs if both have changed since the run that made the state, and disagree.
+    """
+    first = origin["first_weights"]
+    in_circuit = synapses.weight
+    state_has_changed = (in_state != first).any()
+    # The difference is 0 where it is used. It gives the state's weights their derivative.
+    weights = jnp.where(state_has_changed, in_state, in_circuit + (in_state - first))
+
+    circuit_has_changed = (in_circuit != first).any()
+    disagree = (in_circuit != in_state).any()
     # With a rule, the circuit's weights are only where learning starts.
-    is_replaced = (synapses.weight != first).any() & (synapses.weight != in_state).any()
+    has_no_rule = synapses.rule is None
     conflict = Fault(
-        is_own & is_replaced & (synapses.rule is None),
+        state_has_changed & circuit_has_changed & disagree & has_no_rule,
         f"Both the circuit and the state have new values for {name}.weight",
         f'Set the ones that you mean in the state: pc.replace(state, {{"{name}.weight": ...}}).',
         error=InputError,
@@ -84,12 +104,22 @@ def continued_weights(
 
 
 def changed_delay(name: str, old: Origin, new: Origin, in_flight: Array) -> Fault:
-    """Whether a new delay would lose spikes or deliver them twice. Row j was j + 1 steps ago."""
-    reach = jnp.maximum(old["longest_lag"], new["longest_lag"])
-    has_spikes = in_flight.reshape(len(in_flight), -1).any(axis=1)
-    is_affected = has_spikes & (jnp.arange(len(in_flight)) < reach)
+    """Whether a new delay would lose spikes or deliver them twice.
+
+    Args:
+        name: The projection's name.
+        old: Its origin in the state.
+        new: Its origin in the circuit that is to go on from that state.
+        in_flight: The recent spikes of its source. Row j has those of j + 1 steps ago.
+    """
+    n_steps = len(in_flight)
+    longest_lag = jnp.maximum(old["longest_lag"], new["longest_lag"])
+    step_has_spikes = in_flight.reshape(n_steps, -1).any(axis=1)
+    # Older spikes have arrived under either delay. They are kept for some other projection.
+    is_affected = step_has_spikes & (jnp.arange(n_steps) < longest_lag)
+    has_changed = old["delay_checksum"] != new["delay_checksum"]
     return Fault(
-        (old["delay_checksum"] != new["delay_checksum"]) & is_affected.any(),
+        has_changed & is_affected.any(),
         f'The delays of "{name}" have changed, while the state has spikes of its source in flight',
         "Keep the delays, or start afresh from circuit.learned(state).",
         error=InputError,

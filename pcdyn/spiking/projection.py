@@ -1,4 +1,4 @@
-"""Projections: as users describe them, and wired into a circuit."""
+"""Projections: as users describe them (`Projection`), and wired into a circuit (`Synapses`)."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -9,13 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import Fault, diagnose, is_traced
+from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
 from pcdyn.core.slices import population_of, units_of
-from pcdyn.spiking.connectivity import AbstractConnectivity, AllToAll, Edges, Mask, Span, offset
+from pcdyn.spiking.connectivity import (
+    AbstractConnectivity,
+    AllToAll,
+    Edges,
+    Mask,
+    Shape,
+    SliceShape,
+    first_unit,
+    slice_offset,
+)
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
+from pcdyn.spiking.per_synapse import (
+    Delays,
+    delays_per_synapse,
+    drawn,
+    refuse_diagonal,
+    weights_per_synapse,
+)
 from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.synapses import (
     AbstractShortTerm,
@@ -26,10 +41,8 @@ from pcdyn.spiking.synapses import (
 )
 from pcdyn.spiking.wiring import Rows, Wiring
 
-_USUAL_TAU = 2.0
+_DEFAULT_TAU_MS = 2.0
 _KINDS = ("current", "conductance", "jump")
-_MAX_DELAYS = 4096
-_MAX_GROUPS = 250_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,89 +98,94 @@ class Projection:
     def __post_init__(self) -> None:
         if not (isinstance(self.source, str) and isinstance(self.target, str)):
             raise InputError("A projection's source and target are the names of populations.")
-        if not isinstance(self.sign, int | float | np.number | None) or self.sign not in (
-            1,
-            -1,
-            None,
-        ):
+        self._check_synapse()
+        self._check_learning()
+        if not callable(self.delay) and np.ndim(self.delay) == 0:
+            check_time(self.delay, "delay")
+
+    def _check_synapse(self) -> None:
+        # The type is tested first, since an array cannot be compared with each choice.
+        is_scalar = isinstance(self.sign, int | float | np.number | None)
+        if not (is_scalar and self.sign in (1, -1, None)):
             raise InputError(f"A projection's sign must be 1, -1 or None, not {self.sign!r}.")
         if not isinstance(self._kind, AbstractSynapse | None) and self._kind not in _KINDS:
             raise unknown("synapse", self._kind, _KINDS)
-        if (self._kind == "conductance") != (self.reversal is not None):
+
+        is_conductance = self._kind == "conductance"
+        has_reversal = self.reversal is not None
+        if is_conductance != has_reversal:
             raise InputError('Give synapse="conductance" and reversal=... together.')
-        if self.reversal is not None and self.sign != 1:
+        if is_conductance and self.sign != 1:
             raise InputError("A conductance has no sign. It inhibits through a low reversal.")
+
         if not isinstance(self.short_term, AbstractShortTerm | None):
             raise InputError(
                 f"short_term must be like TsodyksMarkram(...), not {self.short_term!r}."
             )
+
+    def _check_learning(self) -> None:
         if not isinstance(self.rule, AbstractRule | None):
             raise InputError(f"rule must be a rule, such as PCL(...), not {self.rule!r}.")
-        is_scaled = is_traced(self.plasticity) or self.plasticity != 1
-        if self.rule is None and (self.modulator is not None or np.any(is_scaled)):
+        is_scaled = is_traced(self.plasticity) or np.any(self.plasticity != 1)
+        if self.rule is None and (self.modulator is not None or is_scaled):
             raise InputError("modulator and plasticity scale a rule, but this projection has none.")
-        totals = self.incoming_total, self.incoming_mean, self.outgoing_total
-        if sum(total is not None for total in totals) > 1:
+
+        choices = (self.incoming_total, self.incoming_mean, self.outgoing_total)
+        totals = [total for total in choices if total is not None]
+        if len(totals) > 1:
             raise InputError("Give only one of incoming_total, incoming_mean and outgoing_total.")
         if self.plasticity is None:
             raise InputError("A projection's plasticity must be a number, not None.")
-        if self.sign is None and any(total is not None for total in totals):
+        if self.sign is None and totals:
             raise InputError("Weights of both signs have no total to restore. Give a sign.")
-        if not callable(self.delay) and not np.ndim(self.delay):
-            check_time(self.delay, "delay")
 
     @property
     def _kind(self) -> str | AbstractSynapse | None:
+        """The kind of synapse, whether or not it is wrapped in `Stepwise`."""
         return self.synapse.kind if isinstance(self.synapse, Stepwise) else self.synapse
 
     def connect(self, name: str, source: AbstractPopulation, target: AbstractNeuron) -> "Synapses":
         """Wire it between its two populations."""
-        recipe = self.connectivity
-        if not isinstance(recipe, AbstractConnectivity):
-            recipe = Mask(recipe)
-        names = population_of(self.source), population_of(self.target)
-        shapes = _sliced(self.source, source), _sliced(self.target, target)
+        shapes = (_shape_of(self.source, source), _shape_of(self.target, target))
+
+        # A circuit may be built under `jit`, with traced weights. Which synapses exist is worked
+        # out in NumPy all the same, so its arrays must stay concrete.
         with jax.ensure_compile_time_eval():
-            wiring = recipe.wire(*shapes, names[0] == names[1], name)
-        weight = self.weight(wiring.weights.size) if callable(self.weight) else self.weight
-        weight = as_floats(weight, "weight")
-        if recipe == AllToAll() and names[0] == names[1] and np.ndim(weight) == 2:
-            weight = _without_diagonal(weight, offset(*shapes))
-        if self.sign is not None and not is_traced(weight) and np.any(np.asarray(weight) < 0):
-            raise InputError("weight must be at least 0. Inhibit with sign=-1, or give sign=None.")
-        weight = _per_synapse(weight, wiring, "weight")
+            wiring = self._recipe.wire(*shapes, self._is_recurrent, name)
+        weight = self._first_weights(wiring, shapes)
+
+        # So far, neurons count from the start of their slices, as in the user's arrays.
         with jax.ensure_compile_time_eval():
-            delays, lag = _delays(self.delay, wiring, source.size)
-            if lag is not None or Span in map(type, shapes):
-                wiring = _rewired(wiring, shapes, (source.size, target.size), len(delays), lag)
-        if callable(self.delay) and lag is not None and not isinstance(recipe, Edges):
-            wiring, weight = wiring.in_stored_order(weight)  # Nobody has seen another order.
-        incoming_total = self.incoming_total
-        if self.incoming_mean is not None:
+            delays = delays_per_synapse(self.delay, wiring, source.size)
+            has_several_delays = delays.of_synapse is not None
+            if has_several_delays or any(isinstance(shape, SliceShape) for shape in shapes):
+                wiring = _rewired(wiring, shapes, (source.size, target.size), delays)
+
+        # Grouping by delay has shuffled the synapses. The user needs their old order only to match
+        # a list of pairs or of delays.
+        if has_several_delays and callable(self.delay) and not isinstance(self._recipe, Edges):
+            wiring, weight = wiring.in_stored_order(weight)
+
+        incoming_total = self._incoming_total(wiring)
+        kind = self._kind or target.synapse
+        tau = self._time_constant(kind)
+        if self.rule is not None:
             with jax.ensure_compile_time_eval():
-                mean = as_floats(self.incoming_mean)
-            if mean.ndim:
-                raise InputError("incoming_mean must be one number. Use incoming_total for more.")
-            incoming_total = (mean if is_traced(mean) else float(mean)) * wiring.fan_in()
-        kind, tau = self._kind or target.synapse, self.tau
-        if kind in ("current", "conductance"):
-            tau = _USUAL_TAU if tau is None else tau
-        elif tau is not None and kind == "jump":
-            raise InputError('Voltage jumps have no tau. Add synapse="current", or leave tau out.')
-        elif tau is not None:
-            raise InputError(f"{type(kind).__name__} has its own time constants. Leave tau out.")
-        return (SignedSynapses if self.sign is None else Synapses)(
-            source=names[0],
-            target=names[1],
-            sign=self.sign and int(self.sign),
-            delay=delays[0] if lag is None else delays,
+                wiring = wiring.indexed()
+
+        synapses_class = SignedSynapses if self.sign is None else Synapses
+        return synapses_class(
+            source=population_of(self.source),
+            target=population_of(self.target),
+            sign=None if self.sign is None else int(self.sign),
+            delay=delays.distinct if has_several_delays else delays.distinct[0],
             modulator=self.modulator,
             frozen=False,
-            wiring=wiring if self.rule is None else indexed(wiring),
+            wiring=wiring,
             rule=self.rule,
             weight=weight,
             tau=as_floats(tau),
-            plasticity=as_floats(self.plasticity if self.rule else None),
+            plasticity=None if self.rule is None else as_floats(self.plasticity),
             incoming_total=as_floats(incoming_total),
             outgoing_total=self.outgoing_total,
             reversal=as_floats(self.reversal),
@@ -176,11 +194,80 @@ class Projection:
             stepwise=isinstance(self.synapse, Stepwise),
         )
 
+    @property
+    def _recipe(self) -> AbstractConnectivity:
+        if isinstance(self.connectivity, AbstractConnectivity):
+            return self.connectivity
+        return Mask(self.connectivity)
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return population_of(self.source) == population_of(self.target)
+
+    def _first_weights(
+        self, wiring: Wiring, shapes: tuple[Shape, Shape]
+    ) -> Float[Array, " weights"]:
+        weight = as_floats(drawn(self.weight, wiring), "weight")
+
+        drops_diagonal = self._is_recurrent and self._recipe == AllToAll(self_connections=False)
+        if drops_diagonal and np.ndim(weight) == 2:
+            weight = refuse_diagonal(weight, slice_offset(*shapes))
+        if self.sign is not None and not is_traced(weight) and np.any(np.asarray(weight) < 0):
+            raise InputError("weight must be at least 0. Inhibit with sign=-1, or give sign=None.")
+        return weights_per_synapse(weight, wiring)
+
+    def _incoming_total(self, wiring: Wiring) -> ArrayLike | None:
+        """`incoming_total`, or the total for each target that `incoming_mean` amounts to."""
+        if self.incoming_mean is None:
+            return self.incoming_total
+
+        with jax.ensure_compile_time_eval():
+            mean = as_floats(self.incoming_mean)
+        if mean.ndim:
+            raise InputError("incoming_mean must be one number. Use incoming_total for more.")
+        if not is_traced(mean):
+            mean = float(mean)
+        return mean * wiring.fan_in()
+
+    def _time_constant(self, kind: str | AbstractSynapse) -> ArrayLike | None:
+        """The `tau` of a current or a conductance. Other kinds of synapse take none."""
+        if kind in ("current", "conductance"):
+            return _DEFAULT_TAU_MS if self.tau is None else self.tau
+        if self.tau is None:
+            return None
+        if kind == "jump":
+            raise InputError('Voltage jumps have no tau. Add synapse="current", or leave tau out.')
+        raise InputError(f"{type(kind).__name__} has its own time constants. Leave tau out.")
+
+
+def _shape_of(name: str, population: AbstractPopulation) -> Shape:
+    """The shape of the population, or of the slice of it that `name` has, as "cells[:800]" does."""
+    units = units_of(name, population.size)
+    return population.shape if units is None else SliceShape.of(units)
+
+
+def _rewired(
+    wiring: Wiring, shapes: tuple[Shape, Shape], sizes: tuple[int, int], delays: Delays
+) -> Wiring:
+    """The same synapses, between the whole populations of these `sizes`, and grouped by delay."""
+    # The arrays are changed in place, since they may take gigabytes.
+    sources, targets = wiring.pairs(np)
+    sources += first_unit(shapes[0])
+    targets += first_unit(shapes[1])
+
+    lags = len(delays.distinct)
+    if delays.of_synapse is not None:  # Each source becomes its group, as `Wiring` numbers them.
+        sources *= lags
+        sources += delays.of_synapse
+    return Wiring.of_pairs(sources, targets, sizes, lags)
+
 
 class Synapses(Component):
     """A projection inside a circuit, with one weight per synapse or per entry of a shared kernel.
 
-    `Projection` describes the fields. With several delays, `delay` lists them in order.
+    `Projection` describes the fields. With several delays, `delay` lists them in order. The kind of
+    synapse is a user's own if there is a `synapse`, a conductance if there is a `reversal`, a
+    current if there is only a `tau`, and otherwise a voltage jump.
     """
 
     source: str = eqx.field(static=True)
@@ -203,20 +290,23 @@ class Synapses(Component):
 
     def check(self) -> None:
         wiring = self.wiring
-        shared = wiring.kernels is not None
-        if shared and self.outgoing_total is not None:
+        is_shared = wiring.kernels is not None
+        if is_shared and self.outgoing_total is not None:
             raise InputError("Shared kernels have no outgoing total. Use incoming_total.")
         if wiring.lags > 1 and self.outgoing_total is not None:
             raise InputError("With several delays there is no outgoing total. Use incoming_total.")
-        allowed = {
+
+        n_incoming_totals = wiring.width if is_shared else wiring.n_targets
+        allowed_shapes = {
             "tau": [()],
             "reversal": [()],
             "plasticity": [()],
-            "incoming_total": [(), (wiring.width if shared else wiring.n_targets,)],
+            "incoming_total": [(), (n_incoming_totals,)],
             "outgoing_total": [(), (wiring.n_sources,)],
         }
-        for name, shapes in allowed.items():
-            if (value := getattr(self, name)) is not None and value.shape not in shapes:
+        for name, shapes in allowed_shapes.items():
+            value = getattr(self, name)
+            if value is not None and value.shape not in shapes:
                 choices = " or ".join(map(str, shapes))
                 raise InputError(f"{name} must have shape {choices}, not {value.shape}.")
 
@@ -227,6 +317,7 @@ class Synapses(Component):
 
     @property
     def delays(self) -> tuple[float, ...]:
+        """The different delays in ms, from the shortest, even if there is only one."""
         return self.delay if isinstance(self.delay, tuple) else (self.delay,)
 
     @property
@@ -234,112 +325,35 @@ class Synapses(Component):
         """What makes a current of its spikes, or None for voltage jumps."""
         if self.tau is None:
             return self.synapse
-        return Current(self.tau) if self.reversal is None else Conductance(self.tau, self.reversal)
+        if self.reversal is None:
+            return Current(self.tau)
+        return Conductance(self.tau, self.reversal)
 
     def normalised(self) -> Float[Array, " weights"]:
         """The weights, rescaled to their incoming or outgoing totals."""
-        rows, layout = Rows(self.wiring), self.wiring.weights
+        rows = Rows(self.wiring)
+        layout = self.wiring.weights
         weight = layout.pack(jnp.asarray(self.weight)).reshape(layout.shape)
+
         if self.incoming_total is not None and self.wiring.kernels is not None:
-            weight *= scale_to(self.incoming_total, weight.sum(0))
+            weight *= scale_to(self.incoming_total, weight.sum(axis=0))  # A column is a kernel.
         elif self.incoming_total is not None:
-            weight *= rows.from_targets(scale_to(self.incoming_total, rows.sum_to_targets(weight)))
+            factors = scale_to(self.incoming_total, rows.sum_to_targets(weight))
+            weight *= rows.from_targets(factors)
         elif self.outgoing_total is not None:
-            weight *= rows.from_sources(scale_to(self.outgoing_total, rows.sum_to_sources(weight)))
+            factors = scale_to(self.outgoing_total, rows.sum_to_sources(weight))
+            weight *= rows.from_sources(factors)
         return layout.unpack(weight.ravel())
 
 
 class SignedSynapses(Synapses):
-    """Synapses whose weights have their own signs."""
+    """Synapses whose weights have their own signs, and so may be below 0."""
 
     weight: Float[Numbers, " weights"] = parameter()
 
 
 def scale_to(total: ArrayLike, present_sum: Float[Array, "..."]) -> Float[Array, "..."]:
     """The factor that brings weights to a total. Weights that are all 0 stay so."""
-    usable = present_sum > 0
-    return jnp.where(usable, total / jnp.where(usable, present_sum, 1), 1)
-
-
-def indexed(wiring: Wiring) -> Wiring:
-    with jax.ensure_compile_time_eval():
-        return wiring.indexed()
-
-
-def _sliced(name: str, population: AbstractPopulation) -> tuple[int, ...]:
-    if (units := units_of(name, population.size)) is None:
-        return population.shape
-    span = Span((len(units),))
-    span.first = units.start
-    return span
-
-
-def _delays(given: Any, wiring: Wiring, n_sources: int) -> tuple[tuple[float, ...], Any]:
-    """The different delays in order and, if there are several, the index of each synapse's."""
-    given = given(wiring.weights.size) if callable(given) else given
-    if is_traced(given):
-        raise InputError("Delays are whole steps, so they cannot be traced. Pass plain numbers.")
-    if not np.ndim(given):
-        check_time(given, "delay")
-        return (float(given),), None
-    if wiring.kernels is not None:
-        raise InputError("Shared kernels take one delay.")
-    each = np.asarray(_per_synapse(np.asarray(as_numbers(given, "delay", "ms")), wiring, "delay"))
-    if not 0 <= each.min() <= each.max() < np.inf:
-        raise InputError("Each delay must be a finite number of ms, at least 0.")
-    import pandas as pd
-
-    # Hashing finds the few different values without sorting them all.
-    which, values = pd.factorize(each)
-    delays, merged = np.unique(
-        [round(float(str(x)), 6) for x in values[: 8 * _MAX_DELAYS]], return_inverse=True
-    )
-    if len(delays) > min(_MAX_DELAYS, _MAX_GROUPS // n_sources) or len(values) > len(merged):
-        raise InputError(
-            f"It has {len(values):,} different delays. The most is {_MAX_DELAYS:,}, and "
-            f"{_MAX_GROUPS:,} over the number of sources. Round them to whole steps of dt."
-        )
-    return tuple(delays.tolist()), merged.astype("uint16")[which] if len(delays) > 1 else None
-
-
-def _rewired(wiring: Wiring, shapes: Any, sizes: tuple[int, int], lags: int, lag: Any) -> Wiring:
-    """The same synapses, between the whole populations and grouped by their delays."""
-    sources, targets = wiring.pairs(np)
-    sources += getattr(shapes[0], "first", 0)
-    targets += getattr(shapes[1], "first", 0)
-    if lag is not None:
-        sources *= lags
-        sources += lag
-    return Wiring.of_pairs(sources, targets, sizes, lags)
-
-
-def _without_diagonal(weight: Float[Array, "_ _"], offset: int) -> Float[Array, "_ _"]:
-    dropped = Fault(
-        (jnp if is_traced(weight) else np).diagonal(weight, -offset) != 0,
-        "The weight matrix has a diagonal, but no neuron connects to itself",
-        "Keep it with connectivity=AllToAll(self_connections=True), or set it to 0.",
-        error=InputError,
-    )
-    return diagnose([dropped]).enforce(weight)
-
-
-def _per_synapse(weight: Any, wiring: Wiring, name: str) -> Float[Array, " weights"]:
-    count, dense = wiring.weights.size, (wiring.n_targets, wiring.n_sources)
-    if wiring.kernels is not None:
-        dense = (wiring.width, *(wiring.kernel_shape or ()))
-    if weight is None or weight.shape not in ((), (count,), dense):
-        raise InputError(
-            f"Its {name} must be one number, {count} values, or an array of shape {dense}, "
-            f"but has shape {getattr(weight, 'shape', None)}."
-        )
-    if weight.shape == dense:
-        return weight[wiring.pairs(np)[::-1]] if name == "delay" else _from_dense(weight, wiring)
-    return (jnp if is_traced(weight) else np).broadcast_to(weight, count)  # pyright: ignore[reportReturnType]
-
-
-@jax.jit
-def _from_dense(weight: Array, wiring: Wiring) -> Float[Array, " weights"]:
-    if wiring.kernels is not None:
-        return wiring.kernels.unpack(weight.reshape(wiring.width, -1).T.ravel())
-    sources, targets = wiring.pairs()
-    return weight[targets, sources]
+    is_positive = present_sum > 0
+    divisor = jnp.where(is_positive, present_sum, 1)  # Dividing by 0 would make the gradient NaN.
+    return jnp.where(is_positive, total / divisor, 1)

@@ -1,8 +1,9 @@
 """Dither, which keeps slow variables moving in float32.
 
-A leak of 10⁷ ms changes its variable by a part in 10⁸ in each step. That is less than the gap
-between two float32 numbers, so the sum rounds back to where it was. With noise of one gap's width
-added first, the sum rounds up or down in the right proportion: this is stochastic rounding.
+A leak of 10⁷ ms changes its variable by a part in 10⁸ in each step. That is less than the *gap*
+between two float32 numbers (one unit in the last place), so the sum rounds back to where it was.
+With noise of one gap's width added first, the sum rounds up or down in the right proportion: this
+is stochastic rounding.
 
 Unlike a compensated sum, it needs no second array in the state, so it can be switched on by a
 parameter's value. The noise depends only on the step's number, so a split run equals the whole.
@@ -40,7 +41,7 @@ def dither_at(step: Int[Array, ""]) -> Float[Array, ""]:
     Multiples of the golden ratio fill that range far more evenly than random draws do. So the
     error of a slow variable stays at a few gaps, however long the run.
     """
-    wrapped = step * jnp.int32(_GOLDEN_STEP)
+    wrapped = step * jnp.int32(_GOLDEN_STEP)  # Overflow drops the whole part of the multiple.
     return wrapped.astype(float) * 2.0**-32
 
 
@@ -50,7 +51,7 @@ def dithered(change: Array, value: Array, noise: Array | None) -> Array:
 
 
 def where_needed(dither: Dither | None, change: Array, value: Array) -> Array:
-    """The same, if the dither is needed."""
+    """As `dithered`, but the change stays exact unless `dither.is_needed`."""
     if dither is None:
         return change
     return jnp.where(dither.is_needed, _with_noise(change, value, dither.noise), change)
@@ -58,6 +59,7 @@ def where_needed(dither: Dither | None, change: Array, value: Array) -> Array:
 
 @jax.jit
 def _with_noise(change: Array, value: Array, noise: Array) -> Array:
+    """Add `noise` times the gap between the floats at `value`. A change of 0 stays 0."""
     size = abs(lax.stop_gradient(value))
     eps = float(jnp.finfo(size.dtype).eps)
     # This adds between half a gap and a whole one, and so rounds to the next number up.

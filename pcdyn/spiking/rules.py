@@ -13,12 +13,14 @@ from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
 
 Scalar = Float[Array, ""]
 Changes = dict[str, ArrayLike]
+"""New values for a rule's variables, and the change in weight under "change"."""
 
-_RESERVED = {"weight", "change", "count", "time", "current", "activation"}
+# A `Synapse` or its projection has these already, so a rule's traces and variables cannot.
+_RESERVED_NAMES = {"weight", "change", "count", "time", "current", "activation"}
 
 
 class Trace(NamedTuple):
-    """A per-neuron variable that decays with `tau` and rises by 1 at each spike.
+    """A per-neuron variable that decays with `tau`, in ms, and rises by 1 at each spike.
 
     With `nearest`, a spike sets it to 1, so that it remembers only the last.
     """
@@ -39,7 +41,9 @@ class Synapse(SimpleNamespace):
     """
 
 
-class _Variables(dict[str, Any]):
+class _TargetVariables(dict[str, Any]):
+    """`synapse.target` in a probe, which names the choices when a rule asks for another."""
+
     def __missing__(self, name: str) -> Any:
         raise unknown("variable of the target", name, self)
 
@@ -81,28 +85,31 @@ class AbstractRule(Component):
         return jnp.inf
 
     def probe(self, of_target: tuple[str, ...], value: Any) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that a change in any of it shows in a trace.
+
+        Args:
+            of_target: The names of the postsynaptic neuron's variables.
+            value: The array that stands for each variable and trace.
+
+        Returns:
+            The results of `on_pre`, `on_post` and `largest_weight` as a tuple, and then those of
+            `pre_traces` and `post_traces`.
+        """
         _check_declarations(self)
-        synapse = self._blank_synapse(of_target, value)
+        synapse = _timeless_synapse(self, of_target, value)
         synapse.time = jnp.zeros(())
-        reactions = self.on_pre(synapse), self.on_post(synapse), self.largest_weight()
+        reactions = (self.on_pre(synapse), self.on_post(synapse), self.largest_weight())
         return reactions, self.pre_traces(), self.post_traces()
 
     def reads_time(self, of_target: tuple[str, ...]) -> bool:
-        """Whether either method asks for `synapse.time`."""
-        timeless = self._blank_synapse(of_target, jnp.zeros(()))
+        """Whether either method asks for `synapse.time`, given the target's variables' names."""
+        synapse = _timeless_synapse(self, of_target, jnp.zeros(()))
         try:
-            self.on_pre(timeless)
-            self.on_post(timeless)
+            self.on_pre(synapse)
+            self.on_post(synapse)
         except AttributeError as error:
             return error.name == "time"
         return False
-
-    def _blank_synapse(self, of_target: tuple[str, ...], value: Any) -> Synapse:
-        """A synapse without a time, in which everything else has one value."""
-        names = ("weight", "count", *self.variables, *self.pre_traces(), *self.post_traces())
-        target = _Variables.fromkeys(of_target, value)
-        return Synapse(**{"target": target} | dict.fromkeys(names, value))
 
 
 class PCL(AbstractRule):
@@ -116,13 +123,15 @@ class PCL(AbstractRule):
     Args:
         tau: The width of both windows, in ms.
         w_max: The weight that potentiation tends to. It is not a clip.
-        rate: The learning rate, f η in the paper's terms.
+        rate: The learning rate, f η in the paper's terms. It is a factor for each spike, without
+            a unit.
     """
 
     tau: Float[Numbers, ""] = parameter(above=0)
     w_max: Float[Numbers, ""] = parameter(above=0)
     rate: Float[Numbers, ""] = parameter(at_least=0)
 
+    # "depression" is D so far, and "snapshot" the presynaptic trace at the last postsynaptic spike.
     variables: ClassVar = ("depression", "snapshot")
 
     def pre_traces(self) -> dict[str, Trace]:
@@ -175,17 +184,38 @@ class STDP(AbstractRule):
         return self.w_max
 
 
+def _timeless_synapse(rule: AbstractRule, of_target: tuple[str, ...], value: Any) -> Synapse:
+    """A synapse without a `time`, in which everything else has one value."""
+    synapse = Synapse(target=_TargetVariables.fromkeys(of_target, value))
+    for name in ("weight", "count", *rule.variables, *rule.pre_traces(), *rule.post_traces()):
+        setattr(synapse, name, value)
+    return synapse
+
+
 def _check_declarations(rule: AbstractRule) -> None:
+    """Refuse variables and traces that the engine could not keep."""
     kind = type(rule).__name__
     if isinstance(rule.variables, str):
         raise InputError(f'{kind}.variables must be a tuple: ("{rule.variables}",), with a comma.')
-    traces = [*returned_dict(rule.pre_traces).items(), *returned_dict(rule.post_traces).items()]
-    names = [*(name for name, _ in traces), *rule.variables]
-    if len(set(filter(str.isidentifier, names)) - _RESERVED) < len(names):
+
+    pre_traces = returned_dict(rule.pre_traces)
+    post_traces = returned_dict(rule.post_traces)
+    names = [*pre_traces, *post_traces, *rule.variables]
+    are_distinct = len(set(names)) == len(names)
+    are_allowed = all(name.isidentifier() and name not in _RESERVED_NAMES for name in names)
+    if not (are_distinct and are_allowed):
         raise InputError(
             f"The traces and variables of {kind} need distinct Python names, "
-            f"none of them among {', '.join(sorted(_RESERVED))}."
+            f"none of them among {', '.join(sorted(_RESERVED_NAMES))}."
         )
-    for name, trace in traces:
-        if not (isinstance(trace, Trace) and (is_traced(trace) or np.all(np.less(0, trace.tau)))):
+
+    for name, trace in (pre_traces | post_traces).items():
+        if not _is_valid_trace(trace):
             raise InputError(f'In {kind}, "{name}" must be a Trace(tau=...), with tau above 0.')
+
+
+def _is_valid_trace(trace: Any) -> bool:
+    if not isinstance(trace, Trace):
+        return False
+    # A tau that JAX is tracing has no value yet. The run checks that one.
+    return is_traced(trace) or bool(np.all(np.greater(trace.tau, 0)))

@@ -24,7 +24,7 @@ class AbstractSynapse(Component):
 
     @abc.abstractmethod
     def time_constants(self) -> dict[str, ArrayLike]:
-        """Each variable's time constant of decay. A spike adds its weight to the first."""
+        """Each variable's time constant of decay, in ms. A spike adds its weight to the first."""
 
     def coupling(self, flow: Flow) -> Flow:
         """What the variables add to each other's time derivatives. It must be linear in them."""
@@ -36,14 +36,20 @@ class AbstractSynapse(Component):
 
     def probe(self, v: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        flow = _checked(self, dict.fromkeys(taus := returned_dict(self.time_constants), v))
-        for name in returned_dict(self.coupling, flow).keys() - flow.keys():
-            raise InputError(
-                f'{type(self).__name__} couples to "{name}", which has no time constant.'
-            )
-        if isinstance(current := self.current(flow, v), dict | None):
-            raise InputError(f"{type(self).__name__}.current must return the current itself.")
-        return taus, self.coupling(flow), current
+        kind = type(self).__name__
+        taus = returned_dict(self.time_constants)
+        _check_variable_names(self, taus)
+        flow = dict.fromkeys(taus, v)
+
+        coupling = returned_dict(self.coupling, flow)
+        for name in coupling:
+            if name not in flow:
+                raise InputError(f'{kind} couples to "{name}", which has no time constant.')
+
+        current = self.current(flow, v)
+        if current is None or isinstance(current, dict):
+            raise InputError(f"{kind}.current must return the current itself.")
+        return taus, coupling, current
 
 
 class Current(AbstractSynapse):
@@ -88,10 +94,8 @@ class Stepwise:
     kind: Literal["current", "conductance"] | AbstractSynapse = "current"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.kind, AbstractSynapse) and self.kind not in (
-            "current",
-            "conductance",
-        ):
+        is_own_kind = isinstance(self.kind, AbstractSynapse)
+        if not is_own_kind and self.kind not in ("current", "conductance"):
             raise InputError(
                 f'Stepwise takes "current", "conductance" or an AbstractSynapse, not {self.kind!r}.'
             )
@@ -120,12 +124,17 @@ class AbstractShortTerm(Component):
 
     def probe(self, gap: Any) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        flow = _checked(self, dict.fromkeys(first := returned_dict(self.initial_flow), gap))
-        for name in returned_dict(self.on_spike, flow, gap).keys() - flow.keys():
-            raise InputError(
-                f'{type(self).__name__} changes "{name}", which is not in initial_flow.'
-            )
-        return first, self.on_spike(flow, gap), self.efficacy(flow)
+        first = returned_dict(self.initial_flow)
+        _check_variable_names(self, first)
+        flow = dict.fromkeys(first, gap)
+
+        changed = returned_dict(self.on_spike, flow, gap)
+        for name in changed:
+            if name not in flow:
+                raise InputError(
+                    f'{type(self).__name__} changes "{name}", which is not in initial_flow.'
+                )
+        return first, changed, self.efficacy(flow)
 
 
 class TsodyksMarkram(AbstractShortTerm):
@@ -150,7 +159,8 @@ class TsodyksMarkram(AbstractShortTerm):
         return {"u": 0.0, "x": 1.0}
 
     def on_spike(self, flow: Flow, gap: PerNeuron) -> Flow:
-        u, x = flow["u"], flow["x"]
+        u = flow["u"]
+        x = flow["x"]
         return {
             "x": 1 + (x * (1 - u) - 1) * _remaining(gap, self.tau_recovery),
             "u": self.use + u * (1 - self.use) * _remaining(gap, self.tau_facilitation),
@@ -160,11 +170,13 @@ class TsodyksMarkram(AbstractShortTerm):
         return flow["u"] * flow["x"]
 
 
-def _remaining(gap: PerNeuron, tau: Any) -> PerNeuron:
-    return jnp.where(tau > 0, jnp.exp(-gap / jnp.where(tau > 0, tau, 1)), 0)
+def _remaining(gap: PerNeuron, tau: Float[Numbers, ""]) -> PerNeuron:
+    """The share that an exponential decay leaves after `gap`. With a `tau` of 0, it is none."""
+    divisor = jnp.where(tau > 0, tau, 1)  # Dividing by 0 would make the gradient NaN.
+    return jnp.where(tau > 0, jnp.exp(-gap / divisor), 0)
 
 
-def _checked(part: Component, flow: Flow) -> Flow:
-    if not flow or not all(isinstance(name, str) and name.isidentifier() for name in flow):
+def _check_variable_names(part: Component, flow: Flow) -> None:
+    are_python_names = all(isinstance(name, str) and name.isidentifier() for name in flow)
+    if not flow or not are_python_names:
         raise InputError(f"{type(part).__name__} needs at least one variable, with a Python name.")
-    return flow

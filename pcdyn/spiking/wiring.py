@@ -1,27 +1,46 @@
-"""The one storage layout of synapses.
+"""The one storage layout of synapses, a block-sparse matrix.
 
 The targets are cut into *blocks* of `width` neighbours that hear much the same sources. A *row*
-holds the synapses from one source onto one block. All-to-all wiring is a single block, a
-receptive field has a block for each position, and a sparse graph has blocks of one. Rows are
-stored by source if they are narrow, so that a spike reads memory in order, and by block if they
-are wide, so that a target's synapses form a column.
+holds the synapses from one source onto one block, and has gaps where there are none.
+
+    Connectivity       Blocks                     Width
+    all to all         one                        all the targets
+    receptive field    one for each position      the features at a position
+    sparse graph       one for each target        1, so a row is a single synapse
+
+Rows are stored by source if they are narrow, so that a spike reads memory in order, and by block
+if they are wide, so that a target's synapses form a column.
 
 Users never see rows. They see one flat array, with an entry for each synapse that exists.
 """
 
 import dataclasses
+import math
 import zlib
+from types import ModuleType
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from pcdyn.core.errors import InputError
+from pcdyn.spiking.layout import (
+    Grouping,
+    Layout,
+    are_sorted_pairs,
+    as_indices,
+    equals_next_pair,
+    index_type,
+    sort_pairs,
+)
 
 MAX_SYNAPSES = 300_000_000
+
+MIN_DENSE_SHARE = 0.25
+"""A graph that joins this share of all pairs runs faster as whole rows with gaps."""
 
 
 def check_synapses(count: float) -> None:
@@ -33,80 +52,16 @@ def check_synapses(count: float) -> None:
         )
 
 
-class Layout(eqx.Module):
-    """Where the entries of a flat array lie among rows.
-
-    Attributes:
-        shape: (rows, width).
-        position: The place of each entry among the rows, or None if they fill the rows in order.
-        present: Which places hold an entry, or None if all do.
-    """
-
-    shape: tuple[int, int] = eqx.field(static=True)
-    position: Int[Array, " entries"] | None = None
-    present: Bool[Array, "rows width"] | None = None
-
-    @classmethod
-    def of(cls, shape: tuple[int, int], position: np.ndarray | None) -> "Layout":
-        """The layout that puts each entry at its `position`. No two may share one."""
-        if position is None:
-            return cls(shape)
-        if len(position) == shape[0] * shape[1]:
-            return cls(shape, None if _is_sorted(position) else _indices(position))
-        present = np.zeros(shape, bool)
-        present.flat[position] = True
-        return cls(shape, _indices(position), jax.device_put(present))
-
-    @property
-    def places(self) -> int:
-        return self.shape[0] * self.shape[1]
-
-    @property
-    def size(self) -> int:
-        return self.places if self.position is None else len(self.position)
-
-    def pack(self, flat: Float[Array, " entries"]) -> Float[Array, " places"]:
-        if self.position is None:
-            return flat
-        return jnp.zeros(self.places, flat.dtype).at[self.position].set(flat, unique_indices=True)
-
-    def unpack(self, packed: Float[Array, "*batch places"]) -> Float[Array, "*batch entries"]:
-        return packed if self.position is None else packed[..., self.position]
-
-
-class Grouping(eqx.Module):
-    """The rows of each source, or of each block.
-
-    Attributes:
-        starts: Group i runs from `starts[i]` up to the next start.
-        rows: The row at each of those places, or None if the rows are stored in this order.
-    """
-
-    starts: Int[Array, " groups+1"]
-    rows: Int[Array, " rows"] | None
-
-    @classmethod
-    def of(cls, owner: np.ndarray, count: int) -> "Grouping":
-        rows = None if _is_sorted(owner) else owner.argsort(kind="stable")
-        ordered = owner if rows is None else owner[rows]
-        starts = np.append(ordered.searchsorted(np.arange(count, dtype=owner.dtype)), len(owner))
-        return cls(_indices(starts), None if rows is None else _indices(rows))
-
-    def owners(self, count: int, xp: Any = jnp) -> Int[Array, " rows"]:
-        """The group of each of the `count` rows. `xp` may be NumPy."""
-        groups, lengths = xp.arange(len(self.starts) - 1, dtype="int32"), xp.diff(self.starts)
-        ordered = xp.repeat(groups, lengths, **{} if xp is np else {"total_repeat_length": count})
-        return ordered if self.rows is None else ordered[xp.argsort(xp.asarray(self.rows))]
-
-
 class Wiring(eqx.Module):
     """Which synapses exist.
 
-    With several delays, source i stands for the `lags` groups of rows from i × lags on.
+    The rows of one source that share a delay form a *group*. With one delay, a group is just a
+    source. With several, source i has group i × `lags` + k for the k-th delay, so that a spike that
+    arrives after that delay finds its synapses together.
 
     Attributes:
         block: The block of each row.
-        by_source: The rows of each source.
+        by_source: The rows of each group.
         synapses: The layout of per-synapse variables.
         n_blocks: The number of blocks.
         lags: The number of different delays.
@@ -117,7 +72,7 @@ class Wiring(eqx.Module):
         kernel_shape: A receptive field's (height, width, channels).
         delay_checksum: With several delays, a checksum of which synapse has which.
         by_block: The rows of each block. Only rules need this, and `indexed` adds it.
-        source_by_block: The source of each row in that order.
+        source_by_block: The group of each row, in that order.
     """
 
     block: Int[Array, " rows"]
@@ -146,19 +101,34 @@ class Wiring(eqx.Module):
         kernel_shape: tuple[int, ...] | None = None,
         lags: int = 1,
     ) -> "Wiring":
-        """Index the rows between populations of the given `sizes`."""
-        if len(source) == 0 or (position is not None and len(position) == 0):
+        """The wiring of some rows, which are stored in the order given.
+
+        Args:
+            source: The source of each row or, with several delays, its group.
+            block: The block of each row.
+            sizes: The numbers of sources and of targets.
+            width: The number of targets in a block.
+            position: The place of each synapse among the rows. By default they fill them in order.
+            kernel_row: With shared kernels, the row of weights that each row uses.
+            kernel_shape: A receptive field's (height, width, channels).
+            lags: The number of different delays.
+        """
+        n_sources, n_targets = sizes
+        n_rows = len(source)
+        if n_rows == 0 or (position is not None and len(position) == 0):
             raise InputError("It has no synapses. Connect it more densely, or leave it out.")
-        synapses, kernels = Layout.of((len(source), width), position), None
+
+        synapses = Layout.of((n_rows, width), position)
+        kernels = None
         if kernel_row is not None and kernel_shape is not None:
-            used = np.zeros((int(np.prod(kernel_shape)), width), bool)
-            used[kernel_row] = True if synapses.present is None else synapses.present
-            kernels = Layout.of(used.shape, np.flatnonzero(used))
-        is_scattered = width == 1 and kernels is None and _is_sorted(source, block)
-        is_diagonal = is_scattered and len(source) == sizes[0] == sizes[1] and lags == 1
-        n_blocks = sizes[1] // width
+            kernels = _kernel_layout(synapses, kernel_row, kernel_shape)
+
+        is_scattered = width == 1 and kernels is None and are_sorted_pairs(source, block)
+        is_one_to_one = is_scattered and lags == 1 and _is_diagonal(source, block, sizes)
+
+        n_blocks = n_targets // width
         block = block.astype(index_type(n_blocks), copy=False)
-        by_source = Grouping.of(source.astype("int32", copy=False), sizes[0] * lags)
+        by_source = Grouping.of(source.astype("int32", copy=False), n_sources * lags)
         return cls(
             block=jax.device_put(block),
             by_source=by_source,
@@ -166,9 +136,8 @@ class Wiring(eqx.Module):
             n_blocks=n_blocks,
             lags=lags,
             is_scattered=is_scattered,
-            is_one_to_one=is_diagonal
-            and bool(((source == block) & (source == np.arange(sizes[0]))).all()),
-            kernel_row=None if kernel_row is None else _indices(kernel_row),
+            is_one_to_one=is_one_to_one,
+            kernel_row=None if kernel_row is None else as_indices(kernel_row),
             kernels=kernels,
             kernel_shape=kernel_shape,
             delay_checksum=_checksum(by_source.starts, block) if lags > 1 else None,
@@ -178,49 +147,66 @@ class Wiring(eqx.Module):
     def of_pairs(
         cls, sources: np.ndarray, targets: np.ndarray, sizes: tuple[int, int], lags: int = 1
     ) -> "Wiring":
-        """The wiring of a list of synapses, whose weights keep its order. Pairs may repeat."""
-        position, targets = None, targets.astype(index_type(sizes[1]), copy=False)
-        if not _is_sorted(sources, targets):
-            sources, targets, position = _sorted(sources, targets, (sizes[0] * lags, sizes[1]))
-        is_filled = 4 * len(sources) >= sizes[0] * sizes[1] and lags == 1 and sizes[1] > 1
-        if not is_filled or repeated(sources, targets).any():
-            return cls.build(sources, targets, sizes, 1, position, lags=lags)
-        # A well-filled graph is faster as whole rows with gaps.
-        rows, row = np.unique(sources, return_inverse=True)
-        places = row * sizes[1] + targets
-        return cls.build(
-            rows, 0 * rows, sizes, sizes[1], places if position is None else places[position]
-        )
+        """The wiring of a list of synapses, whose weights keep its order. Pairs may repeat.
+
+        With several delays, `sources` holds the group of each synapse.
+        """
+        n_sources, n_targets = sizes
+        targets = targets.astype(index_type(n_targets), copy=False)
+        sources, targets, position = sort_pairs(sources, targets, (n_sources * lags, n_targets))
+
+        is_dense = len(sources) >= MIN_DENSE_SHARE * n_sources * n_targets
+        wants_whole_rows = is_dense and lags == 1 and n_targets > 1
+        # A whole row has one place for each target, and so no room for a repeated pair.
+        if not wants_whole_rows or equals_next_pair(sources, targets).any():
+            return cls.build(sources, targets, sizes, width=1, position=position, lags=lags)
+
+        source_of_row, row_of_pair = np.unique(sources, return_inverse=True)
+        places = row_of_pair * n_targets + targets
+        if position is not None:
+            places = places[position]  # Back into the order of the list.
+        one_block = np.zeros_like(source_of_row)
+        return cls.build(source_of_row, one_block, sizes, width=n_targets, position=places)
 
     def indexed(self) -> "Wiring":
-        """A copy that can also find the synapses onto a target."""
+        """A copy that can also find the synapses onto a target, as a rule must when it spikes."""
         if self.by_block is not None:
             return self
-        by_block, sources = Grouping.of(np.asarray(self.block), self.n_blocks), self.sources(np)
-        sources = sources if by_block.rows is None else sources[np.asarray(by_block.rows)]
-        return dataclasses.replace(self, by_block=by_block, source_by_block=_indices(sources))
 
-    def in_stored_order(self, values: Any) -> tuple["Wiring", Any]:
-        """With rows of one synapse, a copy that numbers them as stored, and values to match.
+        by_block = Grouping.of(np.asarray(self.block), self.n_blocks)
+        sources = self.sources(np)
+        if by_block.rows is not None:
+            sources = sources[np.asarray(by_block.rows)]
+        return dataclasses.replace(self, by_block=by_block, source_by_block=as_indices(sources))
 
-        That saves an index for each, and a shuffle of the weights in each run.
+    def in_stored_order(self, values: Array) -> tuple["Wiring", Array]:
+        """A copy that numbers its synapses as they are stored, and their `values` in that order.
+
+        That saves an index for each synapse, and a shuffle of the weights in each run. The rows
+        must have no gaps.
         """
-        if (position := self.synapses.position) is None:
+        position = self.synapses.position
+        if position is None:
             return self, values
-        order = np.empty_like(position)
-        order[np.asarray(position)] = np.arange(len(order), dtype=order.dtype)
-        return dataclasses.replace(self, synapses=Layout(self.synapses.shape)), values[order]
+
+        synapse_at_place = np.empty_like(position)
+        synapse_at_place[np.asarray(position)] = np.arange(len(position), dtype=position.dtype)
+        renumbered = dataclasses.replace(self, synapses=Layout(self.synapses.shape))
+        return renumbered, values[synapse_at_place]
 
     @property
     def weights(self) -> Layout:
+        """The layout of the weights: one for each synapse, unless kernels are shared."""
         return self.synapses if self.kernels is None else self.kernels
 
     @property
     def width(self) -> int:
+        """The number of targets in a block."""
         return self.synapses.shape[1]
 
     @property
     def n_groups(self) -> int:
+        """The number of sources times the number of delays."""
         return len(self.by_source.starts) - 1
 
     @property
@@ -231,32 +217,39 @@ class Wiring(eqx.Module):
     def n_targets(self) -> int:
         return self.n_blocks * self.width
 
-    def sources(self, xp: Any = jnp) -> Any:
-        """The source of each row."""
-        if self.source_by_block is not None and self.by_block and self.by_block.rows is None:
+    def sources(self, xp: ModuleType = jnp) -> Any:
+        """The source of each row or, with several delays, its group, as an array of `xp`."""
+        is_stored_by_block = self.by_block is not None and self.by_block.rows is None
+        if is_stored_by_block and self.source_by_block is not None:
             return xp.asarray(self.source_by_block)
-        return self.by_source.owners(len(self.block), xp)
+        return self.by_source.group_of_rows(len(self.block), xp)
 
     def fan_in(self) -> np.ndarray:
         """The number of synapses onto each target, or of weights in each shared kernel."""
-        present = self.weights.present
-        present = np.broadcast_to(True if present is None else present, self.weights.shape)
+        layout = self.weights
+        present = np.broadcast_to(True if layout.present is None else layout.present, layout.shape)
         if self.kernels is not None:
-            return present.sum(0)
+            return present.sum(axis=0)
+
         counts = np.zeros((self.n_blocks, self.width), int)
         np.add.at(counts, np.asarray(self.block), present)
         return counts.ravel()
 
-    def pairs(self, xp: Any = jnp) -> tuple[Any, Any]:
-        """The source and the target of each synapse."""
-        sources = xp.repeat(self.sources(xp) // self.lags, self.width)
-        firsts = xp.asarray(self.block, "int32")[:, None] * self.width
-        targets = (firsts + xp.arange(self.width, dtype="int32")).ravel()
-        return self.synapses.unpack(sources), self.synapses.unpack(targets)
+    def pairs(self, xp: ModuleType = jnp) -> tuple[Any, Any]:
+        """The source and the target of each synapse, as arrays of `xp`: NumPy or `jax.numpy`."""
+        source_at_place = xp.repeat(self.sources(xp) // self.lags, self.width)
+        first_target = xp.asarray(self.block, "int32")[:, None] * self.width
+        target_at_place = (first_target + xp.arange(self.width, dtype="int32")).ravel()
+        return self.synapses.unpack(source_at_place), self.synapses.unpack(target_at_place)
 
 
 class Rows:
-    """A wiring as masked code uses it, with every synapse at once."""
+    """Moves values between neurons and synapses, for code that visits every synapse at once.
+
+    Attributes:
+        source: The source of each row or, with several delays, its group.
+        block: The block of each row.
+    """
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -265,68 +258,64 @@ class Rows:
 
     def spread(self, weight: Float[Array, " places"]) -> Float[Array, "rows width"]:
         """The weight of every synapse, repeating shared kernels."""
-        weight, kernel_row = weight.reshape(-1, self.wiring.width), self.wiring.kernel_row
-        return weight if kernel_row is None else weight[kernel_row]
+        weight_rows = weight.reshape(-1, self.wiring.width)
+        if self.wiring.kernel_row is None:
+            return weight_rows
+        return weight_rows[self.wiring.kernel_row]
 
     def from_sources(self, values: Float[Array, " sources"]) -> Float[Array, "rows 1"]:
         """The value of each row's source."""
-        one_each = self.wiring.n_blocks == 1 and len(self.source) == len(values)
-        is_same = one_each and self.wiring.width > 1 and self.wiring.by_source.rows is None
-        return (values if is_same else values[self.source])[:, None]
+        if self._is_one_row_per_source(len(values)):
+            return values[:, None]
+        return values[self.source][:, None]
 
     def from_targets(self, values: Float[Array, " targets"]) -> Float[Array, "#rows width"]:
-        """The value of each synapse's target."""
+        """The value of each synapse's target. A single block is left to broadcast over the rows."""
         blocks = values.reshape(-1, self.wiring.width)
         return blocks if len(blocks) == 1 else blocks[self.block]
 
     def sum_to_targets(self, values: Float[Array, "rows width"]) -> Float[Array, " targets"]:
         """The sum over each target's synapses."""
         if self.wiring.n_blocks == 1:
-            return values.sum(0)
+            return values.sum(axis=0)
         return jax.ops.segment_sum(values, self.block, self.wiring.n_blocks).ravel()
 
     def sum_to_sources(self, values: Float[Array, "rows width"]) -> Float[Array, " sources"]:
         """The sum over each source's synapses."""
-        return jax.ops.segment_sum(values.sum(1), self.source, self.wiring.n_groups)
+        return jax.ops.segment_sum(values.sum(axis=1), self.source, self.wiring.n_groups)
+
+    def _is_one_row_per_source(self, n_sources: int) -> bool:
+        """Whether row i is known to belong to source i, without reading any array."""
+        wiring = self.wiring
+        # A source has at most one wide row in a block. Rows of one synapse may repeat.
+        rows_are_distinct = wiring.n_blocks == 1 and wiring.width > 1
+        is_stored_by_source = wiring.by_source.rows is None
+        return rows_are_distinct and is_stored_by_source and len(self.source) == n_sources
 
 
-def index_type(count: int) -> str:
-    """The type for indices below `count`. A spike then has less memory to read."""
-    return "uint16" if count <= 2**16 else "int32"
+def _kernel_layout(
+    synapses: Layout, kernel_row: np.ndarray, kernel_shape: tuple[int, ...]
+) -> Layout:
+    """The layout of shared weights, which has gaps for those that no synapse uses.
+
+    It has a row for each entry of the window, and a column for each feature.
+    """
+    width = synapses.shape[1]
+    is_used = np.zeros((math.prod(kernel_shape), width), bool)
+    is_used[kernel_row] = True if synapses.present is None else synapses.present
+    return Layout.of(is_used.shape, np.flatnonzero(is_used))
 
 
-def repeated(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Which of some sorted pairs equal the next."""
-    return (sources[1:] == sources[:-1]) & (targets[1:] == targets[:-1])
+def _is_diagonal(sources: np.ndarray, targets: np.ndarray, sizes: tuple[int, int]) -> bool:
+    """Whether the pairs are (0, 0), (1, 1) and so on, through both populations."""
+    if not len(sources) == sizes[0] == sizes[1]:
+        return False
+    return np.array_equal(sources, targets) and np.array_equal(sources, np.arange(sizes[0]))
 
 
-def _checksum(*arrays: Any) -> UInt32[Array, ""]:
+def _checksum(*arrays: Array | np.ndarray) -> UInt32[Array, ""]:
+    """The CRC-32 of the arrays' bytes, one after the other."""
     checksum = 0
     for array in arrays:
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return jax.device_put(np.uint32(checksum))
-
-
-def _indices(values: np.ndarray) -> Int[Array, " n"]:
-    return jax.device_put(values.astype(np.int32, copy=False))
-
-
-def _is_sorted(first: np.ndarray, second: np.ndarray | None = None) -> bool:
-    if not (first[1:] >= first[:-1]).all():
-        return False
-    return second is None or bool(((first[1:] > first[:-1]) | (second[1:] >= second[:-1])).all())
-
-
-def _sorted(sources: np.ndarray, targets: np.ndarray, shape: tuple[int, int]) -> tuple[Any, ...]:
-    """The pairs in order, and the new place of each. SciPy sorts by counting, in little memory."""
-    from scipy.sparse import coo_array, csr_array
-
-    numbers = np.arange(len(sources), dtype="int32")
-    coordinates = sources.astype("int32", copy=False), numbers
-    grouped: Any = coo_array((targets, coordinates), (shape[0], len(numbers))).tocsr()
-    grouped = csr_array((grouped.indices, grouped.data.astype("int32"), grouped.indptr), shape)
-    grouped.sort_indices()
-    position = np.empty_like(numbers)
-    position[grouped.data] = numbers
-    sources = np.repeat(np.arange(shape[0], dtype="int32"), np.diff(grouped.indptr))
-    return sources, grouped.indices.astype(targets.dtype), position

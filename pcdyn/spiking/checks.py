@@ -1,0 +1,146 @@
+"""Checks that the parts of a circuit fit each other, and that inputs fit the parts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import UnionType
+from typing import Any
+
+import numpy as np
+
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.events import Raster
+from pcdyn.core.inputs import AbstractInput, as_input
+from pcdyn.core.parameters import as_floats
+from pcdyn.core.slices import population_of
+from pcdyn.spiking.engine.schedule import named
+from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.projection import Synapses
+
+Parts = Mapping[str, Any]
+
+
+@contextmanager
+def naming_part(name: str) -> Iterator[None]:
+    """Begin the message of any `InputError` with the name of the part that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f'In "{name}": {error}') from None
+
+
+def find_part(parts: Parts, name: str, kind: type | UnionType, label: str) -> Any:
+    """The part with this name, which must be of this `kind`. Errors call that kind `label`."""
+    if not isinstance(name, str):
+        raise InputError(f"Give the {label}'s name, as a string, not a {type(name).__name__}.")
+    if "[" in name:
+        raise InputError(f'"{name}" is a slice, and this takes a whole {label}.')
+    if not isinstance(parts.get(name), kind):
+        raise unknown(label, name, named(parts, kind))
+    return parts[name]
+
+
+def checked_input(parts: Parts, name: str, given: Any) -> AbstractInput:
+    """What the user gave for the part `name`, as an input that this part can take."""
+    part = find_part(parts, name, AbstractPopulation | AbstractModulator, "population")
+    is_source = isinstance(part, SpikeSource)
+
+    is_raster = False
+    if is_source and not callable(given):
+        is_raster = np.ndim(as_floats(given, f'The input to "{name}"')) > 1
+    checked = Raster(given) if is_raster else as_input(given)
+    has_events = checked.event_channels is not None
+
+    if isinstance(part, AbstractModulator):
+        if has_events or not part.takes_input:
+            raise InputError(
+                f'"{name}" cannot take this input. A modulator takes a signal, such as a '
+                "Step, if its vector_field has a third argument for it, or it reads None."
+            )
+    elif has_events != is_source:
+        raise InputError(
+            f'"{name}" cannot take a {type(checked).__name__}. A SpikeSource takes Events, '
+            "Poisson or an array of counts by step and unit. Neurons take currents, such "
+            "as Step or Pulses(Events(...))."
+        )
+    elif has_events and checked.event_channels != part.size:
+        remedy = "Give counts as [step, unit]" if is_raster else f"Give it size={part.size}"
+        raise InputError(
+            f'The input to "{name}" has {checked.event_channels} channels, but the '
+            f"population has {part.size} units. {remedy}."
+        )
+    return checked
+
+
+def check_modulator(parts: Parts, name: str) -> None:
+    """Refuse a modulator that does not fit what it reads, drives or gates."""
+    modulator: AbstractModulator = parts[name]
+    readings = modulator.readings()
+    output_shapes = modulator.output_shapes()
+
+    if modulator.per_cell:
+        shapes = [value.shape for value in modulator.first_flow().values()]
+        shapes += [reading.shape for reading in readings]
+        if any(shape != () for shape in shapes):
+            raise InputError(
+                "per_cell=True copies a model of scalars, and this one has arrays. Leave it out "
+                "for a model that has a unit for each cell."
+            )
+
+    signals = [reading for reading in readings if reading.path is None]
+    if len(signals) > 1:
+        raise InputError("It can take only one signal from simulate.")
+    for reading in readings:
+        if reading.path is not None:
+            _check_readable(parts, reading)
+            _check_size(parts, modulator, "input", reading.shape, reading.population)
+
+    for output, shape in output_shapes.items():
+        if output.startswith(CURRENT):
+            driven = output.removeprefix(CURRENT)
+            find_part(parts, driven, AbstractNeuron, "population of neurons")
+            _check_size(parts, modulator, "current", shape, driven)
+
+    for synapses in named(parts, Synapses).values():
+        if synapses.modulator != name:
+            continue
+        if not modulator.has_gate:
+            raise InputError("A projection obeys it, but it has no gate. Give it gate=Output(...).")
+        target = population_of(synapses.target)
+        _check_size(parts, modulator, "factor on learning", output_shapes["multiplier"], target)
+
+
+def _check_readable(parts: Parts, reading: Reading) -> None:
+    """Refuse a reading of a population, or of a variable, that does not exist."""
+    population = find_part(parts, reading.population, AbstractPopulation, "population")
+    readable = ["rate"]
+    if isinstance(population, AbstractNeuron):
+        readable += ["current", *population.initial_flow()]
+    if reading.variable not in readable:
+        raise unknown(f'variable of "{reading.population}"', reading.variable, readable)
+
+
+def _check_size(
+    parts: Parts, modulator: AbstractModulator, label: str, shape: tuple[int, ...], population: str
+) -> None:
+    """Refuse a value of a modulator that is neither one number nor one for each cell.
+
+    Args:
+        parts: The parts of the circuit.
+        modulator: The modulator that reads or gives the value.
+        label: What an error calls the value.
+        shape: Its shape in one copy of the modulator.
+        population: The population that it comes from or goes to.
+    """
+    if modulator.per_cell and shape != ():
+        raise InputError(f"With per_cell=True, its {label} must be one number in each copy.")
+
+    copies = parts[modulator.population].size if modulator.per_cell else 1
+    n_values = copies * math.prod(shape)
+    n_cells = parts[population].size
+    if n_values not in (1, n_cells):
+        raise InputError(
+            f"Its {label} has {n_values} values. It needs one, or one for each of the {n_cells} "
+            f'cells of "{population}".'
+        )
