@@ -212,16 +212,23 @@ class Circuit(AbstractSteppedModel):
 
     def _adapted_parameters(self, variables: Mapping[str, Array]) -> dict[str, Array]:
         """By path, the values that a state's variables give to parameters of `Coupled` models."""
-        known = parameters(self)
         adapted = {}
-        for key, value in variables.items():
-            # The variable "part.u.predict.theta" is the parameter "part.model.u.predict.theta".
-            path = key.replace(".", ".model.", 1)
-            if path not in known:
-                continue
-            if value.shape != known[path].shape:
-                raise InputError(f"Each cell has its own {key}. Continue with state=....")
-            adapted[path] = value
+        for name, part in named(self.parts, Coupled).items():
+            known = parameters(part.model)
+            for variable in part.adapting_paths():
+                key = f"{name}.{variable}"
+                if key not in variables:
+                    continue
+
+                path = part.adapted_parameter(variable)
+                if path is None:
+                    raise InputError(
+                        f"It is not clear which parameter {key} belongs to. Keep each inner "
+                        "model's variables under the name of its field, or continue with state=...."
+                    )
+                if variables[key].shape != known[path].shape:
+                    raise InputError(f"Each cell has its own {key}. Continue with state=....")
+                adapted[f"{name}.model.{path}"] = variables[key]
         return adapted
 
     def _with_field(self, field: str, values: Mapping[str, Any]) -> "Circuit":

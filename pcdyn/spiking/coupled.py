@@ -24,7 +24,7 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.isolation import isolated
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
-from pcdyn.core.parameters import Component, Numbers, components, parameter
+from pcdyn.core.parameters import Component, Numbers, components, parameter, parameters
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.modulators import AbstractModulator, Reading
@@ -105,6 +105,11 @@ def _as_reads(given: Mapping[str, str | None] | Reads | str | None) -> Reads:
     if not (is_mapping and all(isinstance(path, str | None) for path in reads.values())):
         raise InputError('reads takes a path, or one for each input: {"input": "cells.v"}.')
     return tuple(reads.items())
+
+
+def _ends_with(path: str, *endings: str) -> bool:
+    """Whether the last names of a dotted path are those of any of the `endings`."""
+    return any(path == ending or path.endswith(f".{ending}") for ending in endings)
 
 
 class Coupled(AbstractModulator):
@@ -210,10 +215,24 @@ class Coupled(AbstractModulator):
 
     def adapting_paths(self) -> tuple[str, ...]:
         """The model's variables that are parameters being learned, by it or by a model in it."""
-        # A model may keep an inner model's variables under any prefix, so only the end must match.
-        models = [part for part in components(self.model) if isinstance(part, AbstractModel)]
-        endings = tuple(f".{path}" for model in models for path in model.adapting_paths())
-        return tuple(path for path in self._model_paths() if f".{path}".endswith(endings))
+        endings = self._adapting_endings()
+        return tuple(path for path in self._model_paths() if _ends_with(path, *endings))
+
+    def adapted_parameter(self, variable: str) -> str | None:
+        """The path of the model's parameter that one of `adapting_paths` starts from.
+
+        It is None if the paths do not tell, as when two inner models have the same layers.
+        """
+        known = parameters(self.model)
+        if variable in known:
+            return variable
+
+        # It belongs to an inner model, which has one name as a field and another in the flow.
+        endings = [ending for ending in self._adapting_endings() if _ends_with(variable, ending)]
+        ending = max(endings, key=len)
+        candidates = [path for path in known if _ends_with(path, ending)]
+        rivals = [path for path in self.adapting_paths() if _ends_with(path, ending)]
+        return candidates[0] if len(candidates) == len(rivals) == 1 else None
 
     def learned_variables(self) -> tuple[str, ...]:
         paths = self.adapting_paths()
@@ -241,6 +260,14 @@ class Coupled(AbstractModulator):
             values=(jnp.exp(growths.max()), dt),
         )
         return [fault]
+
+    def _adapting_endings(self) -> list[str]:
+        """The adapting paths of the model and of each model in it, as that one knows them.
+
+        A model may keep an inner model's variables under any prefix, so only the end is known.
+        """
+        models = [part for part in components(self.model) if isinstance(part, AbstractModel)]
+        return [path for model in models for path in model.adapting_paths()]
 
     def _input_paths(self) -> dict[str, str | None]:
         """The path that each input of the model follows. By default, its population's rate."""

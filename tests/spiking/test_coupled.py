@@ -1,5 +1,6 @@
 """Continuous models inside circuits, against closed forms and finite differences."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,3 +210,46 @@ def test_a_modulator_that_would_drop_a_temperature_is_refused():
     assert run().state["m.u"] > 0
     with pytest.raises(pc.InputError, match="would lose the temperature"):
         run(temperature=1.0)
+
+
+class Relaxing(pc.AbstractModel):
+    rate: jax.Array = pc.parameter(0.1)
+
+    def initial_flow(self):
+        return {"rate": 0.0}
+
+    def vector_field(self, flow, drive):
+        return {"rate": self.rate * (drive - flow["rate"])}
+
+
+def test_a_variable_that_is_only_named_like_a_parameter_is_not_kept():
+    loop = pc.Projection("cells", "cells", weight=1.0)
+    circuit = pc.Circuit(cells=pc.LIF(2), part=part(Relaxing()), loop=loop)
+    state = pc.State({"part": {"rate": jnp.array(5.0)}}, {"loop": {"weight": jnp.ones(2)}})
+    assert pc.parameters(circuit.learned(state))["part.model.rate"] == pytest.approx(0.1)
+
+
+class Holder(pc.AbstractModel):
+    """Holds a hierarchy, and has a copy of its variables under each of `names`."""
+
+    brain: pc.Hierarchy
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def initial_flow(self):
+        return {name: self.brain.initial_flow() for name in self.names}
+
+    def vector_field(self, flow, drive):
+        return {name: self.brain.vector_field(flow[name], drive) for name in self.names}
+
+
+def test_a_circuit_keeps_what_adapted_in_an_inner_model():
+    brain = pc.Hierarchy(u=pc.Massless(predict=1.0)).adapting({"u.predict.*": 1.0})
+
+    def learned(*names):
+        circuit = pc.Circuit(cells=pc.LIF(1), part=part(Holder(brain, names)))
+        state = pc.State({"part": {f"{name}.u.predict.theta": jnp.array(3.0) for name in names}})
+        return pc.parameters(circuit.learned(state))["part.model.brain.u.predict.theta"]
+
+    assert learned("brain") == learned("inner") == 3
+    with pytest.raises(pc.InputError, match="not clear which parameter"):
+        learned("left", "right")
