@@ -1,21 +1,25 @@
 """Modulators, which follow a circuit and act back on it, and the deletion of spikes."""
 
 import abc
+import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from pcdyn.core.compiling import trace
+from pcdyn.core.continuous.stability import excess_growth, instability
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.core.holding import holding
 from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
+from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rounding import dithered
 from pcdyn.spiking.rules import Scalar
@@ -140,7 +144,10 @@ class AbstractModulator(Component):
 
         `flows` has the first variables, any from within the stiffest step, and the last.
         """
-        return []
+        has_own_step = type(self).next_flow is not AbstractModulator.next_flow
+        if has_own_step or not flows[0]:
+            return []
+        return _linear_instability(self, flows[0], dt, steps)
 
     @property
     def has_gate(self) -> bool:
@@ -203,6 +210,43 @@ class AbstractModulator(Component):
             return flow, self.stepped(flow, heard, 1.0, None), self.all_outputs(flow)
 
 
+def _linear_instability(
+    modulator: AbstractModulator, flow: Flow, dt: float, steps: Array
+) -> list[Fault]:
+    """Whether Euler's steps were unstable, if the modulator's Jacobian is the same at all times.
+
+    Any other Jacobian may depend on what the modulator heard, which a run does not keep.
+    """
+    variables, unravel = ravel_pytree(flow)
+
+    def slopes(y: Array, level: Array) -> Array:
+        heard = [jnp.full(reading.shape, level) for reading in modulator.readings()]
+        given = modulator.vector_field(unravel(y), *heard)
+        return ravel_pytree({name: jnp.zeros_like(flow[name]) + given[name] for name in flow})[0]
+
+    def jacobian_product(level: Array) -> Array:
+        _, product = jax.jvp(lambda y: slopes(y, level), (level * variables,), (variables,))
+        return product
+
+    def euler_step(field: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda y: y + dt * field(y)
+
+    try:
+        if depends_on_argument(jacobian_product):
+            return []
+    except TypeError:  # A `custom_vjp` has no forward derivative.
+        return []
+
+    step = jnp.asarray(dt, float)
+    growth = excess_growth(lambda y: slopes(y, jnp.zeros(())), variables, euler_step, step)
+    fault = dataclasses.replace(
+        instability(growth[None], step, steps),
+        cause=f"Steps of dt are unstable for the {type(modulator).__name__} in this circuit",
+        remedy="Its time is in ms. Use a smaller dt, or longer time constants.",
+    )
+    return [fault]
+
+
 class Surprise(AbstractModulator):
     """Faster learning when a population fires more than it has lately, and slower when less.
 
@@ -251,6 +295,13 @@ class Surprise(AbstractModulator):
         ratio = (mean("fast") + self.epsilon) / (mean("slow") + self.epsilon)
         surprise = jnp.clip(ratio, 0, self.ceiling)
         return jnp.maximum(0, 1 + self.gain * (surprise - 1))
+
+    def step_faults(self, flows: Sequence[Flow], dt: float, steps: Array) -> list[Fault]:
+        # A longer step overshoots: a mean goes below 0 after each spike, and past 2 tau it grows.
+        is_too_short = jnp.minimum(self.tau_fast, self.tau_slow) < dt
+        cause = "A time constant of Surprise is shorter than a step"
+        remedy = "They are in ms. Make them at least dt."
+        return [Fault(is_too_short, cause, remedy, error=InputError)]
 
 
 class Thinning(Component):

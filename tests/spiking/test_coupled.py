@@ -253,3 +253,31 @@ def test_a_circuit_keeps_what_adapted_in_an_inner_model():
     assert learned("brain") == learned("inner") == 3
     with pytest.raises(pc.InputError, match="not clear which parameter"):
         learned("left", "right")
+
+
+class Fading(pc.AbstractModulator):
+    tau: jax.Array = pc.parameter()
+
+    def initial_flow(self):
+        return {"x": 1.0}
+
+    def vector_field(self, flow, rate):
+        return {"x": rate - flow["x"] / self.tau}
+
+    def multiplier(self, flow):
+        return flow["x"]
+
+
+@pytest.mark.parametrize("per_cell", [False, True])
+def test_a_modulator_that_is_too_fast_for_its_step_is_refused(per_cell):
+    def last(modulator):
+        circuit = pc.Circuit(cells=pc.LIF(2), part=modulator)
+        return pc.simulate(circuit, until=10.0, dt=0.5).state
+
+    # Each Euler step multiplies x by 1 − dt / tau, which is below −1 if tau < dt / 2.
+    stable = last(Fading("cells", 0.3, per_cell=per_cell))
+    np.testing.assert_allclose(stable["part.x"], (1 - 0.5 / 0.3) ** 20, rtol=1e-4)
+    with pytest.raises(pc.SimulationError, match="unstable for the Fading"):
+        last(Fading("cells", 0.24, per_cell=per_cell))
+    with pytest.raises(pc.InputError, match="Surprise is shorter than a step"):
+        last(pc.Surprise("cells", tau_fast=0.3, per_cell=per_cell))
