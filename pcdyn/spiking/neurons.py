@@ -80,6 +80,9 @@ class AbstractNeuron(AbstractPopulation):
                     f"or an array with the population's shape, {self.shape}."
                 )
         check_time(self.refractory, "refractory")
+        # The test for misspelt methods lets this one through, since the name exists here.
+        if callable(self.resets):
+            raise InputError(f"{type(self).__name__} defines resets. Did you mean reset?")
 
     @abc.abstractmethod
     def initial_flow(self) -> Flow:
@@ -124,10 +127,17 @@ class AbstractNeuron(AbstractPopulation):
     def flattened(self) -> tuple[Self, Flow]:
         """The population and its first variables as a run holds them, along one axis."""
         neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, self)
-        flow = {
-            name: jnp.broadcast_to(jnp.asarray(value, float), self.size)
-            for name, value in returned_dict(neuron.initial_flow).items()
-        }
+        flow = {}
+        for name, value in returned_dict(neuron.initial_flow).items():
+            value = jnp.asarray(value, float)
+            if value.shape == self.shape:
+                value = value.ravel()
+            if value.shape not in ((), (1,), (self.size,)):
+                raise InputError(
+                    f'{type(self).__name__} starts "{name}" with shape {value.shape}. Give one '
+                    f"number, or an array with the population's shape, {self.shape}."
+                )
+            flow[name] = jnp.broadcast_to(value, self.size)
         return neuron, flow
 
     def probe(self) -> Any:

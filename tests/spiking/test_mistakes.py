@@ -1,5 +1,6 @@
 """Slips in circuits, and in users' own parts, are named."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -43,6 +44,8 @@ def with_neuron(**members):
         (lambda: run(with_neuron(reset=lambda _, flow: None)), "must return a dictionary"),
         (lambda: run(with_neuron(vector_field=lambda _, f, i: {"v": i})), r"but gave \['v'\]"),
         (lambda: run(with_neuron(initial_flow=lambda _: {"v": 0, "current": 0})), "is taken"),
+        (lambda: run(with_neuron(initial_flow=lambda _: {"v": np.zeros(3)})), r"shape \(3,\)"),
+        (lambda: with_neuron(resets=lambda _, flow: {}), "Did you mean reset"),
     ],
 )
 def test_a_mistake_is_named(attempt, message):
@@ -92,3 +95,18 @@ def test_freeze_and_without_take_lists():
 def test_an_argument_that_would_be_ignored_is_refused(attempt, message):
     with pytest.raises(pc.InputError, match=message):
         attempt()
+
+
+def test_a_neuron_may_start_from_a_map_and_have_private_methods():
+    class Mine(pc.LIF):
+        def initial_flow(self):
+            return {"v": np.arange(6.0).reshape(self.shape), "recovery": 0.0}
+
+        def _step(self, x):
+            return jnp.heaviside(x, 0.0)
+
+        def above_threshold(self, flow):
+            return self._step(flow["v"] - 10) - 0.5
+
+    last = run(pc.Circuit(cells=Mine((2, 3))), until=18.0).state["cells.v"]
+    np.testing.assert_allclose(last, np.arange(6).reshape(2, 3) / np.e, rtol=1e-5)
