@@ -5,11 +5,9 @@ from .fields import spectrum as spectrum
 from .graphs import graph as graph
 from .responses import response as response
 from .seeds import per_seed as per_seed
-from .spikes import kernels as kernels
 from .spikes import psth as psth
 from .spikes import raster as raster
 from .spikes import tuning as tuning
-from .spikes import weights as weights
 from .style import BLUE as BLUE
 from .style import GREEN as GREEN
 from .style import GREY as GREY
@@ -17,3 +15,5 @@ from .style import INK as INK
 from .style import ORANGE as ORANGE
 from .style import PINK as PINK
 from .style import styled as styled
+from .synapses import kernels as kernels
+from .synapses import weights as weights

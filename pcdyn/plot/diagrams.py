@@ -1,18 +1,18 @@
-"""A model as nodes and edges, with no thought of where they go."""
+"""Which nodes and arrows a model has, and what they say. `layout.py` decides where they go."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pcdyn.core.errors import InputError
 from pcdyn.plot.style import BLUE, GREEN, GREY
-from pcdyn.predictive import wiring
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
 from pcdyn.predictive.priors import Cauchy, Gaussian
+from pcdyn.predictive.wiring import input_shapes
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
@@ -20,14 +20,19 @@ from pcdyn.spiking.projection import Synapses
 
 
 class Node(NamedTuple):
-    """A box's lines below its name, and its colour. An input has none."""
+    """A layer, a population, a modulator or an input.
 
-    lines: list[str]
+    Attributes:
+        details: The lines of text under its name.
+        colour: The colour of its box. An input has none.
+    """
+
+    details: list[str]
     colour: str | None
 
 
-class Edge(NamedTuple):
-    """An arrow, which points downwards unless it closes a cycle. Its label may have lines."""
+class Arrow(NamedTuple):
+    """An arrow between two nodes, by their names. Its label may be empty, or have several lines."""
 
     source: str
     target: str
@@ -36,103 +41,184 @@ class Edge(NamedTuple):
 
 
 class Diagram(NamedTuple):
-    """Nodes by name from the bottom up, edges, and a line that says how to read them."""
+    """All that `graph` shows of a model.
+
+    Attributes:
+        nodes: The nodes by name, in the model's order.
+        arrows: The arrows between them.
+        legend: A line that says what the arrows mean.
+    """
 
     nodes: dict[str, Node]
-    edges: list[Edge]
-    key: str
+    arrows: list[Arrow]
+    legend: str
 
 
-def diagram_of(model: Any) -> Diagram:
-    """What `graph` shows of a model."""
+def diagram_of(model: Hierarchy | Circuit) -> Diagram:
+    """The diagram of a hierarchy or a circuit. Any other model is refused."""
     if isinstance(model, Circuit):
-        return _circuit(model)
-    if not isinstance(model, Hierarchy):
-        raise InputError(f"graph draws a Hierarchy or a Circuit, not a {type(model).__name__}.")
-    shapes, edges = wiring.input_shapes(model.parts), []
-    nodes = {name: Node([_counted(shape, "value")], None) for name, shape in shapes.items()}
-    for name, below in model.below.items():
-        layer = model.parts[name]
-        adapting = {x.split(".")[1] for x in model.adaptation if x.startswith(f"{name}.")}
-        nodes[name] = _layer(layer, sorted(adapting))
-        label = "" if layer.delay is None else f"delay {_span(layer.delay)}"
-        edges += [Edge(name, level, label) for level in below]
-    return Diagram(nodes, edges, "Arrows carry predictions")
+        return _circuit_diagram(model)
+    if isinstance(model, Hierarchy):
+        return _hierarchy_diagram(model)
+    raise InputError(f"graph draws a Hierarchy or a Circuit, not a {type(model).__name__}.")
 
 
-def _layer(layer: AbstractLayer, adapting: list[str]) -> Node:
-    rest = jax.eval_shape(layer.at_rest, jax.ShapeDtypeStruct(layer.size, "float32"))
-    if rest.velocity is None:
-        motion, colour = "massless", GREY
+def _hierarchy_diagram(hierarchy: Hierarchy) -> Diagram:
+    """A node for each input and layer, and an arrow from each layer to each level it predicts."""
+    nodes = {}
+    for name, shape in input_shapes(hierarchy.parts).items():
+        nodes[name] = Node([_counted(shape, "value")], colour=None)
+
+    arrows = []
+    for name, levels_below in hierarchy.below.items():
+        layer = hierarchy.parts[name]
+        nodes[name] = _layer_node(layer, _adapting_parameters(hierarchy, name))
+        label = "" if layer.delay is None else f"delay {_value_range(layer.delay)}"
+        arrows += [Arrow(name, level, label) for level in levels_below]
+    return Diagram(nodes, arrows, "Arrows carry predictions")
+
+
+def _adapting_parameters(hierarchy: Hierarchy, layer: str) -> list[str]:
+    """The names of a layer's parameters that adapt: "predict" for the path "u1.predict.weight"."""
+    paths = [path for path in hierarchy.adaptation if path.startswith(f"{layer}.")]
+    return sorted({path.split(".")[1] for path in paths})
+
+
+def _layer_node(layer: AbstractLayer, adapting: list[str]) -> Node:
+    # A user's layer may have inertia without a field called `mass`. What tells is whether its
+    # state includes a velocity.
+    at_rest = jax.eval_shape(layer.at_rest, jax.ShapeDtypeStruct(layer.size, "float32"))
+    has_inertia = at_rest.velocity is not None
+    mass = getattr(layer, "mass", None)
+    if not has_inertia:
+        motion = "massless"
+    elif mass is None:
+        motion = "with mass"
     else:
-        mass = getattr(layer, "mass", None)
-        motion, colour = "with mass" if mass is None else f"mass {_span(mass)}", BLUE
-    lines = [f"{_counted(layer.size, 'unit')}, {motion}"]
-    if isinstance(prior := layer.prior, Gaussian):
-        lines.append(f"prior Gaussian({_span(prior.mean)}, {_span(prior.sigma)})")
-    elif isinstance(prior, Cauchy):
-        lines.append(f"prior Cauchy({_span(prior.scale)})")
-    elif prior is not None:
-        lines.append(f"prior {getattr(prior, '__name__', type(prior).__name__)}")
+        motion = f"mass {_value_range(mass)}"
+
+    details = [f"{_counted(layer.size, 'unit')}, {motion}"]
+    if layer.prior is not None:
+        details.append(f"prior {_prior_name(layer.prior)}")
     if layer.error_time is not None:
-        lines.append(f"error neurons, time {_span(layer.error_time)}")
+        details.append(f"error neurons, time {_value_range(layer.error_time)}")
     if layer.temperature is not None:
-        lines.append(f"temperature {_span(layer.temperature)}")
+        details.append(f"temperature {_value_range(layer.temperature)}")
     if adapting:
-        lines.append(f"adapts {', '.join(adapting)}")
-    return Node(lines, colour)
+        details.append(f"adapts {', '.join(adapting)}")
+    return Node(details, BLUE if has_inertia else GREY)
 
 
-def _circuit(circuit: Circuit) -> Diagram:
-    nodes, edges = {}, []
+def _prior_name(prior: object) -> str:
+    """A built-in prior with its parameters, or the name of a user's function or class."""
+    if isinstance(prior, Gaussian):
+        return f"Gaussian({_value_range(prior.mean)}, {_value_range(prior.sigma)})"
+    if isinstance(prior, Cauchy):
+        return f"Cauchy({_value_range(prior.scale)})"
+    return getattr(prior, "__name__", type(prior).__name__)
+
+
+def _circuit_diagram(circuit: Circuit) -> Diagram:
+    """A node for each population and modulator, and an arrow for each projection."""
+    nodes = {}
+    arrows = []
     for name, part in circuit.parts.items():
         kind = type(part).__name__
         if isinstance(part, AbstractNeuron):
             nodes[name] = Node([_counted(part.shape, f"{kind} cell")], BLUE)
         elif isinstance(part, AbstractPopulation):
-            nodes[name] = Node([_counted(part.shape, "spike source")], None)
+            nodes[name] = Node([_counted(part.shape, "spike source")], colour=None)
         elif isinstance(part, AbstractModulator):
-            nodes[name] = Node([kind + ", per cell" * part.per_cell], GREEN)
-            edges += [Edge(x.population, name, x.variable) for x in part.readings() if x.path]
-            edges += [Edge(name, x, "current") for x in part.currents(part.first_flow())]
+            nodes[name] = Node([f"{kind}, per cell" if part.per_cell else kind], GREEN)
+            arrows += _modulator_arrows(name, part)
         elif isinstance(part, Synapses):
-            label = "\n".join([name, *_slices(part), *_projection(part)])
-            edges.append(Edge(part.source, part.target, label, part.sign == -1))
+            label = "\n".join([name, *_slice_lines(part), *_synapse_lines(part)])
+            arrows.append(Arrow(part.source, part.target, label, inhibits=part.sign == -1))
+
+    # A thinning has no node. It adds a line to its population's, once all of those exist.
     for part in circuit.parts.values():
         if isinstance(part, Thinning):
-            nodes[part.population].lines.append(f"keeps {_span(part.keep)} of its spikes")
-    return Diagram(
-        nodes, edges, "Arrows carry spikes" + ". Dots inhibit" * any(x[3] for x in edges)
-    )
+            nodes[part.population].details.append(f"keeps {_value_range(part.keep)} of its spikes")
+
+    legend = "Arrows carry spikes"
+    if any(arrow.inhibits for arrow in arrows):
+        legend += ". Dots inhibit"
+    return Diagram(nodes, arrows, legend)
 
 
-def _slices(part: Synapses) -> Iterator[str]:
-    """The cells from the first with a synapse to the last, where that is not all of them."""
-    wiring = part.wiring
-    fan_out = np.diff(wiring.by_source.starts).reshape(-1, wiring.lags).sum(axis=1)
-    ends = [("from", part.source, fan_out), ("to", part.target, wiring.fan_in())]
-    for way, name, counts in ends if wiring.kernels is None else ():
-        first, last = np.flatnonzero(counts)[[0, -1]]
-        if last + 1 - first < len(counts):
-            yield f"{way} {name}[{first or ''}:{last + 1 if last + 1 < len(counts) else ''}]"
+def _modulator_arrows(name: str, modulator: AbstractModulator) -> list[Arrow]:
+    """An arrow from each population that a modulator reads, and to each that it sends a current."""
+    arrows = []
+    for reading in modulator.readings():
+        if reading.path:
+            arrows.append(Arrow(reading.population, name, reading.variable))
+    for population in modulator.currents(modulator.first_flow()):
+        arrows.append(Arrow(name, population, "current"))
+    return arrows
 
 
-def _projection(part: Synapses) -> list[str]:
-    kind = type(part.filter).__name__.lower() if part.filter else "jump"
-    facts = [
-        _counted((part.wiring.synapses.size,), "signed " * (part.sign is None) + kind),
-        part.reversal is not None and f"reversal {_span(part.reversal)} mV",
-        part.delay and f"delay {_span(part.delays)} ms",
-        part.short_term and type(part.short_term).__name__,
-        part.rule and type(part.rule).__name__ + " (frozen)" * part.frozen,
-        part.modulator and f"modulated by {part.modulator}",
-    ]
-    return list(filter(None, facts))
+def _slice_lines(synapses: Synapses) -> list[str]:
+    """Lines such as "from cells[:800]", for each end of a projection that leaves out some cells."""
+    wiring = synapses.wiring
+    if wiring.kernels is not None:
+        return []
+
+    # `by_source` has a row of synapses for each pair of a source cell and a lag.
+    row_lengths = np.diff(wiring.by_source.starts)
+    fan_out = row_lengths.reshape(-1, wiring.lags).sum(axis=1)
+    sources = _connected_slice(fan_out)
+    targets = _connected_slice(wiring.fan_in())
+
+    lines = []
+    if sources is not None:
+        lines.append(f"from {synapses.source}[{sources}]")
+    if targets is not None:
+        lines.append(f"to {synapses.target}[{targets}]")
+    return lines
+
+
+def _connected_slice(synapse_counts: np.ndarray) -> str | None:
+    """The smallest slice that holds every cell with a synapse, as "2:5". None if it is all."""
+    connected = np.flatnonzero(synapse_counts)
+    start = connected[0]
+    stop = connected[-1] + 1
+    if stop - start == len(synapse_counts):
+        return None
+
+    start_text = "" if start == 0 else str(start)
+    stop_text = "" if stop == len(synapse_counts) else str(stop)
+    return f"{start_text}:{stop_text}"
+
+
+def _synapse_lines(synapses: Synapses) -> list[str]:
+    """Lines on a projection's synapses: their number and kind, delays and plasticity."""
+    kind = type(synapses.filter).__name__.lower() if synapses.filter else "jump"
+    if synapses.sign is None:
+        kind = f"signed {kind}"
+
+    lines = [_counted((synapses.wiring.synapses.size,), kind)]
+    if synapses.reversal is not None:
+        lines.append(f"reversal {_value_range(synapses.reversal)} mV")
+    if synapses.delay:
+        lines.append(f"delay {_value_range(synapses.delays)} ms")
+    if synapses.short_term:
+        lines.append(type(synapses.short_term).__name__)
+    if synapses.rule:
+        rule = type(synapses.rule).__name__
+        lines.append(f"{rule} (frozen)" if synapses.frozen else rule)
+    if synapses.modulator:
+        lines.append(f"modulated by {synapses.modulator}")
+    return lines
 
 
 def _counted(shape: tuple[int, ...], noun: str) -> str:
-    return f"{' × '.join(f'{n:,}' for n in shape or (1,))} {noun}" + "s" * (math.prod(shape) != 1)
+    """A shape and a noun as text, such as "3 × 2 units" or "1 unit"."""
+    lengths = " × ".join(f"{length:,}" for length in shape or (1,))
+    return f"{lengths} {noun}" if math.prod(shape) == 1 else f"{lengths} {noun}s"
 
 
-def _span(values: Any) -> str:
-    return " to ".join(dict.fromkeys(f"{x:.3g}" for x in (np.min(values), np.max(values))))
+def _value_range(values: ArrayLike) -> str:
+    """The lowest and the highest value as "0.1 to 0.3", or one number if they print alike."""
+    low = f"{np.min(values):.3g}"
+    high = f"{np.max(values):.3g}"
+    return low if low == high else f"{low} to {high}"

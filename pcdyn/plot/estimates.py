@@ -2,18 +2,40 @@
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.typing import LineStyleType
 
 from pcdyn.core.errors import InputError
 from pcdyn.plot.style import BLUE, COLOURS, GREEN, GREY, INK, ORANGE, axes_or_new
 
-# Each is thinner than the one under it, so that all show where they coincide.
-_LINES = [(BLUE, 3.0, "-"), (ORANGE, 1.7, (0, (4, 2))), (GREEN, 1.0, "-")]
-_LINES += [(colour, 1.4, ":") for colour in COLOURS[3:]]
+_MAX_POINTS = 8000  # A longer line is cut down, since it has far more points than pixels.
+_POINTS_PER_STRETCH = 4  # The first, the lowest, the highest and the last.
+
+_MAX_FACTOR_FROM_MEDIAN = 100  # So that one wild interval does not squeeze all the others.
+_MARGIN_FACTOR = 1.5
+_MAX_RANGE_FOR_FINE_TICKS = 150  # A wider axis has ticks only at the powers of ten.
+
+
+class _Stroke(NamedTuple):
+    """How one model's fit is drawn."""
+
+    colour: str
+    width: float
+    dashes: LineStyleType
+
+
+# Each of the first three is thinner than the one under it, so that all show where they coincide.
+# The rest are for a user's own rivals.
+_STROKES = [
+    _Stroke(BLUE, 3.0, "-"),
+    _Stroke(ORANGE, 1.7, (0, (4, 2))),
+    _Stroke(GREEN, 1.0, "-"),
+    *(_Stroke(colour, 1.4, ":") for colour in COLOURS[3:]),
+]
 
 
 def fits(result: Any, ax: Axes | None = None, *, residuals: bool = False) -> Axes:
@@ -26,23 +48,46 @@ def fits(result: Any, ax: Axes | None = None, *, residuals: bool = False) -> Axe
     """
     ax = axes_or_new(ax)
     if not residuals:
-        _lines(ax, result.time, result.response, "data", color=GREY, linewidth=0.7)
-    for (name, fit), (colour, width, dashes) in zip(result.fits.items(), cycle(_LINES)):
-        rows, style = fit.fitted, {"linewidth": width, "linestyle": dashes}
+        _draw_rows(ax, result.time, result.response, "data", _Stroke(GREY, 0.7, "-"))
+
+    for (name, fit), stroke in zip(result.fits.items(), cycle(_STROKES)):
         if residuals:
-            rows, style = result.response - rows, {"linewidth": min(width, 2) / 2}
-        _lines(ax, result.time, rows, name, color=colour, **style)
+            thin = _Stroke(stroke.colour, min(stroke.width, 2) / 2, "-")
+            _draw_rows(ax, result.time, result.response - fit.fitted, name, thin)
+        else:
+            _draw_rows(ax, result.time, fit.fitted, name, stroke)
     return ax
 
 
-def _lines(ax: Axes, time: np.ndarray, rows: np.ndarray, label: str, **style: Any) -> None:
-    """A line for each row. A long one is cut down to the extremes of 2,000 stretches."""
+def _draw_rows(ax: Axes, time: np.ndarray, rows: np.ndarray, label: str, stroke: _Stroke) -> None:
+    """A line for each row, with one entry in the legend for all of them."""
     for index, row in enumerate(rows):
-        shown = np.flatnonzero(np.isfinite(row))
-        if len(shown) > 8000:
-            stretches = np.array_split(shown, 2000)
-            shown = np.unique([s[[0, row[s].argmin(), row[s].argmax(), -1]] for s in stretches])
-        ax.plot(time[shown], row[shown], label="" if index else label, **style)
+        shown = _samples_to_draw(row)
+        ax.plot(
+            time[shown],
+            row[shown],
+            label=label if index == 0 else "",
+            color=stroke.colour,
+            linewidth=stroke.width,
+            linestyle=stroke.dashes,
+        )
+
+
+def _samples_to_draw(row: np.ndarray) -> np.ndarray:
+    """The indices of a line's finite samples, or of enough of them to look the same.
+
+    A long line is cut into stretches, and each keeps its two ends and its two extremes. Unlike
+    taking every nth sample, this loses no peak. It is known as M4 aggregation.
+    """
+    finite = np.flatnonzero(np.isfinite(row))
+    if len(finite) <= _MAX_POINTS:
+        return finite
+
+    kept = []
+    for stretch in np.array_split(finite, _MAX_POINTS // _POINTS_PER_STRETCH):
+        values = row[stretch]
+        kept.append(stretch[[0, values.argmin(), values.argmax(), -1]])
+    return np.unique(kept)
 
 
 def forest(
@@ -58,24 +103,45 @@ def forest(
         ax: Where to draw.
         pooled: The same for a last row, whose interval is shaded behind the others.
     """
-    table = np.array([*estimates.values(), *([pooled] if pooled else [])], float)
+    names = list(estimates)
+    rows = list(estimates.values())
+    if pooled:
+        names.append("pooled")
+        rows.append(pooled)
+    table = np.array(rows, float)
     if table.ndim != 2 or table.shape[1] != 3 or (table < 0).any():
         raise InputError("Give each name an estimate and its interval's ends, none below 0.")
-    ax, shown = axes_or_new(ax), table[(table > 0) & (table < np.inf)]
-    middle = np.median(shown) if shown.size else 1.0
-    shown = np.append(shown, middle).clip(middle / 100, middle * 100)
-    left, right = shown.min() / 1.5, shown.max() * 1.5
+
+    ax = axes_or_new(ax)
+    left, right = _log_axis_limits(table)
     for row, (value, low, high) in enumerate(table):
-        colour, marker = (INK, "D") if row == len(estimates) else (BLUE, "o")
+        is_pooled = row == len(estimates)
+        colour = INK if is_pooled else BLUE
         ax.plot(np.clip([low, high], left, right), [row, row], color=colour)
-        ax.plot(value, row, marker, color=colour, markersize=5)
-        for end, arrow in [(left, "<")] * int(low < left) + [(right, ">")] * int(high > right):
-            ax.plot(end, row, arrow, color=colour, markersize=5, clip_on=False)
+        ax.plot(value, row, "D" if is_pooled else "o", color=colour, markersize=5)
+        if low < left:
+            ax.plot(left, row, "<", color=colour, markersize=5, clip_on=False)
+        if high > right:
+            ax.plot(right, row, ">", color=colour, markersize=5, clip_on=False)
     if pooled:
-        ax.axvspan(*np.clip(pooled[1:], left, right), color=INK, alpha=0.08, linewidth=0)
-    ax.set(xscale="log", xlim=(left, right), ylim=(len(table) - 0.4, -0.6))
-    ax.set_yticks(range(len(table)), [*estimates, "pooled"][: len(table)], parse_math=False)
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right < 150 * left else (1,)))
+        low, high = np.clip(pooled[1:], left, right)
+        ax.axvspan(low, high, color=INK, alpha=0.08, linewidth=0)
+
+    ax.set(xscale="log", xlim=(left, right))
+    ax.set_ylim(len(table) - 0.4, -0.6)  # The first row is at the top.
+    ax.set_yticks(range(len(table)), names, parse_math=False)
+    ticks_in_a_decade = (1, 2, 5) if right < _MAX_RANGE_FOR_FINE_TICKS * left else (1,)
+    ax.xaxis.set_major_locator(LogLocator(subs=ticks_in_a_decade))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(NullFormatter())
     return ax
+
+
+def _log_axis_limits(values: np.ndarray) -> tuple[float, float]:
+    """The ends of a log axis that shows all values but 0, infinity and those far from the rest."""
+    showable = values[(values > 0) & (values < np.inf)]
+    if not showable.size:
+        showable = np.ones(1)
+    median = np.median(showable)
+    shown = showable.clip(median / _MAX_FACTOR_FROM_MEDIAN, median * _MAX_FACTOR_FROM_MEDIAN)
+    return shown.min() / _MARGIN_FACTOR, shown.max() * _MARGIN_FACTOR

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
-from pcdyn.plot.style import axes_or_new, sample_edges
+from pcdyn.plot.style import axes_or_new, sample_bounds
 
 
 def field(
@@ -34,27 +34,43 @@ def field(
     if values.ndim != 2:
         raise InputError(f"Give the field as [time, contacts], not in shape {values.shape}.")
     ax = axes_or_new(ax)
-    even = np.linspace(0, 1, values.shape[1])
-    depths = even if contacts is None else as_doubles(contacts, "contacts", "any")
+
+    if contacts is None:
+        depths = np.linspace(0, 1, values.shape[1])
+        depth_unit = "relative"
+    else:
+        depths = as_doubles(contacts, "contacts", "any")
+        depth_unit = "model units"
+
+    # The mesh centres each cell on its coordinates, so give it the middle of each sample.
+    bounds = sample_bounds(dt, len(values))
+    middles = (bounds[:-1] + bounds[1:]) / 2
+
     limit = float(limit or np.nanmax(np.abs(values)) or 1.0)
-    times = np.convolve(sample_edges(dt, len(values)), [0.5, 0.5], "valid")
     mesh = ax.pcolormesh(
-        times, depths, values.T, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True
+        middles, depths, values.T, cmap="RdBu_r", vmin=-limit, vmax=limit, rasterized=True
     )
     ax.yaxis.set_inverted(True)
-    ax.set(
-        xlabel="Time (ms)", ylabel=f"Depth ({'relative' if contacts is None else 'model units'})"
-    )
+    ax.set(xlabel="Time (ms)", ylabel=f"Depth ({depth_unit})")
     if label is not None:
         ax.figure.colorbar(mesh, ax=ax, label=label)
     return ax
 
 
 def spectrum(frequencies: ArrayLike, power: ArrayLike, ax: Axes | None = None, **line: Any) -> Axes:
-    """What `analysis.power_spectrum` returns, on logarithmic axes. `line` goes to `Axes.plot`."""
+    """What `analysis.power_spectrum` returns, on logarithmic axes.
+
+    Args:
+        frequencies: In Hz. A frequency of 0 has no place on such an axis, and is left out.
+        power: The power at each, in the signal's unit squared per Hz.
+        ax: Where to draw.
+        **line: Passed to `Axes.plot`.
+    """
     ax = axes_or_new(ax)
     frequencies = as_doubles(frequencies, "frequencies")
     power = as_doubles(power, "power", "any", gaps=True)
-    ax.loglog(frequencies[frequencies > 0], power[frequencies > 0], **line)
+
+    is_shown = frequencies > 0
+    ax.loglog(frequencies[is_shown], power[is_shown], **line)
     ax.set(xlabel="Frequency (Hz)", ylabel="Power (signal² / Hz)")
     return ax

@@ -1,6 +1,9 @@
-"""A model's wiring, as boxes and arrows."""
+"""Drawing a model's wiring, as boxes and arrows.
 
-from typing import Any
+All lengths are in points, and one unit of the axes' data is one point.
+"""
+
+from typing import Literal, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,16 +16,29 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
 from pcdyn.core.errors import InputError
-from pcdyn.plot.diagrams import diagram_of
-from pcdyn.plot.layout import GAP, Point, arrange
+from pcdyn.plot.diagrams import Arrow, Node, diagram_of
+from pcdyn.plot.layout import GAP, Box, Link, Point, Size, arrange
 from pcdyn.plot.style import GREY, INK, axes_or_new
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
 
-_MAX_NODES, _MAX_EDGES = 200, 400
-_NAME: Any = {"size": 10, "weight": "bold"}
-_DETAIL: Any = {"size": 8}
-_LINE, _PAD, _HEAD = 11.0, 5.0, 6.0  # In points, as all lengths here are.
+_MAX_NODES = 200
+_MAX_ARROWS = 400
+
+_LINE_HEIGHT = 11.0
+_PADDING = 5.0  # Around the text in a box.
+_HEAD_LENGTH = 6.0  # Of an arrow's head.
+_POINTS_PER_INCH = 72
+_FIGURE_MARGIN_INCHES = 0.1
+
+
+class _Font(NamedTuple):
+    size: float
+    weight: Literal["bold"] | None = None
+
+
+_NAME_FONT = _Font(10, "bold")
+_DETAIL_FONT = _Font(8)
 
 
 def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
@@ -39,85 +55,154 @@ def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
         model: A hierarchy or a circuit of up to 200 boxes and 400 arrows.
         ax: Where to draw. The text shrinks or grows to fit. By default, a figure of the right size.
     """
-    nodes, edges, key = diagram_of(model)
-    if len(nodes) > _MAX_NODES or len(edges) > _MAX_EDGES:
+    nodes, arrows, legend = diagram_of(model)
+    if len(nodes) > _MAX_NODES or len(arrows) > _MAX_ARROWS:
         raise InputError(
-            f"A graph can show {_MAX_NODES} boxes and {_MAX_EDGES} arrows, but this model has "
-            f"{len(nodes)} and {len(edges)}. Draw a model of some of its parts, or print it."
+            f"A graph can show {_MAX_NODES} boxes and {_MAX_ARROWS} arrows, but this model has "
+            f"{len(nodes)} and {len(arrows)}. Draw a model of some of its parts, or print it."
         )
-    sizes = {
-        name: (
-            max([_width(name, _NAME), *(_width(line, _DETAIL) for line in node.lines)]) + 3 * _PAD,
-            _LINE * (1 + len(node.lines)) + 2 * _PAD,
-        )
-        for name, node in nodes.items()
-    }
-    labelled = [
-        (a, b, (_width(text, _DETAIL), _LINE * len(text.splitlines()))) for a, b, text, _ in edges
-    ]
-    boxes, routes = arrange(sizes, labelled)
 
-    is_new, ax = ax is None, axes_or_new(ax)
-    for name, (lines, colour) in nodes.items():
-        box = boxes[name]
-        corner = box.x - box.width / 2, box.y - box.height / 2
-        shape = "square,pad=0" if colour is None else f"round,pad=0,rounding_size={_PAD}"
-        look: Any = {"fc": to_rgba(colour or "none", 0.15), "ec": colour or INK, "lw": 0.9}
-        ax.add_patch(FancyBboxPatch(corner, box.width, box.height, boxstyle=shape, **look))
-        for index, line in enumerate([name, *lines]):
-            y = box.y + _LINE * (len(lines) / 2 - index)
-            ax.add_artist(_Label(box.x, y, line, **(_DETAIL if index else _NAME)))
-    for edge, (corners, place) in zip(edges, routes, strict=True):
-        _arrow(ax, corners, edge.inhibits)
-        if edge.label:
-            backing = {"facecolor": "white", "edgecolor": "none", "boxstyle": "square,pad=0.1"}
-            ax.add_artist(
-                _Label(place.x, place.y, edge.label, bbox=backing, va="center", **_DETAIL)
-            )
-            extent = np.outer((-0.5, 0.5), (place.width, place.height))
-            ax.update_datalim(np.add((place.x, place.y), extent))
+    sizes = {name: _node_size(name, node) for name, node in nodes.items()}
+    links = [Link(arrow.source, arrow.target, _label_size(arrow.label)) for arrow in arrows]
+    boxes, routes = arrange(sizes, links)
 
-    middle, bottom = sum(ax.dataLim.intervalx) / 2, ax.dataLim.y0 - GAP
-    ax.add_artist(_Label(middle, bottom, key, color=GREY, **_DETAIL))
-    ax.update_datalim([(middle + side * _width(key, _DETAIL), bottom) for side in (-0.5, 0.5)])
+    is_new_figure = ax is None
+    ax = axes_or_new(ax)
+    for name, node in nodes.items():
+        _draw_node(ax, name, node, boxes[name])
+    for arrow, route in zip(arrows, routes, strict=True):
+        _draw_arrow(ax, arrow, route.corners)
+        if arrow.label:
+            _draw_label(ax, arrow.label, route.label)
+    _draw_legend(ax, legend)
+
     limits = ax.dataLim.padded(GAP)
     ax.set(xlim=limits.intervalx, ylim=limits.intervaly, aspect="equal")
     ax.set_axis_off()
-    if is_new:
-        ax.figure.set_size_inches(*np.divide(limits.size, 72) + 0.1)  # pyright: ignore[reportAttributeAccessIssue]
+    if is_new_figure:
+        width, height = np.divide(limits.size, _POINTS_PER_INCH) + _FIGURE_MARGIN_INCHES
+        ax.figure.set_size_inches(width, height)  # pyright: ignore[reportAttributeAccessIssue]
     return ax
 
 
-class _Label(Text):
-    """Literal text whose size is in data units, so that it stays inside its box."""
+def _node_size(name: str, node: Node) -> Size:
+    """The size of a box that holds a node's name and its details."""
+    widths = [_text_width(name, _NAME_FONT)]
+    widths += [_text_width(line, _DETAIL_FONT) for line in node.details]
+    return Size(max(widths) + 3 * _PADDING, _LINE_HEIGHT * len(widths) + 2 * _PADDING)
 
-    def __init__(self, x: float, y: float, text: str, size: float, **style: Any) -> None:
-        style = {"color": INK, "ha": "center", "va": "center_baseline", "size": size} | style
-        super().__init__(x, y, text, parse_math=False, usetex=False, in_layout=False, **style)
-        self.full_size = size
+
+def _label_size(label: str) -> Size:
+    return Size(_text_width(label, _DETAIL_FONT), _LINE_HEIGHT * len(label.splitlines()))
+
+
+def _text_width(text: str, font: _Font) -> float:
+    """The width of the text's longest line."""
+    properties = FontProperties(size=font.size, weight=font.weight)
+    widths = []
+    for line in text.split("\n"):
+        width, _, _ = text_to_path.get_text_width_height_descent(line, properties, ismath=False)
+        widths.append(width)
+    return max(widths)
+
+
+class _ScaledText(Text):
+    """Centred, literal text whose size is in data units, so that it stays inside its box."""
+
+    def __init__(self, x: float, y: float, text: str, font: _Font, colour: str = INK) -> None:
+        super().__init__(
+            x,
+            y,
+            text,
+            color=colour,
+            fontproperties=FontProperties(size=font.size, weight=font.weight),
+            horizontalalignment="center",
+            verticalalignment="center_baseline",
+            parse_math=False,
+            usetex=False,
+            in_layout=False,
+        )
+        self.size_in_data = font.size
 
     def draw(self, renderer: RendererBase) -> None:
-        pixels = np.ptp(self.get_transform().transform([(0, 0), (0, self.full_size)])[:, 1])
+        # The scale of the axes is known only at this point, when the figure has been laid out.
+        bottom, top = self.get_transform().transform([(0, 0), (0, self.size_in_data)])
+        pixels = abs(top[1] - bottom[1])
         self.get_fontproperties().set_size(pixels / renderer.points_to_pixels(1.0))
         super().draw(renderer)
 
 
-def _width(text: str, font: dict[str, Any]) -> float:
-    measure = text_to_path.get_text_width_height_descent
-    return max(measure(line, FontProperties(**font), False)[0] for line in text.split("\n"))
+def _draw_node(ax: Axes, name: str, node: Node, box: Box) -> None:
+    """A box with the node's name and details. It is tinted and rounded, or plain for an input."""
+    shape = "square,pad=0" if node.colour is None else f"round,pad=0,rounding_size={_PADDING}"
+    frame = FancyBboxPatch(
+        (box.left, box.bottom),
+        box.width,
+        box.height,
+        boxstyle=shape,
+        facecolor=to_rgba(node.colour or "none", 0.15),
+        edgecolor=node.colour or INK,
+        linewidth=0.9,
+    )
+    ax.add_patch(frame)
+
+    for index, line in enumerate([name, *node.details]):
+        y = box.y + _LINE_HEIGHT * (len(node.details) / 2 - index)
+        font = _NAME_FONT if index == 0 else _DETAIL_FONT
+        ax.add_artist(_ScaledText(box.x, y, line, font))
 
 
-def _arrow(ax: Axes, corners: list[Point], inhibits: bool) -> None:
-    """A line with rounded corners. It ends upright, as `arrange` has it."""
+def _draw_arrow(ax: Axes, arrow: Arrow, corners: list[Point]) -> None:
+    """A line through the corners, which ends in a triangle, or in a dot if the arrow inhibits."""
     points = np.array(corners)
-    points = points[np.append(True, np.diff(points, axis=0).any(axis=1))]
-    steps = np.diff(points, axis=0)
-    cuts = steps * np.minimum(0.5, GAP / np.linalg.norm(steps, axis=1, keepdims=True))
-    bends = np.stack([points[1:-1] - cuts[:-1], points[1:-1], points[1:-1] + cuts[1:]], axis=1)
-    codes = [Path.MOVETO, *[Path.LINETO, Path.CURVE3, Path.CURVE3] * len(bends), Path.LINETO]
-    path = Path(np.vstack([points[0], *bends, points[-1]]), codes)
-    ax.add_patch(PathPatch(path, fill=False, edgecolor=INK, linewidth=0.8))
-    back = -_HEAD * np.sign(steps[-1, 1])
-    head = points[-1] + np.array([(0, 0), (-_HEAD / 2.5, back), (_HEAD / 2.5, back)])
-    dot = Circle(tuple(points[-1] + (0, back / 2)), _HEAD / 2)
-    ax.add_patch(dot if inhibits else Polygon(head)).set(facecolor=INK, linewidth=0)
+    # A repeated point would make a segment with no direction.
+    has_moved = np.diff(points, axis=0).any(axis=1)
+    points = points[np.append(True, has_moved)]
+    ax.add_patch(PathPatch(_rounded_path(points), fill=False, edgecolor=INK, linewidth=0.8))
+
+    # `arrange` makes the last segment vertical, so the head points straight up or down.
+    tip = points[-1]
+    to_base = -_HEAD_LENGTH * np.sign(tip[1] - points[-2, 1])
+    if arrow.inhibits:
+        head = Circle((tip[0], tip[1] + to_base / 2), radius=_HEAD_LENGTH / 2)
+    else:
+        half_width = _HEAD_LENGTH / 2.5
+        head = Polygon(tip + np.array([(0, 0), (-half_width, to_base), (half_width, to_base)]))
+    head.set(facecolor=INK, linewidth=0)
+    ax.add_patch(head)
+
+
+def _rounded_path(points: np.ndarray) -> Path:
+    """Straight segments from point to point, with a quadratic Bézier curve at each corner."""
+    segments = np.diff(points, axis=0)
+    lengths = np.linalg.norm(segments, axis=1, keepdims=True)
+    # A curve takes GAP from the segment on either side, but no more than half of a short one.
+    cuts = segments * np.minimum(0.5, GAP / lengths)
+
+    vertices = [points[0]]
+    codes = [Path.MOVETO]
+    for corner, cut_before, cut_after in zip(points[1:-1], cuts[:-1], cuts[1:], strict=True):
+        vertices += [corner - cut_before, corner, corner + cut_after]
+        codes += [Path.LINETO, Path.CURVE3, Path.CURVE3]
+    vertices.append(points[-1])
+    codes.append(Path.LINETO)
+    return Path(np.array(vertices), codes)
+
+
+def _draw_label(ax: Axes, label: str, box: Box) -> None:
+    """An arrow's label, on a white ground that hides the line behind it."""
+    text = _ScaledText(box.x, box.y, label, _DETAIL_FONT)
+    text.set_verticalalignment("center")
+    text.set_bbox({"facecolor": "white", "edgecolor": "none", "boxstyle": "square,pad=0.1"})
+    ax.add_artist(text)
+    # Unlike a patch, a text does not widen the limits of the data by itself.
+    ax.update_datalim([(box.left, box.bottom), (box.right, box.top)])
+
+
+def _draw_legend(ax: Axes, legend: str) -> None:
+    """A line of text, centred under all that has been drawn."""
+    x = (ax.dataLim.x0 + ax.dataLim.x1) / 2
+    y = ax.dataLim.y0 - GAP
+    ax.add_artist(_ScaledText(x, y, legend, _DETAIL_FONT, GREY))
+    half_width = _text_width(legend, _DETAIL_FONT) / 2
+    ax.update_datalim([(x - half_width, y), (x + half_width, y)])

@@ -8,6 +8,10 @@ from matplotlib.axes import Axes
 from pcdyn.core.errors import InputError
 from pcdyn.plot.style import COLOURS, GREY, INK, axes_or_new
 
+# Conditions lie 1 apart on the x axis. These are distances to either side of one.
+_DOTS_HALF_WIDTH = 0.16
+_BAR_HALF_WIDTH = 0.26
+
 
 def per_seed(
     values: Mapping[str, Sequence[float | None]],
@@ -29,14 +33,19 @@ def per_seed(
     ax = axes_or_new(ax)
     table = np.ma.masked_invalid(np.array(list(values.values()), dtype=float))
     conditions, seeds = table.shape
-    spread = np.linspace(-0.16, 0.16, seeds + 2)[1:-1]
-    x = np.arange(conditions)[:, None] + spread
+
+    # Each seed has its own offset, the same in every condition, so that equal values both show.
+    middles = np.arange(conditions)
+    offsets = np.linspace(-_DOTS_HALF_WIDTH, _DOTS_HALF_WIDTH, seeds + 2)[1:-1]
+    x = middles[:, None] + offsets
+
     ax.plot(x, table, color=GREY, linewidth=0.5, alpha=0.4, zorder=1)
     for index in range(conditions):
         colour = colours[index % len(colours)]
         ax.scatter(x[index], table[index], s=16, color=colour, alpha=0.85, linewidths=0, zorder=2)
-    middles = np.arange(conditions)
-    ax.hlines(table.mean(axis=1), middles - 0.26, middles + 0.26, color=INK, zorder=1.5)
+    means = table.mean(axis=1)
+    ax.hlines(means, middles - _BAR_HALF_WIDTH, middles + _BAR_HALF_WIDTH, color=INK, zorder=1.5)
+
     ax.set_xticks(middles, list(values))
     ax.set(xlim=(-0.5, conditions - 0.5), ylabel=label)
     return ax

@@ -1,6 +1,6 @@
-"""Spikes, weights, kernels and tuning."""
+"""Spikes: rasters, rate histograms and tuning curves."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from pcdyn.core.arrays import as_doubles, as_numbers
+from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 from pcdyn.core.result import Result
 from pcdyn.core.trains import Trains, members, populations, trains_of
-from pcdyn.plot.style import BLUE, GREY, INK, axes_or_new, sample_edges
+from pcdyn.plot.style import BLUE, GREY, INK, MAX_LINES, as_columns, axes_or_new, sample_bounds
 
-_MAX_LINES = 200
+_MS_PER_SECOND = 1000
+_DEFAULT_BINS = 100
 
 
 def raster(
@@ -35,10 +36,14 @@ def raster(
         population: The population or slice to draw, if the run recorded several.
         **marks: Passed to `Axes.scatter`.
     """
-    trains, ax = _trains(spikes, dt, population), axes_or_new(ax)
-    size = np.clip(100 / trains.size, 2, 12) ** 2
-    style: Any = {"s": size, "marker": "|", "linewidths": 0.9, "color": INK} | marks
-    ax.scatter(trains.times, trains.neurons, **style)
+    trains = _as_trains(spikes, dt, population)
+    ax = axes_or_new(ax)
+
+    # The more neurons, the shorter the marks. Scatter takes the square of a height in points.
+    mark_height = np.clip(100 / trains.size, 2, 12)
+    defaults: dict[str, Any] = {"s": mark_height**2, "marker": "|", "linewidths": 0.9, "color": INK}
+    ax.scatter(trains.times, trains.neurons, **(defaults | marks))
+
     ax.set(xlim=trains.edges[[0, -1]], ylim=(-0.5, trains.size - 0.5))
     ax.set(xlabel="Time (ms)", ylabel="Neuron")
     ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
@@ -66,107 +71,74 @@ def psth(
         **line: Passed to `Axes.stairs`.
     """
     runs = members(spikes) if isinstance(spikes, Result) else [spikes]
-    trials = [_trains(run, dt, population) for run in runs]
-    if any(not np.array_equal(x.edges, trials[0].edges) for x in trials):
+    trials = [_as_trains(run, dt, population) for run in runs]
+    first = trials[0]
+    if any(not np.array_equal(trial.edges, first.edges) for trial in trials):
         raise InputError("The trials cover different times. Draw them one by one.")
-    edges = _bins(trials[0], width)
-    # A spike's time is the end of its step, so a bin includes its right edge.
-    counts = sum(np.histogram(-x.times, -edges[::-1], weights=x.counts)[0][::-1] for x in trials)
-    rates, ax = 1000 * counts / (np.diff(edges) * trials[0].size * len(trials)), axes_or_new(ax)
-    style: Any = {"baseline": None} | line
-    ax.update_datalim([(edges[0], 0)])
-    ax.stairs(rates, edges, **style)
-    ax.set(xlim=edges[[0, -1]], xlabel="Time (ms)", ylabel="Rate (Hz)")
+
+    bin_edges = _bin_edges(first, width)
+    counts = sum(_count_in_bins(trial, bin_edges) for trial in trials)
+    rates = _MS_PER_SECOND * counts / (np.diff(bin_edges) * first.size * len(trials))
+
+    ax = axes_or_new(ax)
+    ax.update_datalim([(bin_edges[0], 0)])  # The axis of rates reaches down to 0.
+    defaults: dict[str, Any] = {"baseline": None}
+    ax.stairs(rates, bin_edges, **(defaults | line))
+    ax.set(xlim=bin_edges[[0, -1]], xlabel="Time (ms)", ylabel="Rate (Hz)")
     return ax
 
 
-def _trains(spikes: Result | ArrayLike, dt: ArrayLike | None, population: str | None) -> Trains:
+def _as_trains(spikes: Result | ArrayLike, dt: ArrayLike | None, population: str | None) -> Trains:
+    """One population's spikes, from the arguments of `raster` or `psth`."""
     if not isinstance(spikes, Result):
-        counts = _by_unit(spikes, "spikes")
-        return Trains.counted(counts, sample_edges(dt, len(counts)))
+        counts = as_columns(spikes, "spikes")
+        return Trains.counted(counts, sample_bounds(dt, len(counts)))
+
     if dt is not None:
         raise InputError("A run knows its times. Leave out dt, and name ax=... and population=....")
-    if len(recorded := populations(spikes)) > 1 and population is None:
+    recorded = populations(spikes)
+    if len(recorded) > 1 and population is None:
         raise InputError(f"The run has the spikes of {recorded}. Name one as population=....")
     return trains_of(spikes, population or recorded[0])
 
 
-def _bins(trains: Trains, width: float | None) -> np.ndarray:
-    """The edges of bins, which are edges of samples or steps too."""
+def _bin_edges(trains: Trains, width: float | None) -> np.ndarray:
+    """The edges of bins that are about `width` ms wide. The last bin may be shorter.
+
+    A bin holds a whole number of steps or samples. Otherwise some would hold one more than
+    others, and a steady rate would seem to ripple.
+    """
     start, stop = trains.edges[[0, -1]]
-    wanted = as_doubles((stop - start) / 100 if width is None else width, "width", "ms")
+    if width is None:
+        width = (stop - start) / _DEFAULT_BINS
+    wanted = as_doubles(width, "width", "ms")
     if wanted.ndim or not 0 < wanted < np.inf:
         raise InputError(f"A histogram needs a time above 0 for its bins, not {wanted}.")
-    if (step := trains.step) is not None:
-        first, last, stride = round(start / step), round(stop / step), float(wanted / step)
-        return np.append(np.arange(first, last, max(round(min(stride, last)), 1)) * step, stop)
-    edges = np.unique(trains.edges)
-    stride = max(round(min(float(wanted / np.median(np.diff(edges))), len(edges))), 1)
-    return np.append(edges[:-1:stride], stop)
 
-
-def weights(
-    ts: ArrayLike, values: ArrayLike, ax: Axes | None = None, *, labels: Sequence[str] = ()
-) -> Axes:
-    """Weights over time: a line for each, or the median and the middle 90 % of more than 200.
-
-    Args:
-        ts: The sample times in ms, as in `Result.ts`. They are shown in seconds.
-        values: The recorded weights, as [time, *synapses].
-        ax: Where to draw.
-        labels: A legend entry for each synapse.
-    """
-    seconds, values = as_doubles(ts, "ts", "ms") / 1000, _by_unit(values, "weights")
-    ax = axes_or_new(ax)
-    if values.shape[1] > _MAX_LINES:
-        low, median, high = np.percentile(values, [5, 50, 95], axis=1)
-        (line,) = ax.plot(seconds, median, label="median")
-        ax.fill_between(seconds, low, high, color=line.get_color(), alpha=0.2, label="5 to 95 %")
-        ax.legend()
+    if trains.step is not None:
+        first_step = round(start / trains.step)
+        last_step = round(stop / trains.step)
+        steps_per_bin = _whole_number(float(wanted / trains.step), at_most=last_step)
+        bin_starts = np.arange(first_step, last_step, steps_per_bin) * trains.step
     else:
-        lines = ax.plot(seconds, values, linewidth=1)
-        if labels:
-            ax.legend(lines, labels)
-    ax.set(xlabel="Time (s)", ylabel="Weight (model units)")
-    return ax
+        bounds = np.unique(trains.edges)
+        interval = np.median(np.diff(bounds))
+        samples_per_bin = _whole_number(float(wanted / interval), at_most=len(bounds))
+        bin_starts = bounds[:-1:samples_per_bin]
+    return np.append(bin_starts, stop)
 
 
-def kernels(
-    values: ArrayLike,
-    ax: Axes | None = None,
-    *,
-    columns: int | None = None,
-    label: str | None = None,
-) -> Axes:
-    """A mosaic of receptive fields, with ON minus OFF from blue through white to red.
+def _whole_number(value: float, at_most: int) -> int:
+    """The nearest whole number from 1 to `at_most`."""
+    return max(round(min(value, at_most)), 1)
 
-    Args:
-        values: Kernels, as [features, y, x, 2] for ON and OFF, or [features, y, x] with signs.
-        ax: Where to draw.
-        columns: Kernels in a row. By default the mosaic is about square.
-        label: The colour bar's label, with the weights' unit.
-    """
-    values = as_doubles(values, "kernels", "any")
-    if values.ndim == 4 and values.shape[-1] == 2:
-        values, label = values[..., 0] - values[..., 1], label or "ON − OFF weight (model units)"
-    if values.ndim != 3 or not values.size:
-        raise InputError(
-            f"Give kernels as [features, y, x, 2] or [features, y, x], not in shape {values.shape}."
-        )
-    ax = axes_or_new(ax)
-    count, height, width = values.shape
-    columns = columns or int(np.ceil(np.sqrt(count)))
-    rows = -(-count // columns)
-    spare = rows * columns - count
-    tiles = np.pad(values, [(0, spare), (0, 1), (0, 1)], constant_values=np.nan)
-    mosaic = tiles.reshape(rows, columns, height + 1, width + 1).swapaxes(1, 2)
-    mosaic = mosaic.reshape(rows * (height + 1), -1)[:-1, :-1]
-    limit = np.abs(values).max() or 1.0
-    image = ax.imshow(mosaic, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
-    ax.figure.colorbar(image, ax=ax, label=label or "Weight (model units)", shrink=0.8)
-    ax.set(xlabel=f"x ({width} pixels a kernel)", ylabel=f"y ({height} pixels a kernel)")
-    ax.set(xticks=[], yticks=[], frame_on=False)
-    return ax
+
+def _count_in_bins(trains: Trains, bin_edges: np.ndarray) -> np.ndarray:
+    """The number of spikes in each bin, from all neurons together."""
+    # A spike's time is the end of its step, so a bin must include its right edge. NumPy's include
+    # their left, so count with time reversed.
+    reversed_counts, _ = np.histogram(-trains.times, -bin_edges[::-1], weights=trains.counts)
+    return reversed_counts[::-1]
 
 
 def tuning(curves: ArrayLike, ax: Axes | None = None, *, align: bool = True) -> Axes:
@@ -177,29 +149,33 @@ def tuning(curves: ArrayLike, ax: Axes | None = None, *, align: bool = True) -> 
         ax: Where to draw.
         align: Centre each curve on its peak, and divide it by that peak.
     """
-    curves = _by_unit(curves, "tuning curves").astype(float)
+    curves = as_columns(curves, "tuning curves").astype(float)
     curves = curves[:, curves.any(axis=0)]
     ax = axes_or_new(ax)
-    count = len(curves)
-    steps = np.arange(-(count // 2), count // 2 + 1) if align else np.arange(count + 1)
-    rows = (steps[:, None] + (curves.argmax(axis=0) if align else 0)) % count
-    shown = np.take_along_axis(curves, rows, axis=0) / (curves.max(axis=0) if align else 1)
-    degrees = steps * 180 / count
-    if shown.size:
-        some = shown[:, :: -(-shown.shape[1] // _MAX_LINES)]
-        ax.plot(degrees, some, color=GREY, linewidth=0.5, alpha=max(0.15, 1 / some.shape[1] ** 0.5))
-        ax.plot(degrees, shown.mean(axis=1), color=BLUE, marker="o", markersize=3, label="mean")
-    ax.set_xticks(np.arange(0, 181, 45) - (90 if align else 0))
-    ax.set_ylim(bottom=0)
+
+    # Orientation repeats after half a turn, so rows wrap around.
+    orientations = len(curves)
     if align:
+        steps = np.arange(-(orientations // 2), orientations // 2 + 1)
+        rows = (steps[:, None] + curves.argmax(axis=0)) % orientations
+        shown = np.take_along_axis(curves, rows, axis=0) / curves.max(axis=0)
+    else:
+        steps = np.arange(orientations + 1)
+        shown = curves[steps % orientations]
+    degrees = steps * 180 / orientations
+
+    if shown.size:
+        stride = math.ceil(shown.shape[1] / MAX_LINES)
+        some_cells = shown[:, ::stride]
+        opacity = max(0.15, 1 / some_cells.shape[1] ** 0.5)
+        ax.plot(degrees, some_cells, color=GREY, linewidth=0.5, alpha=opacity)
+        ax.plot(degrees, shown.mean(axis=1), color=BLUE, marker="o", markersize=3, label="mean")
+
+    if align:
+        ax.set_xticks([-90, -45, 0, 45, 90])
         ax.set(xlabel="Orientation from preferred (°)", ylabel="Response / peak")
     else:
+        ax.set_xticks([0, 45, 90, 135, 180])
         ax.set(xlabel="Orientation (°)", ylabel="Spikes per trial")
+    ax.set_ylim(bottom=0)
     return ax
-
-
-def _by_unit(values: ArrayLike, name: str) -> np.ndarray:
-    values = np.asarray(as_numbers(values, name, "any"))
-    if values.ndim == 0 or not values.size:
-        raise InputError(f'Give the {name} as an array of numbers, such as run["simple.spikes"].')
-    return values.reshape(len(values), -1)
