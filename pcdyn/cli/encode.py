@@ -1,18 +1,27 @@
-"""`pcdyn encode`."""
+"""`pcdyn encode`: run a saved column on event recordings."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 import pcdyn as pc
-from pcdyn.cli.common import progress
-from pcdyn.cli.options import EventFiles, JsonOption, reads_events, with_flags
+from pcdyn.cli.flags import with_flags
+from pcdyn.cli.options import (
+    CameraOption,
+    CropOption,
+    DownsampleOption,
+    EventFiles,
+    EventTimeUnitOption,
+    JsonOption,
+    SensorOption,
+    given,
+)
+from pcdyn.cli.terminal import progress_bar
 from pcdyn.core.files import output_folder
 from pcdyn.core.jsonable import to_json
 
 
-@reads_events
 def command(
     file: Annotated[Path, typer.Argument(help="A column from `pcdyn train`.")],
     events: EventFiles,
@@ -27,8 +36,12 @@ def command(
             "at random, in two ways. none: neither.",
         ),
     ] = "without",
-    json: JsonOption = False,
-    **options: Any,
+    as_json: JsonOption = False,
+    sensor: SensorOption = None,
+    crop: CropOption = None,
+    downsample: DownsampleOption = None,
+    time_unit: EventTimeUnitOption = None,
+    camera: CameraOption = None,
 ) -> None:
     """Run a saved column on event recordings.
 
@@ -39,15 +52,30 @@ def command(
     """
     from pcdyn.core.printing import aligned
 
-    options |= {"controls": controls}
-    with output_folder(out, report_by="encode"), progress("Encoding") as update:
-        encoding = pc.encode(file, events, out, progress=update, **options)
-    sentences = list(map(with_flags, encoding.sentences()))
-    closing = "To keep the spikes and counts, add --out DIR."
-    if out is not None:
+    reading = given(
+        sensor=sensor, crop=crop, downsample=downsample, time_unit=time_unit, camera=camera
+    )
+    with output_folder(out, report_by="encode"), progress_bar("Encoding") as update:
+        encoding = pc.encode(
+            file,
+            events,
+            out,
+            controls=cast(Any, controls),  # The library checks it.
+            progress=update,
+            **reading,
+        )
+    sentences = [with_flags(sentence) for sentence in encoding.sentences()]
+
+    if out is None:
+        closing = "To keep the spikes and counts, add --out DIR."
+    else:
         from pcdyn.report.encoding import write_encoding
 
         page = write_encoding(out, encoding, file.name, sentences)
         closing = f"Wrote the spikes, the counts and {page}"
-    text = "\n".join([*sentences, "", aligned(encoding.table(), gap=2, left=2), "", closing])
-    print(to_json(encoding.summary()) if json else text)
+
+    if as_json:
+        print(to_json(encoding.summary()))
+    else:
+        table = aligned(encoding.table(), gap=2, left=2)
+        print("\n".join([*sentences, "", table, "", closing]))

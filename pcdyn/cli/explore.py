@@ -1,4 +1,4 @@
-"""`pcdyn explore`."""
+"""`pcdyn explore`: serve the interactive step response."""
 
 import threading
 import webbrowser

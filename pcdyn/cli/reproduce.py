@@ -1,20 +1,23 @@
-"""pcdyn reproduce"""
+"""`pcdyn reproduce`: run the studies, and judge their claims."""
 
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import pcdyn as pc
-from pcdyn.cli.common import progress
 from pcdyn.cli.options import JsonOption, OutOption
+from pcdyn.cli.terminal import progress_bar
 from pcdyn.core.errors import InputError
 from pcdyn.core.files import output_folder
 from pcdyn.core.jsonable import to_json
 
 _MAX_DEFAULT_JOBS = 4  # A worker takes about 1.5 GB.
+_MIN_FIGURES_FOR_WORKERS = 3  # Fewer are drawn in this process.
+_SEED_OR_RANGE = re.compile(r"(?P<first>[0-9]{1,10})(?:-(?P<last>[0-9]{1,10}))?")
 
 
 def command(
@@ -30,7 +33,7 @@ def command(
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
     out: OutOption = None,
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Run the published experiments on many seeds, and judge their claims.
 
@@ -45,41 +48,73 @@ def command(
     """
     import joblib
 
-    jobs = min(joblib.cpu_count(), _MAX_DEFAULT_JOBS) if jobs is None else jobs
-    studies, numbers = names or pc.studies.DEFAULT, _parse_seeds(seeds)
-    with output_folder(out, report_by="reproduce"), progress("Running studies") as update:
+    if jobs is None:
+        jobs = min(joblib.cpu_count(), _MAX_DEFAULT_JOBS)
+    studies = names or pc.studies.DEFAULT
+    seed_numbers = _parse_seeds(seeds)
+
+    with output_folder(out, report_by="reproduce"), progress_bar("Running studies") as update:
         results = pc.studies.run(
-            studies, numbers, jobs=jobs, folder=out, scheduler=scheduler, progress=update
+            studies, seed_numbers, jobs=jobs, folder=out, scheduler=scheduler, progress=update
         )
     summary = results.to_dict()
-    if out is None:
-        ending = "Add --out DIR for a report with figures."
-    else:
-        from pcdyn.report.studies import write_studies
 
-        figures = results.figures()
-        with joblib.parallel_config(n_jobs=jobs if len(figures) > 2 else 1):
-            ending = f"Report: {write_studies(out, summary, figures)}"
-    if json:
+    if out is None:
+        closing = "Add --out DIR for a report with figures."
+    else:
+        closing = f"Report: {_write_report(out, results, summary, jobs)}"
+
+    if as_json:
         print(to_json(summary))
         return
-    passed = sum(criterion["passed"] for criterion in summary["criteria"])
+    criteria = summary["criteria"]
+    passed = [criterion for criterion in criteria if criterion["passed"]]
+    new_runs = len(summary["runs"]) - results.reused
     print(f"{results}\n")
     print(
-        f"{passed} of {len(summary['criteria'])} criteria pass. "
-        f"Runs: {len(summary['runs']) - results.reused} new, {results.reused} reused. {ending}"
+        f"{len(passed)} of {len(criteria)} criteria pass. "
+        f"Runs: {new_runs} new, {results.reused} reused. {closing}"
     )
 
 
+def _write_report(
+    folder: Path, results: "pc.studies.Results", summary: dict[str, Any], jobs: int
+) -> Path:
+    """Write the report, whose figures are rendered on the workers. Return the page's path."""
+    import joblib
+
+    from pcdyn.report.studies import write_studies
+
+    figures = results.figures()
+    if len(figures) < _MIN_FIGURES_FOR_WORKERS:
+        jobs = 1
+    with joblib.parallel_config(n_jobs=jobs):
+        return write_studies(folder, summary, figures)
+
+
 def _parse_seeds(text: str) -> Iterator[int]:
+    """The seeds in text such as "3,10-39". A range includes both its ends.
+
+    They are not made into a list, so that `studies.run` can refuse a huge range before it fills
+    the memory.
+    """
     ranges = []
     for item in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", item.strip())
-        span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
-        if not span:
+        seeds = _parse_range(item.strip())
+        if not seeds:
             raise InputError(
                 f"Cannot read the seeds {text!r}. "
                 "Give whole numbers or rising ranges, such as 10,11,12 or 10-39."
             )
-        ranges.append(span)
+        ranges.append(seeds)
     return chain(*ranges)
+
+
+def _parse_range(text: str) -> range:
+    """The seeds in "10" or "10-39". There are none in a falling range, or in any other text."""
+    match = _SEED_OR_RANGE.fullmatch(text)
+    if match is None:
+        return range(0)
+    first = int(match["first"])
+    last = int(match["last"] or first)
+    return range(first, last + 1)

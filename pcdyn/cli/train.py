@@ -1,17 +1,25 @@
-"""`pcdyn train`."""
+"""`pcdyn train`: train a column on event recordings."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 import pcdyn as pc
-from pcdyn.cli.common import progress
-from pcdyn.cli.options import EventFiles, JsonOption, reads_events
+from pcdyn.cli.options import (
+    CameraOption,
+    CropOption,
+    DownsampleOption,
+    EventFiles,
+    EventTimeUnitOption,
+    JsonOption,
+    SensorOption,
+    given,
+)
+from pcdyn.cli.terminal import progress_bar
 from pcdyn.core.jsonable import to_json
 
 
-@reads_events
 def command(
     events: EventFiles,
     save: Annotated[Path, typer.Option(metavar="FILE", help="Save here, while training too.")],
@@ -23,8 +31,12 @@ def command(
     resume: Annotated[bool, typer.Option("--resume", help="Continue FILE if it exists.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     save_every: Annotated[float, typer.Option(metavar="SECONDS", help="Time between saves.")] = 30,
-    json: JsonOption = False,
-    **options: Any,
+    as_json: JsonOption = False,
+    sensor: SensorOption = None,
+    crop: CropOption = None,
+    downsample: DownsampleOption = None,
+    time_unit: EventTimeUnitOption = None,
+    camera: CameraOption = None,
 ) -> None:
     """Train a PCL column on event recordings.
 
@@ -32,8 +44,24 @@ def command(
 
     Example: pcdyn train recordings/ --save column.pcdyn
     """
-    options |= {"column": column, "epochs": epochs, "seed": seed}
-    options |= {"resume": resume, "overwrite": overwrite, "save_every": save_every}
-    with progress("Training") as update:
-        done = pc.train(events, save, progress=update, **options)
-    print(to_json({"saved": str(save), **done.summary()}) if json else f"{done}\nSaved {save}")
+    reading = given(
+        sensor=sensor, crop=crop, downsample=downsample, time_unit=time_unit, camera=camera
+    )
+    with progress_bar("Training") as update:
+        training = pc.train(
+            events,
+            save,
+            column=cast(Any, column),  # The library checks it.
+            epochs=epochs,
+            seed=seed,
+            resume=resume,
+            overwrite=overwrite,
+            save_every=save_every,
+            progress=update,
+            **reading,
+        )
+
+    if as_json:
+        print(to_json({"saved": str(save), **training.summary()}))
+    else:
+        print(f"{training}\nSaved {save}")
