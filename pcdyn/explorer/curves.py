@@ -1,31 +1,37 @@
-"""What the explorer shows for one position of its controls."""
+"""The curves that the explorer shows for one position of its controls."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Complex, Float
 
 import pcdyn as pc
-from pcdyn.explorer.settings import STEP, TIMES, Settings
+from pcdyn.explorer.frequencies import Frequencies, Poles, resolving_grid, transfer_function
+from pcdyn.explorer.settings import LAYERS, STEP_OFF, STEP_ON, TIMES, Settings
 from pcdyn.plot.responses import QUANTITIES
 
-LAYERS = ("u1", "u2")
 KINDS = ("massive", "massless", "rival")
-# Every grid has this one length, so that the frequency response compiles once.
-FREQUENCIES = np.geomspace(1e-3, 1e3, 360)
-_RESONANCES, _ACROSS = 3, np.sinh(np.linspace(-5, 5, 61))
+"""The models that are compared: the one with mass, its massless twin, and the chosen rival."""
 
-Grid = Float[np.ndarray, " frequencies"]
+Columns = dict[str, np.ndarray]
+
+_MAX_STABLE_GROWTH = 1e-4  # At θ = 0 one pole is 0, and rounding can make it slightly positive.
+_CRITICAL_TOLERANCE = 0.01
 
 
 class Curves(NamedTuple):
-    """Columns such as "massive.u1.state" over time and over frequency, and the damping ratios.
+    """The curves of each model. Without a rival, or with an unstable one, there are none for it.
 
-    Without a rival, or with an unstable one, there are no columns for it.
+    Attributes:
+        response: "time", "input", and a column such as "massive.u1.velocity" for each kind of
+            model, layer and quantity.
+        gain: "frequency", in cycles per unit of time, and a column such as "massive.u1.state" with
+            the size of the gain to each state.
+        local_ratio: The damping ratio of the massive u1, with u2 held still.
+        modal_ratios: The damping ratios of the modes in which the two massive layers move together.
     """
 
-    response: dict[str, np.ndarray]
-    gain: dict[str, np.ndarray]
+    response: Columns
+    gain: Columns
     local_ratio: float
     modal_ratios: list[float]
 
@@ -33,59 +39,64 @@ class Curves(NamedTuple):
 def curves(settings: Settings) -> Curves:
     """Simulate and analyse the model, its massless twin and any rival."""
     massive = settings.model()
-    modes, models = pc.modes(massive), {"massive": massive, "massless": massive.massless()}
-    linear, grids = dict(models), [_resolving(massive, modes.poles)]
-    if settings.rival == "noise":  # It leaves the mean response as it is.
-        models["rival"], linear["rival"] = settings.rival_model(), models["massless"]
+    modes = pc.modes(massive)
+    models = {"massive": massive, "massless": massive.massless()}
+    grids = [resolving_grid(massive, modes.poles)]
+
+    if settings.rival == "noise":
+        models["rival"] = settings.rival_model()
     elif settings.rival != "none":
         rival = settings.rival_model()
-        if is_stable(poles := pc.modes(rival).poles):
-            models["rival"] = linear["rival"] = rival
-            grids.append(_resolving(rival, poles))
+        rival_poles = pc.modes(rival).poles
+        if is_stable(rival_poles):
+            models["rival"] = rival
+            grids.append(resolving_grid(rival, rival_poles))
 
-    frequencies, order = np.unique(np.concatenate(grids), return_index=True)
-    response, gain = {"time": TIMES}, {"frequency": frequencies}
+    # Noise leaves the mean response as it is, so that rival's gain is the massless twin's.
+    noiseless = dict(models)
+    if settings.rival == "noise":
+        noiseless["rival"] = models["massless"]
+
+    return Curves(
+        response=_step_responses(models, settings.rival_dt()),
+        gain=_gains(noiseless, np.concatenate(grids)),
+        local_ratio=float(massive.damping_ratios()["u1"]),
+        modal_ratios=[] if modes.damping_ratios is None else modes.damping_ratios.tolist(),
+    )
+
+
+def _step_responses(models: dict[str, pc.Hierarchy], rival_dt: float | None) -> Columns:
+    """The columns of `Curves.response`, for models by their kind."""
+    step = pc.Step(on=STEP_ON, off=STEP_OFF)
+    columns = {"time": TIMES}
     for kind, model in models.items():
-        dt = settings.rival_dt() if kind == "rival" else None
-        run = pc.simulate(model, pc.Step(**STEP), ts=TIMES, dt=dt)
-        response["input"] = np.asarray(run["input"])
-        gains = np.hstack([transfer(linear[kind], grid) for grid in grids])[:, order]
-        for layer, values in zip(LAYERS, gains, strict=True):
-            response |= {f"{kind}.{layer}.{q}": np.asarray(run[f"{layer}.{q}"]) for q in QUANTITIES}
-            gain[f"{kind}.{layer}.state"] = np.abs(values)
-    local, modal = float(massive.damping_ratios()["u1"]), modes.damping_ratios
-    return Curves(response, gain, local, [] if modal is None else modal.tolist())
+        run = pc.simulate(model, step, ts=TIMES, dt=rival_dt if kind == "rival" else None)
+        columns["input"] = np.asarray(run["input"])
+        for layer in LAYERS:
+            for quantity in QUANTITIES:
+                columns[f"{kind}.{layer}.{quantity}"] = np.asarray(run[f"{layer}.{quantity}"])
+    return columns
 
 
-def transfer(model: pc.Hierarchy, frequencies: Grid) -> Complex[np.ndarray, "layers frequencies"]:
-    """The complex gain from the stimulus to each layer's state."""
-    parts = np.split(frequencies, len(frequencies) // len(FREQUENCIES))
-    found = [pc.frequency_response(model, part, record="*.state") for part in parts]
-    return np.array([np.hstack([x[f"{layer}.state"] for x in found]) for layer in LAYERS])
+def _gains(models: dict[str, pc.Hierarchy], grid: Frequencies) -> Columns:
+    """The columns of `Curves.gain`, for models by their kind, at each distinct frequency."""
+    # `transfer_function` needs the grid at its full length, so repeats are dropped afterwards.
+    frequencies, distinct = np.unique(grid, return_index=True)
+    columns = {"frequency": frequencies}
+    for kind, model in models.items():
+        gains = transfer_function(model, grid)[:, distinct]
+        for layer, gain in zip(LAYERS, gains, strict=True):
+            columns[f"{kind}.{layer}.state"] = np.abs(gain)
+    return columns
 
 
-def is_stable(poles: Complex[np.ndarray, " poles"]) -> bool:
-    """Whether nothing grows. At θ = 0 one pole is 0, but for rounding."""
-    return bool(np.real(poles).max() < 1e-4)
+def is_stable(poles: Poles) -> bool:
+    """Whether no mode grows."""
+    return bool(np.real(poles).max() < _MAX_STABLE_GROWTH)
 
 
-def _resolving(model: pc.Hierarchy, poles: Complex[np.ndarray, " poles"]) -> Grid:
-    """Frequencies that miss no peak and no notch, however narrow."""
-    # A pole's real part is the half-width of its peak. Go from its top to well down its flanks.
-    ringing, (low, high) = poles[np.imag(poles) > 0], FREQUENCIES[[0, -1]]
-    sharpest = ringing[np.argsort(np.angle(ringing))[:_RESONANCES], None]
-    near = (np.imag(sharpest) + np.real(sharpest) * _ACROSS).ravel() / (2 * np.pi)
-    near = near[(near > low) & (near < high)]
-    first = np.sort(np.r_[near, np.geomspace(low, high, len(FREQUENCIES) - len(near))])
-    # A notch has no pole. Add as many again, where the gain and the phase change most.
-    gains = transfer(model, first).astype(complex) + 1e-30  # At θ = 0 they are all 0.
-    changes = abs(np.log(gains[:, 1:] / gains[:, :-1])).max(axis=0)
-    total = np.r_[0, np.cumsum(changes**2 + 1e-9)]
-    return np.r_[first, np.interp(np.linspace(0, total[-1], len(first)), total, first)]
-
-
-def regime(zeta: float) -> str:
+def regime(damping_ratio: float) -> str:
     """The name for a damping ratio. Within 1 % of 1 counts as critical."""
-    if abs(zeta - 1) <= 0.01:
+    if abs(damping_ratio - 1) <= _CRITICAL_TOLERANCE:
         return "critically damped"
-    return "overdamped" if zeta > 1 else "underdamped"
+    return "overdamped" if damping_ratio > 1 else "underdamped"

@@ -6,36 +6,69 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import pcdyn as pc
-from pcdyn.explorer.curves import FREQUENCIES, is_stable, transfer
+from pcdyn.explorer.curves import is_stable
+from pcdyn.explorer.frequencies import LOG_GRID, transfer_function
 from pcdyn.explorer.settings import RIVALS, SLIDERS, UNTIL, Settings
+
+_STARTS_PER_SLIDER = 6
+_SLIDER_DIGITS = 3  # As many as a slider gives when it is moved by hand.
+_ERROR_TIME_DIGITS = 4
 
 
 def matched(settings: Settings) -> dict[str, float]:
-    """The values of the rival's own sliders. Noise has none that match a mass."""
+    """The values of the rival's own sliders, by name. Noise has none that match a mass."""
     if settings.rival == "errors":
-        return {"error_time": float(f"{settings.mass / settings.friction:.4g}")}
-    return _nearest(settings) if settings.rival == "delay" else {}
+        # With errors that lag by m / γ, the states move exactly as with mass.
+        return {"error_time": _rounded(settings.mass / settings.friction, _ERROR_TIME_DIGITS)}
+    if settings.rival == "delay":
+        return _fit_rival(settings)
+    return {}
 
 
-def _nearest(settings: Settings) -> dict[str, float]:
-    """The stable rival whose first state follows a step most like the massive model's."""
+def _fit_rival(settings: Settings) -> dict[str, float]:
+    """The sliders of the stable rival whose u1 follows a step most like the massive model's.
+
+    This is a least-squares fit of the transfer function, which needs no simulation. It searches
+    the logarithms of the sliders, from the best point of a coarse grid.
+    """
     names = list(RIVALS[settings.rival].arguments.values())
-    bounds = np.log([[SLIDERS[name].low, SLIDERS[name].high] for name in names]).T
-    target = transfer(settings.model(), FREQUENCIES)[0]
-    # By Parseval's theorem, the squared gap over time is a sum over frequencies with this weight.
-    weight = np.sqrt(FREQUENCIES) / np.hypot(FREQUENCIES, 1 / (np.pi * UNTIL))
+    log_low = np.log([SLIDERS[name].low for name in names])
+    log_high = np.log([SLIDERS[name].high for name in names])
+    target = transfer_function(settings.model(), LOG_GRID)[0]
 
-    def values(point: np.ndarray, digits: int = 17) -> dict[str, float]:
-        return {n: float(f"{x:.{digits}g}") for n, x in zip(names, np.exp(point), strict=True)}
+    # By Parseval's theorem, the squared gap between two step responses is a weighted sum over
+    # frequencies. A step's spectrum falls as 1 / f, and levels off below frequencies too slow to
+    # show in the plotted time. The root of f allows for the logarithmic spacing of the grid.
+    slowest = 1 / (np.pi * UNTIL)
+    weights = np.sqrt(LOG_GRID) / np.hypot(LOG_GRID, slowest)
 
-    def rival(own: dict[str, float]) -> pc.Hierarchy:
-        return settings._replace(**own).rival_model()
+    def sliders_at(point: np.ndarray) -> dict[str, float]:
+        return dict(zip(names, np.exp(point).tolist(), strict=True))
 
-    def gaps(point: np.ndarray) -> np.ndarray:
-        return (weight * (transfer(rival(values(point)), FREQUENCIES)[0] - target)).view(float)
+    def rival_with(sliders: dict[str, float]) -> pc.Hierarchy:
+        return settings._replace(**sliders).rival_model()
 
-    starts = [np.array(x) for x in itertools.product(*np.linspace(bounds[0], bounds[1], 6).T)]
-    starts.sort(key=lambda point: float(np.linalg.norm(gaps(point))))
-    best = least_squares(gaps, starts[0], bounds=bounds, diff_step=1e-3, ftol=1e-4, max_nfev=25).x
-    candidates = (values(point, 3) for point in [best, *starts])
-    return next(own for own in candidates if is_stable(pc.modes(rival(own)).poles))
+    def residuals(point: np.ndarray) -> np.ndarray:
+        gain = transfer_function(rival_with(sliders_at(point)), LOG_GRID)[0]
+        return (weights * (gain - target)).view(float)  # The real and the imaginary parts.
+
+    values_by_slider = np.linspace(log_low, log_high, _STARTS_PER_SLIDER).T
+    starts = [np.array(point) for point in itertools.product(*values_by_slider)]
+    starts.sort(key=lambda point: float(np.linalg.norm(residuals(point))))
+
+    # The gain may be in single precision, which needs a long step for finite differences.
+    fit = least_squares(
+        residuals, starts[0], bounds=(log_low, log_high), diff_step=1e-3, ftol=1e-4, max_nfev=25
+    )
+
+    # A transfer function can match well although its model is unstable. In that case, fall back on
+    # the best point of the grid that is stable.
+    for point in [fit.x, *starts]:
+        sliders = {name: _rounded(x, _SLIDER_DIGITS) for name, x in sliders_at(point).items()}
+        if is_stable(pc.modes(rival_with(sliders)).poles):
+            return sliders
+    raise AssertionError("The grid includes the shortest delay with the most friction.")
+
+
+def _rounded(value: float, significant_digits: int) -> float:
+    return float(f"{value:.{significant_digits}g}")

@@ -1,126 +1,117 @@
-"""The explorer's page, and what it is sent for each position of its controls."""
+"""The explorer's page, with plots that are still empty. Its script asks for their content."""
 
-import base64
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
 from bokeh.embed import components
 from bokeh.models import ColumnDataSource, DataRange1d
 from bokeh.plotting import figure
 from bokeh.resources import Resources
 
-from pcdyn.explorer.curves import FREQUENCIES, KINDS, LAYERS, Curves, curves, regime
-from pcdyn.explorer.settings import PRESETS, RIVALS, SLIDERS, UNTIL, Settings
+from pcdyn.explorer.curves import KINDS
+from pcdyn.explorer.frequencies import LOG_GRID
+from pcdyn.explorer.settings import LAYERS, PRESETS, RIVALS, SLIDERS, UNTIL, Settings
 from pcdyn.plot.responses import QUANTITIES
 from pcdyn.plot.style import BLUE, GREY, ORANGE
 
-_COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
-_STROKES: Any = {
+_LAYER_COLOURS = dict(zip(LAYERS, (BLUE, ORANGE), strict=True))
+
+# In the order of drawing, so that the rival's wide, pale line lies under the others.
+_STROKES: dict[str, dict[str, Any]] = {
     "rival": {"line_width": 7, "line_alpha": 0.28, "line_join": "round"},
     "massless": {"line_width": 1, "line_dash": [5, 3]},
     "massive": {"line_width": 2},
 }
 
 
+class _Axis(NamedTuple):
+    """An axis of a plot.
+
+    Attributes:
+        column: The name of the column that it shows, in which `{kind}` and `{layer}` stand for
+            those of each line.
+        label: Its label.
+    """
+
+    column: str
+    label: str
+
+
 def page() -> str:
-    """The whole page, with its scripts, and with plots that are still empty."""
-    script, plots = components(dict[str, Any](_plots()))
+    """The whole page as HTML. Bokeh's script is inside it, so it needs no internet."""
+    bokeh_library = Resources("inline", components=["bokeh"], log_level="error").render_js()
+    plots_script, plot_elements = components(dict[str, Any](_plots()))
+
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("pcdyn.explorer"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     return templates.get_template("page.html").render(
-        bokeh=Resources("inline", components=["bokeh"], log_level="error").render_js() + script,
-        plots=plots,
+        bokeh=bokeh_library + plots_script,
+        plots=plot_elements,
         sliders=SLIDERS,
         rivals=RIVALS,
-        presets={name: x._asdict() for name, x in PRESETS.items()},
-        start=Settings()._asdict(),
-        colours=_COLOURS | {"stimulus": GREY},
+        presets={name: settings._asdict() for name, settings in PRESETS.items()},
+        initial_settings=Settings()._asdict(),
+        colours=_LAYER_COLOURS | {"stimulus": GREY},
     )
-
-
-def content(settings: Settings) -> dict[str, Any]:
-    """Each source's columns, as float32 in base 64, and each text by the id of its element."""
-    found = curves(settings)
-    gain = {name: np.where(x > 0, x, np.nan) for name, x in found.gain.items()}
-    sources = {
-        source: {name: _encoded(x) for name, x in columns.items()}
-        for source, columns in {"response": found.response, "gain": gain}.items()
-    }
-    return {"sources": sources, "texts": _texts(settings, found)}
-
-
-def _encoded(column: np.ndarray) -> str:
-    return base64.b64encode(column.astype("<f4").tobytes()).decode()
-
-
-def _texts(settings: Settings, found: Curves) -> dict[str, str]:
-    modal = " and ".join(f"{zeta:.4g}".replace("inf", "∞") for zeta in found.modal_ratios)
-    states = {k: x for k in KINDS if (x := found.response.get(f"{k}.u1.state")) is not None}
-    gain, massive = found.gain["massive.u1.state"], states["massive"]
-    texts = dict.fromkeys(("likeness", "phase-note"), "") | {
-        "damping": f"ζ = {found.local_ratio:.4f}: {regime(found.local_ratio)}",
-        "modal": f"The two layers move together in two modes, with ζ = {modal}.",
-        "gain-note": f"With mass, the highest gain of u₁ here is {gain.max():.4g}, "
-        f"at a frequency of {found.gain['frequency'][gain.argmax()]:.3g}.",
-        "code": settings.code(with_rival="rival" in states),
-    }
-    if settings.theta == 0:
-        cause = "At θ = 0 no layer predicts the stimulus, so it moves nothing"
-        texts["phase-note"] = f"{cause}: without noise, the states stay at 0. Raise θ."
-        texts["gain-note"] = f"{cause}: the gain is 0, which this axis cannot show. Raise θ."
-    elif "rival" in states:
-        gaps = {k: abs(x - massive).max() / np.ptp(massive) for k, x in states.items()}
-        texts["likeness"] = (
-            f"The largest gap to u₁ with mass is {100 * gaps['rival']:.1f} % of its range for the "
-            f"rival, and {100 * gaps['massless']:.1f} % for the massless twin."
-        )
-    if settings.rival != "none" and "rival" not in states:
-        texts["likeness"] = (
-            "This rival is unstable: its states grow without end, so it is not drawn. "
-            "Shorten its delay, or raise its friction."
-        )
-    return texts
 
 
 def _plots() -> dict[str, figure]:
-    traces = [f"{kind}.{layer}.{q}" for kind in KINDS for layer in LAYERS for q in QUANTITIES]
-    states = [name for name in traces if name.endswith("state")]
-    response = ColumnDataSource({x: [] for x in ["time", "input", *traces]}, name="response")
-    gain = ColumnDataSource({x: [] for x in ["frequency", *states]}, name="gain")
-    time, labels = "Time (model units)", {q: f"{q.capitalize()} (model units)" for q in QUANTITIES}
-    plots = {
-        q: _plot(response, ("time", f"*.{q}"), (time, label), x_range=(0, UNTIL))
-        for q, label in labels.items()
-    }
+    """Each plot, by the name that page.html knows it by."""
+    response = _empty_source("response", ["time", "input"], QUANTITIES)
+    gain = _empty_source("gain", ["frequency"], ("state",))
+
+    plots = {}
+    time_axis = _Axis("time", "Time (model units)")
+    for quantity in QUANTITIES:
+        plots[quantity] = _plot(response, time_axis, _quantity_axis(quantity), x_range=(0, UNTIL))
     plots["state"].line("time", "input", source=response, color=GREY)
-    plots["phase"] = _plot(
-        response, ("*.state", "*.velocity"), (labels["state"], labels["velocity"])
-    )
+
+    plots["phase"] = _plot(response, _quantity_axis("state"), _quantity_axis("velocity"))
     plots["gain"] = _plot(
         gain,
-        ("frequency", "*.state"),
-        ("Frequency (cycles per unit time)", "Gain (state / stimulus)"),
+        _Axis("frequency", "Frequency (cycles per unit time)"),
+        _Axis("{kind}.{layer}.state", "Gain (state / stimulus)"),
         x_axis_type="log",
         y_axis_type="log",
-        x_range=tuple(FREQUENCIES[[0, -1]]),
+        x_range=(LOG_GRID[0], LOG_GRID[-1]),
         y_range=DataRange1d(start=1e-4, range_padding=0.04),
     )
     return plots
 
 
-def _plot(
-    source: ColumnDataSource, columns: tuple[str, str], labels: tuple[str, str], **options: Any
-) -> figure:
-    """One line for each layer of each model. A * in a column's name stands for the two."""
-    options |= {"x_axis_label": labels[0], "y_axis_label": labels[1], "min_border_left": 60}
-    plot = figure(height=240, sizing_mode="stretch_width", tools="", **options)
-    plot.toolbar_location, plot.axis.axis_label_text_font_style = None, "normal"
+def _empty_source(name: str, shared: list[str], quantities: tuple[str, ...]) -> ColumnDataSource:
+    """A data source with the shared columns, and with these quantities of each model's layers."""
+    columns = list(shared)
+    for kind, layer, quantity in itertools.product(KINDS, LAYERS, quantities):
+        columns.append(f"{kind}.{layer}.{quantity}")
+    return ColumnDataSource({column: [] for column in columns}, name=name)
+
+
+def _quantity_axis(quantity: str) -> _Axis:
+    return _Axis("{kind}.{layer}." + quantity, f"{quantity.capitalize()} (model units)")
+
+
+def _plot(source: ColumnDataSource, x: _Axis, y: _Axis, **options: Any) -> figure:
+    """A plot with a line for each layer of each model. The options go to Bokeh's `figure`."""
+    plot = figure(
+        height=240,
+        sizing_mode="stretch_width",
+        min_border_left=60,
+        tools="",
+        toolbar_location=None,
+        x_axis_label=x.label,
+        y_axis_label=y.label,
+        **options,
+    )
+    plot.axis.axis_label_text_font_style = "normal"
+
     for kind, stroke in _STROKES.items():
-        for layer, colour in _COLOURS.items():
-            x, y = (name.replace("*", f"{kind}.{layer}") for name in columns)
-            plot.line(x, y, source=source, color=colour, **stroke)
+        for layer, colour in _LAYER_COLOURS.items():
+            x_column = x.column.format(kind=kind, layer=layer)
+            y_column = y.column.format(kind=kind, layer=layer)
+            plot.line(x_column, y_column, source=source, color=colour, **stroke)
     return plot

@@ -1,4 +1,4 @@
-"""What the explorer's controls set, and the models and Python lines that follow from it."""
+"""What the explorer's controls set, and the models that follow from it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,11 +8,24 @@ import numpy as np
 import pcdyn as pc
 from pcdyn.core.errors import InputError, unknown
 
-STEP = {"on": 1.0, "off": 3.5}
+LAYERS = ("u1", "u2")
+
+LayerArguments = dict[str, dict[str, Any]]
+"""For each layer by name, the keyword arguments that build it."""
+
+# The stimulus and the end of the run, in the model's units of time.
+STEP_ON = 1.0
+STEP_OFF = 3.5
 UNTIL = 6.0
-# A light model's velocity peaks within a thousandth of a time unit of each edge.
-_AFTER = np.geomspace(1e-5, 0.1, 60)
-TIMES = np.unique(np.r_[0:UNTIL:1201j, STEP["on"] + _AFTER, STEP["off"] + _AFTER])
+
+# The sample times are even, with more after each edge of the step: a light model's velocity peaks
+# within a thousandth of a time unit.
+_EVEN_TIMES = np.linspace(0, UNTIL, 1201)
+_AFTER_EDGE = np.geomspace(1e-5, 0.1, 60)
+TIMES = np.unique(np.concatenate([_EVEN_TIMES, STEP_ON + _AFTER_EDGE, STEP_OFF + _AFTER_EDGE]))
+
+_MAX_NOISY_DT = 2.0**-7
+_MIN_STEPS_PER_TIME_SCALE = 4
 
 
 class Slider(NamedTuple):
@@ -28,9 +41,13 @@ class Slider(NamedTuple):
 SLIDERS = {
     "mass": Slider("Mass m", 1e-4, 10, "How long each layer keeps its velocity."),
     "friction": Slider("Friction γ", 0.1, 10, "How strongly each layer's motion is slowed."),
-    "theta": Slider("Gain θ", 0, 2, "u₁ predicts the stimulus x as θu₁.", False),
-    "sigma_1": Slider("Uncertainty σ₁", 0.25, 4, "The standard deviation of x about θu₁.", False),
-    "sigma_2": Slider("Uncertainty σ₂", 0.25, 4, "The standard deviation of u₁ about u₂.", False),
+    "theta": Slider("Gain θ", 0, 2, "u₁ predicts the stimulus x as θu₁.", logarithmic=False),
+    "sigma_1": Slider(
+        "Uncertainty σ₁", 0.25, 4, "The standard deviation of x about θu₁.", logarithmic=False
+    ),
+    "sigma_2": Slider(
+        "Uncertainty σ₂", 0.25, 4, "The standard deviation of u₁ about u₂.", logarithmic=False
+    ),
     "delay": Slider("Delay d", 0.01, 1, "A signal's time between levels, each way."),
     "delayed_friction": Slider(
         "Friction with the delay", 0.1, 10, "A delay undoes some of the friction."
@@ -43,7 +60,13 @@ SLIDERS = {
 
 
 class Rival(NamedTuple):
-    """A model without mass, and the slider for each argument that its layers have of their own."""
+    """A model without mass, which can be compared with the one with mass.
+
+    Attributes:
+        title: Its name on the page.
+        arguments: For each argument of `Massless` that it sets in its own way, the slider's name.
+        meaning: What the page says about it.
+    """
 
     title: str
     arguments: dict[str, str]
@@ -88,73 +111,73 @@ class Settings(NamedTuple):
 
     @classmethod
     def parse(cls, texts: Mapping[str, str]) -> "Settings":
-        """From the text of some controls, which must be within their ranges."""
-        values: dict[str, Any] = dict(texts)
-        if (rival := values.pop("rival", "none")) not in RIVALS:
+        """Settings from the text of some controls, by name. The rest keep their defaults."""
+        rival = texts.get("rival", "none")
+        if rival not in RIVALS:
             raise unknown("rival", rival, RIVALS)
-        for name, text in values.items():
-            if (slider := SLIDERS.get(name)) is None:
-                raise unknown("setting", name, SLIDERS)
-            try:
-                values[name] = float(text)
-            except ValueError:
-                values[name] = np.nan
-            if not slider.low <= values[name] <= slider.high:
-                raise InputError(f"{name} must be a number from {slider.low:g} to {slider.high:g}.")
-        return cls(**values, rival=rival)
+
+        sliders = {}
+        for name, text in texts.items():
+            if name != "rival":
+                sliders[name] = _parse_slider(name, text)
+        return cls(**sliders, rival=rival)
 
     def model(self) -> pc.Hierarchy:
-        """The massive model."""
-        return pc.Hierarchy(**{n: pc.Massive(**x) for n, x in self._layers(_MASSIVE).items()})
+        """The model with mass."""
+        layers = {name: pc.Massive(**keywords) for name, keywords in self.massive_layers().items()}
+        return pc.Hierarchy(**layers)
 
     def rival_model(self) -> pc.Hierarchy:
         """The chosen rival."""
-        layers = self._layers(RIVALS[self.rival].arguments)
-        return pc.Hierarchy(**{name: pc.Massless(**x) for name, x in layers.items()})
+        layers = {name: pc.Massless(**keywords) for name, keywords in self.rival_layers().items()}
+        return pc.Hierarchy(**layers)
+
+    def massive_layers(self) -> LayerArguments:
+        """The arguments of each layer of the model with mass."""
+        return self._layers(shared={"friction": self.friction, "mass": self.mass})
+
+    def rival_layers(self) -> LayerArguments:
+        """The arguments of each of the rival's layers. It may have a friction of its own."""
+        shared = {"friction": self.friction}
+        for argument, slider in RIVALS[self.rival].arguments.items():
+            shared[argument] = getattr(self, slider)
+        return self._layers(shared)
 
     def rival_dt(self) -> float | None:
-        """The step for noise. The default can be so long that the path looks smooth."""
+        """The time step for the noisy rival, or None to let the solver choose for any other.
+
+        The default step for noise can be so long that the path looks smooth. This one is a power
+        of 2 that is also short beside the model's fastest time scale.
+        """
         if self.rival != "noise":
             return None
-        fastest = abs(pc.modes(self.model().massless()).poles).max()
-        return 2.0 ** -max(7, int(np.ceil(np.log2(4 * fastest))))
+        fastest_rate = abs(pc.modes(self.model().massless()).poles).max()
+        halvings = int(np.ceil(np.log2(_MIN_STEPS_PER_TIME_SCALE * fastest_rate)))
+        return min(2.0**-halvings, _MAX_NOISY_DT)
 
-    def code(self, with_rival: bool = True) -> str:
-        """A program that gives the same runs, and shows the first layer's."""
-        own, dt = RIVALS[self.rival], self.rival_dt()
-        rival = f"""rival = {self._text("Massless", own.arguments)}
-other = pc.simulate(rival, step, ts=ts{f", dt={dt}" * bool(dt)})
-for ax, name in zip(axes, ("state", "velocity", "error")):
-    ax.plot(ts, other[f"u1.{{name}}"], "C2", label="rival")
-axes[0].legend()
-"""
-        return f"""import matplotlib.pyplot as plt
-import numpy as np
-import pcdyn as pc
-
-model = {self._text("Massive", _MASSIVE)}
-step = pc.Step(on={STEP["on"]}, off={STEP["off"]})
-after = np.geomspace(1e-5, 0.1, 60)  # Finer at the edges.
-ts = np.unique(np.r_[0:{UNTIL:g}:1201j, {STEP["on"]} + after, {STEP["off"]} + after])
-run = pc.simulate(model, step, ts=ts)
-twin = pc.simulate(model.massless(), step, ts=ts)
-axes = pc.plot.response(run, twin)
-{rival * (with_rival and self.rival != "none")}plt.show()"""
-
-    def _layers(self, own: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-        shared = {key: getattr(self, name) for key, name in {"friction": "friction", **own}.items()}
-        first = {"sigma": self.sigma_1, "predict": self.theta}
-        return {"u1": shared | first, "u2": shared | {"sigma": self.sigma_2}}
-
-    def _text(self, kind: str, own: Mapping[str, str]) -> str:
-        lines = (
-            f"    {name}=pc.{kind}({', '.join(f'{key}={x!r}' for key, x in layer.items())}),\n"
-            for name, layer in self._layers(own).items()
-        )
-        return f"pc.Hierarchy(\n{''.join(lines)})"
+    def _layers(self, shared: dict[str, float]) -> LayerArguments:
+        """Each layer's arguments: those that both share, and its own."""
+        return {
+            "u1": {**shared, "sigma": self.sigma_1, "predict": self.theta},
+            "u2": {**shared, "sigma": self.sigma_2},
+        }
 
 
-_MASSIVE = {"mass": "mass"}
+def _parse_slider(name: str, text: str) -> float:
+    """A slider's value from its text, which must be a number within the slider's range."""
+    if name not in SLIDERS:
+        raise unknown("setting", name, SLIDERS)
+    slider = SLIDERS[name]
+
+    try:
+        value = float(text)
+    except ValueError:
+        value = np.nan  # It lies in no range, so it gets the same message.
+    if not slider.low <= value <= slider.high:
+        raise InputError(f"{name} must be a number from {slider.low:g} to {slider.high:g}.")
+    return value
+
+
 PRESETS = {
     "Overdamped": Settings(),
     "Critical": Settings(friction=0.68),

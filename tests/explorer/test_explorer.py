@@ -21,9 +21,10 @@ from threadpoolctl import threadpool_limits
 
 pytest.importorskip("bokeh")
 
+from pcdyn.explorer.content import content
 from pcdyn.explorer.curves import curves, regime
 from pcdyn.explorer.matching import matched
-from pcdyn.explorer.page import content
+from pcdyn.explorer.program import program
 from pcdyn.explorer.server import serve
 from pcdyn.explorer.settings import PRESETS, SLIDERS, TIMES, Settings
 
@@ -95,7 +96,7 @@ def test_presets_are_in_their_regimes():
 def run_code(settings, monkeypatch):
     shown, namespace = [], {}
     monkeypatch.setattr(plt, "show", lambda: shown.append(plt.gcf()))
-    exec(settings.code(), namespace)
+    exec(program(settings), namespace)
     plt.close("all")
     assert shown == [namespace["axes"][0].figure]
     return namespace
@@ -156,7 +157,8 @@ def test_the_page_follows_its_controls(browser_page, url):
     page.get_by_text("ζ = 1.4709: overdamped").wait_for()
 
     def expect(*values):
-        page.get_by_text((settings := Settings(*map(float, values))).code()).wait_for()
+        settings = Settings(*map(float, values))
+        page.get_by_text(program(settings)).wait_for()
         drawn = page.evaluate(COLUMN, "massive.u1.state")
         np.testing.assert_allclose(drawn, first_layer(settings)[0], atol=1e-4)
 
@@ -170,7 +172,7 @@ def test_the_page_follows_its_controls(browser_page, url):
     assert heard == pytest.approx(dict(zip(names, (0.5, 0.4, 1, 1, 1.5), strict=True)))
     page.get_by_role("button", name="Copy").click()
     page.get_by_text("Copied.").wait_for()
-    assert page.evaluate("navigator.clipboard.readText()") == Settings(0.5, 0.4).code()
+    assert page.evaluate("navigator.clipboard.readText()") == program(Settings(0.5, 0.4))
 
     def press_all(key):
         for handle in page.get_by_role("slider").all():
@@ -209,7 +211,7 @@ def test_choosing_a_rival_matches_it_to_the_mass(browser_page, url):
     slider = browser_page.get_by_role("slider", name="Error time")
     assert slider.get_attribute("aria-valuetext") == "1.25"
     browser_page.get_by_role("radio", name="None").check()
-    browser_page.get_by_text(Settings(0.5, 0.4).code()).wait_for()
+    browser_page.get_by_text(program(Settings(0.5, 0.4))).wait_for()
     assert np.isnan(browser_page.evaluate(COLUMN, "rival.u1.state")).all()
 
 
