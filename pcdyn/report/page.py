@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,14 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 
+# A number with six decimals or more, but not one within a name or a version.
+_LONG_DECIMAL = re.compile(r"(?<![\w.])\d+\.\d{6,}(e[-+]\d+)?")
+_IMAGE_TAG = re.compile(r'<img\b[^>]*?src="(?P<uri>[^"]*)"[^>]*>')
+
 
 def _rounded(value: Any) -> str:
-    """A setting as text, with no more than six digits of any number that has a fraction."""
-    return re.sub(r"(?<![\w.])\d+\.\d{6,}(e[-+]\d+)?", lambda x: f"{float(x[0]):g}", str(value))
+    """A study's setting as text, with each long decimal in it rounded to six digits."""
+    return _LONG_DECIMAL.sub(lambda number: f"{float(number[0]):g}", str(value))
 
 
 _TEMPLATES.filters["rounded"] = _rounded
@@ -37,23 +41,46 @@ def write_report(
     figures: Mapping[str, Figure],
     **context: Any,
 ) -> Path:
-    """Write results.json, and report.html from a command's template. Return the page's path."""
-    made: Any = joblib.Parallel()(map(joblib.delayed(Image.of), figures.values()))
-    drawn: dict[str, Image] = dict(zip(figures, made, strict=True))
-    images, by_uri = {name: x.uri for name, x in drawn.items()}, {x.uri: x for x in drawn.values()}
-    html = _TEMPLATES.get_template(f"{command}.html").render(images=images, **context)
-    html = re.sub(
-        r'<img\b[^>]*?src="([^"]*)"[^>]*>',
-        lambda tag: by_uri[tag[1]].picture(tag[0]) if tag[1] in by_uri else tag[0],
-        html,
-    )
+    """Write report.html and results.json, and return the page's path.
+
+    Args:
+        folder: Where to write.
+        command: The command whose report this is. Its template has the same name.
+        results: The content of results.json.
+        figures: The figures by name. The template gets the source of each as `images[name]`.
+        **context: The template's other variables.
+    """
+    images = _render_figures(figures)
+    uris = {name: image.uri for name, image in images.items()}
+    html = _TEMPLATES.get_template(f"{command}.html").render(images=uris, **context)
+    html = _make_images_responsive(html, images.values())
+
     # Both are written out before either replaces its old version, so that they stay a pair.
     with (
         output_folder(folder, report_by=command),
-        atomic_write(Path(folder, "results.json")) as data,
-        atomic_write(Path(folder, "report.html")) as page,
+        atomic_write(Path(folder, "results.json")) as results_file,
+        atomic_write(Path(folder, "report.html")) as page_file,
     ):
-        data.write(to_json(results).encode())
-        data.flush()
-        page.write(html.encode())
+        results_file.write(to_json(results).encode())
+        results_file.flush()  # A full disk must show before the page replaces its old version.
+        page_file.write(html.encode())
     return Path(folder, "report.html")
+
+
+def _render_figures(figures: Mapping[str, Figure]) -> dict[str, Image]:
+    """Each figure's image, made on workers if the caller has set `joblib.parallel_config`."""
+    calls = [joblib.delayed(Image.from_figure)(figure) for figure in figures.values()]
+    images: Any = joblib.Parallel()(calls)
+    return dict(zip(figures, images, strict=True))
+
+
+def _make_images_responsive(html: str, images: Iterable[Image]) -> str:
+    """Wrap the tag of each of these images for narrow screens, so that no template has to."""
+    by_uri = {image.uri: image for image in images}
+
+    def wrap(match: re.Match[str]) -> str:
+        tag = match[0]
+        image = by_uri.get(match["uri"])
+        return tag if image is None else image.responsive(tag)
+
+    return _IMAGE_TAG.sub(wrap, html)
