@@ -90,10 +90,29 @@ def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
 
 def _constants(traced: jex.ClosedJaxpr) -> list[Any]:
     """The values that a trace holds: the arrays that it closed over, and its literal numbers."""
-    operands = [operand for equation in equations(traced.jaxpr) for operand in equation.invars]
-    operands += traced.jaxpr.outvars
-    literals = [operand.val for operand in operands if isinstance(operand, jex.Literal)]
-    return [*traced.consts, *literals]
+    return [*traced.consts, *_inner_constants(traced.jaxpr)]
+
+
+def _inner_constants(jaxpr: jex.Jaxpr) -> Iterator[Any]:
+    """The literal numbers in a function, and all the values of the functions that it calls."""
+    operands = [operand for equation in jaxpr.eqns for operand in equation.invars]
+    for operand in operands + jaxpr.outvars:
+        if isinstance(operand, jex.Literal):
+            yield operand.val
+
+    for equation in jaxpr.eqns:
+        # A function under the user's own `jit` keeps the arrays that it closed over to itself.
+        for parameter in _parameters(equation):
+            if isinstance(parameter, jex.ClosedJaxpr):
+                yield from _constants(parameter)
+            elif isinstance(parameter, jex.Jaxpr):
+                yield from _inner_constants(parameter)
+
+
+def _parameters(equation: jex.JaxprEqn) -> Iterator[Any]:
+    """An operation's settings, with tuples such as the branches of a `cond` taken apart."""
+    for value in equation.params.values():
+        yield from value if isinstance(value, tuple) else (value,)
 
 
 def _digest_of_constants(traced: jex.ClosedJaxpr) -> bytes:

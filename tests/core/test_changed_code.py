@@ -133,6 +133,21 @@ def test_an_array_bound_to_a_function_of_jax_may_change_in_place(no_collector):
         np.testing.assert_allclose(pc.relax(model, [1.0]).states["u"], 1 / weights, rtol=1e-3)
 
 
+def test_a_jitted_function_may_be_replaced_by_one_with_other_arrays():
+    def mean_of(levels):
+        return jax.jit(lambda t: jnp.mean(levels + 0 * t))
+
+    current = {}
+
+    def drive(t):
+        return current["function"](t)
+
+    for level in 1.0, 2.0:
+        current["function"] = mean_of(jnp.full(2, level))
+        run = pc.simulate(LAYER, drive, until=20.0)
+        np.testing.assert_allclose(run.state["u.state"], level, rtol=1e-3)
+
+
 def test_a_method_keeps_the_order_of_its_variables_and_its_callers_flow():
     class Unsorted(pc.LIF):
         def reset(self, flow):
