@@ -25,7 +25,7 @@ from pcdyn.core.edges import MAX_BLUR as MAX_BLUR
 from pcdyn.core.edges import lost_stretch_fault, require_resolved, step_of
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.isolation import isolated
+from pcdyn.core.isolation import fresh_view, isolated
 from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, time_parameter
 
 Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
@@ -378,7 +378,8 @@ def is_term(node: Any) -> bool:
 def as_input(value: Any) -> AbstractInput:
     """Wrap a bare callable or a constant. None is zero."""
     if isinstance(value, AbstractInput):
-        return value
+        # The times of edges are NumPy's arrays, and one input may serve runs in both precisions.
+        return jax.tree.map(fresh_view, value)
     if isinstance(value, Mapping):
         raise InputError("Expected one input, not a dictionary of them. Pass the input itself.")
     if callable(value):

@@ -89,6 +89,15 @@ def call_isolated(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T
     return cast(T, result)
 
 
+def fresh_view(value: T) -> T:
+    """A NumPy array as a new object with the same data. Anything else passes unchanged.
+
+    JAX knows an array by its identity, and keeps one copy of it for both precisions. So an array
+    that a float64 `jit` has closed over crashes in float32, unless JAX only ever sees views of it.
+    """
+    return cast(T, value.view()) if isinstance(value, np.ndarray) else value
+
+
 def _is_compiling() -> bool:
     """Whether operations are being recorded, as under `jit`. Even a constant is then traced."""
     return is_traced(jnp.zeros(()))

@@ -13,6 +13,7 @@ from pcdyn.core.edges import has_passed, lost_stretch_fault, require_resolved, s
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import NEVER, AbstractInput, Sampler
+from pcdyn.core.isolation import fresh_view
 from pcdyn.core.parameters import Numbers, parameter, time_parameter
 
 
@@ -56,7 +57,7 @@ class Step(AbstractInput):
     def between_edges(self, t: Float[Array, ""], edge: Any) -> Float[Array, "..."]:
         def passed(times: Array, first_index: int) -> Array:
             indices = first_index + np.arange(times.size).reshape(times.shape)
-            return has_passed(times, indices, t, edge)
+            return has_passed(fresh_view(times), indices, t, edge)
 
         # `edges()` lists the onsets, and then the offsets.
         is_on = passed(self.on, first_index=0)
@@ -114,7 +115,7 @@ class Sampled(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        ts = jnp.asarray(self.ts)
+        ts = jnp.asarray(fresh_view(self.ts))
         last = ts.size - 1
         before = jnp.clip(jnp.searchsorted(ts, t, side="right") - 1, 0, last)
         if self.interpolation == "hold" or last == 0:
@@ -128,7 +129,7 @@ class Sampled(AbstractInput):
     def edges(self) -> Float[Array, " samples"]:
         # Two equal samples still have different derivatives, so for those every sample is an edge.
         is_edge = self._is_edge() | is_differentiated(self.values)
-        return jnp.where(is_edge, self.ts, jnp.inf)
+        return jnp.where(is_edge, fresh_view(self.ts), jnp.inf)
 
     @property
     def is_stepwise(self) -> bool:

@@ -107,3 +107,30 @@ def test_pulses_on_several_units_match_their_definition(pairs):
 @jax.jit
 def values_at(source, times):
     return jax.vmap(source)(times)
+
+
+ON_FROM_1_TO_2 = {
+    "Step": lambda: pc.Step(1.0, 2.0),
+    "Sampled": lambda: pc.Sampled([0.0, 1.0, 2.0], [0.0, 1.0, 0.0]),
+    "Function": lambda: pc.Function(lambda t: (t >= 1) & (t < 2), edges=[1.0, 2.0]),
+}
+
+
+@pytest.mark.parametrize("kind", ON_FROM_1_TO_2)
+def test_an_input_and_times_that_a_jit_has_closed_over_serve_in_the_other_precision(kind):
+    given = ON_FROM_1_TO_2[kind]()
+    ts = np.array([1.0, 2.0, 3.0])
+
+    def response(friction):
+        model = pc.Hierarchy(u=pc.Massless(friction=friction))
+        return pc.simulate(model, given, ts=ts)["u.state"], given(1.5 * friction), given.edges()
+
+    # JAX keeps its copies of the arrays for as long as this function lives.
+    traced_in_float64 = jax.jit(response)
+    with jax.enable_x64():
+        traced_in_float64.trace(1.0)
+
+    states, level, _ = response(jnp.array(1.0))
+    peak = 1 - np.exp(-1)
+    np.testing.assert_allclose(states, [0, peak, peak / np.e], atol=1e-4)
+    assert level == 1
