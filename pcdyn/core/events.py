@@ -46,8 +46,8 @@ class AbstractEventInput(AbstractInput):
     def event_channels(self) -> int:
         return self.size  # pyright: ignore[reportAttributeAccessIssue]
 
-    def probe(self) -> None:
-        return None
+    def probe(self) -> Any:
+        return self._probe_sampler()
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         return []
@@ -249,7 +249,8 @@ class Poisson(AbstractEventInput):
         return True
 
     def probe(self) -> Any:
-        return None if self.varying is None else self.varying.probe()
+        of_rate = None if self.varying is None else self.varying.probe()
+        return super().probe(), of_rate
 
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
         varying = None if self.varying is None else self.varying.aimed(name, shape)
@@ -316,6 +317,8 @@ class Pulses(AbstractInput):
     width: Float[Numbers, ""] = parameter(1.0, above=0)
     amplitude: Float[Numbers, "#size"] = parameter(1.0)
 
+    _shortcuts = ("between_edges", "sampler", "sampling_faults")
+
     def check(self) -> None:
         if self.width.ndim:
             raise InputError(f"Pulses take one width, but got shape {self.width.shape}.")
@@ -326,7 +329,8 @@ class Pulses(AbstractInput):
             )
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return self.between_edges(t, NEVER)  # Every edge at exactly `t` has passed.
+        # Every edge at exactly `t` has passed. A subclass's `between_edges` may call this method.
+        return Pulses.between_edges(self, t, NEVER)
 
     def edges(self) -> Float[Array, " edges"]:
         starts = self.onsets.times()

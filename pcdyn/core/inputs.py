@@ -9,10 +9,11 @@ families of models read it in different ways:
 """
 
 import abc
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -26,6 +27,7 @@ from pcdyn.core.edges import lost_stretch_fault, require_resolved, step_of
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.isolation import fresh_view, isolated
+from pcdyn.core.own_code import is_from_library
 from pcdyn.core.parameters import Component, Numbers, as_floats, as_times, parameter, time_parameter
 
 Sampler = Callable[[Int[Array, ""], int], Float[Array, "count ..."]]
@@ -43,6 +45,19 @@ class AbstractInput(Component):
 
     Inputs add, subtract and multiply, with each other and with numbers: ``2 * step + noise``.
     """
+
+    # The members in which a built-in kind relies on its own values, and does not use `__call__`.
+    _shortcuts: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if is_from_library(cls.__call__) and is_from_library(cls.sampler):
+            return
+        # A user has changed the values, so an inherited shortcut would give the parent's.
+        for name in cls._shortcuts:
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            if is_from_library(owner):
+                setattr(cls, name, vars(AbstractInput)[name])
 
     # What a subclass says about its values.
 
@@ -81,7 +96,14 @@ class AbstractInput(Component):
 
     def probe(self) -> Any:
         """Call all that a subclass may define, so that a change in any of it shows in a trace."""
-        return self(jnp.zeros(())), self.edges(), self.max_step
+        return self(jnp.zeros(())), self.edges(), self.max_step, self._probe_sampler()
+
+    def _probe_sampler(self) -> Any:
+        """A first step from the sampler, if that is a user's."""
+        if not is_from_library(type(self).sampler):
+            with contextlib.suppress(ValueError):  # The run's dt is not known, and this may not do.
+                return self.sampler(1.0)(jnp.int32(0), 1)
+        return None
 
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> "AbstractInput":
         """This input for a target of this name and shape, with random draws for each unit."""

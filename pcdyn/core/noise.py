@@ -15,6 +15,7 @@ from pcdyn.core.edges import require_resolved
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput, Sampler
+from pcdyn.core.own_code import is_from_library
 from pcdyn.core.parameters import Numbers, internal_fields, parameter
 
 # A continuous run lists an edge for each interval, so this bounds its memory.
@@ -65,6 +66,8 @@ class Noise(AbstractInput):
     # The indices of the intervals that a continuous run covers, which `over` sets.
     covered: Int[Numbers, " intervals"] | None = eqx.field(default=None, kw_only=True, repr=False)
 
+    _shortcuts = ("is_stepwise", "sampler", "sampling_faults")
+
     def check(self) -> None:
         try:
             _ = self.shape
@@ -81,6 +84,11 @@ class Noise(AbstractInput):
 
     def power(self, frequency: Any) -> Float[Array, "..."]:
         """Each unit's one-sided power spectrum, at a frequency in cycles per unit of time."""
+        if not is_from_library(type(self).__call__):
+            raise InputError(
+                f"{type(self).__name__} changes the values of Noise, so their spectrum is not "
+                "known. Define its power(frequency), or measure the spectrum of a run."
+            )
         power = 2 * self.std**2 * self.interval * jnp.sinc(frequency * self.interval) ** 2
         return jnp.broadcast_to(power, self.shape)
 
@@ -145,14 +153,12 @@ class Noise(AbstractInput):
         first = xp.asarray(start // self.interval, "int32")
         return dataclasses.replace(self, covered=np.arange(padded_count, dtype="int32") + first)
 
+    def counted(self, dt: float) -> AbstractInput:
+        self._steps_per_draw(dt)  # For its check, which a subclass's sampler may not make.
+        return self
+
     def sampler(self, dt: float) -> Sampler:
-        steps_per_draw = round(self.interval / dt)
-        mismatch = abs(self.interval / dt - steps_per_draw)
-        if steps_per_draw == 0 or mismatch > _WHOLE_STEPS_TOLERANCE * steps_per_draw:
-            raise InputError(
-                f"Noise's interval, {self.interval:g}, is not a whole number of steps of "
-                f"dt = {dt:g}. Change one of them."
-            )
+        steps_per_draw = self._steps_per_draw(dt)
 
         def sample(first: Array, count: int) -> Array:
             # The steps reach into most intervals if the first is the last step of its own.
@@ -165,6 +171,16 @@ class Noise(AbstractInput):
 
     def sampling_faults(self, first: Array, last: Array, dt: float) -> list[Fault]:
         return []  # `sampler` counts whole steps, so it loses nothing.
+
+    def _steps_per_draw(self, dt: float) -> int:
+        """The interval in steps, which must be a whole number."""
+        steps = round(self.interval / dt)
+        if steps == 0 or abs(self.interval / dt - steps) > _WHOLE_STEPS_TOLERANCE * steps:
+            raise InputError(
+                f"Noise's interval, {self.interval:g}, is not a whole number of steps of "
+                f"dt = {dt:g}. Change one of them."
+            )
+        return steps
 
     def _draw(self, index: Int[Array, ""]) -> Float[Array, "..."]:
         """The value during the interval with this index."""

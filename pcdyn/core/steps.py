@@ -28,6 +28,8 @@ class Step(AbstractInput):
     amplitude: Float[Numbers, "..."] = parameter(1.0)
     baseline: Float[Numbers, "..."] = parameter(0.0)
 
+    _shortcuts = ("is_stepwise", "between_edges", "counted")
+
     def check(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self)]
         try:
@@ -40,7 +42,8 @@ class Step(AbstractInput):
             raise InputError(f"A Step ends (off={self.off}) before it starts (on={self.on}).")
 
     def __call__(self, t: Float[Array, ""]) -> Float[Array, "..."]:
-        return self.between_edges(t, NEVER)  # Every edge at exactly `t` has passed.
+        # Every edge at exactly `t` has passed. A subclass's `between_edges` may call this method.
+        return Step.between_edges(self, t, NEVER)
 
     def edges(self) -> Float[Array, " edges"]:
         return jnp.concatenate([x.ravel() for x in (self.on, self.off) if x is not None])
@@ -96,6 +99,8 @@ class Sampled(AbstractInput):
     ts: Float[Numbers, " samples"] = time_parameter()
     values: Float[Numbers, "samples ..."] = parameter()
     interpolation: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
+
+    _shortcuts = ("is_stepwise", "counted")
 
     def check(self) -> None:
         if self.interpolation not in ("hold", "linear"):

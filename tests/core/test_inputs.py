@@ -134,3 +134,53 @@ def test_an_input_and_times_that_a_jit_has_closed_over_serve_in_the_other_precis
     peak = 1 - np.exp(-1)
     np.testing.assert_allclose(states, [0, peak, peak / np.e], atol=1e-4)
     assert level == 1
+
+
+def times_t(parent):
+    """A subclass whose value is its parent's times t."""
+
+    class Ramp(parent):
+        def __call__(self, t):
+            return super().__call__(t) * t
+
+    return Ramp
+
+
+RAMPS = {
+    "Step": lambda: times_t(pc.Step)(0.0),
+    "Sampled": lambda: times_t(pc.Sampled)([0.0], [1.0]),
+    "Pulses": lambda: times_t(pc.Pulses)([0.0], width=10.0),
+    "Noise": lambda: times_t(pc.Noise)(1.0, 0.0, interval=10.0),
+}
+
+
+def currents(given):
+    circuit = pc.Circuit(c=pc.LIF(1))
+    run = pc.simulate(circuit, given, until=1.0, dt=0.5, record="c.current", engine="masked")
+    return run["c.current"].ravel()
+
+
+@pytest.mark.parametrize("parent", RAMPS)
+def test_a_subclass_of_a_built_in_input_is_run_with_its_own_values(parent):
+    run = pc.simulate(pc.Hierarchy(u=pc.Massless()), RAMPS[parent](), until=2.0)
+    np.testing.assert_allclose(run.state["u.state"], 1 + np.exp(-2), rtol=1e-3)
+    np.testing.assert_allclose(currents(RAMPS[parent]()), [0.25, 0.75])
+
+
+def test_changed_noise_has_no_known_spectrum_and_still_needs_whole_steps():
+    with pytest.raises(pc.InputError, match="Ramp changes the values of Noise"):
+        pc.predicted_spectrum(pc.Hierarchy(u=pc.Massless()), [1.0], RAMPS["Noise"]())
+    with pytest.raises(pc.InputError, match="not a whole number of steps"):
+        currents(times_t(pc.Noise)(interval=0.1))
+
+
+def test_a_users_sampler_is_run_as_it_is_at_each_call():
+    settings = {}
+
+    class Own(pc.Step):
+        def sampler(self, dt):
+            return lambda first, count: jnp.full(count, settings["level"])
+
+    for level in 2.0, 3.0:
+        settings["level"] = level
+        np.testing.assert_array_equal(currents(Own()), [level, level])
