@@ -3,11 +3,14 @@
 The outer model is the *holder*. A solver asks only that one for its `lags` and its `diffusion`. An
 inner one may be reached through a field, a closure or a global, so no search finds it. Instead the
 holder's equations are traced inside `holding`, and the inner model reports each use of itself,
-through the other public functions here.
+through the other public functions here. A hierarchy calls those itself, and `add_reports` makes a
+user's model do so.
 """
 
+import functools
+import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,10 +19,15 @@ from typing import Any
 import jax
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.model import AbstractModel, Recalled
+from pcdyn.core.own_code import is_from_library
 
 LayerNames = tuple[str, ...]
 Identity = tuple[int, ...]
+
+
+def _is_model(node: Any) -> bool:
+    """Whether this is an `AbstractModel`. This module cannot import it, as it imports this."""
+    return hasattr(type(node), "reports_use")
 
 
 @dataclass
@@ -29,19 +37,21 @@ class _Holder:
     Attributes:
         model: A model or a modulator.
         noisy_models: The noisy inner models whose vector field it has used, by the names of their
-            noisy layers.
+            noisy layers. A user's model counts as one layer, with the name of its class.
+        running: The classes of the users' inner models whose vector field is under way.
     """
 
     model: Any
     noisy_models: dict[LayerNames, set[Identity]] = field(default_factory=lambda: defaultdict(set))
+    running: list[type] = field(default_factory=list)
 
     @property
     def has_lags(self) -> bool:
-        return isinstance(self.model, AbstractModel) and bool(self.model.lags())
+        return _is_model(self.model) and bool(self.model.lags())
 
     @property
     def has_noise(self) -> bool:
-        return isinstance(self.model, AbstractModel) and self.model.is_stochastic
+        return _is_model(self.model) and self.model.is_stochastic
 
 
 _HOLDER: ContextVar[_Holder | None] = ContextVar("holder", default=None)
@@ -63,7 +73,7 @@ def holding(model: Any) -> Iterator[None]:
 
 def require_past(lags: Iterable[str], drive: Any) -> None:
     """Refuse a drive that lacks any of the earlier moments that a model reads."""
-    past = drive.past if isinstance(drive, Recalled) else {}
+    past = getattr(drive, "past", {})  # Only a `Recalled` drive has one.
     missing = [name for name in lags if name not in past]
     if missing:
         layer = missing[0].partition(".")[0]
@@ -81,7 +91,7 @@ def report_energy(delayed: LayerNames, heated: LayerNames) -> None:
         raise _lost_noise_error(holder.model, heated[0])
 
 
-def report_motion(model: AbstractModel, noises: Mapping[str, Any]) -> None:
+def report_motion(model: Any, noises: Mapping[str, Any]) -> None:
     """Check a use of a model's vector field, given what sets the noise of each noisy layer."""
     holder = _HOLDER.get()
     if holder is None or holder.model is model:
@@ -110,6 +120,56 @@ def report_diffusion(noises: Mapping[str, Any]) -> None:
         calls[tuple(noises)] += 1
 
 
+def add_reports(cls: type) -> None:
+    """Make the vector field and the diffusion of a user's class of models report their use."""
+    wrappers = {"vector_field": _reporting_motion, "diffusion": _reporting_diffusion}
+    for name, wrap in wrappers.items():
+        method = inspect.getattr_static(cls, name)
+        is_users = inspect.isfunction(method) and not is_from_library(method)
+        if is_users and not hasattr(method, "is_reporting"):  # A parent's may be wrapped already.
+            wrapper: Any = functools.wraps(method)(wrap(method))
+            wrapper.is_reporting = True
+            setattr(cls, name, wrapper)
+
+
+def _reporting_motion(vector_field: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        holder = _HOLDER.get()
+        # A model that calls `super()`, or a changed copy of itself, does not hold another.
+        if holder is None or type(self) in (type(holder.model), *holder.running):
+            return vector_field(self, *args, **kwargs)
+
+        _require_own_past(self, [*args, *kwargs.values()])
+        if self.is_stochastic:
+            report_motion(self, {type(self).__name__: self})
+        holder.running.append(type(self))
+        try:
+            return vector_field(self, *args, **kwargs)
+        finally:
+            holder.running.pop()
+
+    return wrapper
+
+
+def _reporting_diffusion(diffusion: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        report_diffusion({type(self).__name__: self})
+        return diffusion(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _require_own_past(model: Any, arguments: list[Any]) -> None:
+    """`require_past` for a user's model, whose drive is one of the arguments of its method."""
+    past = {name for argument in arguments for name in getattr(argument, "past", {})}
+    if not past.issuperset(model.lags()):
+        name = type(model).__name__
+        raise InputError(
+            f"The delay of {name} would be lost, because another model runs it without its past. "
+            f"Give that model a lags() that returns {name}'s, and pass its drive on whole."
+        )
+
+
 def _count_diffusion_calls(holder: _Holder) -> Counter[LayerNames]:
     """How often the holder's `diffusion` asks each inner model for its own."""
     calls: Counter[LayerNames] = Counter()
@@ -122,10 +182,10 @@ def _count_diffusion_calls(holder: _Holder) -> Counter[LayerNames]:
 
 
 def _refuse_noisy_fields(model: Any) -> None:
-    """A user's own model does not report itself, so it is sought among the fields."""
+    """Seek users' noisy models among the fields, since they report only their vector field."""
 
     def is_held(node: Any) -> bool:
-        return node is not model and isinstance(node, AbstractModel)
+        return node is not model and _is_model(node)
 
     for node in jax.tree.leaves(model, is_leaf=is_held):
         if is_held(node) and node.is_stochastic and not node.reports_use:

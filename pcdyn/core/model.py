@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.holding import add_reports
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.parameters import Component, internal_fields
 from pcdyn.core.paths import leaves_by_path
@@ -132,6 +133,11 @@ class AbstractModel(Component):
     """The observables that `simulate` records unless told otherwise."""
     reports_use: ClassVar[bool] = False
     """Whether its equations tell `pcdyn.core.holding` when another model runs them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.reports_use:
+            add_reports(cls)
 
     @abc.abstractmethod
     def initial_flow(self) -> PyTree[Array]:
