@@ -1,10 +1,11 @@
 """Calls that worker processes or a Dask cluster make, and an error if a worker dies."""
 
+import asyncio
 import contextlib
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from typing import Any, TypeVar
 
 from pcdyn.core.errors import SimulationError
@@ -59,17 +60,20 @@ def _on_cluster(
     import distributed
 
     client = backend.client
-    finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
-    pending = set()
+    finished: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
+    pending: dict[Future[T], distributed.Future] = {}
     try:
         for call in calls:
-            future = client.submit(function, *call, pure=False, **backend.submit_kwargs)
-            future.add_done_callback(finished.put)
-            pending.add(future)
+            task = client.submit(function, *call, pure=False, **backend.submit_kwargs)
+            # A finished task's result is still on its worker, and dies with it. So it is fetched in
+            # the client's own thread, which leaves this one free to notice that no worker is left.
+            fetch = asyncio.run_coroutine_threadsafe(_result_of(task), client.loop.asyncio_loop)
+            fetch.add_done_callback(finished.put)
+            pending[fetch] = task
         while pending:
-            future = _next_finished(finished, client, backend.wait_for_workers_timeout)
-            pending.remove(future)
-            yield future.result()
+            fetch = _next_finished(finished, client, backend.wait_for_workers_timeout)
+            del pending[fetch]
+            yield fetch.result()
     except distributed.KilledWorker as error:
         raise SimulationError(_WORKER_DIED) from error
     except CancelledError as error:
@@ -77,8 +81,13 @@ def _on_cluster(
             "The Dask scheduler stopped or cancelled the tasks. Start the cluster again."
         ) from error
     finally:
-        for future in pending:
-            future.release()  # The scheduler drops a task that no client wants.
+        for fetch, task in pending.items():
+            fetch.cancel()
+            task.release()  # The scheduler drops a task that no client wants.
+
+
+async def _result_of(task: Any) -> Any:
+    return await task
 
 
 def _next_finished(finished: queue.SimpleQueue[T], client: Any, patience: float) -> T:
