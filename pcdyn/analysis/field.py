@@ -23,13 +23,17 @@ def field_sources(
         gain: Scales the whole source.
         spike_gain: The current that a spike stands for.
     """
-    current, spikes = as_floats(current, "current"), as_floats(spikes, "spikes")
+    current = as_floats(current, "current")
+    spikes = as_floats(spikes, "spikes")
     if current.shape != spikes.shape:
         raise InputError(
             f"Got currents of shape {current.shape} and spikes of shape {spikes.shape}. "
             "Record both from one population."
         )
-    return as_floats(gain, "gain") * (current + as_floats(spike_gain, "spike_gain") * spikes)
+
+    scale = as_floats(gain, "gain")
+    spike_current = as_floats(spike_gain, "spike_gain") * spikes
+    return scale * (current + spike_current)
 
 
 def laminar_field(
@@ -50,23 +54,23 @@ def laminar_field(
         returns: The depth at which each neuron's current returns, or one for all. A source −q_n
             is added there, so each neuron is a dipole with no net current.
     """
-    sources, spread = as_floats(sources, "sources"), as_floats(width, "width")
+    sources = as_floats(sources, "sources")
+    spread = as_floats(width, "width")
 
-    def reach(given: Numbers, name: str) -> Float[Array, "neurons contacts"]:
-        places = as_floats(given, name)
-        if sources.ndim == 0 or places.shape not in ((), sources.shape[-1:]):
-            raise InputError(
-                f"Got sources of shape {sources.shape} and {name} of shape {places.shape}. "
-                "Give sources as [time, neurons], and one depth for each neuron."
-            )
-        distance = _depths(contacts) - jnp.broadcast_to(places, sources.shape[-1:])[:, None]
-        return jnp.exp(-0.5 * (distance / spread) ** 2)
+    def gains_from(given: Numbers, name: str) -> Float[Array, "neurons contacts"]:
+        """What each contact picks up from a unit source at each of the `given` depths."""
+        source_depths = _depth_of_each_neuron(given, name, sources)
+        distances = _contact_depths(contacts) - source_depths[:, None]
+        return jnp.exp(-0.5 * (distances / spread) ** 2)
 
-    gains = reach(depths, "depths") - (0 if returns is None else reach(returns, "returns"))
+    gains = gains_from(depths, "depths")
+    if returns is not None:
+        gains = gains - gains_from(returns, "returns")
+    # By default, accelerators multiply matrices in less than float32's precision.
     field = jnp.matmul(sources, gains, precision="highest")
-    return _checked(
-        field, Fault(spread <= 0, "width must be above 0", "Try 0.1.", error=InputError)
-    )
+
+    no_width = Fault(spread <= 0, "width must be above 0", "Try 0.1.", error=InputError)
+    return diagnose([no_width, _not_finite_fault(field)]).enforce(field)
 
 
 def current_source_density(
@@ -79,23 +83,44 @@ def current_source_density(
         contacts: The contacts' depths, in order and at any spacing. By default, even from 0 to 1.
     """
     field = jnp.atleast_1d(as_floats(field, "field"))
-    depths = _depths(field.shape[-1] if contacts is None else contacts)
+    depths = _contact_depths(field.shape[-1] if contacts is None else contacts)
     if len(depths) < 3 or field.shape[-1] != len(depths):
         raise InputError(
             f"Got a field of shape {field.shape} and {len(depths)} contacts. "
             "Give the field as [time, contacts], with at least 3 contacts."
         )
+
+    # An imagined contact beyond each end repeats the gap and the field there.
     gaps = jnp.pad(jnp.diff(depths), 1, mode="edge")
     slopes = jnp.diff(field, prepend=field[..., :1], append=field[..., -1:]) / gaps
-    density = -jnp.diff(slopes) / ((gaps[:-1] + gaps[1:]) / 2)
-    unordered = gaps * gaps[0] <= 0
-    return _checked(
-        density,
-        Fault(unordered, "Contacts must be distinct and in order", "Sort them.", error=InputError),
+    # Each slope belongs to the middle of its gap.
+    between_middles = (gaps[:-1] + gaps[1:]) / 2
+    density = -jnp.diff(slopes) / between_middles
+
+    # The depths may rise or fall, so every gap needs only the sign of the first.
+    out_of_order = Fault(
+        gaps * gaps[0] <= 0,
+        "Contacts must be distinct and in order",
+        "Sort them.",
+        error=InputError,
     )
+    return diagnose([out_of_order, _not_finite_fault(density)]).enforce(density)
 
 
-def _depths(contacts: ArrayLike | int) -> Float[Array, " contacts"]:
+def _depth_of_each_neuron(given: Numbers, name: str, sources: Array) -> Float[Array, " neurons"]:
+    """The argument `name`, which has one depth for each of the sources or one for all."""
+    depths = as_floats(given, name)
+    per_neuron = sources.shape[-1:]
+    if sources.ndim == 0 or depths.shape not in ((), per_neuron):
+        raise InputError(
+            f"Got sources of shape {sources.shape} and {name} of shape {depths.shape}. "
+            "Give sources as [time, neurons], and one depth for each neuron."
+        )
+    return jnp.broadcast_to(depths, per_neuron)
+
+
+def _contact_depths(contacts: ArrayLike | int) -> Float[Array, " contacts"]:
+    """The depths as given or, given a count, so many spaced evenly from 0 to 1."""
     if isinstance(contacts, int | np.integer) and contacts > 0:
         return jnp.linspace(0, 1, int(contacts))
     depths = as_floats(contacts, "contacts")
@@ -104,11 +129,10 @@ def _depths(contacts: ArrayLike | int) -> Float[Array, " contacts"]:
     return depths
 
 
-def _checked(values: Array, fault: Fault) -> Array:
-    infinite = Fault(
+def _not_finite_fault(values: Array) -> Fault:
+    return Fault(
         ~jnp.isfinite(values),
         "The field is not finite",
         "Check the sources and depths for NaN.",
         error=InputError,
     )
-    return diagnose([fault, infinite]).enforce(values)

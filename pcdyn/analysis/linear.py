@@ -1,11 +1,12 @@
 """A model linearised about one point, with a term for the present and one for each lag."""
 
-from collections.abc import Hashable
-from typing import Any
+import operator
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
@@ -17,64 +18,139 @@ from pcdyn.core.model import AbstractModel, Recalled, State, instantly
 from pcdyn.core.parameters import parameters
 from pcdyn.spiking.neurons import AbstractNeuron
 
+Linearisable = AbstractModel | AbstractNeuron
 
-def drive_of(model: Any, inputs: Any) -> AbstractInput:
-    """The inputs of a model or a population, checked. Anything else is refused."""
-    if not isinstance(model, AbstractModel | AbstractNeuron):
-        raise InputError(
-            f"Cannot linearise a {type(model).__name__}. Give a Hierarchy, or one population."
-        )
-    return model.as_input(inputs) if isinstance(model, AbstractModel) else as_input(inputs)
+Level = Any
+"""The value of an input at one moment: an array or, for named inputs, a dictionary of arrays."""
+
+Vector = Float[Array, " variables"]
 
 
-def trace_hash_of(model: Any, level: Any) -> Hashable:
-    """The trace hash of any code of the user's."""
-    return trace_hash(type(model).probe, model, *[level] * isinstance(model, AbstractModel))
+class History(NamedTuple):
+    """All that a model's equations read: a row for the present, and then one for each lag.
+
+    Attributes:
+        ys: The flattened variables.
+        levels: The input, with the same first axis on each of its arrays.
+    """
+
+    ys: Float[Array, "times variables"]
+    levels: Level
+
+
+def checked_input(model: Linearisable, inputs: Any) -> AbstractInput:
+    """`inputs` as the input of a model or a population. Any other kind of `model` is refused."""
+    if isinstance(model, AbstractModel):
+        return model.as_input(inputs)
+    if isinstance(model, AbstractNeuron):
+        return as_input(inputs)
+    raise InputError(
+        f"Cannot linearise a {type(model).__name__}. Give a Hierarchy, or one population."
+    )
+
+
+def trace_hash_of(model: Linearisable, level: Level) -> Hashable:
+    """A value that changes whenever the user's code in `model` does.
+
+    Compiled functions take it as a static argument, so that they compile again after such a change.
+    """
+    probe = type(model).probe
+    if isinstance(model, AbstractModel):
+        return trace_hash(probe, model, level)
+    return trace_hash(probe, model)
 
 
 class Linear:
-    """ẏ(t) = Σ jacobians[k] y(t − times[k]) + …, near `state` or the equilibrium under `level`."""
+    """A model's linearisation: ẏ(t) = Σ jacobians[k] y(t − times[k]), plus terms for the input.
 
-    def __init__(self, model: Any, level: Any, state: State | None) -> None:
-        self.model, self.faults = model, []
+    Args:
+        model: A model, or a population of neurons.
+        level: The input, which is taken to have been constant.
+        state: Where to linearise. If None, at the equilibrium under `level`.
+
+    Attributes:
+        flow: The variables at that point, as the model's own tree.
+        flat: The same as one vector, with the vector field on such vectors.
+        lags: The model's lags, by name.
+        times: How long ago each term reads the variables: 0, and then the time of each lag.
+        point: The `History` of a model that has always been at that point.
+        jacobians: The derivative of ẏ by the variables at each of `times`.
+        faults: What may have gone wrong. This runs in compiled code, so the caller reports them.
+    """
+
+    def __init__(self, model: Linearisable, level: Level, state: State | None) -> None:
+        self.model = model
+        self.faults: list[Fault] = []
+
         flow = starting_flow(model, state)
         if isinstance(model, AbstractNeuron):
-            shapes = (x.shape for x in parameters(model).values())
-            shape = jnp.broadcast_shapes(level.shape, *shapes)
-            flow = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), flow)
+            flow = _for_each_neuron(flow, model, level)
         self.lags = model.lags() if isinstance(model, AbstractModel) else {}
-        check_linearisable(sum(x.size for x in jax.tree.leaves(flow)), "Analyse a smaller model.")
-        if state is None:
-            flow, unsettled = equilibrium(model, flow, level)
-            self.faults.append(unsettled)
-        self.flow, self.flat = flow, flatten(model, flow)
-        self.times = jnp.array([0.0, *(lag.time for lag in self.lags.values())])
-        self.point = jax.tree.map(lambda x: jnp.stack([x] * len(self.times)), (self.flat.y, level))
-        self.jacobians = jnp.moveaxis(jax.jacfwd(self.slope)(*self.point), 1, 0)
-        cause = "The model has no finite derivative at this point"
-        remedy = "Linearise at another input or state."
-        self.faults.append(Fault(~jnp.isfinite(self.jacobians), cause, remedy))
+        size = sum(variable.size for variable in jax.tree.leaves(flow))
+        check_linearisable(size, "Analyse a smaller model.")
 
-    def slope(self, ys: Float[Array, "times variables"], levels: Any) -> Float[Array, " variables"]:
-        """The time derivative, given the variables and the input at each of `times`."""
+        if state is None:
+            flow, no_equilibrium = equilibrium(model, flow, level)
+            self.faults.append(no_equilibrium)
+        self.flow = flow
+        self.flat = flatten(model, flow)
+
+        lag_times = [lag.time for lag in self.lags.values()]
+        self.times = jnp.array([0.0, *lag_times])
+        self.point = History(ys=self._at_all_times(self.flat.y), levels=self._at_all_times(level))
+
+        derivative = jax.jacfwd(self.slope)(*self.point)  # As [variables, times, variables].
+        self.jacobians = jnp.moveaxis(derivative, 1, 0)
+        not_finite = Fault(
+            ~jnp.isfinite(self.jacobians),
+            "The model has no finite derivative at this point",
+            "Linearise at another input or state.",
+        )
+        self.faults.append(not_finite)
+
+    def slope(self, ys: Float[Array, "times variables"], levels: Level) -> Vector:
+        """The time derivative ẏ, given the two parts of a `History`."""
         return self.flat.slope(ys[0], self._drive(ys, levels))
 
     def inertial_slope(
-        self, ys: Float[Array, "times variables"], levels: Any
-    ) -> tuple[Float[Array, " variables"], Float[Array, " variables"]]:
-        """The same as f and the diagonal of M in M ẏ = f, which keep a tiny mass's derivative."""
-        return inertial_slope(self.model, self.flow)(ys[0], self._drive(ys, levels))
+        self, ys: Float[Array, "times variables"], levels: Level
+    ) -> tuple[Vector, Vector]:
+        """`slope` as f and the diagonal of M in M ẏ = f.
 
-    def observables(self, ys: Float[Array, "times variables"], levels: Any) -> Any:
-        """What can be recorded, given the same."""
+        In this form, the derivative by a tiny mass stays accurate.
+        """
+        equations = inertial_slope(self.model, self.flow)
+        return equations(ys[0], self._drive(ys, levels))
+
+    def observables(
+        self, ys: Float[Array, "times variables"], levels: Level
+    ) -> Mapping[str, Array]:
+        """What can be recorded, by path, given the two parts of a `History`."""
         flow = self.flat.unravel(ys[0])
         if isinstance(self.model, AbstractModel):
             return self.model.observables(flow, self._drive(ys, levels))
         return flow
 
-    def _drive(self, ys: Array, levels: Any) -> Any:
-        now, *earlier = (jax.tree.map(lambda x, k=k: x[k], levels) for k in range(len(ys)))
+    def _at_all_times(self, values: PyTree[Array]) -> PyTree[Array]:
+        """`values`, repeated along a new first axis for each of `times`."""
+        return jax.tree.map(lambda value: jnp.stack([value] * len(self.times)), values)
+
+    def _drive(self, ys: Float[Array, "times variables"], levels: Level) -> Level | Recalled:
+        """What the model takes beside its variables: the input now, and what each lag reads."""
+
+        def level_at(row: int) -> Level:
+            return jax.tree.map(operator.itemgetter(row), levels)
+
         past = {}
-        for (name, lag), y, level in zip(self.lags.items(), ys[1:], earlier, strict=True):
-            past |= instantly({name: lag}, self.flat.unravel(y), level)
+        for row, (name, lag) in enumerate(self.lags.items(), start=1):
+            flow = self.flat.unravel(ys[row])
+            past |= instantly({name: lag}, flow, level_at(row))
+        now = level_at(0)
         return Recalled(now, past) if past else now
+
+
+def _for_each_neuron(flow: PyTree[Array], neurons: AbstractNeuron, level: Array) -> PyTree[Array]:
+    """The variables, broadcast so that neurons with other parameters or inputs have their own."""
+    parameter_shapes = [value.shape for value in parameters(neurons).values()]
+    shape = jnp.broadcast_shapes(level.shape, *parameter_shapes)
+    return jax.tree.map(lambda variable: jnp.broadcast_to(variable, shape), flow)

@@ -2,18 +2,18 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Complex, Float, PyTree
 
-from pcdyn.analysis.linear import Linear, drive_of, trace_hash_of
+from pcdyn.analysis.linear import Level, Linear, Linearisable, checked_input, trace_hash_of
 from pcdyn.analysis.poles import poles_of
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import diagnose, is_traced
+from pcdyn.core.faults import Diagnosis, diagnose, is_traced
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 PerMode = Float[np.ndarray, " modes"]
 
+_OSCILLATOR_FIELDS = ("natural_frequencies", "damping_ratios", "mass", "friction")
+# Entries of a Jacobian that agree within so many machine epsilons are taken to be equal.
+_ROUNDING_UNITS = 16
+
 
 @dataclass(frozen=True, repr=False)
 class Modes:
@@ -33,9 +37,10 @@ class Modes:
     ratio, and that mass and friction. Otherwise those four are None, and the poles tell all.
 
     Attributes:
-        poles: The eigenvalues of the Jacobian, slowest to decay first. With delays there are
-            infinitely many, and these are those up to at least 19 over the longest lag in size,
-            and any faster ones that grow.
+        poles: The eigenvalues of the Jacobian, slowest to decay first. A real part is a rate of
+            growth per unit time, and an imaginary part is in radians per unit time. With delays
+            there are infinitely many. These are then the poles whose modulus is up to at least
+            19 / (the longest lag), and any faster ones that grow.
         state: Where the model was linearised.
         natural_frequencies: ω, in radians per unit time. A hierarchy's come highest first, and
             a population's by neuron.
@@ -55,14 +60,31 @@ class Modes:
         """A row for each oscillator or, where the motions do not split into those, each pole."""
         import pandas as pd
 
-        names = ("natural_frequencies", "damping_ratios", "mass", "friction")
-        shown = ("poles",) if self.mass is None else names
+        shown = ("poles",) if self.mass is None else _OSCILLATOR_FIELDS
         return pd.DataFrame({name: getattr(self, name) for name in shown})
 
     def __repr__(self) -> str:
-        names = ("poles", "natural_frequencies", "damping_ratios", "mass", "friction")
+        lines = ["Modes"]
         with np.printoptions(precision=4, threshold=8, linewidth=200):
-            return "\n".join(["Modes", *(f"  {name}: {getattr(self, name)}" for name in names)])
+            for name in ("poles", *_OSCILLATOR_FIELDS):
+                lines.append(f"  {name}: {getattr(self, name)}")
+        return "\n".join(lines)
+
+
+class _Linearisation(NamedTuple):
+    """The arrays of a `Linear`, which compiled code can return, and the diagnosis of its faults."""
+
+    jacobians: Float[Array, "times variables variables"]
+    times: Float[Array, " times"]
+    flow: PyTree[Array]
+    diagnosis: Diagnosis
+
+
+class _Oscillators(NamedTuple):
+    """Independent motions ẍ + damping ẋ + squared_frequencies x = 0, so γ/m and ω² of each."""
+
+    damping: PerMode
+    squared_frequencies: PerMode
 
 
 def modes(
@@ -83,66 +105,127 @@ def modes(
             "modes cannot be traced, since what it returns depends on the values. "
             "Under jit or grad, use damping_ratios or frequency_response."
         )
-    level = input_level(drive_of(model, inputs), state)
-    jacobians, times, flow, diagnosis = _linearised(
-        model, level, state, trace_hash_of(model, level)
-    )
-    jacobians, point = np.asarray(diagnosis.enforce(jacobians)), state or State(flow)
-    poles = poles_of(jacobians, times)
-    found = None if np.any(times) else _oscillators(model, flow, jacobians.sum(axis=0))
-    if found is None:
-        return Modes(poles, point)
-    decay, squared = found
-    if (squared < 0).any():
-        return Modes(poles, point)
-    with np.errstate(divide="ignore"):
-        mass, omega = 1 / squared, np.sqrt(squared)
-    friction, zeta = np.zeros_like(mass), np.zeros_like(mass)
-    damped = decay != 0
-    friction[damped] = decay[damped] * mass[damped]
-    zeta[damped] = decay[damped] * np.sqrt(mass[damped]) / 2
-    return Modes(poles, point, omega, zeta, mass, friction)
+    level = input_level(checked_input(model, inputs), state)
+    linear = _linearise(model, level, state, trace_hash_of(model, level))
+    jacobians = np.asarray(linear.diagnosis.enforce(linear.jacobians))
+    if state is None:
+        state = State(linear.flow)
+    poles = poles_of(jacobians, np.asarray(linear.times))
+
+    has_delays = np.any(linear.times)
+    if has_delays:
+        return Modes(poles, state)
+    oscillators = _as_oscillators(model, linear.flow, jacobians.sum(axis=0))
+    # A negative ω² is a saddle, which has no natural frequency.
+    if oscillators is None or (oscillators.squared_frequencies < 0).any():
+        return Modes(poles, state)
+    return _oscillating_modes(poles, state, oscillators)
 
 
 @eqx.filter_jit
-def _linearised(model: Any, level: Any, state: State | None, code: Hashable) -> Any:
+def _linearise(
+    model: Linearisable, level: Level, state: State | None, code_hash: Hashable
+) -> _Linearisation:
+    """`Linear`, compiled. `code_hash` serves only as a key in the cache of compiled code."""
     linear = Linear(model, level, state)
-    return linear.jacobians, linear.times, linear.flow, diagnose(linear.faults)
+    return _Linearisation(linear.jacobians, linear.times, linear.flow, diagnose(linear.faults))
 
 
-def _oscillators(
-    model: Any, flow: PyTree[Array], jacobian: np.ndarray
-) -> tuple[PerMode, PerMode] | None:
-    """γ/m and ω² of each mode, if the motion splits into oscillators."""
-    sizes = [leaf.size for leaf in jax.tree.leaves(flow)]
-    rounding, jacobian = 16 * np.finfo(jacobian.dtype).eps, jacobian.astype(float)
+def _oscillating_modes(
+    poles: Complex[np.ndarray, " variables"], state: State, oscillators: _Oscillators
+) -> Modes:
+    """The modes, with each oscillator rescaled to the form m ẍ + γ ẋ + x = 0."""
+    damping, squared_frequencies = oscillators
+    natural_frequencies = np.sqrt(squared_frequencies)
+    with np.errstate(divide="ignore"):  # A mode with no restoring force has infinite mass.
+        mass = 1 / squared_frequencies
+
+    # Undamped modes are left at 0, since 0 times an infinite mass would be NaN.
+    is_damped = damping != 0
+    friction = np.zeros_like(mass)
+    friction[is_damped] = damping[is_damped] * mass[is_damped]
+    damping_ratios = np.zeros_like(mass)
+    damping_ratios[is_damped] = damping[is_damped] * np.sqrt(mass[is_damped]) / 2
+    return Modes(poles, state, natural_frequencies, damping_ratios, mass, friction)
+
+
+def _as_oscillators(
+    model: Linearisable, flow: PyTree[Array], jacobian: Float[np.ndarray, "n n"]
+) -> _Oscillators | None:
+    """The motion ẏ = jacobian y as independent oscillators, or None if it does not split so."""
+    rounding = _ROUNDING_UNITS * np.finfo(jacobian.dtype).eps
+    jacobian = jacobian.astype(float)
     if isinstance(model, Hierarchy):
-        fast = np.repeat([path.endswith(".velocity") for path in leaves_by_path(flow)], sizes)
-        decay = -np.diag(jacobian)[fast]
-        if (
-            2 * decay.size != fast.size
-            or len(flow) > len(model.parts)
-            or np.ptp(decay) > rounding * decay.max()
-        ):
-            return None
-        return decay, _squared_frequencies(-jacobian[fast][:, ~fast], rounding / 2)
-    if sum(sizes) == 2 or (isinstance(model, AbstractNeuron) and len(sizes) == 2):
-        (a, b), (c, d) = np.einsum("injn->ijn", jacobian.reshape(2, sum(sizes) // 2, 2, -1))
-        squared = a * d - b * c
-        return -(a + d), np.where(abs(squared) < rounding * abs(a * d), 0, squared)
+        return _normal_modes(model, flow, jacobian, rounding)
+
+    is_one_pair = len(jacobian) == 2
+    is_pair_per_neuron = isinstance(model, AbstractNeuron) and len(jax.tree.leaves(flow)) == 2
+    if is_one_pair or is_pair_per_neuron:
+        return _pairs_as_oscillators(jacobian, rounding)
     return None
+
+
+def _normal_modes(
+    model: Hierarchy, flow: PyTree[Array], jacobian: Float[np.ndarray, "n n"], rounding: float
+) -> _Oscillators | None:
+    """A hierarchy's normal modes, if every unit has mass and all have the same γ/m.
+
+    The damping is then proportional to the mass, so the eigenvectors of the stiffness decouple
+    the damped motion too.
+    """
+    variables = leaves_by_path(flow)
+    is_velocity = np.repeat(
+        [path.endswith(".velocity") for path in variables],
+        [variable.size for variable in variables.values()],
+    )
+    damping = -np.diag(jacobian)[is_velocity]
+
+    all_have_mass = 2 * damping.size == is_velocity.size
+    has_variables_outside_layers = len(flow) > len(model.parts)
+    if not all_have_mass or has_variables_outside_layers:
+        return None
+    if np.ptp(damping) > rounding * damping.max():
+        return None
+
+    stiffness = -jacobian[is_velocity][:, ~is_velocity]
+    return _Oscillators(damping, _squared_frequencies(stiffness, rounding / 2))
+
+
+def _pairs_as_oscillators(jacobian: Float[np.ndarray, "n n"], rounding: float) -> _Oscillators:
+    """Uncoupled pairs of variables, such as each neuron's v and u, as one oscillator each.
+
+    The rows of `jacobian` are the first variable of every pair, and then the second of every pair.
+    A pair whose own Jacobian is J obeys ẍ − trace(J) ẋ + det(J) x = 0.
+    """
+    pairs = len(jacobian) // 2
+    blocks = jacobian.reshape(2, pairs, 2, pairs)
+    (a, b), (c, d) = np.einsum("injn->ijn", blocks)  # Each pair's J is [[a, b], [c, d]].
+
+    trace = a + d
+    determinant = a * d - b * c
+    is_only_rounding = abs(determinant) < rounding * abs(a * d)
+    return _Oscillators(-trace, np.where(is_only_rounding, 0, determinant))
 
 
 def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -> PerMode:
     """The eigenvalues of the stiffness per unit mass, highest first.
 
     A direction in which the energy is flat comes out a little either side of 0, and is set to 0.
+
+    Args:
+        stiffness: Minus the derivative of the accelerations by the positions.
+        rounding: The relative error that each of its entries may have.
     """
-    squared, shapes = np.linalg.eig(stiffness)
-    doubts = np.full(len(squared), rounding * abs(squared).max())
-    if (abs(squared) < doubts).any():
-        # Rounding moves a mode only through the entries that it meets, so a light unit's large
-        # ones must not hide a slow mode of the others.
-        met = (abs(np.linalg.pinv(shapes)) @ abs(stiffness) * abs(shapes).T).sum(axis=1)
-        doubts = np.minimum(doubts, rounding * met)
-    return np.sort(np.where(abs(squared) < doubts, 0, np.real(squared)))[::-1]
+    eigenvalues, right_vectors = np.linalg.eig(stiffness)
+    errors = np.full(len(eigenvalues), rounding * abs(eigenvalues).max())
+
+    if (abs(eigenvalues) < errors).any():
+        # That bound is set by the largest entries, so a light unit would hide a slow mode of the
+        # others. First-order perturbation theory gives each mode its own bound, from its left and
+        # right eigenvectors: rounding × |left| |stiffness| |right|.
+        left_vectors = np.linalg.pinv(right_vectors)
+        sensitivities = (abs(left_vectors) @ abs(stiffness) * abs(right_vectors).T).sum(axis=1)
+        errors = np.minimum(errors, rounding * sensitivities)
+
+    squared_frequencies = np.where(abs(eigenvalues) < errors, 0, np.real(eigenvalues))
+    return np.sort(squared_frequencies)[::-1]

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Complex, Float
 
-from pcdyn.analysis.linear import Linear, drive_of, trace_hash_of
-from pcdyn.analysis.poles import growth_faults
+from pcdyn.analysis.linear import Level, Linear, Linearisable, checked_input, trace_hash_of
+from pcdyn.analysis.poles import instability_faults
 from pcdyn.core.continuous.equilibrium import input_level
 from pcdyn.core.continuous.structure import with_inertia
 from pcdyn.core.errors import InputError, unknown
@@ -23,7 +23,12 @@ from pcdyn.core.paths import listed, select
 from pcdyn.predictive.layers import broadcasts_to
 from pcdyn.spiking.neurons import AbstractNeuron
 
-Gains = dict[str, Complex[Array, "..."]]
+Frequencies = Float[Array, " frequencies"]
+Amplitudes = dict[str, Complex[Array, "..."]]
+"""The complex amplitude of a sinusoid in each observable, by path."""
+
+# The one-sided power spectral density of unit white noise: 1 at each of f and −f.
+_WHITE_NOISE_POWER = 2.0
 
 
 def frequency_response(
@@ -49,21 +54,16 @@ def frequency_response(
     Returns:
         By path, an array whose modulus is the gain and whose angle is the phase lead.
     """
-    level = input_level(drive_of(model, inputs), state)
-    if isinstance(level, Mapping):
-        given = direction if isinstance(direction, Mapping) else dict.fromkeys(level, direction)
-        for name in given.keys() - level.keys():
-            raise unknown("input", name, level)
-        direction = {name: as_floats(given.get(name, 0.0), "direction") for name in level}
-    else:
-        direction = as_floats(direction, "direction")
-    arguments = (
+    level = input_level(checked_input(model, inputs), state)
+    response, diagnosis = _response(
+        model,
+        level,
+        _as_direction(direction, level),
         _as_frequencies(frequencies),
         state,
-        tuple(listed(record)),
-        trace_hash_of(model, level),
+        record=tuple(listed(record)),
+        code_hash=trace_hash_of(model, level),
     )
-    response, diagnosis = _response(model, level, direction, *arguments)
     return diagnosis.enforce(response)
 
 
@@ -87,136 +87,224 @@ def predicted_spectrum(
         state: Linearise at this state instead. `inputs` may then vary in time.
         record: The observables wanted, such as "*.state".
     """
-    drive = drive_of(model, inputs)
-    if not (drive.is_random or getattr(model, "is_stochastic", False)):
+    drive = checked_input(model, inputs)
+    if not (drive.is_random or _has_temperature(model)):
         raise InputError("There is no noise. Give a layer a temperature, or add Noise to an input.")
-    level = input_level(_with_means(drive, [x.mean for x in _noises(drive)]), state)
-    arguments = (
+
+    means = [noise.mean for noise in _noise_terms(drive)]
+    level = input_level(_with_constants_for_noise(drive, means), state)
+    spectrum, diagnosis = _spectrum(
+        model,
+        drive,
         _as_frequencies(frequencies),
         state,
-        tuple(listed(record)),
-        trace_hash_of(model, level),
+        record=tuple(listed(record)),
+        code_hash=trace_hash_of(model, level),
     )
-    spectrum, diagnosis = _spectrum(model, drive, *arguments)
     return diagnosis.enforce(spectrum)
 
 
-def _as_frequencies(given: Any) -> Float[Array, " frequencies"]:
-    if (frequencies := jnp.atleast_1d(as_floats(given, "frequencies"))).ndim != 1:
+def _as_frequencies(given: ArrayLike | list[float]) -> Frequencies:
+    frequencies = jnp.atleast_1d(as_floats(given, "frequencies"))
+    if frequencies.ndim != 1:
         raise InputError(f"frequencies must be a list, but has shape {frequencies.shape}.")
     return frequencies
 
 
+def _as_direction(given: Any, level: Level) -> Level:
+    """The user's `direction` in the form of `level`. Named inputs that it leaves out get 0."""
+    if not isinstance(level, Mapping):
+        return as_floats(given, "direction")
+
+    by_name = given if isinstance(given, Mapping) else dict.fromkeys(level, given)
+    for name in by_name:
+        if name not in level:
+            raise unknown("input", name, level)
+    return {name: as_floats(by_name.get(name, 0.0), "direction") for name in level}
+
+
 @eqx.filter_jit
 def _response(
-    model: Any, level: Any, direction: Any, frequencies: Array, state: Any, record: Any, _: Hashable
-) -> tuple[Gains, Diagnosis]:
-    def shape(level: Array, direction: Array) -> tuple[int, ...]:
-        if not (broadcasts_to(direction.shape, level.shape) or level.ndim == 0):
-            raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")
-        return jnp.broadcast_shapes(level.shape, direction.shape)
-
-    level = jax.tree.map(lambda x, dx: jnp.broadcast_to(x, shape(x, dx)), level, direction)
+    model: Linearisable,
+    level: Level,
+    direction: Level,
+    frequencies: Frequencies,
+    state: State | None,
+    record: tuple[str, ...],
+    code_hash: Hashable,
+) -> tuple[Amplitudes, Diagnosis]:
+    """The compiled part of `frequency_response`. `code_hash` is only a key in its cache."""
+    level = jax.tree.map(_broadcast_level, level, direction)
     direction = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), level, direction)
-    gains = _gains(linear := Linear(model, level, state), record)
-    response = jax.lax.map(lambda f: gains(f, direction, 0.0), frequencies)
-    return response, diagnose([*linear.faults, _unbounded(response)])
+
+    linear = Linear(model, level, state)
+    transfer = _transfer_function(linear, record)
+    no_force = 0.0
+    response = jax.lax.map(lambda frequency: transfer(frequency, direction, no_force), frequencies)
+    return response, diagnose([*linear.faults, _not_finite_fault(response)])
+
+
+def _broadcast_level(level: Array, direction: Array) -> Array:
+    """One input's level, with a value for each channel that `direction` tells apart."""
+    if level.ndim > 0 and not broadcasts_to(direction.shape, level.shape):
+        raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")
+    return jnp.broadcast_to(level, jnp.broadcast_shapes(level.shape, direction.shape))
 
 
 @eqx.filter_jit
 def _spectrum(
-    model: Any, drive: AbstractInput, frequencies: Array, state: Any, record: Any, _: Hashable
+    model: AbstractModel,
+    drive: AbstractInput,
+    frequencies: Frequencies,
+    state: State | None,
+    record: tuple[str, ...],
+    code_hash: Hashable,
 ) -> tuple[dict[str, Array], Diagnosis]:
-    noises = _noises(drive)
-    means, as_means = ravel_pytree([jnp.broadcast_to(x.mean, x.shape) for x in noises])
+    """The compiled part of `predicted_spectrum`. `code_hash` is only a key in its cache.
+
+    The sources of noise are independent, so their contributions add up: each one's power, times
+    the squared gain from it to the observable.
+    """
+    noises = _noise_terms(drive)
+    means, unravel = ravel_pytree([jnp.broadcast_to(noise.mean, noise.shape) for noise in noises])
     time = jnp.asarray(0 if state is None else state.time, float)
-    level, change = jax.linearize(
-        lambda x: _with_means(drive, as_means(x))(time), means.astype(float)
-    )
-    gains = _gains(linear := Linear(model, level, state), record)
-    heat = jnp.zeros((0, linear.flat.y.size))
-    if getattr(model, "is_stochastic", False):
-        heat = jnp.diag(_random_forces(linear))
-    # Each independent source of noise is a row: first those in the input, then the temperature's.
-    directions = jax.vmap(change)(jnp.eye(means.size + len(heat), means.size))
-    pushes = jnp.pad(heat, [(means.size, 0), (0, 0)])
 
-    def power(frequency: Array) -> dict[str, Array]:
-        sources = ravel_pytree([[x.power(frequency) for x in noises], jnp.full(len(heat), 2.0)])[0]
-        each = jax.vmap(gains, (None, 0, 0))(frequency, directions, pushes)
-        return {path: jnp.tensordot(sources, x.real**2 + x.imag**2, 1) for path, x in each.items()}
+    def level_given(noise_values: Float[Array, " channels"]) -> Level:
+        return _with_constants_for_noise(drive, unravel(noise_values))(time)
 
-    spectrum = jax.lax.map(power, frequencies)
-    unstable = growth_faults(linear.jacobians, linear.times, "it has no spectrum")
-    return spectrum, diagnose([*linear.faults, *unstable, _unbounded(spectrum)])
+    level, change_in_level = jax.linearize(level_given, means.astype(float))
+    linear = Linear(model, level, state)
+    transfer = _transfer_function(linear, record)
+
+    if _has_temperature(model):
+        thermal_forces = jnp.diag(_thermal_force_sizes(linear))
+    else:
+        thermal_forces = jnp.zeros((0, linear.flat.y.size))
+
+    # Each source is a row. First come the channels of the noise terms, which move the input and
+    # exert no force. Then comes a thermal force on each variable, which leaves the input alone.
+    channels = means.size
+    sources = channels + len(thermal_forces)
+    directions = jax.vmap(change_in_level)(jnp.eye(sources, channels))
+    forces = jnp.pad(thermal_forces, [(channels, 0), (0, 0)])
+    transfer_from_each = jax.vmap(transfer, in_axes=(None, 0, 0))
+
+    def power_at(frequency: Array) -> dict[str, Array]:
+        input_power = [noise.power(frequency) for noise in noises]
+        thermal_power = jnp.full(len(thermal_forces), _WHITE_NOISE_POWER)
+        source_power, _ = ravel_pytree([input_power, thermal_power])
+        gains = transfer_from_each(frequency, directions, forces)
+        return {
+            path: jnp.tensordot(source_power, gain.real**2 + gain.imag**2, 1)
+            for path, gain in gains.items()
+        }
+
+    spectrum = jax.lax.map(power_at, frequencies)
+    unstable = instability_faults(linear.jacobians, linear.times, "it has no spectrum")
+    return spectrum, diagnose([*linear.faults, *unstable, _not_finite_fault(spectrum)])
 
 
-def _random_forces(linear: Linear) -> Float[Array, " variables"]:
-    """The size of the noise that is added to f, in M ẏ = f."""
-    sizes, _ = with_inertia(linear.model.diffusion)
+def _has_temperature(model: Linearisable) -> bool:
+    """Whether the model makes noise of its own. A population of neurons never does."""
+    return getattr(model, "is_stochastic", False)
+
+
+def _thermal_force_sizes(linear: Linear) -> Float[Array, " variables"]:
+    """For each variable, the size of the unit white noise that is added to f in M ẏ = f.
+
+    That is M times the model's diffusion. `with_inertia` splits the diffusion too, into a size and
+    a divisor that carries the derivative by a mass.
+    """
+    model = linear.model
+    assert isinstance(model, AbstractModel)
+    sizes, _ = with_inertia(model.diffusion)
 
     # A mass divides both the noise and the slope. Its two derivatives cancel exactly only if they
     # are added up on their own, which a call of jit ensures.
     @jax.jit
-    def ratios() -> Array:
+    def inertia_over_divisors() -> Array:
         _, inertia = linear.inertial_slope(*linear.point)
-        _, divisors = with_inertia(linear.model.diffusion)
+        _, divisors = with_inertia(model.diffusion)
         divisors = jax.tree.map(lambda x, size: jnp.broadcast_to(x, size.shape), divisors, sizes)
-        return inertia / ravel_pytree(divisors)[0]
+        flat_divisors, _ = ravel_pytree(divisors)
+        return inertia / flat_divisors
 
-    return ravel_pytree(sizes)[0] * ratios()
+    flat_sizes, _ = ravel_pytree(sizes)
+    return flat_sizes * inertia_over_divisors()
 
 
-def _gains(linear: Linear, record: tuple[str, ...]) -> Callable[[Array, Any, Any], Gains]:
-    """The observables' sinusoids, from one in the input and one that is added to f in M ẏ = f."""
+def _transfer_function(
+    linear: Linear, record: tuple[str, ...]
+) -> Callable[[Array, Level, ArrayLike], Amplitudes]:
+    """The function ``transfer(frequency, direction, force)`` of a linearised model.
 
-    def observe(ys: Array, levels: Any) -> dict[str, Array]:
-        seen = linear.observables(ys, levels)
-        return {path: seen[path] for path in select(record, seen, "observable")}
+    It gives the amplitudes of the observables in `record`, under two sinusoids of one frequency:
+    one in the input with amplitude `direction`, and one added to f in M ẏ = f with amplitude
+    `force`. With s = 2πi frequency, the amplitude Y of the variables solves
 
-    _, respond, inertia = jax.linearize(linear.inertial_slope, *linear.point, has_aux=True)
+        (s M − Σ J_k exp(−s times[k])) Y = (the change in f that the input causes) + force
+    """
+
+    def observe(ys: Array, levels: Level) -> dict[str, Array]:
+        observables = linear.observables(ys, levels)
+        return {path: observables[path] for path in select(record, observables, "observable")}
+
+    _, slope_jvp, inertia = jax.linearize(linear.inertial_slope, *linear.point, has_aux=True)
+    # The J_k, as [variables, times, variables].
     jacobians, _ = jax.jacfwd(linear.inertial_slope, has_aux=True)(*linear.point)
-    move = _on_complex(respond)
-    read = _on_complex(jax.linearize(observe, *linear.point)[1])
+    _, observe_jvp = jax.linearize(observe, *linear.point)
+    change_in_slope = _extended_to_complex(slope_jvp)
+    change_in_observables = _extended_to_complex(observe_jvp)
 
-    def gains(frequency: Array, direction: Any, push: Any) -> Gains:
-        phases, still = jnp.exp(-2j * jnp.pi * frequency * linear.times), 0j * linear.point[0]
-        levels = jax.tree.map(lambda x: jnp.tensordot(phases, x, 0), direction)
-        matrix = 2j * jnp.pi * frequency * jnp.diag(inertia) - jnp.tensordot(
-            jacobians, phases, (1, 0)
-        )
-        motion = jnp.linalg.solve(matrix, move(still, levels) + push)
-        return read(jnp.outer(phases, motion), levels)
+    def transfer(frequency: Array, direction: Level, force: ArrayLike) -> Amplitudes:
+        # A lag only turns the phase of a sinusoid.
+        phase_factors = jnp.exp(-2j * jnp.pi * frequency * linear.times)
+        input_history = jax.tree.map(lambda x: jnp.tensordot(phase_factors, x, 0), direction)
+        no_motion = 0j * linear.point.ys
+        forcing = change_in_slope(no_motion, input_history) + force
 
-    return gains
+        inertial_term = 2j * jnp.pi * frequency * jnp.diag(inertia)
+        feedback_term = jnp.tensordot(jacobians, phase_factors, (1, 0))
+        motion = jnp.linalg.solve(inertial_term - feedback_term, forcing)
+        return change_in_observables(jnp.outer(phase_factors, motion), input_history)
+
+    return transfer
 
 
-def _on_complex(linear: Callable[..., Any]) -> Callable[..., Any]:
+def _extended_to_complex(linear_map: Callable[..., Any]) -> Callable[..., Any]:
+    """A real linear map on trees of arrays, extended by L(a + i b) = L(a) + i L(b)."""
+
     def extended(*args: Any) -> Any:
-        parts = (linear(*jax.tree.map(part, args)) for part in (jnp.real, jnp.imag))
-        return jax.tree.map(jax.lax.complex, *parts)
+        real = linear_map(*jax.tree.map(jnp.real, args))
+        imaginary = linear_map(*jax.tree.map(jnp.imag, args))
+        return jax.tree.map(jax.lax.complex, real, imaginary)
 
     return extended
 
 
-def _unbounded(values: Any) -> Fault:
+def _not_finite_fault(values_by_path: dict[str, Array]) -> Fault:
+    values, _ = ravel_pytree(values_by_path)
     return Fault(
-        ~jnp.isfinite(ravel_pytree(values)[0]),
+        ~jnp.isfinite(values),
         "The response is not finite at one of the frequencies",
         "Give finite frequencies, and leave out any that lies on a pole of the model.",
     )
 
 
-def _is_noise(node: Any) -> bool:
+def _is_noise(node: object) -> bool:
     return isinstance(node, Noise)
 
 
-def _noises(drive: AbstractInput) -> list[Noise]:
-    return list(filter(_is_noise, jax.tree.leaves(drive, is_leaf=_is_noise)))
+def _noise_terms(drive: AbstractInput) -> list[Noise]:
+    """Every `Noise` within an input."""
+    return [node for node in jax.tree.leaves(drive, is_leaf=_is_noise) if _is_noise(node)]
 
 
-def _with_means(drive: AbstractInput, means: list[Array]) -> AbstractInput:
-    each = iter(means)
-    return jax.tree.map(
-        lambda x: Constant(next(each)) if _is_noise(x) else x, drive, is_leaf=_is_noise
-    )
+def _with_constants_for_noise(drive: AbstractInput, values: list[Array]) -> AbstractInput:
+    """The input, with its `_noise_terms` replaced in order by constants of these values."""
+    remaining = iter(values)
+
+    def replace(node: object) -> object:
+        return Constant(next(remaining)) if _is_noise(node) else node
+
+    return jax.tree.map(replace, drive, is_leaf=_is_noise)

@@ -24,6 +24,9 @@ from pcdyn.core.simulate import simulate
 from pcdyn.core.trains import populations, trains_of
 
 Solvers = Mapping[str, diffrax.AbstractSolver | None]
+ExactSolution = Callable[[np.ndarray], Mapping[str, ArrayLike]]
+Row = dict[str, Any]
+"""One run's entries in the table, by column."""
 
 SOLVERS: Solvers = {
     "default": None,
@@ -33,6 +36,23 @@ SOLVERS: Solvers = {
     "Dopri8": diffrax.Dopri8(),
     "Kvaerno5": diffrax.Kvaerno5(),
 }
+_CIRCUIT_SOLVERS: Solvers = {"Euler": None, "Heun": diffrax.Heun()}
+_CIRCUIT_DTS = (0.5, 0.1, 0.02)  # In ms.
+
+# The default tolerances go down as far as each precision can follow.
+_FLOAT32_TOLERANCES = 10.0 ** -np.array([2, 4, 6])
+_FLOAT64_TOLERANCES = 10.0 ** -np.array([2, 4, 6, 8, 10, 12])
+# The default fixed steps divide a run into so many.
+_STEP_COUNTS = (1e2, 1e3, 1e4, 1e5)
+
+# The run that stands for the truth has this tolerance, near the limit of float64. A circuit's has
+# a step so many times shorter than the shortest that is compared.
+_REFERENCE_RTOL = 1e-13
+_REFERENCE_REFINEMENT = 20
+
+_SAMPLES = 501  # The times at which a continuous run is compared with the truth.
+_TIMED_RUNS = 3  # The quickest counts, since other work on the machine only ever adds time.
+_COLUMNS = ["solver", "rtol", "dt", "error", "seconds", "steps", "evaluations", "failure"]
 
 
 def compare_solvers(
@@ -66,128 +86,203 @@ def compare_solvers(
         A row for each run, with its `solver`, `rtol` or `dt`, `error`, warm `seconds` and `steps`.
         A hierarchy's error is the largest in any variable at any sample, and its rows count
         `evaluations` of the vector field (NaN for an implicit solver, whose iterations vary). A
-        circuit's is the mean shift of a spike in ms, matching
-        each neuron's spikes in order, and its rows count `unmatched_spikes`. A run that failed
-        has no error, and the message under `failure`.
+        circuit's is the mean shift of a spike in ms, matching each neuron's spikes in order, and
+        its rows count `unmatched_spikes`. A run that failed has no error, and the message under
+        `failure`.
     """
     if solvers is not None and not (isinstance(solvers, Mapping) and solvers):
         raise InputError('solvers must name at least one, as in {"Heun": diffrax.Heun()}.')
+
     if isinstance(model, AbstractSteppedModel):
         if exact is not None or tolerances is not None:
             raise InputError("exact and tolerances apply only to hierarchies. Leave them out.")
-        solvers = solvers or {"Euler": None, "Heun": diffrax.Heun()}
-        steps = _positive("dts", (0.5, 0.1, 0.02) if dts is None else dts)
-        return pd.DataFrame(_spiking_rows(model, inputs, until, solvers, steps))
+        dts = _positive_numbers(_CIRCUIT_DTS if dts is None else dts, "dts")
+        return _compare_on_circuit(model, inputs, until, solvers or _CIRCUIT_SOLVERS, dts)
 
     if tolerances is None:
-        tolerances = 10.0 ** -np.arange(2, 13 if jnp.result_type(float) == np.float64 else 8, 2)
-    settings = {
-        "rtol": _positive("tolerances", tolerances),
-        "dt": _positive("dts", _usual_steps(model, until) if dts is None else dts),
-    }
-    rows = _continuous_rows(model, inputs, until, solvers or SOLVERS, settings, exact, max_steps)
-    columns = ["solver", "rtol", "dt", "error", "seconds", "steps", "evaluations", "failure"]
-    return pd.DataFrame(rows, columns=pd.Index(columns))
+        is_float64 = jnp.result_type(float) == np.float64
+        tolerances = _FLOAT64_TOLERANCES if is_float64 else _FLOAT32_TOLERANCES
+    tolerances = _positive_numbers(tolerances, "tolerances")
+    if dts is None:
+        dts = _default_dts(model, until)
+    dts = _positive_numbers(dts, "dts")
+    if not isinstance(model, AbstractModel):
+        raise InputError(f"Give a Hierarchy or a Circuit, not a {type(model).__name__}.")
+    return _compare_on_continuous_model(
+        model, inputs, until, solvers or SOLVERS, tolerances, dts, exact, max_steps
+    )
 
 
-def _usual_steps(model: AbstractModel, until: float) -> list[float]:
-    """Four steps or, with delays, up to two that are no longer than any: those runs are slow."""
-    steps = [until / count for count in (1e2, 1e3, 1e4, 1e5)]
-    if not (delays := [float(lag.time) for lag in model.lags().values() if lag.time > 0]):
-        return steps
-    return [x for x in steps if x <= min(delays)][:2] or [min(delays)]
+def _default_dts(model: AbstractModel, until: float) -> list[float]:
+    """Four fixed steps to try.
+
+    With delays, no step is longer than the shortest delay. Those runs are slow, so there are at
+    most two.
+    """
+    dts = [until / count for count in _STEP_COUNTS]
+    delays = [float(lag.time) for lag in model.lags().values() if lag.time > 0]
+    if not delays:
+        return dts
+
+    shortest_delay = min(delays)
+    short_enough = [dt for dt in dts if dt <= shortest_delay]
+    return short_enough[:2] or [shortest_delay]
 
 
-def _positive(name: str, values: Any) -> list[float]:
-    numbers = np.atleast_1d(as_doubles(list(values) if np.iterable(values) else values, name))
+def _positive_numbers(given: Iterable[float] | float, name: str) -> list[float]:
+    """The argument `name` as a list of one or more numbers above 0."""
+    values: Any = list(given) if np.iterable(given) else given
+    numbers = np.atleast_1d(as_doubles(values, name))
     if numbers.ndim != 1 or not numbers.size or not (numbers > 0).all():
-        raise InputError(f"{name} must list numbers above 0, but got {values!r}.")
+        raise InputError(f"{name} must list numbers above 0, but got {given!r}.")
     return numbers.astype(float).tolist()
 
 
-def _measure(
-    run: Callable[[], Result], score: Callable[[Result], dict[str, Any]]
-) -> dict[str, Any]:
+def _measure(run: Callable[[], Result], score: Callable[[Result], Row]) -> Row:
+    """The scores of a run and its time once compiled, or the message with which it failed."""
     try:
         result = run()
     except SimulationError as error:
         return {"error": math.nan, "failure": str(error)}
-    seconds = min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=3))
-    return {**score(result), "seconds": seconds, "failure": None}
+
+    seconds = timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=_TIMED_RUNS)
+    return score(result) | {"seconds": min(seconds), "failure": None}
 
 
-def _continuous_rows(
+def _compare_on_continuous_model(
     model: AbstractModel,
     inputs: Any,
     until: float,
     solvers: Solvers,
-    settings: Mapping[str, list[float]],
-    exact: Callable[[np.ndarray], Mapping[str, ArrayLike]] | None,
+    tolerances: list[float],
+    dts: list[float],
+    exact: ExactSolution | None,
     max_steps: int,
-) -> Iterable[dict[str, Any]]:
-    if not isinstance(model, AbstractModel):
-        raise InputError(f"Give a Hierarchy or a Circuit, not a {type(model).__name__}.")
+) -> pd.DataFrame:
+    """The table of each adaptive solver at each tolerance, and each other solver at each step."""
     # Every run gets the same sample times, rounded once to the present precision.
-    ts = jax.device_put(np.linspace(0, until, 501))
-    truth = _fine_run(model, inputs, ts) if exact is None else exact(np.asarray(ts, float))
+    ts = jax.device_put(np.linspace(0, until, _SAMPLES))
+    truth = _reference_run(model, inputs, ts) if exact is None else exact(np.asarray(ts, float))
 
-    def score(solver: Any, result: Result) -> dict[str, Any]:
-        errors = [np.abs(np.asarray(result[path], float) - x).max() for path, x in truth.items()]
-        steps = int(result.stats["steps"])
-        each = _evaluations_per_step(solver, bool(result.stats["stiff"]))
-        return {"error": max(errors), "steps": steps, "evaluations": each * steps}
+    def measure(
+        solver: diffrax.AbstractSolver | None, rtol: float | None = None, dt: float | None = None
+    ) -> Row:
+        run = functools.partial(
+            simulate,
+            model,
+            inputs,
+            ts=ts,
+            record=list(truth),
+            solver=solver,
+            rtol=rtol,
+            dt=dt,
+            max_steps=max_steps,
+        )
+        return _measure(run, lambda result: _score_samples(result, truth, solver))
 
+    rows = []
     for name, solver in solvers.items():
-        adapts = solver is None or isinstance(solver, diffrax.AbstractAdaptiveSolver)
-        knob = "rtol" if adapts else "dt"
-        for value in settings[knob]:
-            options: dict[str, Any] = {knob: value, "solver": solver, "max_steps": max_steps}
-            run = functools.partial(simulate, inputs=inputs, ts=ts, record=list(truth), **options)
-            row = _measure(functools.partial(run, model), functools.partial(score, solver))
-            yield {"solver": name, knob: value, **row}
+        is_adaptive = solver is None or isinstance(solver, diffrax.AbstractAdaptiveSolver)
+        if is_adaptive:
+            for rtol in tolerances:
+                rows.append({"solver": name, "rtol": rtol} | measure(solver, rtol=rtol))
+        else:
+            for dt in dts:
+                rows.append({"solver": name, "dt": dt} | measure(solver, dt=dt))
+    return pd.DataFrame(rows, columns=pd.Index(_COLUMNS))
 
 
-def _fine_run(model: AbstractModel, inputs: Any, ts: ArrayLike) -> dict[str, np.ndarray]:
-    """The model's variables in float64, near the limit of that precision."""
+def _reference_run(model: AbstractModel, inputs: Any, ts: ArrayLike) -> dict[str, np.ndarray]:
+    """The model's variables by path, as accurately as float64 allows.
+
+    If the model records none of its variables, this gives what it does record.
+    """
+
+    def in_float64(leaf: Any) -> Any:
+        return np.asarray(leaf, float) if eqx.is_inexact_array(leaf) else leaf
+
     with jax.enable_x64():
-        widen = lambda x: np.asarray(x, float) if eqx.is_inexact_array(x) else x  # noqa: E731
-        model, inputs, ts = jax.tree.map(widen, (model, inputs, ts))
-        run = simulate(model, inputs, ts=ts, rtol=1e-13)
+        model, inputs, ts = jax.tree.map(in_float64, (model, inputs, ts))
+        run = simulate(model, inputs, ts=ts, rtol=_REFERENCE_RTOL)
         variables = [path for path in leaves_by_path(run.state.flow) if path in run]
-        return {path: np.asarray(run[path]) for path in variables or run.recordings}
+        paths = variables or run.recordings
+        return {path: np.asarray(run[path]) for path in paths}
 
 
-def _evaluations_per_step(solver: Any, stiff: bool) -> float:
-    """A Jacobian counts as one."""
-    if stiff:
+def _score_samples(
+    run: Result, truth: Mapping[str, ArrayLike], solver: diffrax.AbstractSolver | None
+) -> Row:
+    """A continuous run's largest error in any sample, and the work that it took."""
+    errors = []
+    for path, true_values in truth.items():
+        difference = np.asarray(run[path], float) - true_values
+        errors.append(np.abs(difference).max())
+
+    steps = int(run.stats["steps"])
+    per_step = _evaluations_per_step(solver, is_stiff=bool(run.stats["stiff"]))
+    return {"error": max(errors), "steps": steps, "evaluations": per_step * steps}
+
+
+def _evaluations_per_step(solver: diffrax.AbstractSolver | None, is_stiff: bool) -> float:
+    """How often a step evaluates the vector field, or NaN if that is not known.
+
+    Args:
+        solver: The solver that was asked for. None is the default one.
+        is_stiff: Whether the run took linearly implicit steps. Their Jacobian counts as one.
+    """
+    if is_stiff:
         return 1 + implicit_order() ** 2
-    if isinstance(solver := solver or diffrax.Tsit5(), diffrax.AbstractWrappedSolver):
+    if solver is None:
+        solver = diffrax.Tsit5()
+
+    if isinstance(solver, diffrax.AbstractWrappedSolver):
         return math.nan
     if isinstance(solver, diffrax.AbstractERK):
-        return solver.tableau.num_stages - solver.tableau.fsal  # pyright: ignore[reportAttributeAccessIssue]
-    return 1 if isinstance(solver, diffrax.Euler) else math.nan
+        tableau = solver.tableau
+        assert isinstance(tableau, diffrax.ButcherTableau)
+        # "First same as last": such a method reuses the last stage of the step before.
+        return tableau.num_stages - 1 if tableau.fsal else tableau.num_stages
+    if isinstance(solver, diffrax.Euler):
+        return 1
+    return math.nan
 
 
-def _spiking_rows(
+def _compare_on_circuit(
     circuit: AbstractSteppedModel, inputs: Any, until: float, solvers: Solvers, dts: list[float]
-) -> Iterable[dict[str, Any]]:
+) -> pd.DataFrame:
+    """The table of each solver at each step."""
     run = functools.partial(simulate, circuit, inputs, until=until, record="*.spike_times")
-    truth = _spike_times(run(dt=min(dts) / 20))
+    truth = _spike_trains(run(dt=min(dts) / _REFERENCE_REFINEMENT))
+    score = functools.partial(_score_spikes, truth=truth)
 
-    def score(result: Result) -> dict[str, Any]:
-        pairs = list(zip(_spike_times(result), truth, strict=True))
-        shifts = np.concatenate([abs(a[: b.size] - b[: a.size]) for a, b in pairs])
-        return {
-            "error": shifts.mean() if shifts.size else math.nan,
-            "unmatched_spikes": sum(abs(a.size - b.size) for a, b in pairs),
-            "steps": int(result.stats["steps"]),
-        }
-
+    rows = []
     for name, solver in solvers.items():
         for dt in dts:
-            row = _measure(functools.partial(run, dt=dt, solver=solver), score)
-            yield {"solver": name, "dt": dt, **row}
+            measured = _measure(functools.partial(run, dt=dt, solver=solver), score)
+            rows.append({"solver": name, "dt": dt} | measured)
+    return pd.DataFrame(rows)
 
 
-def _spike_times(run: Result) -> list[np.ndarray]:
-    return [own for name in populations(run) for own in trains_of(run, name).by_neuron()]
+def _score_spikes(run: Result, truth: list[np.ndarray]) -> Row:
+    """How far a circuit's spikes are from the true ones, which are matched to them in order."""
+    shifts_by_neuron = []
+    unmatched = 0
+    for times, true_times in zip(_spike_trains(run), truth, strict=True):
+        matched = min(times.size, true_times.size)
+        shifts_by_neuron.append(abs(times[:matched] - true_times[:matched]))
+        unmatched += abs(times.size - true_times.size)
+
+    shifts = np.concatenate(shifts_by_neuron)
+    return {
+        "error": shifts.mean() if shifts.size else math.nan,
+        "unmatched_spikes": unmatched,
+        "steps": int(run.stats["steps"]),
+    }
+
+
+def _spike_trains(run: Result) -> list[np.ndarray]:
+    """The spike times of each neuron, over all populations."""
+    trains = []
+    for name in populations(run):
+        trains += trains_of(run, name).by_neuron()
+    return trains

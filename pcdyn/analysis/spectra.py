@@ -9,6 +9,12 @@ from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 from pcdyn.core.result import Result
 
+_MS_PER_SECOND = 1000
+# Samples count as evenly spaced if their gaps differ by no more than this share of the mean gap.
+_MAX_UNEVENNESS = 0.5
+# By default a run is so many segments long. More give a smoother spectrum, with coarser steps.
+_SEGMENTS_PER_RUN = 16
+
 
 def power_spectrum(
     signal: ArrayLike, dt: float, *, segment: int = 256
@@ -33,7 +39,7 @@ def power_spectrum(
         )
     if not np.isfinite(signal).all():
         raise InputError("The signal has NaN or infinite samples. Remove or fill them.")
-    return welch(signal, fs=1000 / dt, nperseg=segment, axis=0)
+    return welch(signal, fs=_MS_PER_SECOND / dt, nperseg=segment, axis=0)
 
 
 def measured_spectrum(
@@ -50,10 +56,22 @@ def measured_spectrum(
         segment: The number of samples in a segment. By default, a sixteenth of the run.
     """
     ts = np.asarray(run.ts, float)
-    if ts.ndim != 1 or ts.size < 2 or np.ptp(np.diff(ts)) > 0.5 * np.diff(ts).mean():
+    if not _is_evenly_spaced(ts):
         raise InputError("A spectrum needs one run with evenly spaced samples. Use every=....")
-    segment = max(ts.size // 16, 2) if segment is None else segment
-    return power_spectrum(run[path], 1000 * np.diff(ts).mean(), segment=segment)
+    if segment is None:
+        segment = max(ts.size // _SEGMENTS_PER_RUN, 2)
+
+    # With the model's unit of time taken for a second, Hz are cycles per that unit.
+    dt = _MS_PER_SECOND * np.diff(ts).mean()
+    return power_spectrum(run[path], dt, segment=segment)
+
+
+def _is_evenly_spaced(ts: np.ndarray) -> bool:
+    """Whether these are the sample times of a single run, at about equal gaps."""
+    if ts.ndim != 1 or ts.size < 2:
+        return False
+    gaps = np.diff(ts)
+    return bool(np.ptp(gaps) <= _MAX_UNEVENNESS * gaps.mean())
 
 
 def band_power(
@@ -61,13 +79,16 @@ def band_power(
 ) -> Float[np.ndarray, " *channels"]:
     """The power between two frequencies in Hz, inclusive. See `power_spectrum` for the rest."""
     frequencies, density = power_spectrum(signal, dt, segment=segment)
-    if (edges := as_doubles(band, "band")).shape != (2,):
+    limits = as_doubles(band, "band")
+    if limits.shape != (2,):
         raise InputError(f"band must be the lowest and the highest frequency, not {band!r}.")
-    low, high = edges
-    inside = (frequencies >= low) & (frequencies <= high)
-    if not inside.any():
+
+    low, high = limits
+    resolution = frequencies[1]  # They rise in equal steps from 0.
+    in_band = (frequencies >= low) & (frequencies <= high)
+    if not in_band.any():
         raise InputError(
             f"No frequency lies between {low:g} and {high:g} Hz: the spectrum has steps of "
-            f"{frequencies[1]:g} Hz up to {frequencies[-1]:g} Hz. Widen the band or the segment."
+            f"{resolution:g} Hz up to {frequencies[-1]:g} Hz. Widen the band or the segment."
         )
-    return density[inside].sum(axis=0) * frequencies[1]
+    return density[in_band].sum(axis=0) * resolution

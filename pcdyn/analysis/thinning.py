@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from pcdyn.analysis.trials import as_counts
 from pcdyn.core.errors import InputError, SimulationError, unknown
 
-_MAX_TRIALS = 30
+_MAX_RUNS = 30  # Of the search in `matching_keep`, where each may be a long simulation.
 
 
 def thin(
@@ -36,16 +36,29 @@ def thin(
         raise InputError(
             f"Cannot keep {total} of {counts.sum():.0f} spikes. Thin the condition that has more."
         )
+
     rng = np.random.default_rng(seed)
-    kept = counts.ravel().astype(np.int64)
+    flat_counts = counts.ravel().astype(np.int64)
     if by == "spike":
-        kept = rng.multivariate_hypergeometric(kept, int(total))
-    # Deletions that fall on an entry after its last spike are drawn again among the others.
-    while excess := kept.sum() - int(total):
-        left = np.flatnonzero(kept)
-        drawn = rng.multinomial(excess, np.full(len(left), 1 / len(left)))
-        kept[left] -= np.minimum(drawn, kept[left])
+        # This is a draw of `total` spikes without replacement.
+        kept = rng.multivariate_hypergeometric(flat_counts, int(total))
+    else:
+        kept = _thin_by_cell(flat_counts, int(total), rng)
     return kept.reshape(counts.shape)
+
+
+def _thin_by_cell(
+    counts: Int[np.ndarray, " cells"], total: int, rng: np.random.Generator
+) -> Int[np.ndarray, " cells"]:
+    """Spread the deletions evenly over the cells that have a spike, until `total` spikes remain."""
+    kept = counts.copy()
+    # Deletions that fall on a cell after its last spike are drawn again among the others.
+    while kept.sum() > total:
+        candidates = np.flatnonzero(kept)
+        equal_odds = np.full(len(candidates), 1 / len(candidates))
+        deletions = rng.multinomial(kept.sum() - total, equal_odds)
+        kept[candidates] -= np.minimum(deletions, kept[candidates])
+    return kept
 
 
 def matching_keep(
@@ -67,20 +80,24 @@ def matching_keep(
         return 0.0
 
     @functools.cache
-    def excess(keep: float) -> float:
-        """0 within the tolerance, which ends the search."""
-        share = count(keep) / target - 1 if keep else -1.0
-        return 0.0 if abs(share) <= tolerance else share
+    def mismatch(keep: float) -> float:
+        """The count's relative excess over the target. It is 0 within the tolerance."""
+        if keep == 0:
+            return -1.0  # No spike is left, so no run is needed.
+        excess = count(keep) / target - 1
+        # An exact 0 ends the search.
+        return 0.0 if abs(excess) <= tolerance else excess
 
-    if excess(1.0) < 0:
+    if mismatch(1.0) < 0:
         raise InputError(
-            f"The run has {-excess(1.0):.0%} fewer spikes than the {target:g} to match, with none "
-            "deleted. Thin the condition that has more."
+            f"The run has {-mismatch(1.0):.0%} fewer spikes than the {target:g} to match, with "
+            "none deleted. Thin the condition that has more."
         )
-    keep, _ = brentq(excess, 0.0, 1.0, maxiter=_MAX_TRIALS, full_output=True, disp=False)
-    if not excess(keep):
-        return keep
-    raise SimulationError(
-        f"No probability matched {target:g} spikes within {tolerance:.1%} in {_MAX_TRIALS} runs. "
-        "Use longer runs, or a wider tolerance."
-    )
+
+    keep, _ = brentq(mismatch, 0.0, 1.0, maxiter=_MAX_RUNS, full_output=True, disp=False)
+    if mismatch(keep) != 0:
+        raise SimulationError(
+            f"No probability matched {target:g} spikes within {tolerance:.1%} in {_MAX_RUNS} runs. "
+            "Use longer runs, or a wider tolerance."
+        )
+    return keep

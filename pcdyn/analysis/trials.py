@@ -9,10 +9,11 @@ from pcdyn.core.errors import InputError
 
 
 def as_counts(counts: ArrayLike) -> Float[np.ndarray, "..."]:
-    """Spike counts or rates as floats."""
+    """Spike counts, or rates in any unit, as floats that are finite and not negative."""
     counts = as_doubles(counts, "counts", "any")
-    if not (valid := np.isfinite(counts) & (counts >= 0)).all():
-        raise InputError(f"Counts must be finite and at least 0, but got {counts[~valid][0]:g}.")
+    is_valid = np.isfinite(counts) & (counts >= 0)
+    if not is_valid.all():
+        raise InputError(f"Counts must be finite and at least 0, but got {counts[~is_valid][0]:g}.")
     return counts
 
 
@@ -22,12 +23,15 @@ def as_trials(
     """Counts with one row, and one label, for each trial."""
     if np.ma.is_masked(labels):
         raise InputError("A label is masked. Leave out the trials that have no label.")
-    counts, labels = as_counts(counts), np.asarray(labels)
+
+    counts = as_counts(counts)
+    labels = np.asarray(labels)
     if labels.ndim != 1 or counts.shape[:1] != labels.shape or not counts.size:
         raise InputError(
             f"Got counts of shape {counts.shape} and labels of shape {labels.shape}. "
             "Give counts as [trials, *cells], and one label for each trial."
         )
-    if any(x is None or x != x for x in labels.tolist()):
+    # Only NaN differs from itself. Unlike np.isnan, this test takes labels of any type.
+    if any(label is None or label != label for label in labels.tolist()):
         raise InputError("A label is NaN or missing. Leave out the trials that have no label.")
     return counts, labels

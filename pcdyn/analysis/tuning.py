@@ -8,6 +8,9 @@ from pcdyn.analysis.trials import as_counts, as_trials
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 
+# The relative error allowed in the spacing of orientations, whose labels may have been rounded.
+_SPACING_TOLERANCE = 0.02
+
 
 def tuning_curves(counts: ArrayLike, labels: ArrayLike) -> Float[np.ndarray, "labels *cells"]:
     """Each cell's mean count for each distinct label, in the labels' sorted order.
@@ -35,8 +38,11 @@ def osi(curves: ArrayLike, angles: ArrayLike | None = None) -> Float[np.ndarray,
             f"Got curves of shape {curves.shape} and angles of shape {angles.shape}. Give curves "
             "as [orientations, *cells], with 2 or more orientations and a finite angle for each."
         )
+
+    # Orientations repeat after half a turn, so their angles are doubled.
+    resultant = np.tensordot(np.exp(2j * angles), curves, 1)
     total = curves.sum(axis=0)
-    return np.abs(np.tensordot(np.exp(2j * angles), curves, 1)) / np.where(total > 0, total, 1)
+    return np.abs(resultant) / np.where(total > 0, total, 1)
 
 
 def median_osi(
@@ -52,13 +58,29 @@ def median_osi(
     """
     counts, labels = as_trials(counts, labels)
     orientations = np.unique(labels)
-    spacings = 1, np.pi / len(orientations), 180 / len(orientations)
-    if labels.dtype.kind not in "iuf" or not any(
-        np.allclose(np.diff(orientations), spacing, rtol=0.02) for spacing in spacings
-    ):
+    if not _divide_half_a_turn(orientations):
         raise InputError(
             f"The orientations {orientations} are not evenly spaced over half a turn. "
             "Use osi(tuning_curves(counts, labels), angles)."
         )
-    indices = osi(tuning_curves(counts, labels))[counts.mean(axis=0) >= least]
-    return (float(np.median(indices)) if indices.size else None), indices.size
+
+    is_responsive = counts.mean(axis=0) >= least
+    selectivities = osi(tuning_curves(counts, labels))[is_responsive]
+    if selectivities.size == 0:
+        return None, 0
+    return float(np.median(selectivities)), selectivities.size
+
+
+def _divide_half_a_turn(orientations: np.ndarray) -> bool:
+    """Whether sorted labels are consecutive indices, or angles spread evenly over half a turn."""
+    if orientations.dtype.kind not in "iuf":
+        return False
+
+    gaps = np.diff(orientations)
+    as_indices = 1
+    in_radians = np.pi / len(orientations)
+    in_degrees = 180 / len(orientations)
+    return any(
+        np.allclose(gaps, spacing, rtol=_SPACING_TOLERANCE)
+        for spacing in (as_indices, in_radians, in_degrees)
+    )

@@ -61,12 +61,12 @@ def scores(
             row: dict[str, Any] = {"spikes": sum(int(x.sum()) for x in parts)}
             found[condition][layer] = row = row | dict.fromkeys(_KEYS.split())
             if len(sizes) > 1 and min(sizes) >= FOLDS:
-                from pcdyn.analysis.decoding import held_out_hits  # scikit-learn is slow to import.
+                from pcdyn.analysis.decoding import cross_validate  # It is slow to import.
 
                 features = np.hstack([x.reshape(len(x), -1) for x in parts])
-                right, tests = held_out_hits(features, np.asarray(labels), FOLDS)
+                right, folds = cross_validate(features, np.asarray(labels), FOLDS)
                 hits[condition, layer] = right
-                row["decoding_folds"] = folds = [float(right[test].mean()) for test in tests]
+                row["decoding_folds"] = folds
                 row["decoding"] = float(np.mean(folds))
                 row["decoding_sd"] = float(np.std(folds, ddof=1))
 
