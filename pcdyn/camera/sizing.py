@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pcdyn.core.errors import option_error
-from pcdyn.io.events import stream
+from pcdyn.io.events import sorting
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.spiking.column import PATHWAYS, Blueprint
 
@@ -58,10 +58,11 @@ def _usual_crowd(recordings: list[EventRecording], field: int) -> float:
     height, width = recordings[0].known_sensor()
     crowds = []
     for recording in recordings[:: math.ceil(len(recordings) / _SAMPLED_RECORDINGS)]:
-        events = stream.joined([])
+        events = sorting.concatenate([])
         for chunk in recording.chunks():
             # A fixed number of events, since the chunks differ from one format to another.
-            if len(events := stream.joined([events, chunk])[:_SAMPLED_EVENTS]) == _SAMPLED_EVENTS:
+            events = sorting.concatenate([events, chunk])[:_SAMPLED_EVENTS]
+            if len(events) == _SAMPLED_EVENTS:
                 break
         when = (events["t"] - events["t"][:1].sum()) // _MEMORY_US
         box = (when * height + events["y"] // field) * width + events["x"] // field

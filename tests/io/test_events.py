@@ -1,3 +1,5 @@
+"""`read_events` on every format, whole and damaged."""
+
 import json
 import struct
 import subprocess
@@ -12,8 +14,7 @@ from hypothesis import strategies as st
 
 from pcdyn.core.errors import InputError
 from pcdyn.io import describe, read_events
-from pcdyn.io.events import arrays, binary, recording, stream
-from pcdyn.io.events import evt3 as evt3_clock
+from pcdyn.io.events import arrays, evt3, nmnist, recording, sorting
 
 HEIGHT, WIDTH = 20, 30
 RNG = np.random.default_rng(0)
@@ -27,43 +28,68 @@ def structured(t=T, x=X, y=Y, p=P):
 
 
 # The binary formats are written here from their specifications, apart from AEDAT's flatbuffers.
-def evt2(path, header=b"% evt 2.0\n% geometry 30x20\n"):
-    words = [(8 << 28 | t >> 6, p << 28 | (t & 63) << 22 | x << 11 | y) for t, x, y, p in EVENTS]
+def write_evt2(path, header=b"% evt 2.0\n% geometry 30x20\n"):
+    """Words of 32 bits, whose top 4 are the type. An event's type is its polarity."""
+    time_high = 0x8
+    words = []
+    for t, x, y, p in EVENTS:
+        high_time, low_time = divmod(t, 2**6)
+        words.append(time_high << 28 | high_time)
+        words.append(p << 28 | low_time << 22 | x << 11 | y)
     path.write_bytes(header + np.array(words, "<u4").tobytes())
 
 
-def evt3(path, events=EVENTS):
-    words = [
-        (8 << 12 | t >> 12 & 4095, 6 << 12 | t & 4095, y, 2 << 12 | p << 11 | x)
-        for t, x, y, p in events
-    ]
+def write_evt3(path, events=EVENTS):
+    """Words of 16 bits, whose top 4 are the type."""
+    time_high, time_low, address_y, address_x = 0x8, 0x6, 0x0, 0x2
+    words = []
+    for t, x, y, p in events:
+        high_time, low_time = divmod(t, 2**12)
+        words.append(time_high << 12 | high_time % 2**12)
+        words.append(time_low << 12 | low_time)
+        words.append(address_y << 12 | y)
+        words.append(address_x << 12 | p << 11 | x)
     path.write_bytes(b"% evt 3.0\n% end\n" + np.array(words, "<u2").tobytes())
 
 
-def dat(path):
+def write_dat(path):
+    """Two words of 32 bits: the time, and then 4 bits of polarity and 14 each of y and x."""
+    header = b"% Version 2\n% Width 30\n% Height 20\n"
+    event_type_and_size = b"\x0c\x08"
     words = np.array([(t, p << 28 | y << 14 | x) for t, x, y, p in EVENTS], "<u4")
-    path.write_bytes(b"% Version 2\n% Width 30\n% Height 20\n\x0c\x08" + words.tobytes())
+    path.write_bytes(header + event_type_and_size + words.tobytes())
 
 
-def es(path):
-    data, now = b"Event Stream\2\0\0\1" + struct.pack("<HH", WIDTH, HEIGHT), 0
+def write_es(path):
+    """A byte with the µs since the last event and the polarity, then x, and y from the bottom."""
+    version, dvs_type = b"\2\0\0", b"\1"
+    overflow_byte, overflow_us = b"\xff", 127
+    data = b"Event Stream" + version + dvs_type + struct.pack("<HH", WIDTH, HEIGHT)
+    previous = 0
     for t, x, y, p in EVENTS:
-        ticks, rest = divmod(t - now, 127)
-        data, now = data + b"\xff" * ticks + struct.pack("<BHH", rest << 1 | p, x, 19 - y), t
+        overflows, rest = divmod(t - previous, overflow_us)
+        data += overflow_byte * overflows
+        data += struct.pack("<BHH", rest << 1 | p, x, HEIGHT - 1 - y)
+        previous = t
     path.write_bytes(data)
 
 
-def aedat4(path):
+def write_aedat4(path):
     import faery
 
-    faery.events_stream_from_array(np.array(EVENTS, faery.EVENTS_DTYPE), (30, 20)).to_file(path)
+    events = np.array(EVENTS, faery.EVENTS_DTYPE)
+    faery.events_stream_from_array(events, (WIDTH, HEIGHT)).to_file(path)
 
 
-def nmnist(path):
-    path.write_bytes(b"".join(bytes([x, y]) + (p << 23 | t).to_bytes(3) for t, x, y, p in EVENTS))
+def write_nmnist(path):
+    """A byte each of x and y, then a bit of polarity and 23 bits of time."""
+    records = [bytes([x, y]) + (p << 23 | t).to_bytes(3, "big") for t, x, y, p in EVENTS]
+    path.write_bytes(b"".join(records))
 
 
 def text(line, header="", encoding="utf-8"):
+    """A function that writes the events as text, each formatted by `line`."""
+
     def write(path):
         rows = (line.format(t=t, s=t / 1e6, ms=t / 1e3, x=x, y=y, p=p) for t, x, y, p in EVENTS)
         path.write_text(header + "\n".join(rows), encoding)
@@ -72,6 +98,8 @@ def text(line, header="", encoding="utf-8"):
 
 
 def hdf5(datasets, **attributes):
+    """A function that writes these datasets, by path, and these attributes of the file."""
+
     def write(path):
         with h5py.File(path, "w") as file:
             file.update(datasets)
@@ -85,14 +113,15 @@ def grouped(group, **columns):
 
 
 SENSOR = (HEIGHT, WIDTH)
+# By file name: the function that writes `EVENTS` to it, and the sensor that it then states.
 FORMATS = {
-    "evt2.raw": (evt2, SENSOR),
-    "sizeless.raw": (lambda path: evt2(path, b"% evt 2.0\n"), None),
-    "evt3.RAW": (evt3, None),
-    "a.dat": (dat, SENSOR),
-    "a.es": (es, SENSOR),
-    "a.aedat4": (aedat4, SENSOR),
-    "a.bin": (nmnist, (34, 34)),
+    "evt2.raw": (write_evt2, SENSOR),
+    "sizeless.raw": (lambda path: write_evt2(path, b"% evt 2.0\n"), None),
+    "evt3.RAW": (write_evt3, None),
+    "a.dat": (write_dat, SENSOR),
+    "a.es": (write_es, SENSOR),
+    "a.aedat4": (write_aedat4, SENSOR),
+    "a.bin": (write_nmnist, (34, 34)),
     "seconds.txt": (text("{s:.9f} {x} {y} {p}"), None),
     "sized.txt": (text("{s:.9f} {x} {y} {p}", "30 20\n"), SENSOR),
     "prophesee.csv": (text("{x},{y},{p},{t}"), None),
@@ -112,7 +141,8 @@ FORMATS = {
 
 
 def written(folder, name):
-    FORMATS[name][0](folder / name)
+    write, _ = FORMATS[name]
+    write(folder / name)
     return folder / name
 
 
@@ -136,7 +166,9 @@ def test_a_truncated_file_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["evt2.raw", "a.dat", "a.es", "a.aedat4", "faery.csv", "pcl.npz"])
 def test_a_damaged_file_is_read_or_refused(tmp_path, name):
-    path, rng, refused = written(tmp_path, name), np.random.default_rng(1), 0
+    path = written(tmp_path, name)
+    rng = np.random.default_rng(1)
+    refused = 0
     whole = np.fromfile(path, np.uint8)
     for _ in range(30):
         damaged = whole.copy()
@@ -184,15 +216,15 @@ def test_real_recordings(shared, name, figures):
     ],
 )
 def test_evt3_times_wherever_the_clock_goes_round(tmp_path, monkeypatch, ticks, chunk):
-    monkeypatch.setattr(evt3_clock, "CHUNK", chunk)
+    monkeypatch.setattr(evt3, "CHUNK", chunk)
     events = [(4096 * tick + 7 * n, n, 2 * n, n % 2) for n, tick in enumerate(ticks)]
-    evt3(tmp_path / "a.raw", events)
+    write_evt3(tmp_path / "a.raw", events)
     assert read_events(tmp_path / "a.raw").to_array().tolist() == events
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 1000])
 def test_nmnist_overflow_records_advance_the_clock(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(binary, "CHUNK", chunk)
+    monkeypatch.setattr(nmnist, "CHUNK", chunk)
     overflow = [0, 240, 0, 0, 0]
     records = [1, 2, 128, 31, 0], overflow, [3, 4, 0, 0, 5], overflow, overflow, [5, 6, 128, 0, 1]
     np.array([*records, overflow], np.uint8).tofile(tmp_path / "a.bin")
@@ -250,7 +282,7 @@ def test_slight_disorder_is_sorted_across_chunks(seed, chunk):
     t = 50 * T + np.random.default_rng(seed).integers(0, 100_000, len(T))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arrays, "CHUNK", chunk)
-        patch.setattr(stream, "CHUNK", chunk)
+        patch.setattr(sorting, "CHUNK", chunk)
         found = read_events(structured(t)).to_array().tolist()
     assert found == sorted(zip(t, X, Y, P, strict=True), key=lambda event: event[0])
 
@@ -261,9 +293,9 @@ def test_memory_does_not_grow_with_length(tmp_path):
         np.savez(tmp_path / "long.npz", t=np.arange(count), x=zeros, y=zeros, p=zeros)
         tracemalloc.start()
         assert read_events(tmp_path / "long.npz").summary()["events"] == count
-        _, most = tracemalloc.get_traced_memory()
+        _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        return most
+        return peak_bytes
 
     assert peak(6_000_000) < 1.1 * peak(1_500_000)
 
@@ -364,7 +396,8 @@ def test_files_that_promise_what_they_do_not_hold(tmp_path, monkeypatch):
 
 def test_a_blosc_compressed_file_is_read_by_the_command_line(tmp_path):
     hdf5plugin = pytest.importorskip("hdf5plugin")
-    path, t = tmp_path / "dsec.h5", np.arange(5000)
+    path = tmp_path / "dsec.h5"
+    t = np.arange(5000)
     with h5py.File(path, "w") as file:
         for name, values in {"t": t, "x": t % 7, "y": t % 5, "p": t % 2}.items():
             file.create_dataset(f"events/{name}", data=values, **hdf5plugin.Blosc(cname="zstd"))

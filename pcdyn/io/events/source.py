@@ -10,16 +10,21 @@ from pcdyn.core.errors import InputError
 CHUNK = 1 << 18
 """About how many events are in memory at once."""
 
-_FIELDS = {
+Columns = dict[str, np.ndarray]
+"""Unchecked events: "t", "x", "y" and "p", and "c" if the file says which camera saw each."""
+
+Sensor = tuple[int, int]
+"""A sensor's (height, width) in pixels."""
+
+# The names that files give to each of the columns.
+_FIELD_NAMES = {
     "t": ("t", "ts", "time", "times", "timestamp", "timestamps"),
     "x": ("x", "xs"),
     "y": ("y", "ys"),
     "p": ("p", "ps", "on", "pol", "polarity", "polarities"),
     "c": ("c", "camera"),
 }
-
-Columns = dict[str, np.ndarray]
-"""Unchecked events: "t", "x", "y" and "p", and "c" if the file says which camera saw each."""
+_REQUIRED_COLUMNS = {"t", "x", "y", "p"}
 
 
 class Source(NamedTuple):
@@ -34,20 +39,25 @@ class Source(NamedTuple):
 
     format: str
     chunks: Callable[[], Iterator[Columns]]
-    sensor: tuple[int, int] | None = None
+    sensor: Sensor | None = None
     time_unit: str | None = None
 
 
 def find_fields(names: Iterable[str]) -> dict[str, str] | None:
-    """Which of `names` stands for each of "t", "x", "y", "p" and "c". None if one is missing."""
-    found = {key: name for name in names for key in _FIELDS if name.lower() in _FIELDS[key]}
-    return found if set("txyp") <= set(found) else None
+    """Which of `names` stands for each key of `Columns`. None if any but "c" is missing."""
+    fields = {}
+    for name in names:
+        for key, known_names in _FIELD_NAMES.items():
+            if name.lower() in known_names:
+                fields[key] = name
+    return fields if fields.keys() >= _REQUIRED_COLUMNS else None
 
 
 def require_fields(names: Sequence[str]) -> dict[str, str]:
     """As `find_fields`, but an error if one is missing."""
-    if (found := find_fields(names)) is None:
+    fields = find_fields(names)
+    if fields is None:
         raise InputError(
             f"Events need fields named t, x, y and p, but found {list(names[:8])}. Name them so."
         )
-    return found
+    return fields
