@@ -133,6 +133,20 @@ def test_ac_coupling_is_a_second_time_scale_until_it_is_stated(pcdyn_fit, tmp_pa
     assert "need the cutoff" in pcdyn_fit(file, "--highpass-order", 1)[2]
 
 
+def test_two_massless_layers_are_told_that_their_fitted_mass_shows_nothing(pcdyn_fit, tmp_path):
+    # The first of two layers with a friction of 20 ms, which has two decays.
+    layers = signal.lti([20, 1], [400, 60, 1])
+    response = np.r_[np.zeros(50), layers.step(T=MS[:350])[1]] + NOISE
+    file = write(tmp_path / "two.csv", "time_ms,stimulus,response", MS, MS >= 50, response)
+    out = " ".join(pcdyn_fit(file, "--out", tmp_path)[1].split())
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert out.startswith("Verdict: massive-or-deeper.")
+    assert "--highpass HZ" in out
+    for text in out, page:
+        assert "means more stages without mass" in text
+        assert text.index("no evidence of inertia") < text.index("mass (s²)")
+
+
 def test_the_next_stimulus_comes_whenever_the_loop_remains(pcdyn_fit, tmp_path):
     two_stages = 1 - (1 + AGE) * np.exp(-AGE) + 3 * NOISE
     file = write(tmp_path / "cell.csv", "time_ms,stimulus,response", MS, MS >= 50, two_stages)
