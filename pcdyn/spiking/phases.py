@@ -53,6 +53,7 @@ def train_column(
     progress: bool = False,
     on_presented: Callable[[Circuit, State], None] | None = None,
     state: State | None = None,
+    weights_only: bool = False,
 ) -> Circuit:
     """A copy of a column, with the weights that it learns in two phases.
 
@@ -75,6 +76,8 @@ def train_column(
         state: What the first presentation goes on from, if it `continues`. To resume training,
             pass the column and the state that `on_presented` got last, and the presentations
             that remain. A phase that is finished has none: `[]`.
+        weights_only: Whether to forget what adapts in `Coupled` models, each time that the cells
+            start at rest and at the end. By default it is kept, as the weights are.
     """
     if not isinstance(column, Circuit):
         raise InputError(f"train_column takes a Circuit first, not a {type(column).__name__}.")
@@ -98,7 +101,7 @@ def train_column(
     first_phase = _presentations(column, events, first_duration, dt, reset_every)
     second_phase = _presentations(column, second, second_duration, dt, reset_every)
 
-    trainer = _Trainer(column, state, dt, reset_every, progress, on_presented)
+    trainer = _Trainer(column, state, dt, reset_every, progress, on_presented, weights_only)
     if features_learn:
         trainer.run_phase(trainer.column.without(predictive), first_phase)
     if predictions_learn:
@@ -117,6 +120,7 @@ class _Trainer:
         reset_every: float | None,
         progress: bool,
         on_presented: Callable[[Circuit, State], None] | None,
+        weights_only: bool,
     ) -> None:
         self.column = column
         self.state = state
@@ -124,6 +128,7 @@ class _Trainer:
         self.reset_every = reset_every
         self.progress = progress
         self.on_presented = on_presented
+        self.weights_only = weights_only
 
     def run_phase(self, learner: Circuit, presentations: Iterable[Presentation]) -> None:
         """Train `learner`, which is the column with some projections left out or frozen."""
@@ -131,13 +136,15 @@ class _Trainer:
         for presentation in presentations:
             state = self._present(learner, presentation)
             self.state = state
-            learner = _with_learned(learner, state)
-            self.column = _with_learned(self.column, state)
+            learner = _with_learned(learner, state, self.weights_only)
+            self.column = _with_learned(self.column, state, self.weights_only)
             if self.on_presented is not None:
                 self.on_presented(self.column, state)
 
         if state is not None:
-            self.column = self.column.learned(state)  # Checks the weights, once in a phase.
+            checked = self.column.learned(state)  # Checks the weights, once in a phase.
+            if not self.weights_only:
+                self.column = checked
             self.state = None  # The next phase runs another circuit, which starts at rest.
 
     def _present(self, learner: Circuit, presentation: Presentation) -> State:
@@ -162,9 +169,9 @@ def _projections(column: Circuit) -> dict[str, Synapses]:
     return {name: part for name, part in column.parts.items() if isinstance(part, Synapses)}
 
 
-def _with_learned(circuit: Circuit, state: State) -> Circuit:
+def _with_learned(circuit: Circuit, state: State, weights_only: bool) -> Circuit:
     """As `Circuit.learned`, without checking the weights, which costs more than a short run."""
-    if any(isinstance(part, Coupled) for part in circuit.parts.values()):
+    if not weights_only and any(isinstance(part, Coupled) for part in circuit.parts.values()):
         return circuit.learned(state)  # Its models may have adapted too.
 
     variables = state.variables()
