@@ -2,31 +2,32 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.camera import scoring, streaming
-from pcdyn.camera.training import training_notes
+from pcdyn.camera import arguments, checkpoints, counting, scoring, streaming
+from pcdyn.camera.checkpoints import TrainingNotes
+from pcdyn.camera.counting import Counts
 from pcdyn.core.errors import Message, option_error, unknown
 from pcdyn.core.files import atomic_write, output_folder
 from pcdyn.core.printing import aligned
+from pcdyn.core.progress import ProgressOption
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
-from pcdyn.spiking.projection import Synapses
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SPIKE = np.dtype([("recording", np.int32), ("t", np.int64), ("cell", np.int32)])
-_MAX_COUNTS = 500_000_000
-_RUNS = {"none": 1, "without": 2, "all": 4}
+_MAX_COUNTS = 500_000_000  # They take 2 GB.
+# For each choice of controls, the number of conditions whose counts are kept.
+_CONDITION_COUNTS = {"none": 1, "without": 2, "all": 4}
+_COUNTS_FILE = "counts.npz"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,8 +51,8 @@ class Encoding:
 
     names: list[str]
     labels: Sequence[Any] | None
-    counts: scoring.Counts
-    controls: dict[str, scoring.Counts]
+    counts: Counts
+    controls: dict[str, Counts]
     conditions: scoring.Scores
     correct: np.ndarray | None
     settings: dict[str, Any]
@@ -61,7 +62,7 @@ class Encoding:
     @property
     def decoding(self) -> float | None:
         """The cross-validated accuracy from the counts of all cells together."""
-        return self.conditions["with"][scoring.ALL]["decoding"]
+        return self.conditions["with"][scoring.ALL_CELLS]["decoding"]
 
     @property
     def decoding_input(self) -> float | None:
@@ -78,50 +79,73 @@ class Encoding:
     @property
     def deleted(self) -> dict[str, int] | None:
         """How many fewer spikes each population fires than without the learned inhibition."""
-        found = {n: self.conditions["with"][n]["deleted"] for n in self.controls.get("without", ())}
-        return found or None
+        populations = self.controls.get("without")
+        if not populations:
+            return None
+        return {name: self.conditions["with"][name]["deleted"] for name in populations}
 
     def summary(self) -> dict[str, Any]:
         """The totals, the scores and the settings, as plain values."""
         totals = {name: int(counts.sum()) for name, counts in self.counts.items()}
-        facts = "deleted decoding decoding_input chance conditions settings trained_on unfinished"
+        events = totals.pop("input")
         return {
             "recordings": len(self.names),
-            "events": totals.pop("input"),
+            "events": events,
             "spikes": totals,
             "classes": None if self.labels is None else dict(Counter(self.labels)),
-            **{name: getattr(self, name) for name in facts.split()},
+            "deleted": self.deleted,
+            "decoding": self.decoding,
+            "decoding_input": self.decoding_input,
+            "chance": self.chance,
+            "conditions": self.conditions,
+            "settings": self.settings,
+            "trained_on": self.trained_on,
+            "unfinished": self.unfinished,
         }
 
     def sentences(self) -> list[str]:
         """The summary in words."""
-        totals, cells = self.summary(), self.conditions["with"][scoring.ALL]
-        spikes = ", ".join(f"{count:,} {name}" for name, count in totals["spikes"].items())
+        summary = self.summary()
+        spikes = ", ".join(f"{count:,} {name}" for name, count in summary["spikes"].items())
         lines = [
-            f"Recordings: {len(self.names):,}. Events: {totals['events']:,}. Spikes: {spikes}."
+            f"Recordings: {len(self.names):,}. Events: {summary['events']:,}. Spikes: {spikes}."
         ]
-        if (share := cells["deleted_share"]) is not None:
+
+        all_cells = self.conditions["with"][scoring.ALL_CELLS]
+        share = all_cells["deleted_share"]
+        if share is not None:
+            verb = "deleted" if share >= 0 else "added"
             lines.append(
-                f"The learned inhibition {'deleted' if share >= 0 else 'added'} "
-                f"{abs(cells['deleted']):,} spikes, or {abs(share):.1%} of those fired without it."
+                f"The learned inhibition {verb} {abs(all_cells['deleted']):,} spikes, "
+                f"or {abs(share):.1%} of those fired without it."
             )
+
         if self.decoding is not None:
-            lines.append(
-                f"Decoding {len(totals['classes'])} classes: {self.decoding:.1%} from the spike "
-                f"counts, and {self.decoding_input:.1%} from the event counts. "
-                f"Chance is {self.chance:.1%}."
-            )
-            if (cost := cells["cost_points"]) is not None:
-                lines.append(
-                    f"The inhibition {'costs' if cost >= 0 else 'gains'} {abs(cost):.1f} points of "
-                    f"decoding, with a 95% margin of {cells['cost_margin']:.1f}."
-                )
-            if self.trained_on:
-                lines.append(f"The column learned from {self.trained_on:,} of these recordings.")
+            lines += self._decoding_sentences()
         elif self.labels is not None:
             lines.append(f"Decoding needs two classes of at least {scoring.FOLDS} recordings each.")
+
         if self.unfinished:
             lines.append(Message("The column's training is unfinished. Continue with resume=True."))
+        return lines
+
+    def _decoding_sentences(self) -> list[str]:
+        classes = len(Counter(self.labels))
+        lines = [
+            f"Decoding {classes} classes: {self.decoding:.1%} from the spike counts, and "
+            f"{self.decoding_input:.1%} from the event counts. Chance is {self.chance:.1%}."
+        ]
+
+        all_cells = self.conditions["with"][scoring.ALL_CELLS]
+        cost = all_cells["cost_points"]
+        if cost is not None:
+            verb = "costs" if cost >= 0 else "gains"
+            lines.append(
+                f"The inhibition {verb} {abs(cost):.1f} points of decoding, "
+                f"with a 95% margin of {all_cells['cost_margin']:.1f}."
+            )
+        if self.trained_on:
+            lines.append(f"The column learned from {self.trained_on:,} of these recordings.")
         return lines
 
     def table(self) -> list[list[str]]:
@@ -132,9 +156,12 @@ class Encoding:
         """A row for each recording, with any label, and each population's total count."""
         import pandas as pd
 
-        totals = {name: x.reshape(len(x), -1).sum(1) for name, x in self.counts.items()}
-        labels = {} if self.labels is None else {"label": list(self.labels)}
-        return pd.DataFrame(labels | totals, index=pd.Index(self.names, name="recording"))
+        columns = {}
+        if self.labels is not None:
+            columns["label"] = list(self.labels)
+        for name, counts in self.counts.items():
+            columns[name] = counts.reshape(len(counts), -1).sum(axis=1)
+        return pd.DataFrame(columns, index=pd.Index(self.names, name="recording"))
 
     def __repr__(self) -> str:
         return "\n".join([*self.sentences(), "", aligned(self.table(), gap=2, left=2)])
@@ -142,12 +169,12 @@ class Encoding:
 
 def encode(
     column: pc.Circuit | FilePath,
-    recordings: streaming.Sources,
+    recordings: arguments.Recordings,
     out: FilePath | None = None,
     *,
     labels: Sequence[Any] | None = None,
     controls: Literal["none", "without", "all"] = "without",
-    progress: streaming.OnProgress | None = None,
+    progress: ProgressOption = None,
     **reading: Any,
 ) -> Encoding:
     """Run a column on event recordings, with learning off. The cells start each one at rest.
@@ -164,144 +191,170 @@ def encode(
             "all" adds two that delete as many of that run's spikes at random. In "random_during"
             no cell hears the deleted spikes, and matching their number takes several more passes.
             "random_after" thins each recording's finished counts by cell, as PCL's authors do.
-        progress: Called with the recordings done so far in this pass, and their total.
+        progress: True for a bar in each pass, or a function to call with the recordings done so
+            far in this pass and their total.
         **reading: Options of `read_events`.
     """
-    if controls not in _RUNS:
-        raise unknown("choice of controls", controls, _RUNS)
-    training, done = {}, {}
-    if isinstance(column, str | os.PathLike):
-        model, state = pc.load(column)
-        streaming.input_sensor(model)
-        training, done = training_notes(column)
-        column = model if state is None else model.learned(state)
-    sensor = streaming.input_sensor(column)
-    assert isinstance(column, pc.Circuit)
-    sources = streaming.as_sources(recordings)
-    opened = [_open(source, training, reading) for source in sources]
-    streaming.require_sensor(opened, sensor)
+    if controls not in _CONDITION_COUNTS:
+        raise unknown("choice of controls", controls, _CONDITION_COUNTS)
+    column, notes = _load_column(column)
+    sensor = arguments.input_sensor(column)
+    column = column.freeze()
+
+    sources = arguments.as_sources(recordings)
+    opened = [_open_as_in_training(source, notes.settings, reading) for source in sources]
+    arguments.require_sensor(opened, sensor)
     names = [recording.name for recording in opened]
-    labels = _folders(sources) if labels is None else np.atleast_1d(labels).tolist()
+    labels = _folder_labels(sources) if labels is None else np.atleast_1d(labels).tolist()
     if labels is not None and len(labels) != len(names):
         raise pc.InputError(f"Got {len(labels)} labels for {len(names)} recordings. Give one each.")
 
-    column, inhibition = column.freeze(), streaming.predictive(column)
-    if controls == "all" and not inhibition:
+    if controls == "all" and not arguments.predictive_projections(column):
         raise option_error('controls="all" needs {} in the column.', " or ".join(pc.PREDICTIVE))
-    cells = _cells(column)
-    each = 2 * sensor[0] * sensor[1] + _RUNS[controls] * sum(x.size for x in cells.values())
-    if len(names) * each > _MAX_COUNTS:
-        cause = f"That needs over {_MAX_COUNTS:,} counts."
-        raise option_error('{} Encode fewer at a time, or use controls="none".', cause)
-    files = {name: f"{name}_spikes.npy" for name in cells}
+    _require_counts_fit(column, len(opened), _CONDITION_COUNTS[controls])
 
-    with output_folder(out, "counts.npz", *files.values()), contextlib.ExitStack() as stack:
-        writers = {}
+    file_names = {name: f"{name}_spikes.npy" for name in counting.neuron_populations(column)}
+    # The spike files are finished last, so that a failure in any pass leaves none of them.
+    with output_folder(out, _COUNTS_FILE, *file_names.values()), contextlib.ExitStack() as stack:
+        spike_files = {}
         if out is not None:
-            writers = {n: stack.enter_context(_spike_file(Path(out, x))) for n, x in files.items()}
-        count = functools.partial(_count, recordings=opened, progress=progress)
-        counts, others = count(column, writers=writers), {}
-        if inhibition and controls != "none":
-            bare = column.without(inhibition)
-            others["without"] = without = count(bare)
-            if controls == "all":
-                target = cast(Synapses, column.parts[inhibition[0]]).target
-                others |= scoring.random_controls(
-                    counts, without, target, lambda keep: count(bare.thinned(target, keep))
-                )
-        others = {key: {name: x[name] for name in cells} for key, x in others.items()}
-        if out is not None:
-            tables = {"names": names, **({} if labels is None else {"labels": labels}), **counts}
-            tables |= {f"{name}_{key}": x[name] for key, x in others.items() for name in cells}
-            with atomic_write(Path(out, "counts.npz")) as file:
-                np.savez_compressed(file, **tables)
+            for name, file_name in file_names.items():
+                spike_files[name] = stack.enter_context(counting.spike_file(Path(out, file_name)))
 
-    known = set(training.get("recordings", ()))
-    settings = {key: training[key] for key in ("column", "epochs", "seed") if key in training}
-    settings |= {"crop": opened[0].crop, "downsample": opened[0].downsample, "dt": streaming.DT}
+        counts = counting.count_spikes(column, opened, progress, spike_files)
+        control_counts = _run_controls(controls, column, opened, counts, progress)
+        if out is not None:
+            _save_counts(Path(out, _COUNTS_FILE), names, labels, counts, control_counts)
+
+    scored = scoring.score({"with": counts} | control_counts, labels)
     return Encoding(
-        names,
-        labels,
-        counts,
-        others,
-        *scoring.scores({"with": counts} | others, labels),
-        settings,
-        trained_on=sum(streaming.digest(x) in known for x in sources) if known else None,
-        unfinished=done.get("shown") != done.get("of"),
+        names=names,
+        labels=labels,
+        counts=counts,
+        controls=control_counts,
+        conditions=scored.conditions,
+        correct=scored.correct,
+        settings=_reported_settings(notes.settings, opened[0]),
+        trained_on=_count_trained_on(sources, notes.settings),
+        unfinished=notes.is_unfinished,
     )
 
 
-def _cells(column: pc.Circuit) -> dict[str, pc.AbstractNeuron]:
-    return {name: x for name, x in column.parts.items() if isinstance(x, pc.AbstractNeuron)}
+def _load_column(column: pc.Circuit | FilePath) -> tuple[pc.Circuit, TrainingNotes]:
+    """The circuit itself, or the one in a file with its latest weights and any notes on it."""
+    if not isinstance(column, str | os.PathLike):
+        return column, TrainingNotes({}, {})
+
+    model, state = pc.load(column)
+    arguments.input_sensor(model)  # This refuses any model but a column.
+    notes = checkpoints.read_notes(column)
+    if state is not None:
+        model = model.learned(state)
+    return model, notes
 
 
-def _count(
+def _open_as_in_training(
+    source: arguments.FileOrArray, training: dict[str, Any], reading: dict[str, Any]
+) -> EventRecording:
+    """Open a recording with the settings of training, except where `reading` says otherwise."""
+    inherited = {key: training[key] for key in ("crop", "downsample") if key in training}
+    options = inherited | reading
+    recording = pc.read_events(source, **options)
+
+    # Training's sensor and time unit only fill gaps, since a file that states others is right.
+    gaps = {}
+    if recording.full_sensor is None and training.get("sensor"):
+        gaps["sensor"] = training["sensor"]
+    if recording.time_unit is None and training.get("time_unit"):
+        gaps["time_unit"] = training["time_unit"]
+    if not gaps:
+        return recording
+    options |= gaps
+    return pc.read_events(source, **options)
+
+
+def _folder_labels(sources: list[arguments.FileOrArray]) -> list[str] | None:
+    """The name of each file's folder, if all are files and those names differ."""
+    folders = []
+    for source in sources:
+        if not isinstance(source, Path):
+            return None
+        folders.append(source.absolute().parent.name)
+    return folders if len(set(folders)) > 1 else None
+
+
+def _require_counts_fit(column: pc.Circuit, recordings: int, conditions: int) -> None:
+    """Refuse work whose counts would not fit in memory."""
+    height, width = arguments.input_sensor(column)
+    neurons = sum(population.size for population in counting.neuron_populations(column).values())
+    per_recording = 2 * height * width + conditions * neurons
+    if recordings * per_recording > _MAX_COUNTS:
+        cause = f"That needs over {_MAX_COUNTS:,} counts."
+        raise option_error('{} Encode fewer at a time, or use controls="none".', cause)
+
+
+def _run_controls(
+    controls: str,
     column: pc.Circuit,
     recordings: list[EventRecording],
-    progress: streaming.OnProgress | None,
-    writers: dict[str, BinaryIO] | None = None,
-) -> scoring.Counts:
-    """One pass over the recordings."""
-    populations: dict[str, Any] = {"input": column.parts["input"], **_cells(column)}
-    counts = {n: np.zeros((len(recordings), *x.shape), np.int32) for n, x in populations.items()}
-    for number, recording in enumerate(recordings):
-        _run(column, recording, number, counts, writers or {})
-        if progress:
-            progress(number + 1, len(recordings))
-    return counts
+    counts: Counts,
+    progress: ProgressOption,
+) -> dict[str, Counts]:
+    """The neurons' counts under each control, for a column whose own counts are `counts`."""
+    inhibition = arguments.predictive_projections(column)
+    if controls == "none" or not inhibition:
+        return {}
+
+    def count(circuit: pc.Circuit) -> Counts:
+        return counting.without_input(counting.count_spikes(circuit, recordings, progress))
+
+    uninhibited_column = column.without(inhibition)
+    uninhibited = count(uninhibited_column)
+    if controls == "without":
+        return {"without": uninhibited}
+
+    target = arguments.projections(column)[inhibition[0]].target
+
+    def run_thinned(keep: float) -> Counts:
+        return count(uninhibited_column.thinned(target, keep))
+
+    return {
+        "without": uninhibited,
+        "random_during": scoring.random_during(counts, uninhibited, target, run_thinned),
+        "random_after": scoring.random_after(counts, uninhibited),
+    }
 
 
-def _open(source: Any, training: dict[str, Any], reading: dict[str, Any]) -> EventRecording:
-    """Read a recording as those for training were read, except where `reading` says otherwise."""
-    options = {key: training[key] for key in ("crop", "downsample") if key in training} | reading
-    recording = pc.read_events(source, **options)
-    stated = {"sensor": recording.full_sensor, "time_unit": recording.time_unit}
-    lacking = {key: training[key] for key in stated if not stated[key] and training.get(key)}
-    return pc.read_events(source, **options | lacking) if lacking else recording
-
-
-def _run(
-    column: pc.Circuit,
-    recording: EventRecording,
-    number: int,
-    counts: dict[str, np.ndarray],
-    writers: dict[str, BinaryIO],
+def _save_counts(
+    path: Path,
+    names: list[str],
+    labels: Sequence[Any] | None,
+    counts: Counts,
+    control_counts: dict[str, Counts],
 ) -> None:
-    cells = {name: totals for name, totals in counts.items() if name != "input"}
-    state, record = None, [f"{name}.spikes" for name in cells]
-    heard = counts["input"][number].reshape(-1)
-    for block in streaming.blocks(recording):
-        heard += np.bincount(block.channels, minlength=len(heard))
-        every = streaming.DT if writers else block.duration
-        run = streaming.present(column, block, state, record=record, every=every)
-        state = run.state
-        for name, totals in cells.items():
-            fired = np.asarray(run[f"{name}.spikes"])
-            totals[number] += fired.sum(axis=0).astype(np.int32)
-            if name in writers:
-                step, cell = np.divmod(np.flatnonzero(fired > 0), fired[0].size)
-                t = block.start_us + (step + 1) * round(1000 * streaming.DT)
-                spikes = np.rec.fromarrays([np.full(len(t), number), t, cell], SPIKE)
-                writers[name].write(spikes.tobytes())
+    """Write one .npz file, in which a control's arrays have names such as "simple_without"."""
+    arrays: dict[str, Any] = {"names": names}
+    if labels is not None:
+        arrays["labels"] = labels
+    arrays |= counts
+    for control, populations in control_counts.items():
+        for name, values in populations.items():
+            arrays[f"{name}_{control}"] = values
 
-
-@contextlib.contextmanager
-def _spike_file(path: Path) -> Iterator[BinaryIO]:
-    """A .npy file that grows. NumPy pads its header so that the length can be filled in later."""
     with atomic_write(path) as file:
-
-        def write_header(length: int) -> None:
-            header = {"descr": SPIKE.descr, "fortran_order": False, "shape": (length,)}
-            np.lib.format.write_array_header_1_0(file, header)
-
-        write_header(0)
-        start = file.tell()
-        yield file
-        length = (file.tell() - start) // SPIKE.itemsize
-        file.seek(0)
-        write_header(length)
+        np.savez_compressed(file, **arrays)
 
 
-def _folders(sources: list[Path | np.ndarray]) -> list[str] | None:
-    names = [source.absolute().parent.name for source in sources if isinstance(source, Path)]
-    return names if len(names) == len(sources) and len(set(names)) > 1 else None
+def _reported_settings(training: dict[str, Any], recording: EventRecording) -> dict[str, Any]:
+    """How the column was trained, as far as that is known, and how the recordings were read."""
+    trained = {key: training[key] for key in ("column", "epochs", "seed") if key in training}
+    read = {"crop": recording.crop, "downsample": recording.downsample, "dt": streaming.DT}
+    return trained | read
+
+
+def _count_trained_on(sources: list[arguments.FileOrArray], training: dict[str, Any]) -> int | None:
+    """How many of the recordings the column learned from, or None if that is unknown."""
+    trained_digests = set(training.get("recordings", ()))
+    if not trained_digests:
+        return None
+    return len([x for x in sources if arguments.recording_digest(x) in trained_digests])

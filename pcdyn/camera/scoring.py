@@ -1,100 +1,185 @@
-"""What the learned inhibition saves and costs, beside controls."""
+"""What the learned inhibition saves and costs, beside controls.
+
+A *condition* is the column as it is ("with"), or one of the controls. A *layer* is a population, or
+all the neurons together.
+"""
 
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 import pcdyn as pc
+from pcdyn.camera.counting import Counts, without_input
 
-ALL = "all cells"
+ALL_CELLS = "all cells"
 FOLDS = 5
-Counts = dict[str, Int[np.ndarray, "recordings *cells"]]
-Scores = dict[str, dict[str, dict[str, Any]]]
 
+LayerScores = dict[str, Any]
+"""One layer's scores in one condition. `Encoding` lists them."""
+
+Scores = dict[str, dict[str, LayerScores]]
+"""By condition, and then by layer."""
+
+IsCorrect = Bool[np.ndarray, " recordings"]
+
+_MIN_TOLERANCE = 0.02  # How closely a random control matches a large count of spikes.
+_Z_95 = 1.96  # A normal variable is within so many standard deviations 95 % of the time.
+
+_HEADINGS = ["Condition", "Layer", "Spikes", "Deleted", "Decoding (range of folds)", "Points lost"]
 _TITLES = {
     "with": "As saved",
     "without": "Without inhibition",
     "random_during": "Random, in the run",
     "random_after": "Random, afterwards",
 }
-_KEYS = "deleted deleted_share decoding decoding_sd decoding_folds cost_points cost_margin"
 
 
-def random_controls(
-    inhibited: Counts, without: Counts, target: str, thinned: Callable[[float], Counts]
-) -> dict[str, Counts]:
-    """Delete at random as many spikes as the inhibition does, during the run and after it.
+class Scored(NamedTuple):
+    """The scores, and whether all cells of the column as it is decode each recording rightly."""
+
+    conditions: Scores
+    correct: IsCorrect | None
+
+
+def random_during(
+    inhibited: Counts, uninhibited: Counts, target: str, run_thinned: Callable[[float], Counts]
+) -> Counts:
+    """The counts of a run that deletes, at random, as many spikes as the inhibition does.
 
     Args:
         inhibited: The counts with the inhibition.
-        without: The counts without it.
+        uninhibited: The counts without it.
         target: The population that it inhibits.
-        thinned: Runs without it, keeping each of that population's spikes with this probability.
+        run_thinned: Runs without it, and keeps each spike of `target` with this probability.
     """
-    run = functools.lru_cache(1)(lambda keep: without if keep == 1 else thinned(keep))
-    goal = int(min(inhibited[target].sum(), without[target].sum()))
-    # A random count cannot be matched more closely than its own spread.
-    tolerance = max(0.02, max(goal, 1) ** -0.5)
-    keep = pc.analysis.matching_keep(lambda p: run(p)[target].sum(), goal, tolerance=tolerance)
-    after = {name: x.copy() for name, x in without.items() if name != "input"}
-    for name, counts in after.items():
-        for number, (x, like) in enumerate(zip(counts, inhibited[name], strict=True)):
-            x[...] = pc.analysis.thin(x, min(x.sum(), like.sum()), by="cell", seed=number)
-    return {"random_during": run(keep), "random_after": after}
+
+    # The search tends to end on its latest run, which is then not repeated.
+    @functools.lru_cache(maxsize=1)
+    def counts_at(keep: float) -> Counts:
+        return uninhibited if keep == 1 else run_thinned(keep)
+
+    # If the inhibition adds spikes, there are none to delete.
+    goal = int(min(inhibited[target].sum(), uninhibited[target].sum()))
+    # A random count cannot be matched more closely than its own spread, which is about its root.
+    relative_spread = max(goal, 1) ** -0.5
+    keep = pc.analysis.matching_keep(
+        lambda keep: counts_at(keep)[target].sum(),
+        goal,
+        tolerance=max(_MIN_TOLERANCE, relative_spread),
+    )
+    return counts_at(keep)
 
 
-def scores(
-    conditions: dict[str, Counts], labels: Sequence[Any] | None
-) -> tuple[Scores, Bool[np.ndarray, " recordings"] | None]:
-    """Each layer's scores in each condition, and the recordings that all cells decode rightly."""
-    sizes = Counter(labels or ()).values()
-    found: Scores = {condition: {} for condition in conditions}
-    hits = {}
+def random_after(inhibited: Counts, uninhibited: Counts) -> Counts:
+    """The uninhibited counts, thinned by cell to the inhibited total of each recording."""
+    thinned = {}
+    for name, counts in without_input(uninhibited).items():
+        thinned[name] = np.empty_like(counts)
+        for number, recording_counts in enumerate(counts):
+            total = min(recording_counts.sum(), inhibited[name][number].sum())
+            kept = pc.analysis.thin(recording_counts, total, by="cell", seed=number)
+            thinned[name][number] = kept
+    return thinned
+
+
+def score(conditions: dict[str, Counts], labels: Sequence[Any] | None) -> Scored:
+    """Score each layer in each condition, and compare it with the condition "without", if any."""
+    class_sizes = Counter(labels or ()).values()
+    can_decode = len(class_sizes) > 1 and min(class_sizes) >= FOLDS
+
+    scores: Scores = {}
+    is_correct: dict[tuple[str, str], IsCorrect] = {}
     for condition, counts in conditions.items():
-        layers = {name: [x] for name, x in counts.items()}
-        layers[ALL] = [x for name, x in counts.items() if name != "input"]
-        for layer, parts in layers.items():
-            row: dict[str, Any] = {"spikes": sum(int(x.sum()) for x in parts)}
-            found[condition][layer] = row = row | dict.fromkeys(_KEYS.split())
-            if len(sizes) > 1 and min(sizes) >= FOLDS:
-                from pcdyn.analysis.decoding import cross_validate  # It is slow to import.
+        scores[condition] = {}
+        for layer, populations in _layers(counts).items():
+            row = _unscored(spikes=sum(int(values.sum()) for values in populations))
+            if can_decode:
+                is_correct[condition, layer] = _add_decoding(row, populations, np.asarray(labels))
+            scores[condition][layer] = row
 
-                features = np.hstack([x.reshape(len(x), -1) for x in parts])
-                right, folds = cross_validate(features, np.asarray(labels), FOLDS)
-                hits[condition, layer] = right
-                row["decoding_folds"] = folds
-                row["decoding"] = float(np.mean(folds))
-                row["decoding_sd"] = float(np.std(folds, ddof=1))
-
-    for layer, base in found.get("without", {}).items():
+    for layer, baseline in scores.get("without", {}).items():
         for condition in conditions.keys() - {"without"}:
-            row = found[condition][layer]
-            row["deleted"] = base["spikes"] - row["spikes"]
-            row["deleted_share"] = row["deleted"] / base["spikes"] if base["spikes"] else None
-            if hits:
-                lost = 100.0 * hits["without", layer] - 100.0 * hits[condition, layer]
-                row["cost_points"] = 100 * (base["decoding"] - row["decoding"])
-                row["cost_margin"] = float(1.96 * lost.std(ddof=1) / len(lost) ** 0.5)
-    return found, hits.get(("with", ALL))
+            row = scores[condition][layer]
+            _add_deletions(row, baseline)
+            if can_decode:
+                _add_cost(row, baseline, is_correct[condition, layer], is_correct["without", layer])
+    return Scored(scores, is_correct.get(("with", ALL_CELLS)))
 
 
-def table(found: Scores) -> list[list[str]]:
+def _layers(counts: Counts) -> dict[str, list[np.ndarray]]:
+    """For each layer, the counts of the populations in it."""
+    layers = {name: [values] for name, values in counts.items()}
+    layers[ALL_CELLS] = list(without_input(counts).values())
+    return layers
+
+
+def _unscored(spikes: int) -> LayerScores:
+    """A layer's scores, with None for all that may not apply."""
+    return {
+        "spikes": spikes,
+        "deleted": None,
+        "deleted_share": None,
+        "decoding": None,
+        "decoding_sd": None,
+        "decoding_folds": None,
+        "cost_points": None,
+        "cost_margin": None,
+    }
+
+
+def _add_decoding(row: LayerScores, populations: list[np.ndarray], labels: np.ndarray) -> IsCorrect:
+    """Fill in how well the populations decode together, and return each recording's outcome."""
+    from pcdyn.analysis.decoding import cross_validate  # scikit-learn is slow to import.
+
+    features = np.hstack([counts.reshape(len(counts), -1) for counts in populations])
+    validation = cross_validate(features, labels, FOLDS)
+    row["decoding"] = validation.accuracy
+    row["decoding_sd"] = float(np.std(validation.fold_accuracies, ddof=1))
+    row["decoding_folds"] = validation.fold_accuracies
+    return validation.is_correct
+
+
+def _add_deletions(row: LayerScores, baseline: LayerScores) -> None:
+    """Fill in how many fewer spikes a layer has than in the baseline."""
+    row["deleted"] = baseline["spikes"] - row["spikes"]
+    if baseline["spikes"] > 0:
+        row["deleted_share"] = row["deleted"] / baseline["spikes"]
+
+
+def _add_cost(
+    row: LayerScores, baseline: LayerScores, is_correct: IsCorrect, baseline_is_correct: IsCorrect
+) -> None:
+    """Fill in the percentage points of decoding that a layer loses against the baseline."""
+    row["cost_points"] = 100 * (baseline["decoding"] - row["decoding"])
+    # Both decode the same recordings, so the margin is that of a mean of paired differences.
+    points_lost = 100 * (baseline_is_correct.astype(float) - is_correct.astype(float))
+    row["cost_margin"] = float(_Z_95 * points_lost.std(ddof=1) / len(points_lost) ** 0.5)
+
+
+def table(scores: Scores) -> list[list[str]]:
     """Scores as rounded text under headings, without the columns that are empty."""
-    rows = [["Condition", "Layer", "Spikes", "Deleted", "Decoding (range of folds)", "Points lost"]]
-    for condition, layers in found.items():
-        inhibited = condition == "with" and "without" in found
-        title = "With inhibition" if inhibited else _TITLES[condition]
-        for layer, x in layers.items():
-            deleted = "" if x["deleted_share"] is None else f"{x['deleted_share']:.1%}"
-            decoding = cost = ""
-            if folds := x["decoding_folds"]:
-                decoding = f"{x['decoding']:.1%} ({min(folds):.1%} to {max(folds):.1%})"
-            if x["cost_points"] is not None:
-                cost = f"{x['cost_points']:z.1f} ± {x['cost_margin']:.1f}"
-            rows.append([title, layer, f"{x['spikes']:,}", deleted, decoding, cost])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return [list(row) for row in zip(*columns, strict=True)]
+    titles = _TITLES | {"with": "With inhibition"} if "without" in scores else _TITLES
+    body = []
+    for condition, layers in scores.items():
+        for layer, row in layers.items():
+            body.append([titles[condition], layer, *_as_text(row)])
+
+    filled = [index for index in range(len(_HEADINGS)) if any(cells[index] for cells in body)]
+    return [[cells[index] for index in filled] for cells in [_HEADINGS, *body]]
+
+
+def _as_text(row: LayerScores) -> list[str]:
+    """The spikes, the share deleted, the decoding and its cost. Those that are None are empty."""
+    deleted = decoding = cost = ""
+    if row["deleted_share"] is not None:
+        deleted = f"{row['deleted_share']:.1%}"
+    if row["decoding"] is not None:
+        folds = row["decoding_folds"]
+        decoding = f"{row['decoding']:.1%} ({min(folds):.1%} to {max(folds):.1%})"
+    if row["cost_points"] is not None:
+        cost = f"{row['cost_points']:z.1f} ± {row['cost_margin']:.1f}"
+    return [f"{row['spikes']:,}", deleted, decoding, cost]

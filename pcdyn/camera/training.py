@@ -1,24 +1,20 @@
 """`train`: a PCL column learns from event recordings, and saves as it goes."""
 
 import dataclasses
-import hashlib
-import itertools
-import json
 import math
 import numbers
-import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
-import equinox as eqx
 import numpy as np
 
 import pcdyn as pc
-from pcdyn.camera import sizing, streaming
+from pcdyn.camera import arguments, checkpoints, sizing
+from pcdyn.camera.checkpoints import Checkpoint
+from pcdyn.camera.trainer import Trainer
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import option_error, unknown
+from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.io.events.recording import EventRecording
 from pcdyn.io.reading import FilePath
 from pcdyn.spiking.column import build
@@ -26,10 +22,12 @@ from pcdyn.spiking.column import build
 if TYPE_CHECKING:
     import pandas as pd
 
+ColumnSize = Literal["auto", "paper", "small"]
+
 # These keep a column within about 100 million synapses, which take 4 GB while they learn.
 _MAX_PIXELS = {"auto": 346 * 260, "paper": 150 * 150, "small": 346 * 260}
-_USUAL_PIXELS = 5_000
-_COUNTERS = ("shown", "blocks", "events")
+_MAX_PIXELS_BY_DEFAULT = 5_000  # About as many as the paper's 66 × 66.
+_MAX_EPOCHS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -52,9 +50,15 @@ class Training:
 
     def summary(self) -> dict[str, Any]:
         """The column's width and height in pixels, and the other attributes, as plain values."""
-        height, width = streaming.input_sensor(self.column)
-        facts = {key: value for key, value in vars(self).items() if key != "column"}
-        return {"width": width, "height": height, **facts}
+        height, width = arguments.input_sensor(self.column)
+        return {
+            "width": width,
+            "height": height,
+            "recordings": self.recordings,
+            "events": self.events,
+            "downsample": self.downsample,
+            "resumed": self.resumed,
+        }
 
     def to_pandas(self) -> "pd.DataFrame":
         """The summary as a table of one row."""
@@ -63,32 +67,17 @@ class Training:
         return pd.DataFrame([self.summary()])
 
     def __repr__(self) -> str:
-        height, width = streaming.input_sensor(self.column)
-        shrunk = f", downsampled by {self.downsample}" if self.downsample > 1 else ""
+        height, width = arguments.input_sensor(self.column)
+        verb = "Resumed" if self.resumed else "Trained"
+        downsampling = f", downsampled by {self.downsample}" if self.downsample > 1 else ""
         return (
-            f"{'Resumed' if self.resumed else 'Trained'} a column of {width}x{height} pixels"
-            f"{shrunk}.\nRecordings: {self.recordings:,}. "
-            f"Events shown, over all passes: {self.events:,}."
+            f"{verb} a column of {width}x{height} pixels{downsampling}.\n"
+            f"Recordings: {self.recordings:,}. Events shown, over all passes: {self.events:,}."
         )
 
 
-class _Place(NamedTuple):
-    """How far training has come. With the plan, it is all that is needed to go on.
-
-    Attributes:
-        shown: The recordings that are finished, over all passes.
-        blocks: The blocks of the next recording that are finished.
-    """
-
-    column: pc.Circuit
-    state: pc.State | None = None
-    shown: int = 0
-    blocks: int = 0
-    events: int = 0
-
-
 def train(
-    recordings: streaming.Sources,
+    recordings: arguments.Recordings,
     save: FilePath | None = None,
     *,
     column: Literal["auto", "paper", "small"] | pc.Circuit = "auto",
@@ -97,7 +86,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     save_every: float = 30.0,
-    progress: streaming.OnProgress | None = None,
+    progress: ProgressOption = None,
     **reading: Any,
 ) -> Training:
     """Train a PCL column on event recordings.
@@ -117,161 +106,125 @@ def train(
             had never stopped.
         overwrite: Start again although `save` exists.
         save_every: The seconds of wall time between saves. An error or Ctrl-C saves too.
-        progress: Called with the recordings shown so far, and their total.
+        progress: True for a bar, or a function to call with the recordings shown so far and their
+            total over all passes.
         **reading: Options of `read_events`. Without `crop` or `downsample`, a large sensor is
             downsampled to at most 5,000 pixels, about as many as the paper's.
     """
-    if not isinstance(epochs, int | np.integer) or not 1 <= epochs < 2**31:
+    if not isinstance(epochs, int | np.integer) or not 1 <= epochs <= _MAX_EPOCHS:
         raise option_error("epochs= must be a whole number from 1, but got {!r}.", epochs)
-    epochs, seed = int(epochs), int(as_seed(seed))
+    epochs = int(epochs)
+    seed = int(as_seed(seed))
     if not (isinstance(save_every, numbers.Real) and save_every >= 0):
         raise option_error("save_every= must be at least 0 seconds, but got {!r}.", save_every)
-    resumed = _is_resumed(save, resume, overwrite)
-    sources = streaming.as_sources(recordings)
-    opened = _open(sources, reading, shrink=isinstance(column, str))
-    first = opened[0]
-    plan = {
-        "column": _column_name(column, save if resumed else None),
+    resumed = checkpoints.should_resume(save, resume, overwrite)
+    resume_from = save if resumed else None
+
+    sources = arguments.as_sources(recordings)
+    if isinstance(column, str):  # A circuit of the user's has its size already.
+        reading = _with_default_downsampling(reading, sources[0])
+    opened = [pc.read_events(source, **reading) for source in sources]
+    settings = {
+        "column": _column_name(column, resume_from),
         "epochs": epochs,
         "seed": seed,
-        "sensor": first.full_sensor,
-        "crop": first.crop,
-        "downsample": first.downsample,
+        "sensor": opened[0].full_sensor,
+        "crop": opened[0].crop,
+        "downsample": opened[0].downsample,
         "time_unit": reading.get("time_unit"),
         "camera": reading.get("camera"),
-        "recordings": [streaming.digest(source) for source in sources],
+        "recordings": [arguments.recording_digest(source) for source in sources],
     }
-    if resumed and save is not None:
-        place = _restored(save, plan)
+
+    if resume_from is None:
+        trainer = Trainer(Checkpoint(_untrained(column, opened, seed)), opened, epochs, seed)
     else:
-        place = _Place(_new_column(column, opened, seed) if isinstance(column, str) else column)
-    streaming.require_sensor(opened, streaming.input_sensor(place.column))
-    total = (2 if streaming.predictive(place.column) else 1) * epochs * len(opened)
+        trainer = Trainer(checkpoints.load(resume_from, settings), opened, epochs, seed)
+    arguments.require_sensor(opened, arguments.input_sensor(trainer.checkpoint.column))
 
-    def checkpoint() -> float:
-        if save is not None:
-            done = {key: getattr(place, key) for key in _COUNTERS} | {"of": total}
-            pc.save(save, place.column, place.state, notes={"training": plan, "progress": done})
-        return time.monotonic()
-
-    saved_at, saved = time.monotonic(), (place.shown, place.blocks)
-    try:
-        for place in _advance(place, opened, epochs, seed, total):  # noqa: B020
-            if place.events and time.monotonic() - saved_at >= save_every:
-                saved_at, saved = checkpoint(), (place.shown, place.blocks)
-            if progress:
-                progress(place.shown, total)
-    finally:
-        if place.events and saved != (place.shown, place.blocks):
-            checkpoint()
-    if not place.events:
+    _run_and_save(trainer, save, settings, save_every, progress)
+    end = trainer.checkpoint
+    if end.events == 0:
         raise option_error("The recordings hold no events. Check them, and crop=.")
-    return Training(place.column, len(opened), place.events, first.downsample, resumed)
+    return Training(end.column, len(opened), end.events, opened[0].downsample, resumed)
 
 
-def _advance(
-    place: _Place, recordings: list[EventRecording], epochs: int, seed: int, total: int
-) -> Iterator[_Place]:
-    """Train, and give the place reached after each block and after each recording."""
-    predictive = streaming.predictive(place.column)
-    features = [name for name in streaming.projections(place.column) if name not in predictive]
-    while place.shown < total:
-        number, turn = divmod(place.shown, len(recordings))
-        column = place.column
-        learner = column.without(*predictive) if number < epochs else column.freeze(*features)
-        for index in np.random.default_rng([seed, number]).permutation(len(recordings))[turn:]:
-            for block in itertools.islice(streaming.blocks(recordings[index]), place.blocks, None):
-                state = streaming.present(learner, block, place.state).state
-                learner, column = _with_weights(state, learner, column)
-                events = place.events + len(block.channels)
-                yield (place := _Place(column, state, place.shown, place.blocks + 1, events))
-            yield (place := _Place(column, None, place.shown + 1, 0, place.events))
+def _run_and_save(
+    trainer: Trainer,
+    path: FilePath | None,
+    settings: dict[str, Any],
+    save_every: float,
+    progress: ProgressOption,
+) -> None:
+    """Run the trainer. Given a path, save every so many seconds, and however the run ends."""
+    saved_at = time.monotonic()
+    saved_position = trainer.checkpoint.position
+
+    def save_if_new(checkpoint: Checkpoint) -> None:
+        nonlocal saved_at, saved_position
+        # Until an event has been shown, there is nothing worth replacing an earlier file with.
+        if path is None or checkpoint.events == 0 or checkpoint.position == saved_position:
+            return
+        checkpoints.save(path, checkpoint, settings, trainer.total)
+        saved_at = time.monotonic()
+        saved_position = checkpoint.position
+
+    with reporting(progress) as report:
+
+        def on_checkpoint(checkpoint: Checkpoint) -> None:
+            if time.monotonic() - saved_at >= save_every:
+                save_if_new(checkpoint)
+            report(checkpoint.shown, trainer.total)
+
+        try:
+            trainer.run(on_checkpoint)
+        finally:
+            save_if_new(trainer.checkpoint)
 
 
-def _with_weights(state: pc.State, learner: pc.Circuit, column: pc.Circuit) -> list[pc.Circuit]:
-    """As `Circuit.learned`, without checking weights again, which costs more than a short run."""
-    names, variables = streaming.projections(learner), state.variables()
-    weights = [variables[f"{name}.weight"] for name in names]
-    return [
-        eqx.tree_at(lambda x: [x.parts[name].weight for name in names], circuit, weights)
-        for circuit in (learner, column)
-    ]
+def _with_default_downsampling(
+    reading: dict[str, Any], first_source: arguments.FileOrArray
+) -> dict[str, Any]:
+    """The options of `read_events`. Unless they crop or downsample, a large sensor is shrunk."""
+    if reading.get("crop") is not None or reading.get("downsample") is not None:
+        return reading
+    height, width = pc.read_events(first_source, **reading).known_sensor()
+    factor = math.ceil(math.sqrt(height * width / _MAX_PIXELS_BY_DEFAULT))
+    return reading | {"downsample": factor}
 
 
-def _open(sources: list[Any], reading: dict[str, Any], shrink: bool) -> list[EventRecording]:
-    if shrink and reading.get("crop") is None and reading.get("downsample") is None:
-        pixels = math.prod(pc.read_events(sources[0], **reading).known_sensor())
-        reading = reading | {"downsample": math.ceil(math.sqrt(pixels / _USUAL_PIXELS))}
-    return [pc.read_events(source, **reading) for source in sources]
+def _untrained(
+    column: ColumnSize | pc.Circuit, recordings: list[EventRecording], seed: int
+) -> pc.Circuit:
+    """The user's own circuit, or a new column of the named size for these recordings."""
+    if not isinstance(column, str):
+        return column
 
-
-def _new_column(size: Any, recordings: list[EventRecording], seed: int) -> pc.Circuit:
-    height, width = sensor = recordings[0].known_sensor()
-    if height * width > _MAX_PIXELS[size]:
-        cause = f"The {size} column takes up to {_MAX_PIXELS[size]:,} pixels, not {width}x{height}."
+    height, width = recordings[0].known_sensor()
+    max_pixels = _MAX_PIXELS[column]
+    if height * width > max_pixels:
+        cause = f"The {column} column takes up to {max_pixels:,} pixels, not {width}x{height}."
         raise option_error("{} Use downsample= or crop=.", cause)
-    if size == "auto":
+
+    if column == "auto":
         return build(sizing.blueprint(recordings), seed)
     try:
-        return pc.column("lif", size, sensor=sensor, seed=seed)
-    except pc.InputError as error:
+        return pc.column("lif", column, sensor=(height, width), seed=seed)
+    except pc.InputError as error:  # The sensor is too small for its fields.
         raise option_error('{} Downsample less, or use column="auto".', str(error)) from None
 
 
-def _column_name(column: str | pc.Circuit, resumed: FilePath | None) -> str:
-    """What a saved file calls the column: its size, or a fingerprint of a user's own circuit."""
-    if isinstance(column, str):
-        if column not in _MAX_PIXELS:
-            raise unknown("column", column, _MAX_PIXELS)
-        saved = training_notes(resumed)[0].get("column") if resumed else None
-        return str(saved) if column == "auto" and saved in tuple(_MAX_PIXELS) else column
-    streaming.input_sensor(column)
-    found = hashlib.sha256()
-    for path, value in pc.parameters(column).items():
-        found.update(path.encode() + np.asarray(value).tobytes())
-    return found.hexdigest()[:16]
+def _column_name(column: ColumnSize | pc.Circuit, resume_from: FilePath | None) -> str:
+    """What a saved file calls the column: its size, or a digest of a user's own circuit."""
+    if not isinstance(column, str):
+        arguments.input_sensor(column)  # This refuses anything but a column.
+        return arguments.column_digest(column)
+    if column not in _MAX_PIXELS:
+        raise unknown("column", column, _MAX_PIXELS)
 
-
-def _is_resumed(save: FilePath | None, resume: bool, overwrite: bool) -> bool:
-    if resume and (overwrite or save is None):
-        raise option_error("resume=True needs save=, and cannot go with overwrite=True.")
-    if save is None:
-        return False
-    folder = Path(save).resolve().parent
-    if Path(save).is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise pc.InputError(f"Cannot save to {save}. Name a file in a folder that you can write.")
-    if not Path(save).exists():
-        return False
-    if not (resume or overwrite):
-        raise option_error(
-            "{} exists. Continue it with resume=True, replace it with overwrite=True, "
-            "or save to another file.",
-            save,
-        )
-    return resume
-
-
-def _restored(save: FilePath, plan: dict[str, Any]) -> _Place:
-    trained, done = training_notes(save)
-    if not trained:
-        raise pc.InputError(f"{save} was not written by train, so it cannot be resumed.")
-    for key, value in json.loads(json.dumps(plan)).items():
-        if (old := trained.get(key)) != value:
-            change = "other recordings" if key == "recordings" else f"{key} {old}, not {value}"
-            raise pc.InputError(
-                f"{save} was trained with {change}. Resume with the same recordings and options, "
-                "or save to another file."
-            )
-    column, state = pc.load(save)
-    return _Place(column, state, *(done[key] for key in _COUNTERS))
-
-
-def training_notes(path: FilePath) -> tuple[dict[str, Any], dict[str, int]]:
-    """The plan and the progress in a file from `train`. A user's own notes give neither."""
-    match pc.io.describe(path).get("notes"):
-        case {
-            "training": {"recordings": list()} as plan,
-            "progress": {"shown": int(), "blocks": int(), "events": int()} as done,
-        }:
-            return dict(plan), dict(done)
-    return {}, {}
+    # On resuming, the default stands for whichever size the file has.
+    if column == "auto" and resume_from is not None:
+        saved = checkpoints.read_notes(resume_from).settings.get("column")
+        if isinstance(saved, str) and saved in _MAX_PIXELS:
+            return saved
+    return column

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 
 import equinox as eqx
 import numpy as np
@@ -29,17 +30,18 @@ def tiny_column():
 
 
 def recording(seed, ms, columns=(0, 4)):
-    rng, count = np.random.default_rng(seed), 2 * ms
+    """Two random events a ms, within a range of columns, on a clock that counts from 1970."""
+    rng = np.random.default_rng(seed)
+    count = 2 * ms
     t = 1_589_163_147_368_868 + np.sort(rng.integers(1000 * ms, size=count))
-    x, y, p = (
-        rng.integers(*columns, count),
-        rng.integers(4, size=count),
-        rng.integers(2, size=count),
-    )
+    x = rng.integers(*columns, count)
+    y = rng.integers(4, size=count)
+    p = rng.integers(2, size=count)
     return np.rec.fromarrays([t, x, y, p], names="t,x,y,p")
 
 
 def whole(events):
+    """A recording as one input, for a single run."""
     channels = np.ravel_multi_index((events.y, events.x, 1 - events.p), (*SENSOR, 2))
     return pc.Events((events.t - events.t[0]) / 1000, channels, 32)
 
@@ -68,7 +70,86 @@ def test_streaming_learns_what_one_run_of_each_phase_does():
     assert (done.column.weights("simple_distant") != column.weights("simple_distant")).any()
 
 
+@pytest.mark.parametrize("frozen", ["input_simple", "simple_distant", "*"])
+def test_a_phase_with_nothing_to_learn_is_counted_and_changes_no_weight(frozen):
+    column = tiny_column().freeze(frozen)
+    events = whole(RECORDINGS[1])
+    expected = column if frozen == "*" else pc.train_column(column, events, duration=500.0)
+    reports = []
+    done = pc.train(
+        RECORDINGS[1], column=column, sensor=SENSOR, progress=lambda *x: reports.append(x)
+    )
+    assert eqx.tree_equal(done.column, expected)
+    assert done.events == 2 * len(RECORDINGS[1])
+    assert reports[-1] == (2, 2)
+
+
+def test_only_the_weights_carry_over_from_one_recording_to_the_next():
+    layer = pc.Massless(friction=20.0, predict=1.0, prior=pc.Gaussian())
+    model = pc.Hierarchy(u=layer).adapting({"u.predict.*": 0.01})
+    drive = pc.Output("u.predict.theta", gain=5.0)
+    adapting = pc.Coupled("simple", model, drives={"simple": drive})
+    column = pc.Circuit(**tiny_column().without("simple_distant").parts, adapting=adapting)
+
+    expected = column
+    for _ in range(2):
+        run = pc.simulate(expected, {"input": whole(RECORDINGS[1])}, until=500.0, dt=0.5)
+        assert run.state["adapting.u.predict.theta"] != 1
+        learned = expected.learned(run.state)
+        expected = pc.Circuit(**learned.without("adapting").parts, adapting=adapting)
+    done = pc.train(RECORDINGS[1], column=column, sensor=SENSOR, epochs=2)
+    assert eqx.tree_equal(pc.parameters(done.column), pc.parameters(expected))
+
+
+def test_training_holds_no_more_blocks_for_more_recordings(monkeypatch):
+    alive = []
+    most_alive = 0
+    all_blocks = streaming.blocks
+
+    def watched_blocks(recording):
+        nonlocal most_alive
+        for block in all_blocks(recording):
+            alive.append(weakref.ref(block.input))
+            most_alive = max(most_alive, sum(ref() is not None for ref in alive))
+            yield block
+
+    monkeypatch.setattr(streaming, "blocks", watched_blocks)
+    train(recordings=[RECORDINGS[1]] * 10)
+    assert len(alive) == 20 and most_alive <= 3
+
+
+def test_progress_goes_to_a_callback(trained):
+    reports = []
+    train(recordings=[RECORDINGS[1]] * 2, progress=lambda *x: reports.append(x))
+    # Each recording is one block, and there is a report after the block and after the recording.
+    assert reports == [(shown, 4) for shown in (0, 1, 1, 2, 2, 3, 3, 4)]
+
+    reports.clear()
+    pc.encode(trained, RECORDINGS, sensor=SENSOR, progress=lambda *x: reports.append(x))
+    assert reports == [(1, 2), (2, 2)] * 2  # With the inhibition, and without it.
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_progress_is_a_bar_or_nothing(trained, capsys, progress):
+    train(progress=progress)
+    shown = capsys.readouterr().err
+    assert "4/4" in shown if progress else shown == ""
+
+    pc.encode(trained, RECORDINGS, sensor=SENSOR, progress=progress)
+    shown = capsys.readouterr().err
+    assert "2/2" in shown if progress else shown == ""
+
+
+def test_any_other_progress_is_refused_and_writes_nothing(tmp_path, trained):
+    with pytest.raises(pc.InputError, match="progress must be"):
+        train(tmp_path / "column.pcdyn", progress="bar")
+    with pytest.raises(pc.InputError, match="progress must be"):
+        pc.encode(trained, RECORDINGS, tmp_path / "out", sensor=SENSOR, progress="bar")
+    assert not any(tmp_path.iterdir())
+
+
 def stop_at(call, action):
+    """A progress callback that calls `action` when it is itself called for the `call`th time."""
     calls = iter(range(1, 1000))
     return lambda done, total: action() if next(calls) == call else None
 
@@ -231,7 +312,9 @@ def command(*arguments):
 
 
 def test_the_commands_from_recordings_to_decoding(tmp_path):
-    data, path, out = tmp_path / "data", tmp_path / "column.pcdyn", tmp_path / "out"
+    data = tmp_path / "data"
+    path = tmp_path / "column.pcdyn"
+    out = tmp_path / "out"
     for label, columns in {"<b>left": (0, 13), "right": (13, 26)}.items():
         (data / label).mkdir(parents=True)
         for n in range(5):
@@ -249,7 +332,8 @@ def test_the_commands_from_recordings_to_decoding(tmp_path):
     assert (found["events"], found["trained_on"], found["decoding_input"]) == (6000, 5, 1.0)
     assert found["classes"] == {"<b>left": 5, "right": 5} and found["decoding"] > 0.8
     assert found["chance"] == 0.5 and found["conditions"]["without"]["complex"]["decoding"] > 0.8
-    assert "&lt;b&gt;left" in (page := (out / "report.html").read_text()) and "<b>left" not in page
+    page = (out / "report.html").read_text()
+    assert "&lt;b&gt;left" in page and "<b>left" not in page
 
 
 @pytest.mark.slow
@@ -270,7 +354,8 @@ def edge(sensor, angle, each, rng):
 @pytest.mark.slow
 @pytest.mark.parametrize(("sensor", "each"), [((16, 16), 3), ((48, 64), 1), ((48, 64), 10)])
 def test_both_layers_carry_the_class_on_any_sensor(sensor, each):
-    rng, labels = np.random.default_rng(0), np.arange(60) % 4
+    rng = np.random.default_rng(0)
+    labels = np.arange(60) % 4
     films = [edge(sensor, k * np.pi / 4, each, rng) for k in labels]
     column = pc.train(films, sensor=sensor).column
     found = pc.encode(column, films, labels=labels, sensor=sensor)
@@ -291,4 +376,5 @@ def test_info_on_responses(tmp_path):
     found = command("info", path, "--json")
     assert [found[key] for key in ("samples", "last_s", "missing", "needs")] == [3, 1.0, 1, None]
     path.write_text("time,stim,\x1b[2Jv\n0,0,1\n500,1,2\n")
-    assert "--time-unit" in (text := command("info", path)) and "\x1b" not in text
+    text = command("info", path)
+    assert "--time-unit" in text and "\x1b" not in text

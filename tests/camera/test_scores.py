@@ -14,13 +14,21 @@ def encoding(labels=LABELS, number=250):
     """Simple cells name the class only without inhibition, and complex cells always do."""
     is_b = np.arange(number) >= 200
     ones = np.ones((number, 2, 3, 2), int)
-    named = (1 + is_b).reshape(-1, 1, 1, 1)
-    counts = {"input": 5 * ones, "simple": ones, "complex": named * ones[:, :1, :1]}
-    controls = {"without": {"simple": 2 * named * ones, "complex": counts["complex"]}}
-    scores = scoring.scores({"with": counts} | controls, labels)
-    names = [f"/somewhere/private/{n:03}.bin" for n in range(number)]
-    settings = {"crop": (1, 2, 4, 6), "downsample": 2, "dt": 0.5, "seed": 0, "epochs": 1}
-    return pc.Encoding(names, labels, counts, controls, *scores, settings, None, False)
+    by_class = np.where(is_b, 2, 1).reshape(-1, 1, 1, 1)
+    counts = {"input": 5 * ones, "simple": ones, "complex": by_class * ones[:, :1, :1]}
+    controls = {"without": {"simple": 2 * by_class * ones, "complex": counts["complex"]}}
+    scored = scoring.score({"with": counts} | controls, labels)
+    return pc.Encoding(
+        names=[f"/somewhere/private/{n:03}.bin" for n in range(number)],
+        labels=labels,
+        counts=counts,
+        controls=controls,
+        conditions=scored.conditions,
+        correct=scored.correct,
+        settings={"crop": (1, 2, 4, 6), "downsample": 2, "dt": 0.5, "seed": 0, "epochs": 1},
+        trained_on=None,
+        unfinished=False,
+    )
 
 
 @pytest.fixture(scope="module")
