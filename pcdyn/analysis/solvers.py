@@ -65,6 +65,7 @@ def compare_solvers(
     dts: Iterable[float] | None = None,
     exact: Callable[[np.ndarray], Mapping[str, ArrayLike]] | None = None,
     max_steps: int = 200_000,
+    max_spikes: int | None = None,
 ) -> pd.DataFrame:
     """Measure the error and the cost of each solver on your model, in JAX's present precision.
 
@@ -81,6 +82,8 @@ def compare_solvers(
         exact: A function from the sample times to the true recordings by path. Unless given, the
             truth is a much finer run. A circuit's truth is always such a run.
         max_steps: A hierarchy's run that needs more steps counts as a failure.
+        max_spikes: For a circuit that runs on the masked engine, the room in each population's list
+            of spikes, as for `simulate`.
 
     Returns:
         A row for each run, with its `solver`, `rtol` or `dt`, `error`, warm `seconds` and `steps`.
@@ -97,8 +100,11 @@ def compare_solvers(
         if exact is not None or tolerances is not None:
             raise InputError("exact and tolerances apply only to hierarchies. Leave them out.")
         dts = _positive_numbers(_CIRCUIT_DTS if dts is None else dts, "dts")
-        return _compare_on_circuit(model, inputs, until, solvers or _CIRCUIT_SOLVERS, dts)
+        solvers = solvers or _CIRCUIT_SOLVERS
+        return _compare_on_circuit(model, inputs, until, solvers, dts, max_spikes)
 
+    if max_spikes is not None:
+        raise InputError("max_spikes applies only to circuits. Leave it out.")
     if tolerances is None:
         is_float64 = jnp.result_type(float) == np.float64
         tolerances = _FLOAT64_TOLERANCES if is_float64 else _FLOAT32_TOLERANCES
@@ -248,10 +254,17 @@ def _evaluations_per_step(solver: diffrax.AbstractSolver | None, is_stiff: bool)
 
 
 def _compare_on_circuit(
-    circuit: AbstractSteppedModel, inputs: Any, until: float, solvers: Solvers, dts: list[float]
+    circuit: AbstractSteppedModel,
+    inputs: Any,
+    until: float,
+    solvers: Solvers,
+    dts: list[float],
+    max_spikes: int | None,
 ) -> pd.DataFrame:
     """The table of each solver at each step."""
-    run = functools.partial(simulate, circuit, inputs, until=until, record="*.spike_times")
+    run = functools.partial(
+        simulate, circuit, inputs, until=until, record="*.spike_times", max_spikes=max_spikes
+    )
     truth = _spike_trains(run(dt=min(dts) / _REFERENCE_REFINEMENT))
     score = functools.partial(_score_spikes, truth=truth)
 

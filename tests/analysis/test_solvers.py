@@ -60,6 +60,35 @@ def test_spike_time_error_against_scipy(x64):
     assert late > 0.1 and table.unmatched_spikes[0] == 0
 
 
+@pytest.mark.filterwarnings("ignore:.* is not elementwise")
+def test_the_max_spikes_that_an_error_asks_for_can_be_given():
+    class Restless(pc.AbstractNeuron):
+        """It fires at every step, and the mean puts it on the masked engine."""
+
+        def initial_flow(self):
+            return {"v": 1.0}
+
+        def vector_field(self, flow, current):
+            return {"v": flow["v"].mean() - flow["v"]}
+
+        def above_threshold(self, flow):
+            return flow["v"]
+
+        def reset(self, flow):
+            return {"v": flow["v"]}
+
+    circuit = pc.Circuit(cells=Restless(200))
+    options = {"until": 10.0, "solvers": {"Euler": None}, "dts": [0.5]}
+    with pytest.raises(pc.SimulationError, match="larger max_spikes"):
+        pc.compare_solvers(circuit, **options)
+
+    # The reference run has 400 steps, and the compared one has 20.
+    table = pc.compare_solvers(circuit, max_spikes=200 * 400, **options)
+    assert table.unmatched_spikes[0] == 200 * (400 - 20)
+    with pytest.raises(pc.InputError, match="max_spikes applies only to circuits"):
+        pc.compare_solvers(DECAY, until=1.0, max_spikes=10)
+
+
 @pytest.mark.parametrize(
     "options", [{"solvers": [diffrax.Heun()]}, {"dts": []}, {"tolerances": [0]}, {"dts": "fine"}]
 )
