@@ -8,8 +8,10 @@ from pcdyn import InputError, analysis
 
 def test_the_field_is_a_sum_of_gaussians_over_depth():
     rng = np.random.default_rng(0)
-    current, spikes = rng.normal(size=(4, 3)), rng.random((4, 3)) < 0.5
-    depths, contacts = [0.2, 0.35, 0.9], [0.0, 0.3, 0.4, 1.1]
+    current = rng.normal(size=(4, 3))
+    spikes = rng.random((4, 3)) < 0.5
+    depths = [0.2, 0.35, 0.9]
+    contacts = [0.0, 0.3, 0.4, 1.1]
     expected = np.zeros((4, 4))
     for c, contact in enumerate(contacts):
         for n, depth in enumerate(depths):
@@ -20,8 +22,11 @@ def test_the_field_is_a_sum_of_gaussians_over_depth():
 
 
 def test_a_current_that_returns_nearby_gives_the_field_of_a_dipole():
-    contacts, gap, width = np.array([0.0, 0.3, 0.4, 1.1]), 0.01, 0.2
-    sources, depths = np.arange(12.0).reshape(4, 3), np.array([0.2, 0.35, 0.9])
+    contacts = np.array([0.0, 0.3, 0.4, 1.1])
+    gap = 0.01
+    width = 0.2
+    sources = np.arange(12.0).reshape(4, 3)
+    depths = np.array([0.2, 0.35, 0.9])
     found = analysis.laminar_field(
         sources, depths + gap / 2, contacts, width=width, returns=depths - gap / 2
     )
@@ -46,7 +51,12 @@ def test_gradients_reach_sources_depths_contacts_width_and_returns(x64):
         field = analysis.laminar_field(sources, depths, contacts, width=width, returns=returns)
         return analysis.current_source_density(field, contacts)
 
-    point = np.array([[1.0, -2.0]]), np.array([0.3, 0.6]), np.array([0.1, 0.3, 0.7]), 0.2, 0.5
+    sources = np.array([[1.0, -2.0]])
+    depths = np.array([0.3, 0.6])
+    contacts = np.array([0.1, 0.3, 0.7])
+    width = 0.2
+    returns = 0.5
+    point = (sources, depths, contacts, width, returns)
     check_grads(density, point, order=1, eps=1e-6)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import pcdyn as pc
 
 pytestmark = pytest.mark.usefixtures("x64")
+# The Hessian of the reference model's free energy.
 STIFFNESS = np.array([[13, -4], [-4, 4]]) / 9
 
 
@@ -35,7 +36,9 @@ def test_modal_ratios_for_any_mass(log_mass, friction):
 
 def test_unequal_masses_have_only_poles():
     found = pc.modes(reference(0.5, 2.0, 0.4))
-    first, second = [0.5, 0.4, STIFFNESS[0, 0]], [2.0, 0.4, STIFFNESS[1, 1]]
+    # The poles are the roots of det(M s² + Γ s + K), which has these polynomials on its diagonal.
+    first = [0.5, 0.4, STIFFNESS[0, 0]]
+    second = [2.0, 0.4, STIFFNESS[1, 1]]
     determinant = np.polysub(np.polymul(first, second), [STIFFNESS[0, 1] ** 2])
     np.testing.assert_allclose(found.poles, np.sort_complex(np.roots(determinant))[::-1])
     assert found.damping_ratios is None and found.mass is None
@@ -83,7 +86,12 @@ def test_frequency_response_of_the_reference_model():
     expected = {"u1.state": u1, "u2.state": u2, "u1.velocity": s * u1, "u1.error": 1 - u1}
     for path, gain in expected.items():
         np.testing.assert_allclose(response(0.5)[path], gain, atol=1e-12)
-    difference = abs(by_hand(0.5 + 1e-6)[1][0, 2]) - abs(by_hand(0.5 - 1e-6)[1][0, 2])
+
+    def gain_by_hand(mass):
+        _, (u1, _) = by_hand(mass)
+        return abs(u1[2])
+
+    difference = gain_by_hand(0.5 + 1e-6) - gain_by_hand(0.5 - 1e-6)
     gradient = jax.grad(lambda mass: abs(response(mass)["u1.state"][2]))(0.5)
     assert float(gradient) == pytest.approx(difference / 2e-6, rel=1e-6)
     with pytest.raises(pc.SimulationError, match="finite frequencies"):

@@ -43,8 +43,14 @@ def test_a_delay_can_excite_a_resonance_far_above_the_slow_poles(friction, grows
     prior = pc.Gaussian(0.0, 0.5)
     model = pc.Hierarchy(u=pc.Massive(1e-4, friction, delay=0.5, prior=prior, temperature=1.0))
     pole = pc.modes(model).poles[0]
-    characteristic = lambda s: 1e-4 * s**2 + friction * s + 4 + np.exp(-s)  # noqa: E731
-    slope = lambda s: 2e-4 * s + friction - np.exp(-s)  # noqa: E731
+
+    def characteristic(s):
+        return 1e-4 * s**2 + friction * s + 4 + np.exp(-s)
+
+    def slope(s):
+        return 2e-4 * s + friction - np.exp(-s)
+
+    # The resonance is near √(4 / 1e-4) = 200 radians per unit time.
     starts = 1j * np.arange(170.0, 230)
     roots = np.array([newton(characteristic, x, slope, maxiter=500) for x in starts])
     assert (roots.real.max() > 0) == grows == (pole.real > 0)

@@ -44,7 +44,9 @@ def test_tuning_curves_average_each_labels_trials():
 
 def test_the_median_osi_counts_only_responsive_cells():
     labels = np.arange(16) % 8
-    sharp, flat, weak = 4 * (labels == 3), np.ones(16), 3 * (labels == 5)
+    sharp = np.where(labels == 3, 4, 0)
+    flat = np.ones(16)
+    weak = np.where(labels == 5, 3, 0)
     assert analysis.median_osi(np.c_[sharp, flat, weak], labels) == (pytest.approx(0.5), 2)
     assert analysis.median_osi(np.c_[weak], labels) == (None, 0)
     for angles in (labels * np.pi / 8, labels * 22.5):
