@@ -14,6 +14,7 @@ from pcdyn.core.faults import Fault
 from pcdyn.predictive import wiring
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.inference.clamping import Clamps
+from pcdyn.predictive.inference.starts import prior_mean
 
 Data = ArrayLike | Sequence[Any] | Mapping[str, Any]
 Shape = tuple[int, ...]
@@ -194,5 +195,6 @@ def _starts_of_free_layers(model: Hierarchy, clamps: Clamps) -> dict[str, Any]:
         return starts
 
     # With priors alone there are no data, and `vmap` needs an array to count the samples by.
+    # This is where the last layer would start anyway.
     name, layer = list(model.parts.items())[-1]
-    return {name: np.zeros((1, *layer.size))}
+    return {name: jnp.zeros((1, *layer.size)) + prior_mean(layer)}
