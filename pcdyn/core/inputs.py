@@ -22,7 +22,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.counts import seed_for
-from pcdyn.core.edges import MAX_BLUR as MAX_BLUR
 from pcdyn.core.edges import lost_stretch_fault, require_resolved, step_of
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced

@@ -1,7 +1,6 @@
 """Progress, shown as a bar or told to a function of the user's."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -17,56 +16,72 @@ ProgressOption: TypeAlias = bool | OnProgress | None
 """What every `progress=` takes: True for a bar, or a function to call."""
 
 
-@contextlib.contextmanager
-def reporting(progress: ProgressOption) -> Iterator[OnProgress]:
-    """The function ``report(done, total)`` that does what a `progress=` argument asks for."""
-    if callable(progress):
-        yield progress
-    elif progress is None or progress is False:
-        yield lambda done, total: None
-    elif progress is True:
-        with tqdm() as shown:
+# The members of a batch each report a share of a step, and those add up to within this.
+_STEP_ROUNDING = 1e-3
 
-            def report(done: int, total: int) -> None:
-                shown.total = total
-                shown.update(done - shown.n)
 
-            yield report
-    else:
+def check_progress(progress: object) -> None:
+    """Refuse what is no `ProgressOption`."""
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InputError(
             f"progress must be True, False or a function of (done, total), not {progress!r}."
         )
 
 
-class Bar:
-    """Counts a run's steps. Its bar opens at the first report, and closes after the last."""
+@contextlib.contextmanager
+def reporting(progress: ProgressOption) -> Iterator[OnProgress]:
+    """The function ``report(done, total)`` that does what a `progress=` argument asks for."""
+    check_progress(progress)
+    if callable(progress):
+        yield progress
+    elif not progress:
+        yield lambda done, total: None
+    else:
+        with tqdm() as bar:
 
-    def __init__(self, steps: int, is_shown: bool) -> None:
-        self.steps, self.is_shown = steps, is_shown
-        self._bar: Any = None
+            def report(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield report
+
+
+class StepCounter:
+    """Adds up the steps that an engine takes, on any thread, and passes their sum to a listener.
+
+    Compiled code holds on to this object, so another would compile again. But the listener can
+    change.
+
+    Attributes:
+        total: The steps in a run.
+        is_shown: Whether an engine need report at all.
+    """
+
+    def __init__(self, total: int, is_shown: bool = True) -> None:
+        self.total = total
+        self.is_shown = is_shown
+        self._done = 0.0
+        self._listener: OnProgress | None = None
         self._lock = threading.Lock()
 
+    def listen(self, listener: OnProgress | None) -> None:
+        """Count from 0, for another listener."""
+        with self._lock:
+            self._listener = listener
+            self._done = 0.0
+
     def __call__(self, steps: Any) -> None:
+        """Count some more steps."""
         if not self.is_shown or not steps:
             return
         with self._lock:
-            if self._bar is None:
-                layout = "{percentage:3.0f} % |{bar}| {elapsed} gone, {remaining} left"
-                self._bar = tqdm(total=self.steps, bar_format=layout)
-            self._bar.update(min(float(steps), self.steps - self._bar.n))
-            if self._bar.n > self.steps - 1e-3:
-                self.close()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None
+            self._done += float(steps)
+            done = min(int(self._done + _STEP_ROUNDING), self.total)
+            if done == self.total:
+                self._done = 0.0  # The caller's compiled function may run again.
+            if self._listener is not None:
+                self._listener(done, self.total)
 
 
-QUIET = Bar(0, is_shown=False)
-
-
-@functools.lru_cache(64)
-def bar(steps: int) -> Bar:
-    """The one bar for runs of this length, since a new object would compile again."""
-    return Bar(steps, is_shown=True)
+QUIET = StepCounter(0, is_shown=False)
+"""The counter of a run that reports nothing."""

@@ -8,11 +8,15 @@ from jaxtyping import ArrayLike
 
 from pcdyn.core import stepping
 from pcdyn.core.continuous import run as continuous
-from pcdyn.core.continuous.method import Method
+from pcdyn.core.continuous.method import ContinuousOptions
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
 from pcdyn.core.paths import listed
+from pcdyn.core.progress import ProgressOption, check_progress
 from pcdyn.core.result import Result
+from pcdyn.core.run_progress import report_finished
+from pcdyn.core.run_times import RunTimes
+from pcdyn.core.stepping import SteppedOptions
 
 
 def simulate(
@@ -38,7 +42,7 @@ def simulate(
     reset_every: float | None = None,
     surrogate: float | None = None,
     engine: Literal["auto", "events", "masked"] = "auto",
-    progress: bool = False,
+    progress: ProgressOption = False,
     max_spikes: int | None = None,
 ) -> Result:
     """Run a hierarchy or a circuit. This works under `jit`, `vmap`, `grad` and `jacfwd`.
@@ -78,7 +82,8 @@ def simulate(
         engine: Circuits: "events" visits only the synapses of neurons that fired, and "masked"
             visits all. "auto" takes events on a CPU if all code is elementwise. Reverse-mode and
             surrogate gradients always visit all.
-        progress: Circuits: whether to show a progress bar.
+        progress: True for a progress bar, or a function to call with the steps done and their
+            total. A circuit reports as it runs. A hierarchy reports once, at its end.
         max_spikes: Circuits: the room in each "spike_times" under a JAX transformation or on the
             masked engine. By default enough for 100 Hz. Elsewhere a list grows as needed.
 
@@ -89,40 +94,60 @@ def simulate(
         InputError: If an argument cannot be used.
         SimulationError: If the solve fails or becomes unstable.
     """
-    if until is None and duration is None and ts is None:
-        raise InputError("Say how long to run, with until=..., duration=... or ts=....")
-    if until is not None and duration is not None:
-        raise InputError("Give until=... or duration=..., not both.")
-    if ts is not None and (every is not None or duration is not None):
-        raise InputError("ts=... fixes the samples and the end. Leave out every and duration.")
-    if record is not None:
-        if not isinstance(record, Iterable):
-            raise InputError(f'record must list paths, such as ["*.spikes"], not {record!r}.')
-        record = tuple(listed(record))
+    times = RunTimes(until, duration, ts, every)
+    times.check()
+    paths = _as_paths(record)
     if mode not in ("reverse", "forward"):
         raise unknown("mode", mode, ("reverse", "forward"))
-    state = None if state is None else as_state(state)
-    times: dict[str, Any] = {"ts": ts, "until": until, "duration": duration, "every": every}
-    limits = {"rtol": rtol, "atol": atol, "max_steps": max_steps, "seed": seed, "history": history}
-    spiking: dict[str, Any] = {
-        "reset_every": reset_every,
-        "surrogate": surrogate,
-        "max_spikes": max_spikes,
-    }
+    if state is not None:
+        state = as_state(state)
+    check_progress(progress)
 
     if isinstance(model, AbstractSteppedModel):
-        _refuse("hierarchies", stepsize_controller=stepsize_controller, adjoint=adjoint, **limits)
-        spiking |= {"dt": dt, "solver": solver, "engine": engine, "progress": progress}
-        return stepping.integrate(model, inputs, state=state, record=record, **times, **spiking)
+        _refuse_if_given(
+            "hierarchies",
+            stepsize_controller=stepsize_controller,
+            adjoint=adjoint,
+            rtol=rtol,
+            atol=atol,
+            max_steps=max_steps,
+            seed=seed,
+            history=history,
+        )
+        stepped_options = SteppedOptions(
+            dt=dt,
+            solver=solver,
+            reset_every=reset_every,
+            surrogate=surrogate,
+            engine=engine,
+            max_spikes=max_spikes,
+            progress=progress,
+        )
+        return stepping.integrate(model, inputs, state, times, paths, stepped_options)
+
     if isinstance(model, AbstractModel):
-        _refuse(
+        _refuse_if_given(
             "circuits",
             engine=None if engine == "auto" else engine,
-            progress=progress or None,
-            **spiking,
+            reset_every=reset_every,
+            surrogate=surrogate,
+            max_spikes=max_spikes,
         )
-        method = Method.of(model, solver, stepsize_controller, adjoint, mode, dt=dt, **limits)
-        return continuous.integrate(model, model.as_input(inputs), method, state, record, **times)
+        continuous_options = ContinuousOptions(
+            solver=solver,
+            controller=stepsize_controller,
+            adjoint=adjoint,
+            dt=dt,
+            rtol=rtol,
+            atol=atol,
+            max_steps=max_steps,
+            seed=seed,
+            history=history,
+        ).checked(model, mode)
+        result = continuous.integrate(model, inputs, state, times, paths, continuous_options)
+        report_finished(progress, result.stats["steps"])
+        return result
+
     raise InputError(
         f"Cannot simulate a {type(model).__name__}. Put layers in a Hierarchy, and neurons in a "
         "Circuit."
@@ -130,13 +155,22 @@ def simulate(
 
 
 def probe(model: AbstractModel | AbstractSteppedModel, inputs: Any) -> Any:
-    """Call all that users may have defined of a model and its inputs."""
-    return (stepping if isinstance(model, AbstractSteppedModel) else continuous).probe(
-        model, inputs
-    )
+    """Call all that users may have defined of a model and its inputs, for `trace_hash`."""
+    if isinstance(model, AbstractSteppedModel):
+        return stepping.probe(model, inputs)
+    return continuous.probe(model, inputs)
 
 
-def _refuse(family: str, **options: Any) -> None:
+def _as_paths(record: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if record is None:
+        return None
+    if not isinstance(record, Iterable):
+        raise InputError(f'record must list paths, such as ["*.spikes"], not {record!r}.')
+    return tuple(listed(record))
+
+
+def _refuse_if_given(family: str, **options: Any) -> None:
+    """Refuse any of these options, which belong to the other family of models."""
     for name, value in options.items():
         if value is not None:
             raise InputError(f"{name} applies only to {family}. Leave it out.")

@@ -5,26 +5,51 @@ import math
 import reprlib
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import diffrax
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, Int
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.compiling import trace_hash
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats
-from pcdyn.core.progress import QUIET, Bar, bar
-from pcdyn.core.result import TIMES, Result, SpikeList
+from pcdyn.core.progress import ProgressOption, StepCounter
+from pcdyn.core.result import Result
+from pcdyn.core.run_progress import counting_steps
+from pcdyn.core.run_times import RunTimes
+from pcdyn.core.trains import TIMES, SpikeList
 
 LAST_STEP = 2_000_000_000
-# By the trace hash of users' code, why it needs the masked engine.
-_OBSTACLES: dict[Hashable, str | None] = {None: None}
+"""The highest that a state's clock may count, which it does in 32 bits."""
+
+_ENGINES = ("auto", "events", "masked")
+# A time may miss a whole number of steps by this share of one, beside its own rounding.
+_STEP_TOLERANCE = 1e-3
+# Counts of steps are clipped to this, so that they fit in 64 bits until they are refused.
+_MAX_COUNT = 2**62
+
+# By the trace hash of users' code, why it needs the masked engine, or None if it does not. The
+# hash of a model without such code is None.
+_KERNEL_OBSTACLES: dict[Hashable, str | None] = {None: None}
+
+
+class SteppedOptions(NamedTuple):
+    """The arguments of `simulate` that say how to run a circuit, as the user gave them."""
+
+    dt: float | None
+    solver: diffrax.AbstractSolver | None
+    reset_every: float | None
+    surrogate: float | None
+    engine: str
+    max_spikes: int | None
+    progress: ProgressOption
 
 
 @jax.tree_util.register_static
@@ -33,7 +58,7 @@ class Engine(str):
 
 
 class Outcome(NamedTuple):
-    """What a run gives."""
+    """What an engine gives for a run: recordings and lists of spikes by path, and how it ended."""
 
     recordings: dict[str, Array]
     spikes: dict[str, SpikeList]
@@ -46,8 +71,8 @@ class Stepping:
     """All that a step's code depends on, besides the model.
 
     Attributes:
-        dt: The step.
-        solver: Takes it.
+        dt: The step, in ms.
+        solver: The solver that takes it.
         record: Patterns for the paths to record.
         masked: Whether to visit all synapses, and not only those of neurons that fired.
         code: The trace hash of users' code.
@@ -65,14 +90,14 @@ class Plan:
     """The shape of a run, in steps.
 
     Attributes:
-        stepping: How to take one.
+        stepping: How to take one step.
         steps: The length of the run.
-        stride: Samples fall on its multiples, or on the end.
-        chosen: The steps of the samples, unless they are all of those.
+        stride: Every sample falls on a multiple of this, or on the end of the run.
+        chosen: The steps of the samples. None stands for every multiple of `stride`, and the end.
         period: The steps between resets, if any.
         needs_kernel: Whether to refuse what only the masked engine can run.
         max_spikes: The room in a list of spikes whose length must be fixed in advance, if given.
-        report: Counts the steps taken.
+        report: To be called with each number of steps that have just been taken.
     """
 
     stepping: Stepping
@@ -82,103 +107,81 @@ class Plan:
     period: int | None
     needs_kernel: bool
     max_spikes: int | None
-    report: Bar
+    report: StepCounter
 
     @property
     def rows(self) -> int:
+        """The number of samples."""
         return math.ceil(self.steps / self.stride) if self.chosen is None else len(self.chosen)
 
     def samples(self) -> Int[np.ndarray, " samples"]:
-        """The steps of the samples."""
+        """The steps of the samples, counted from the start of the run."""
         if self.chosen is not None:
             return self.chosen
         return np.minimum(np.arange(1, self.rows + 1) * self.stride, self.steps)
 
 
+class _Extent(NamedTuple):
+    """A run's length in steps, and the steps of its samples if `ts` gives them."""
+
+    steps: int
+    samples: Int[np.ndarray, " samples"] | None
+
+
 def integrate(
     model: AbstractSteppedModel,
     inputs: Any,
-    *,
     state: State | None,
-    until: ArrayLike | None,
-    duration: ArrayLike | None,
-    ts: Any,
-    every: float | None,
+    times: RunTimes,
     record: tuple[str, ...] | None,
-    dt: float | None,
-    solver: diffrax.AbstractSolver | None,
-    reset_every: float | None,
-    surrogate: float | None,
-    engine: str,
-    progress: bool,
-    max_spikes: int | None,
+    options: SteppedOptions,
 ) -> Result:
     """Run a stepped model. `simulate` documents the arguments."""
-    dt = _step_size(dt, state)
-    if engine not in ("auto", "events", "masked"):
-        raise unknown("engine", engine, ("auto", "events", "masked"))
-    solver = diffrax.Euler() if solver is None else solver
-    if not issubclass(type(solver), diffrax.Euler | diffrax.AbstractERK):
-        raise InputError(
-            f"A circuit cannot use {type(solver).__name__}. It needs an explicit solver: "
-            "diffrax.Euler(), or a Runge-Kutta one such as diffrax.Heun()."
-        )
-    if surrogate is not None and not is_traced(surrogate):
-        _positive(surrogate, "surrogate")
+    dt = _step_size(options.dt, state)
+    if options.engine not in _ENGINES:
+        raise unknown("engine", options.engine, _ENGINES)
+    solver = _explicit_solver(options.solver)
+    if options.surrogate is not None and not is_traced(options.surrogate):
+        _positive(options.surrogate, "surrogate")
 
-    first = 0 if state is None else None if is_traced(state.clock) else int(state.clock)
-    if duration is not None:
-        steps, samples = whole_steps(duration, dt, "duration"), None
-    elif first is None:
-        raise InputError("The state's time is traced, so give duration=... and not until or ts.")
-    else:
-        samples = None if ts is None else _sample_steps(ts, dt, first)
-        steps = int(samples[-1]) if samples is not None else 0
-        if until is not None:
-            last_sample, steps = steps, whole_steps(until, dt, "until") - first
-            if steps < max(last_sample, 1):
-                raise InputError(
-                    f"until = {until} is not after the state's time, or is before the last of ts. "
-                    "Give a later time, or duration=...."
-                )
-    if steps < 1 or steps + (first or 0) > LAST_STEP:
-        raise InputError(f"A run must end after 1 to {LAST_STEP:,} steps, not {steps:,.10g}.")
+    first_step = _first_step(state)
+    extent = _extent(times, dt, first_step)
+    record = record or ()
+    stride = _stride(extent, times.every, record, dt)
 
-    if samples is not None:
-        stride = int(np.gcd.reduce(samples)) or steps
-    else:
-        is_sampled = not all(path.endswith(TIMES) for path in record or ())
-        stride = (1 if is_sampled else steps) if every is None else _interval(every, dt, "every")
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
     code = trace_hash(probe, model, inputs)
-    if code not in _OBSTACLES:
-        _OBSTACLES[code] = model.needs_masks()
-    masked = engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu")
-    if _OBSTACLES[code] and not masked:
-        pass_over_kernel(_OBSTACLES[code], needs_kernel=engine == "events")
-        masked = True
-    plan = Plan(
-        Stepping(dt, solver, record or (), masked, code),
-        steps=steps,
-        stride=min(stride, steps),
-        chosen=samples,
-        period=None if reset_every is None else _interval(reset_every, dt, "reset_every"),
-        needs_kernel=engine == "events",
-        max_spikes=None if max_spikes is None else as_count(max_spikes, "max_spikes"),
-        report=bar(steps) if progress else QUIET,
-    )
-    try:
-        (*found, diagnosis), ran = model.advance(inputs, state, as_floats(surrogate), plan)
-        recordings, spikes, end = diagnosis.enforce(found)
-    finally:
-        plan.report.close()
-    start = state.clock if first is None and state is not None else first
-    stats = {"steps": steps, "engine": Engine(ran)}
-    return Result((start + plan.samples()) * dt, recordings, end, stats, spikes)
+    masked = _uses_masked_engine(model, options.engine, code)
+
+    period = None
+    if options.reset_every is not None:
+        period = _interval(options.reset_every, dt, "reset_every")
+    max_spikes = None
+    if options.max_spikes is not None:
+        max_spikes = as_count(options.max_spikes, "max_spikes")
+
+    with counting_steps(options.progress, extent.steps) as counter:
+        plan = Plan(
+            stepping=Stepping(dt, solver, record, masked, code),
+            steps=extent.steps,
+            stride=min(stride, extent.steps),
+            chosen=extent.samples,
+            period=period,
+            needs_kernel=options.engine == "events",
+            max_spikes=max_spikes,
+            report=counter,
+        )
+        outcome, engine = model.advance(inputs, state, as_floats(options.surrogate), plan)
+        unchecked = outcome.recordings, outcome.spikes, outcome.state
+        recordings, spikes, last_state = outcome.diagnosis.enforce(unchecked)
+
+    ts = (first_step + plan.samples()) * dt
+    stats = {"steps": extent.steps, "engine": Engine(engine)}
+    return Result(ts, recordings, last_state, stats, spikes)
 
 
 def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:
-    """Say why a circuit that would run in the kernel cannot."""
+    """Warn that a circuit cannot run in the kernel, or refuse it if the user asked for that."""
     if needs_kernel:
         raise InputError(f'{reason}, so it cannot run with engine="events". Leave engine out.')
     warnings.warn(
@@ -188,66 +191,158 @@ def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:
     )
 
 
-def probe(model: Any, inputs: Any) -> Any:
-    """All that users may have defined of a model and its inputs."""
+def probe(model: AbstractSteppedModel, inputs: dict[str, AbstractInput]) -> Any:
+    """Call all that users may have defined of a model and its inputs."""
     return model.probe(), [given.probe() for given in inputs.values()]
 
 
 def whole_steps(time: Any, dt: float, name: str) -> Any:
-    """A time in steps of `dt`. Rounding it would silently change the model, so it is refused."""
+    """The argument `name`, a time in ms, as a number of steps of `dt`. Only "ts" may be an array.
+
+    Rounding a time would silently change the model, so one that falls between steps is refused.
+    """
     if is_traced(time):
         raise InputError(f"{name} sets the number of steps, so it cannot be traced. Pass a number.")
     given = np.asarray(as_numbers(time, name, "ms"))
     if given.dtype.kind == "b" or not np.isfinite(given).all():
         raise InputError(f"{name} must be a finite number, but got {reprlib.repr(time)}.")
+
     with np.errstate(over="ignore"):
-        exact = np.clip(given.astype(float) / dt, -(2**62), 2**62)
+        exact = np.clip(given.astype(float) / dt, -_MAX_COUNT, _MAX_COUNT)
     steps = np.round(exact)
     precision = np.finfo(given.dtype if given.dtype.kind == "f" else float).eps
-    if (off := abs(exact - steps) > 1e-3 + 2 * precision * abs(exact)).any():
+    is_between_steps = abs(exact - steps) > _STEP_TOLERANCE + 2 * precision * abs(exact)
+    if is_between_steps.any():
         raise InputError(
-            f"{name} = {given[off].flat[0]:g} is not a whole number of steps of dt = {dt:g}. "
-            "Change one of them."
+            f"{name} = {given[is_between_steps].flat[0]:g} is not a whole number of steps of "
+            f"dt = {dt:g}. Change one of them."
         )
-    if given.ndim and name != "ts":
+
+    if given.ndim == 0:
+        return int(steps)
+    if name != "ts":
         raise InputError(f"{name} must be one number, but has shape {given.shape}.")
-    return steps.astype(int) if given.ndim else int(steps)
+    return steps.astype(int)
 
 
-def _interval(time: Any, dt: float, name: str) -> int:
-    if (steps := whole_steps(time, dt, name)) < 1:
-        raise InputError(f"{name} must be at least dt = {dt:g}, but got {time}.")
-    return min(steps, LAST_STEP)
+def _step_size(dt: float | None, state: State | None) -> float:
+    """The step in ms: the given one, which must be that of any state, or else the state's."""
+    if state is not None and state.dt is None:
+        raise InputError("This state comes from a hierarchy. Pass a state of this circuit.")
+    states_dt = None if state is None else state.dt
+    if dt is None:
+        if states_dt is None:
+            raise InputError("A circuit needs a time step in ms, such as dt=0.1.")
+        return states_dt
+
+    dt = _positive(dt, "dt", unit="ms")
+    if states_dt is not None and states_dt != dt:
+        raise InputError(
+            f"The state counts steps of {states_dt:g}, but dt = {dt:g}. Keep dt, or start afresh "
+            "from circuit.learned(state)."
+        )
+    return dt
 
 
-def _sample_steps(ts: Any, dt: float, first: int) -> np.ndarray:
-    samples = np.atleast_1d(whole_steps(ts, dt, "ts")) - first
-    if samples.ndim != 1 or not samples.size or samples[0] < 0 or (np.diff(samples) <= 0).any():
+def _explicit_solver(solver: diffrax.AbstractSolver | None) -> diffrax.AbstractSolver:
+    if solver is None:
+        return diffrax.Euler()
+    if not issubclass(type(solver), diffrax.Euler | diffrax.AbstractERK):
+        raise InputError(
+            f"A circuit cannot use {type(solver).__name__}. It needs an explicit solver: "
+            "diffrax.Euler(), or a Runge-Kutta one such as diffrax.Heun()."
+        )
+    return solver
+
+
+def _first_step(state: State | None) -> int | Array:
+    """The number of steps before the run. It is a plain integer unless it is traced."""
+    if state is None:
+        return 0
+    return state.clock if is_traced(state.clock) else int(state.clock)
+
+
+def _extent(times: RunTimes, dt: float, first_step: int | Array) -> _Extent:
+    """Turn a run's times into steps from its start."""
+    if times.duration is not None:
+        extent = _Extent(whole_steps(times.duration, dt, "duration"), samples=None)
+    elif isinstance(first_step, int):
+        extent = _extent_from_clock_times(times, dt, first_step)
+    else:
+        raise InputError("The state's time is traced, so give duration=... and not until or ts.")
+
+    steps_known_before = first_step if isinstance(first_step, int) else 0
+    if extent.steps < 1 or steps_known_before + extent.steps > LAST_STEP:
+        raise InputError(
+            f"A run must end after 1 to {LAST_STEP:,} steps, not {extent.steps:,.10g}."
+        )
+    return extent
+
+
+def _extent_from_clock_times(times: RunTimes, dt: float, first_step: int) -> _Extent:
+    """The extent of a run that has `until`, `ts` or both."""
+    samples = None if times.ts is None else _sample_steps(times.ts, dt, first_step)
+    last_sample = 0 if samples is None else int(samples[-1])
+    if times.until is None:
+        return _Extent(last_sample, samples)
+
+    steps = whole_steps(times.until, dt, "until") - first_step
+    if steps < max(last_sample, 1):
+        raise InputError(
+            f"until = {times.until} is not after the state's time, or is before the last of ts. "
+            "Give a later time, or duration=...."
+        )
+    return _Extent(steps, samples)
+
+
+def _sample_steps(ts: Any, dt: float, first_step: int) -> Int[np.ndarray, " samples"]:
+    samples = np.atleast_1d(whole_steps(ts, dt, "ts")) - first_step
+    is_list = samples.ndim == 1 and samples.size > 0
+    if not is_list or samples[0] < 0 or (np.diff(samples) <= 0).any():
         raise InputError("ts must be a list of increasing times, from the start of the run on.")
     return samples
 
 
-def _positive(value: Any, name: str) -> float:
-    value = as_numbers(value, name, "ms" if name == "dt" else None)
+def _stride(extent: _Extent, every: float | None, record: tuple[str, ...], dt: float) -> int:
+    """A number of steps on whose multiples all the samples fall."""
+    if extent.samples is not None:
+        # The divisor is 0 if the only sample is at the start.
+        return int(np.gcd.reduce(extent.samples)) or extent.steps
+    if every is not None:
+        return _interval(every, dt, "every")
+    # A list of spike times needs no samples.
+    needs_samples = not all(path.endswith(TIMES) for path in record)
+    return 1 if needs_samples else extent.steps
+
+
+def _uses_masked_engine(model: AbstractSteppedModel, engine: str, code: Hashable) -> bool:
+    """Whether the user, the device or users' code rules out the kernel."""
+    if code not in _KERNEL_OBSTACLES:
+        _KERNEL_OBSTACLES[code] = model.needs_masks()
+    if engine == "masked" or (engine == "auto" and jax.default_backend() != "cpu"):
+        return True
+
+    obstacle = _KERNEL_OBSTACLES[code]
+    if not obstacle:
+        return False
+    pass_over_kernel(obstacle, needs_kernel=engine == "events")
+    return True
+
+
+def _interval(time: Any, dt: float, name: str) -> int:
+    """The steps between things that recur, such as samples. There must be at least one."""
+    steps = whole_steps(time, dt, name)
+    if steps < 1:
+        raise InputError(f"{name} must be at least dt = {dt:g}, but got {time}.")
+    return min(steps, LAST_STEP)
+
+
+def _positive(value: Any, name: str, unit: Literal["ms"] | None = None) -> float:
+    """The argument `name` as a plain, finite number above 0."""
+    value = as_numbers(value, name, unit)
     if is_traced(value) or value.ndim or value.dtype.kind == "b":
         raise InputError(f"{name} must be a plain number, but got {value!r}.")
     if not 0 < value < math.inf:
         raise InputError(f"{name} must be finite and above 0, but got {value}.")
     # Through its shortest decimal, a float32 0.1 becomes the 0.1 that was meant.
     return float(str(np.asarray(value)))
-
-
-def _step_size(dt: float | None, state: State | None) -> float:
-    if state is not None and state.dt is None:
-        raise InputError("This state comes from a hierarchy. Pass a state of this circuit.")
-    if dt is None:
-        if state is None or state.dt is None:
-            raise InputError("A circuit needs a time step in ms, such as dt=0.1.")
-        return state.dt
-    dt = _positive(dt, "dt")
-    if state is not None and state.dt != dt:
-        raise InputError(
-            f"The state counts steps of {state.dt:g}, but dt = {dt:g}. Keep dt, or start afresh "
-            "from circuit.learned(state)."
-        )
-    return dt

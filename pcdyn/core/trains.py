@@ -77,11 +77,6 @@ class Trains(NamedTuple):
             boundaries=boundaries,
         )
 
-    @property
-    def edges(self) -> Float[np.ndarray, " boundaries"]:
-        """The same as `boundaries`."""
-        return self.boundaries
-
     def by_neuron(self) -> list[Float[np.ndarray, " spikes"]]:
         """The times of each neuron's spikes."""
         counts = np.ceil(self.counts).astype(int)

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import diffrax
 import equinox as eqx
 import jax
 import numpy as np
 import optax
 
 from pcdyn.core.compiling import trace_hash
+from pcdyn.core.continuous.stiffness import explicit_first
 from pcdyn.core.errors import InputError, SimulationError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.fitting.coordinates import Coordinates
@@ -154,22 +154,22 @@ def _optimiser(posed: Posed, steps: int, optimizer: Any, loss: Any) -> Optimiser
             f"{start.size:,} free numbers are too many for Levenberg-Marquardt on these data (at "
             f"most {MAX_COORDINATES}, and 10⁸ with samples). Pass optimizer=optax.adam(0.05)."
         )
-    return functools.partial(_explicitly_first, posed.problem, np.asarray(steps))
+    return functools.partial(_levenberg_marquardt, posed.problem, np.asarray(steps))
 
 
-def _explicitly_first(problem: Problem, steps: Any, space: Coordinates) -> Optimum:
-    """Implicit steps take as long to compile as all the rest, so they wait until needed."""
-    chosen = map(problem.options.get, ("dt", "solver", "stepsize_controller", "max_steps"))
+def _levenberg_marquardt(problem: Problem, steps: Any, space: Coordinates) -> Optimum:
+    """Search from `space`, leaving it to the core whether implicit steps are compiled."""
+
+    def search(options: dict[str, Any]) -> Optimum:
+        return least_squares(dataclasses.replace(problem, options=options), space, steps)
+
+    def unfinished_steps(found: Optimum) -> float:
+        return 0 if int(found.status) == Status.CONVERGED else float(found.linearised.steps)
+
+    leaves = jax.tree.leaves([(stack.ts, stack.inputs) for stack in problem.stacks])
+    stops = sum(stacked[0].size for stacked in leaves if eqx.is_array(stacked))
     model = problem.as_run(problem.model)
-    is_smooth = isinstance(model, AbstractModel) and not model.is_stochastic
-    if is_smooth and all(x is None for x in chosen):
-        stops = [x for stack in problem.stacks for x in jax.tree.leaves((stack.ts, stack.inputs))]
-        budget = np.asarray(10_000 + 20 * sum(x[0].size for x in stops if eqx.is_array(x)))
-        options = problem.options | {"solver": diffrax.Tsit5(), "max_steps": budget}
-        found = least_squares(dataclasses.replace(problem, options=options), space, steps)
-        if int(found.status) == Status.CONVERGED or float(found.linearised.steps) < budget / 8:
-            return found
-    return least_squares(problem, space, steps)
+    return explicit_first(search, unfinished_steps, model, problem.options, stops)
 
 
 def _search(posed: Posed, optimise: Optimiser) -> Optimum:

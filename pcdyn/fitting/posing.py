@@ -11,7 +11,7 @@ import numpy as np
 
 from pcdyn.core.arrays import Unit, as_numbers
 from pcdyn.core.compiling import trace_hash
-from pcdyn.core.continuous.run import span
+from pcdyn.core.continuous.timing import span
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State

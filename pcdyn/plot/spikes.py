@@ -44,7 +44,7 @@ def raster(
     defaults: dict[str, Any] = {"s": mark_height**2, "marker": "|", "linewidths": 0.9, "color": INK}
     ax.scatter(trains.times, trains.neurons, **(defaults | marks))
 
-    ax.set(xlim=trains.edges[[0, -1]], ylim=(-0.5, trains.size - 0.5))
+    ax.set(xlim=trains.boundaries[[0, -1]], ylim=(-0.5, trains.size - 0.5))
     ax.set(xlabel="Time (ms)", ylabel="Neuron")
     ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     return ax
@@ -73,7 +73,7 @@ def psth(
     runs = members(spikes) if isinstance(spikes, Result) else [spikes]
     trials = [_as_trains(run, dt, population) for run in runs]
     first = trials[0]
-    if any(not np.array_equal(trial.edges, first.edges) for trial in trials):
+    if any(not np.array_equal(trial.boundaries, first.boundaries) for trial in trials):
         raise InputError("The trials cover different times. Draw them one by one.")
 
     bin_edges = _bin_edges(first, width)
@@ -108,7 +108,7 @@ def _bin_edges(trains: Trains, width: float | None) -> np.ndarray:
     A bin holds a whole number of steps or samples. Otherwise some would hold one more than
     others, and a steady rate would seem to ripple.
     """
-    start, stop = trains.edges[[0, -1]]
+    start, stop = trains.boundaries[[0, -1]]
     if width is None:
         width = (stop - start) / _DEFAULT_BINS
     wanted = as_doubles(width, "width", "ms")
@@ -121,7 +121,7 @@ def _bin_edges(trains: Trains, width: float | None) -> np.ndarray:
         steps_per_bin = _whole_number(float(wanted / trains.step), at_most=last_step)
         bin_starts = np.arange(first_step, last_step, steps_per_bin) * trains.step
     else:
-        bounds = np.unique(trains.edges)
+        bounds = np.unique(trains.boundaries)
         interval = np.median(np.diff(bounds))
         samples_per_bin = _whole_number(float(wanted / interval), at_most=len(bounds))
         bin_starts = bounds[:-1:samples_per_bin]

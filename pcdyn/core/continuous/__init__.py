@@ -1,1 +1,20 @@
-"""Runs of models that flow without spikes, on `diffrax.diffeqsolve`."""
+"""Runs of models that flow without spikes, on `diffrax.diffeqsolve`.
+
+An *edge* is a time at which the input jumps, and its *level* is its value at one time. A *rate* is
+the size of an eigenvalue of the model's Jacobian, in 1 / the model's unit of time.
+
+Read in this order:
+
+1. The way of a run. `run` takes `simulate`'s arguments, which `method` and `timing` check. `flat`
+   makes the model's variables one vector, and `problem` makes the call to diffrax. `solve` picks
+   `adaptive`, `fixed` or `noisy` steps.
+2. Where steps end. `discontinuities` sorts the times that no step may cross. The controllers of
+   `control`, `adaptive_control` and `noisy_control` step to each.
+3. What a step does. `solvers` says which of diffrax's suit a model, and `wrappers` adapts them.
+4. Stiff models. `stiffness` chooses between explicit and implicit steps, and `stiff` takes the
+   implicit ones, with what `structure` reads from the trace of the equations.
+5. The test of a fixed step. `roughness` finds where to test it, and `stability` does so.
+6. Delays (`history`, then `delays`) and noise (`brownian`).
+
+`equilibrium` finds where a model rests, for analysis. `branching` has a `cond` for use in `vmap`.
+"""

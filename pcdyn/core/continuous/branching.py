@@ -1,28 +1,41 @@
 """Branches that stay branches under `vmap`, which would otherwise do the work of both sides."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+T = TypeVar("T")
+
+
+def only_if(is_needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """The result of `work` if it is needed, or else `otherwise`.
+
+    Under `vmap`, the work is done for all members if any needs it, and for none otherwise.
+    """
+
+    def work_and_select() -> T:
+        return where_tree(is_needed, work(), otherwise)
+
+    return jax.lax.cond(_in_any_member(is_needed), work_and_select, lambda: otherwise)
+
+
+def where_tree(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
+    """`jnp.where` for each leaf of two trees that have one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
 
 @jax.custom_batching.custom_vmap
-def in_any_member(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """The flag or, under `vmap`, whether any member has it."""
+def _in_any_member(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag or, under `vmap`, whether any member has it. The result is never batched."""
     return flag
 
 
-@in_any_member.def_vmap
-def _over_members(size: int, is_batched: Any, flags: Bool[Array, " members"]) -> tuple[Array, bool]:
-    return in_any_member(flags.any()), False
-
-
-def only_if(is_needed: Bool[Array, ""], work: Callable[[], Any], otherwise: Any) -> Any:
-    """The result of `work` where it is needed. It is not done unless some member needs it."""
-
-    def each_its_own() -> Any:
-        return jax.tree.map(lambda a, b: jnp.where(is_needed, a, b), work(), otherwise)
-
-    return jax.lax.cond(in_any_member(is_needed), each_its_own, lambda: otherwise)
+@_in_any_member.def_vmap
+def _over_members(
+    size: int, is_batched: list[bool], flags: Bool[Array, " members"]
+) -> tuple[Bool[Array, ""], bool]:
+    # Calling the function again serves any further vmap around this one.
+    return _in_any_member(flags.any()), False

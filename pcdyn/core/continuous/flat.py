@@ -1,7 +1,9 @@
-"""A model's variables as one vector, which is how solvers and linear algebra see them."""
+"""A model's variables as one vector, which is how solvers and linear algebra see them.
+
+`model` is anything with a `vector_field` here: relaxation and neurons are flattened too.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,61 +36,77 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
     y0, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> Vector:
-        return _as_vector(model, flow, _slopes(model, unravel(y), level))
+        slopes = _vector_field(model, unravel(y), level)
+        return _as_vector(model, flow, slopes)
 
     return Flat(y0, unravel, slope)
+
+
+def ravel(tree: PyTree[Array]) -> Vector:
+    """All the numbers in a tree as one vector, in the order that `flatten` gives them."""
+    vector, _ = ravel_pytree(tree)
+    return vector
 
 
 def inertial_slope(
     model: Any, flow: PyTree[Array]
 ) -> Callable[[Vector, Any], tuple[Vector, Vector]]:
     """The flat vector field as f and the diagonal of M, in M ẏ = f. See `with_inertia`."""
-    unravel = ravel_pytree(flow)[1]
+    _, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> tuple[Vector, Vector]:
-        slopes, inertias = with_inertia(partial(_slopes, model), unravel(y), level)
+        slopes, inertias = with_inertia(partial(_vector_field, model), unravel(y), level)
         return _as_vector(model, flow, slopes), _as_vector(model, flow, inertias)
 
     return slope
 
 
-def _slopes(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
-    # Relaxation and neurons are flattened too, and are not models.
-    with holding(model) if isinstance(model, AbstractModel) else nullcontext():
-        return model.vector_field(flow, as_drive(model, flow, level))
-
-
-def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
-    try:
-        slopes = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), flow, slopes)
-    except ValueError:
-        raise InputError(
-            f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
-            f"are {_shapes(flow)}. Give one derivative for each, in the same container."
-        ) from None
-    return ravel_pytree(slopes)[0].astype(ravel_pytree(flow)[0].dtype)
-
-
 def as_drive(model: Any, flow: PyTree[Array], level: Any) -> Any:
-    """What a model takes beside its variables. Given only the input, its past is its present."""
-    if isinstance(level, Recalled) or not (isinstance(model, AbstractModel) and model.lags()):
+    """What a model takes beside its variables: the input's level, and its past if it has lags.
+
+    Where no past is given, it is taken to be the same as the present.
+    """
+    has_lags = isinstance(model, AbstractModel) and model.lags()
+    if isinstance(level, Recalled) or not has_lags:
         return level
     return Recalled(level, instantly(model.lags(), flow, level))
 
 
 def starting_flow(model: Any, state: State | None) -> PyTree[Array]:
-    """The variables of `state` if they suit the model, or else the model's initial ones."""
+    """The variables of `state`, which must suit the model, or else the model's initial ones."""
     flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
     if state is None:
         return flow
-    if _shapes(state.flow) != _shapes(flow) or state.dt is not None:
+
+    is_from_circuit = state.dt is not None
+    if _shapes(state.flow) != _shapes(flow) or is_from_circuit:
         raise InputError(
             f"This state holds {_shapes(state.flow)}, but the model needs {_shapes(flow)}. "
             "Pass the state of a run of the same model."
         )
+    # The variables are matched by path, since the state may hold them in other containers.
     given = leaves_by_path(state.flow)
     variables = [jnp.asarray(given[path], float) for path in leaves_by_path(flow)]
     return jax.tree.unflatten(jax.tree.structure(flow), variables)
+
+
+def _vector_field(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
+    if not isinstance(model, AbstractModel):
+        return model.vector_field(flow, level)
+    with holding(model):
+        return model.vector_field(flow, as_drive(model, flow, level))
+
+
+def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
+    """Flatten a tree with an entry for each variable. One number may stand for a whole array."""
+    try:
+        slopes = jax.tree.map(lambda x, slope: jnp.broadcast_to(slope, x.shape), flow, slopes)
+    except ValueError:
+        raise InputError(
+            f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
+            f"are {_shapes(flow)}. Give one derivative for each, in the same container."
+        ) from None
+    return ravel(slopes).astype(ravel(flow).dtype)
 
 
 def _shapes(tree: PyTree[Array]) -> dict[str, tuple[int, ...]]:

@@ -3,30 +3,36 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import diffrax
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from pcdyn.core.continuous.control import AbstractLanding, Progress
-from pcdyn.core.continuous.delays import FORGOT, History, Memory, Remembering
-from pcdyn.core.continuous.flat import Scalar, Vector, flatten
-from pcdyn.core.continuous.method import MAX_STEPS, Method
-from pcdyn.core.continuous.solvers import WithinStep, compensated, with_terms
-from pcdyn.core.continuous.stability import fastest_rate
+from pcdyn.core.continuous.control import AbstractController, ControllerState
+from pcdyn.core.continuous.delays import HISTORY_OVERFLOW, Delays, DelaySolver
+from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Discontinuities, EdgeSource
+from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
+from pcdyn.core.continuous.history import History
+from pcdyn.core.continuous.method import MAX_STEPS, ContinuousOptions
+from pcdyn.core.continuous.solvers import with_terms
+from pcdyn.core.continuous.stability import USUAL_ITERATIONS, fastest_rate
 from pcdyn.core.continuous.structure import has_constant_jacobian
-from pcdyn.core.continuous.timetable import Timetable, Window
+from pcdyn.core.continuous.wrappers import CursorKeeping, StepContext, compensated
 from pcdyn.core.derivatives import constant
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel, Recalled
 
-Observe = Callable[[Vector, Any], PyTree[Array]]
+T = TypeVar("T")
+
+Observe = Callable[[Vector, Any], dict[str, Array]]
+"""The recordings by path, from the variables and the input's level."""
 
 # The size of the input is judged at so many even times, and at as many of the run's first edges.
-_PROBES = 16
+_INPUT_PROBES = 16
+# The default atol follows no signal below this, so that it stays clear of float32's underflow.
+_SMALLEST_SIGNAL = 1e-20
 
 
 class Path(NamedTuple):
@@ -35,27 +41,38 @@ class Path(NamedTuple):
     Attributes:
         saved: The variables at each sample, or what was observed of them.
         y: The last variables.
-        history: The past that delays will read.
-        progress: The controller's last state.
-        solver_failed: Whether the solver gave up.
-        forgot: Whether the history was too short.
+        history: The past that delays will read, if there are any.
+        controller_state: The controller's last state.
         solver_state: The solver's last state.
+        solver_failed: Whether the solver gave up.
+        history_overflowed: Whether the history was too short for the delays.
     """
 
     saved: PyTree[Array]
     y: Vector
     history: History | None
-    progress: Progress
-    solver_failed: Array
-    forgot: Array
+    controller_state: ControllerState
     solver_state: Any
+    solver_failed: Bool[Array, ""]
+    history_overflowed: Bool[Array, ""]
 
 
 @dataclasses.dataclass
 class InitialValueProblem:
-    """An initial value problem from `start` to `end`, observed at each of `ts`.
+    """A model's equations from `start` to `end`. It is made inside compiled code.
 
-    Observing all samples `in_bulk` is faster, but needs every variable at each.
+    Attributes:
+        model: The model.
+        drive: Its input.
+        flow: The first variables.
+        held: What an earlier run left of its past and its noise. See `State.held`.
+        start: The first time.
+        end: The last.
+        ts: The sample times.
+        observe: Gives the recordings.
+        observes_afterwards: Whether to save every variable at each sample, and observe all samples
+            together after the solve. That is faster, but takes more memory.
+        options: How to step.
     """
 
     model: AbstractModel
@@ -66,26 +83,37 @@ class InitialValueProblem:
     end: Scalar
     ts: Float[Array, " samples"]
     observe: Observe
-    in_bulk: bool
-    method: Method
+    observes_afterwards: bool
+    options: ContinuousOptions
 
     def __post_init__(self) -> None:
+        # The equations are called from many places, and `jit` has them traced only once.
         flat = flatten(self.model, self.flow)
-        self.flat = flat._replace(slope=jax.jit(flat.slope))  # Each is traced only once.
+        self.flat = flat._replace(slope=jax.jit(flat.slope))
         self.slope = jax.jit(functools.partial(self.evaluate, self.flat.slope))
-        self.memory = None
-        edges = self.method.edges(self.drive)
-        sources = []
-        stops = jnp.zeros(0)
+
+        self.delays = None
         if lags := self.model.lags():
-            is_noisy = self.model.is_stochastic
-            past = self.held.get("past")
-            self.memory = Memory(
-                lags, self.flat, self.drive, self.start, past, self.method.history, is_noisy
+            self.delays = Delays(
+                lags,
+                self.flat,
+                self.drive,
+                self.start,
+                earlier_history=self.held.get("past"),
+                capacity=self.options.history,
+                is_noisy=self.model.is_stochastic,
             )
-            sources, kinks = self.memory.edges(edges)
-            stops = stops if is_noisy else kinks  # Noise has kinks everywhere.
-        self.timetable = Timetable.of([(edges, 0), *sources], stops, self.start)
+        self.discontinuities = self._find_discontinuities()
+
+    def _find_discontinuities(self) -> Discontinuities:
+        input_edges = self.options.edges(self.drive)
+        sources = [EdgeSource(input_edges, delay=0)]
+        kinks = jnp.zeros(0)
+        if self.delays is not None:
+            sources += self.delays.edge_sources(input_edges)
+            if not self.model.is_stochastic:  # Noise has kinks everywhere.
+                kinks = self.delays.kinks(input_edges)
+        return Discontinuities.of(sources, kinks, self.start)
 
     @functools.cached_property
     def is_linear(self) -> bool:
@@ -98,93 +126,124 @@ class InitialValueProblem:
         return jax.lax.stop_gradient(self.end - self.start)
 
     def evaluate(
-        self, equations: Callable[[Vector, Any], Any], t: Scalar, y: Vector, window: Window
-    ) -> Any:
-        """A function of the variables and the drive, at a point that a solver asks for."""
-        y = window.variables(y)
-        level = self.drive.between_edges(*self.timetable.inside(0, window.cursor, t))
-        if self.memory is not None:
-            level = Recalled(level, self.memory.past(self.timetable, window, t, y, level))
-        return equations(y, level)
+        self, equations: Callable[[Vector, Any], T], t: Scalar, y: Vector, context: StepContext
+    ) -> T:
+        """Call a function of the variables and the drive, at a point that a solver asks for."""
+        y = context.variables(y)
+        position = self.discontinuities.position(PRESENT_INPUT, context.cursor, t)
+        level = self.drive.between_edges(position.time, position.last_edge)
+        if self.delays is None:
+            return equations(y, level)
+        past = self.delays.past(self.discontinuities, context, t, y, level)
+        return equations(y, Recalled(level, past))
 
-    def observed(self, t: Scalar, y: Vector) -> PyTree[Array]:
-        """The recordings at a sample."""
-        return self.observe(*self.memory.unpadded(t, y) if self.memory else (y, self.drive(t)))
+    def observed(self, t: Scalar, y: Vector) -> dict[str, Array]:
+        """The recordings at a sample, from the solver's variables there."""
+        if self.delays is None:
+            return self.observe(y, self.drive(t))
+        y, past = self.delays.unpadded(y)
+        return self.observe(y, Recalled(self.drive(t), past))
 
-    def rate(self, t: Scalar, y: Vector, **options: Any) -> Scalar:
+    def rate(self, t: Scalar, y: Vector, iterations: int = USUAL_ITERATIONS) -> Scalar:
         """The `fastest_rate` at a point of the run, without a derivative."""
 
         def field(y: Vector) -> Vector:
             return self.flat.slope(y, self.drive(t))
 
-        # A solver with delays pads the variables.
-        return constant(lambda: fastest_rate(field, y[: self.flat.y.size], **options))
+        return constant(lambda: fastest_rate(field, self._unpadded(y), iterations))
 
-    def prepared(self, solver: diffrax.AbstractSolver) -> tuple[Any, diffrax.AbstractTerm]:
+    def prepared(
+        self, solver: diffrax.AbstractSolver
+    ) -> tuple[diffrax.AbstractSolver, diffrax.AbstractTerm]:
         """A solver for equations without noise, ready for `path`, and its terms."""
         solver, terms = with_terms(solver, self.model, self.flat, self.slope)
         return compensated(solver, self.flat.y), terms
 
-    def path(self, solver: Any, terms: Any, controller: AbstractLanding) -> Path:
+    def path(
+        self,
+        solver: diffrax.AbstractSolver,
+        terms: diffrax.AbstractTerm,
+        controller: AbstractController,
+    ) -> Path:
         """Solve the problem once."""
-        memory = self.memory
         y0 = self.flat.y
-        if memory is not None:
-            solver = Remembering(solver, terms, memory, self.timetable)
-            terms = diffrax.ODETerm(lambda *_: 0.0)
-            y0 = memory.padded(y0)
-        save = (lambda t, y, _: y) if self.in_bulk else (lambda t, y, _: self.observed(t, y))
-        saves = [diffrax.SubSaveAt(ts=self.ts, fn=save), diffrax.SubSaveAt(t1=True)]
-        carried = y0.size + (memory.first.values.size if memory else 0)
-        adjoint, max_steps = self.method.differentiation(carried)
+        checkpoint_size = y0.size
+        if self.delays is not None:
+            solver = DelaySolver(solver, terms, self.delays, self.discontinuities)
+            terms = diffrax.ODETerm(lambda t, y, context: 0.0)  # A DelaySolver uses its own.
+            y0 = self.delays.padded(y0)
+            checkpoint_size = y0.size + self.delays.first_history.values.size
+        adjoint, max_steps = self.options.differentiation(checkpoint_size)
+
+        def saved_at_sample(t: Any, y: Vector, context: StepContext) -> PyTree[Array]:
+            return y if self.observes_afterwards else self.observed(t, y)
+
+        at_samples = diffrax.SubSaveAt(ts=self.ts, fn=saved_at_sample)
+        at_end = diffrax.SubSaveAt(t1=True)
+        saveat = diffrax.SaveAt(subs=[at_samples, at_end], controller_state=True, solver_state=True)
         solution: Any = diffrax.diffeqsolve(
             terms,
-            WithinStep(solver, self.timetable),
+            CursorKeeping(solver, self.discontinuities),
             t0=self.start,
             # The controller ends the run. diffrax would stretch a last step over any edge near t1.
             t1=float(jnp.finfo(self.start.dtype).max),
             dt0=None,
             y0=y0,
-            args=Window(self.timetable.first),
-            saveat=diffrax.SaveAt(subs=saves, controller_state=True, solver_state=True),
+            args=StepContext(self.discontinuities.first),
+            saveat=saveat,
             stepsize_controller=controller,
             adjoint=adjoint,
             max_steps=max_steps,
             throw=False,
             made_jump=jnp.array(True),
         )
-        saved, (y,) = solution.ys
-        result = solution.result
-        _, state = solution.solver_state
-        history, state = state if memory else (None, state)
+        return self._as_path(solution)
+
+    def _as_path(self, solution: Any) -> Path:
+        """Take diffrax's solution out of the wrappers that `path` put around the solver."""
+        saved, (last_y,) = solution.ys
+        history = None
+        solver_state = solution.solver_state.inner
+        if self.delays is not None:
+            history = solver_state.history
+            solver_state = solver_state.inner
+
+        # Running out of steps shows in the controller's state.
+        is_out_of_steps = solution.result == diffrax.RESULTS.max_steps_reached
         return Path(
             saved=saved,
-            y=y[: self.flat.y.size],
+            y=self._unpadded(last_y),
             history=history,
-            progress=jax.lax.stop_gradient(solution.controller_state),
-            solver_failed=~diffrax.is_okay(result) & (result != diffrax.RESULTS.max_steps_reached),
-            forgot=result == FORGOT,
-            solver_state=state,
+            controller_state=jax.lax.stop_gradient(solution.controller_state),
+            solver_state=solver_state,
+            solver_failed=~diffrax.is_okay(solution.result) & ~is_out_of_steps,
+            history_overflowed=solution.result == HISTORY_OVERFLOW,
         )
 
-    def limits(self, usual_steps: int) -> dict[str, Any]:
-        """The arguments that every controller takes."""
-        given = self.method.max_steps
-        max_steps = jnp.asarray(min(usual_steps, MAX_STEPS) if given is None else given)
-        return {
-            "timetable": self.timetable,
-            "end": self.end,
-            "max_steps": max_steps.astype("int32"),
-        }
+    def _unpadded(self, y: Vector) -> Vector:
+        """The model's variables, without what a `DelaySolver` puts after them."""
+        return y[: self.flat.y.size]
 
-    def tolerances(self) -> tuple[Any, Any]:
-        """The default `atol` shrinks with signals below 1, so that units of pA or A do as well."""
-        rtol, atol = self.method.tolerances()
+    def max_steps(self, default: int) -> Int[Array, ""]:
+        """The user's limit on the number of steps, or else the default."""
+        given = self.options.max_steps
+        return jnp.asarray(min(default, MAX_STEPS) if given is None else given).astype("int32")
+
+    def tolerances(self) -> tuple[Scalar, Scalar]:
+        """`rtol` and `atol`, without derivatives.
+
+        The default `atol` shrinks with signals below 1, so that units of pA or A do as well.
+        """
+        rtol, atol = self.options.tolerances()
         if atol is None:
-            places = self.timetable.first + jnp.arange(_PROBES)
-            edges = self.timetable.times.at[places].get(mode="clip")
-            probes = jnp.append(jnp.linspace(self.start, self.end, _PROBES), edges)
-            levels = jax.vmap(self.drive)(jnp.clip(probes, self.start, self.end))
-            signal = abs(ravel_pytree((self.flat.y, levels))[0]).max()
-            atol = rtol * jnp.where(signal > 0, jnp.clip(signal, 1e-20, 1), 1)
+            signal = self._signal_size()
+            atol = rtol * jnp.where(signal > 0, jnp.clip(signal, _SMALLEST_SIGNAL, 1), 1)
         return jax.lax.stop_gradient((jnp.asarray(rtol, float), jnp.asarray(atol, float)))
+
+    def _signal_size(self) -> Scalar:
+        """About the largest size of the input and the first variables."""
+        upcoming = self.discontinuities.first + jnp.arange(_INPUT_PROBES)
+        first_edges = self.discontinuities.times.at[upcoming].get(mode="clip")
+        times = jnp.append(jnp.linspace(self.start, self.end, _INPUT_PROBES), first_edges)
+        levels = jax.vmap(self.drive)(jnp.clip(times, self.start, self.end))
+        return abs(ravel((self.flat.y, levels))).max()

@@ -4,60 +4,79 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool
 
 from pcdyn.core.continuous.adaptive import adaptive_path
 from pcdyn.core.continuous.control import ending_faults
 from pcdyn.core.continuous.fixed import fixed_path
 from pcdyn.core.continuous.flat import Vector
+from pcdyn.core.continuous.history import HISTORY_GROWTH, History
 from pcdyn.core.continuous.noisy import noisy_path
 from pcdyn.core.continuous.problem import InitialValueProblem
 from pcdyn.core.faults import Fault
 
 
-class Shortfall(NamedTuple):
-    """Defaults that did not suffice: whether the run needs a longer history, or implicit steps."""
+class Needs(NamedTuple):
+    """What a run found that it needs, which another attempt could give it."""
 
-    forgot: Any
-    stiff: Any
+    longer_history: Bool[Array, ""]
+    implicit_steps: Bool[Array, ""]
 
 
 class Solution(NamedTuple):
-    """What was observed at each sample, what a later run needs, and how the solve went."""
+    """A solved problem.
 
-    observed: PyTree[Array]
+    Attributes:
+        recordings: What was observed at each sample, by path.
+        y: The last variables.
+        held: What else a later run needs, to continue this one.
+        stats: The solver's statistics.
+        faults: What may have gone wrong, with causes before their consequences.
+        needs: What of that another attempt could mend.
+    """
+
+    recordings: dict[str, Array]
     y: Vector
     held: dict[str, Any]
     stats: dict[str, Array]
     faults: list[Fault]
-    shortfall: Shortfall
+    needs: Needs
 
 
 def solve(problem: InitialValueProblem) -> Solution:
     """Take noisy, adaptive or fixed steps."""
     held = {}
-    stiff = jnp.array(False)
+    is_stiff = jnp.array(False)
     dt = None
-    faults = []
+    step_faults = []
     if problem.model.is_stochastic:
-        path, dt, faults, held["noise"] = noisy_path(problem)
-    elif problem.method.is_adaptive:
-        path, stiff = adaptive_path(problem)
+        path, dt, step_faults, held["noise"] = noisy_path(problem)
+    elif problem.options.is_adaptive:
+        path, is_stiff = adaptive_path(problem)
     else:
-        path, dt, faults = fixed_path(problem)
+        path, dt, step_faults = fixed_path(problem)
 
-    if problem.memory is not None and path.history is not None:
-        held["past"] = path.history._asdict()
-        steps = len(path.history.starts)
-        cause = f"A delay reaches back over more than the {steps:,} steps that are remembered"
-        forgot = Fault(path.forgot, cause, f"Pass history={8 * steps}, or loosen rtol.")
-        faults = [*problem.memory.faults(dt), forgot, *faults]
+    faults = []
     if dt is not None:
-        faults = problem.drive.step_faults(dt) + faults
-    faults += ending_faults(path.progress, path.solver_failed)
+        faults += problem.drive.step_faults(dt)
+    if problem.delays is not None and path.history is not None:
+        held["past"] = path.history._asdict()
+        faults += problem.delays.faults(dt)
+        faults.append(_overflow_fault(path.history, path.history_overflowed))
+    faults += step_faults
+    faults += ending_faults(path.controller_state, path.solver_failed)
 
-    observed = path.saved
-    if problem.in_bulk:
-        observed = jax.vmap(problem.observed)(problem.ts, path.saved)
-    stats = {"steps": path.progress.steps, "stiff": stiff}
-    return Solution(observed, path.y, held, stats, faults, Shortfall(path.forgot, stiff))
+    recordings = path.saved
+    if problem.observes_afterwards:
+        recordings = jax.vmap(problem.observed)(problem.ts, path.saved)
+    stats = {"steps": path.controller_state.steps, "stiff": is_stiff}
+    needs = Needs(longer_history=path.history_overflowed, implicit_steps=is_stiff)
+    return Solution(recordings, path.y, held, stats, faults, needs)
+
+
+def _overflow_fault(history: History, has_overflowed: Bool[Array, ""]) -> Fault:
+    return Fault(
+        has_overflowed,
+        f"A delay reaches back over more than the {history.capacity:,} steps that are remembered",
+        f"Pass history={HISTORY_GROWTH * history.capacity}, or loosen rtol.",
+    )

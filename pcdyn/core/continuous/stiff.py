@@ -1,4 +1,9 @@
-"""A step for tiny masses, on which diffrax's implicit solvers fail in float32 and are slow."""
+# pyright: reportIncompatibleMethodOverride=false
+"""A step for tiny masses, on which diffrax's implicit solvers fail in float32 and are slow.
+
+The equations are taken as M ẏ = f, with a diagonal M that is 1 but for its derivatives: see
+`structure.with_inertia`. A variable's *decay* is minus its entry on the Jacobian's diagonal.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,28 +13,34 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector
+from pcdyn.core.continuous.flat import Field, Flat, Scalar, Vector, ravel
+from pcdyn.core.continuous.wrappers import StepContext, StepResult
 from pcdyn.core.derivatives import constant
 from pcdyn.core.model import AbstractDampedModel, AbstractModel
 
 MAX_DENSE_VARIABLES = 32
+"""A model with up to so many variables is *small*: its whole Jacobian is cheap. Others are wide."""
+
 # A nonlinear transient that is slowed down lasts so many of the clock's rounding units.
-_MIN_TICKS = 8
+_SLOWED_TRANSIENT_TICKS = 8
+# An error that the next step damps does not accumulate, so it may be larger by this factor.
+_DAMPED_ERROR_ALLOWANCE = 100
+# The highest order of derivative that a step gives exactly.
+_DERIVATIVE_ORDERS = 2
 # How far from the first variables a model is tried, to see which of its decays are nonlinear.
-_SHIFTS = (0.0, 0.37, -0.37)
+_TRIAL_SHIFTS = (0.0, 0.37, -0.37)
 
 InertialField = Callable[[Vector], tuple[Vector, Vector]]
-"""f and the diagonal of M in M ẏ = f, from the variables."""
+"""f and the diagonal of M, from the variables."""
 
 
-class Implicit(NamedTuple):
-    """What a step treats implicitly.
+class ImplicitPart(NamedTuple):
+    """The linear map A that a step treats implicitly, in place of the Jacobian.
 
     Attributes:
-        multiply: The linear map A.
+        multiply: Applies A.
         inverse: For a given dt, the map (M − dt A)⁻¹, without a derivative.
     """
 
@@ -46,35 +57,43 @@ class LinearlyImplicit(diffrax.AbstractAdaptiveSolver):
     """Linearly implicit Euler steps with 1, 2, … substeps, extrapolated to infinitely many.
 
     The order holds for any approximation A of the Jacobian (Hairer and Wanner, section IV.9). The
-    interpolation is linear, so the steps must land on every sample.
+    interpolation is linear, so a step must end on every sample.
 
     Attributes:
         slope: The terms' equations as f and M, which keep the derivative by a tiny mass.
-        implicit: A. By default, the Jacobian itself.
+        implicit_part: A, or None for the Jacobian itself.
         slowed_decays: For each variable, a rate of decay that is slowed wherever the clock could
             not follow it, or 0. The derivative by a time constant is made in the transient, and
             for a nonlinear one it depends on its shape, but hardly on its length.
     """
 
-    slope: Callable[[Scalar, Vector, Any], tuple[Vector, Vector]]
-    implicit: Implicit | None
+    slope: Callable[[Scalar, Vector, StepContext], tuple[Vector, Vector]]
+    implicit_part: ImplicitPart | None
     slowed_decays: Vector | float = 0.0
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
 
-    def order(self, terms: Any) -> int:
+    def order(self, terms: diffrax.AbstractTerm) -> int:
         return implicit_order()
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+    def init(self, terms: Any, t0: Scalar, t1: Scalar, y0: Vector, args: StepContext) -> None:
         return None
 
+    def func(self, terms: diffrax.AbstractTerm, t0: Scalar, y0: Vector, args: Any) -> Vector:
+        return terms.vf(t0, y0, args)
+
     def step(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
-    ) -> Any:
-        order = self.order(terms)
-        counts = jnp.arange(1, order + 1, dtype=y0.dtype)
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: Scalar,
+        t1: Scalar,
+        y0: Vector,
+        args: StepContext,
+        solver_state: None,
+        made_jump: Any,
+    ) -> StepResult:
         tick = jnp.finfo(y0.dtype).eps * abs(jax.lax.stop_gradient(t0))
-        added_inertia = jnp.maximum(self.slowed_decays * _MIN_TICKS * tick - 1, 0)
+        added_inertia = jnp.maximum(self.slowed_decays * _SLOWED_TRANSIENT_TICKS * tick - 1, 0)
 
         def field_at(t: Scalar) -> InertialField:
             def field(y: Vector) -> tuple[Vector, Vector]:
@@ -83,60 +102,93 @@ class LinearlyImplicit(diffrax.AbstractAdaptiveSolver):
 
             return field
 
-        implicit = self.implicit or _jacobian(field_at(t0), y0)
-        is_rebalanced = self.implicit is None and y0.dtype != jnp.float64
+        implicit_part = self.implicit_part or _full_jacobian(field_at(t0), y0)
+        changes = self._euler_changes(field_at, implicit_part, t0, t1, y0)
 
-        def change_after(count: Scalar) -> Vector:
-            h = (t1 - t0) / count
-            euler = _EulerStep(h, implicit.multiply, implicit.inverse(h))
+        # The error is that of an extrapolation of one order less.
+        change = _extrapolated(changes, fewest_substeps=1)
+        rougher_change = _extrapolated(changes[1:], fewest_substeps=2)
+        error = self._lasting_error(change - rougher_change, implicit_part, t1 - t0)
 
-            def substep(change: Vector, index: Scalar) -> tuple[Vector, None]:
-                field = field_at(t0 + jnp.minimum(index, count) * h)
-                move = euler.move(field, y0 + change, is_rebalanced)
-                return jnp.where(index <= count, change + move, change), None
+        y1 = y0 + change
+        dense = {"y0": y0, "y1": y1}
+        return StepResult(y1, error, dense, state=None, result=diffrax.RESULTS.successful)
 
-            return jax.lax.scan(substep, jnp.zeros_like(y0), counts)[0]
+    def _euler_changes(
+        self,
+        field_at: Callable[[Scalar], InertialField],
+        implicit_part: ImplicitPart,
+        t0: Scalar,
+        t1: Scalar,
+        y0: Vector,
+    ) -> Float[Array, "order variables"]:
+        """The change in the variables from `t0` to `t1`, by 1, 2, … equal Euler steps."""
+        one_to_order = jnp.arange(1, implicit_order() + 1, dtype=y0.dtype)
+        has_true_jacobian = self.implicit_part is None
+        differentiates_after_move = has_true_jacobian and y0.dtype != jnp.float64
 
-        changes = jax.vmap(change_after)(counts)
-        best, second = (_limit(changes[n:], range(n + 1, order + 1)) for n in (0, 1))
-        # An error that the next step damps does not accumulate, so it may be 100 times larger.
-        error, dt = jax.lax.stop_gradient((best - second, t1 - t0))
-        # But that would let a step leap over a transient whose shape a derivative needs.
-        allowance = jnp.where(self.slowed_decays > 0, 1, 100)
-        error = jnp.maximum(abs(implicit.inverse(dt)(error)), abs(error) / allowance)
-        return y0 + best, error, {"y0": y0, "y1": y0 + best}, None, diffrax.RESULTS.successful
+        def change_by(substeps: Scalar) -> Vector:
+            dt = (t1 - t0) / substeps
+            euler = _EulerStep(dt, implicit_part.multiply, implicit_part.inverse(dt))
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        return terms.vf(t0, y0, args)
+            # All counts share one loop under vmap, so those with fewer substeps idle at its end.
+            def substep(change: Vector, number: Scalar) -> tuple[Vector, None]:
+                field = field_at(t0 + jnp.minimum(number, substeps) * dt)
+                move = euler.move(field, y0 + change, differentiates_after_move)
+                return jnp.where(number <= substeps, change + move, change), None
+
+            change, _ = jax.lax.scan(substep, jnp.zeros_like(y0), one_to_order)
+            return change
+
+        return jax.vmap(change_by)(one_to_order)
+
+    def _lasting_error(self, error: Vector, implicit_part: ImplicitPart, dt: Scalar) -> Vector:
+        """The size of an error, discounted as far as another step of `dt` would damp it."""
+        error, dt = jax.lax.stop_gradient((error, dt))
+        damped = implicit_part.inverse(dt)(error)
+        # A discount would let a step leap over a transient whose shape a derivative needs.
+        allowance = jnp.where(self.slowed_decays > 0, 1, _DAMPED_ERROR_ALLOWANCE)
+        return jnp.maximum(abs(damped), abs(error) / allowance)
 
 
 class _EulerStep(NamedTuple):
-    """One linearly implicit Euler step, which solves (M − dt A) move = dt f."""
+    """One linearly implicit Euler step, which solves (M − dt A) move = dt f.
+
+    Attributes:
+        dt: Its length.
+        multiply: Applies A.
+        invert: Applies (M − dt A)⁻¹, which has no derivative of its own.
+    """
 
     dt: Scalar
     multiply: Field
     invert: Field
 
-    def move(self, field: InertialField, y: Vector, is_rebalanced: bool) -> Vector:
-        """The change in the variables.
+    def move(self, field: InertialField, y: Vector, differentiates_after_move: bool) -> Vector:
+        """The change in the variables, with the derivative that the step's equation implies.
 
-        Where the fast variables are out of balance, a derivative is the small difference of large
-        terms. If `is_rebalanced`, it is taken after the move, as in one more Newton iteration. That
-        serves a fast rate which is not in M, such as a tiny σ gives. It needs the true Jacobian.
+        While the fast variables are out of balance, that derivative is the small difference of
+        large terms. So it can be taken after the move, as in one more Newton iteration. That serves
+        a fast rate which is not in M, such as a tiny σ gives. It needs A to be the true Jacobian.
         """
         slope, inertia = field(y)
         move = jax.lax.stop_gradient(self.invert(self.dt * slope))
-        rest = move
-        if is_rebalanced:
-            slope, inertia = field(y + move)
-            rest = self.invert(jax.lax.stop_gradient(self.dt * slope - inertia * move))
 
-        # `invert` has no derivative. Each round of iterative refinement supplies one order of it.
-        derivative = jnp.zeros_like(move)
-        for _ in range(2):
-            pushed = self.dt * (slope + self.multiply(rest + derivative))
-            derivative += _only_derivative(self.invert(pushed - inertia * (move + derivative)))
-        return move + derivative
+        # The equation is M move = dt (f + A ahead), where `ahead` is the way from the point at
+        # which f is taken to the end of the step.
+        ahead = move
+        if differentiates_after_move:
+            slope, inertia = field(y + move)
+            ahead = self.invert(jax.lax.stop_gradient(self.dt * slope - inertia * move))
+
+        # Iterative refinement on that equation. Each round makes one more order of derivative
+        # exact. The correction itself stays 0.
+        correction = jnp.zeros_like(move)
+        for _ in range(_DERIVATIVE_ORDERS):
+            impulse = self.dt * (slope + self.multiply(ahead + correction))
+            residual = impulse - inertia * (move + correction)
+            correction += _only_derivative(self.invert(residual))
+        return move + correction
 
 
 @jax.custom_jvp
@@ -145,13 +197,60 @@ def _only_derivative(x: Vector) -> Vector:
     return jnp.where(False, x, 0)  # Under vmap, it must be batched as its derivative is.
 
 
-_only_derivative.defjvp(lambda primals, tangents: (_only_derivative(*primals), *tangents))
+@_only_derivative.defjvp
+def _pass_derivative(primals: tuple[Vector], tangents: tuple[Vector]) -> tuple[Vector, Vector]:
+    return _only_derivative(primals[0]), tangents[0]
+
+
+def _extrapolated(changes: Float[Array, "counts variables"], fewest_substeps: int) -> Vector:
+    """Richardson's extrapolation of the changes that rising numbers of substeps give.
+
+    That is the value at 0 of the polynomial in 1 / substeps that passes through them.
+    """
+    counts = range(fewest_substeps, fewest_substeps + len(changes))
+
+    def lagrange_weight(count: int) -> float:
+        return math.prod(count / (count - other) for other in counts if other != count)
+
+    # The weights are large and sum to 1, so they are applied to differences, which round less.
+    weights = jnp.array([lagrange_weight(count) for count in counts])
+    finest = changes[-1]
+    return finest + jnp.sum(weights[:, None] * (changes - finest), axis=0)
+
+
+def _full_jacobian(field: InertialField, y: Vector) -> ImplicitPart:
+    """What a small model treats implicitly: its Jacobian at `y`."""
+    jacobian, inertia = jax.jacfwd(field, has_aux=True)(y)
+
+    def multiply(vector: Vector) -> Vector:
+        return jnp.sum(jacobian * vector, axis=1)
+
+    def inverse(dt: Scalar) -> Field:
+        matrix = jnp.linalg.inv(jax.lax.stop_gradient(jnp.diag(inertia) - dt * jacobian))
+        return lambda vector: jnp.sum(matrix * vector, axis=1)
+
+    return ImplicitPart(multiply, inverse)
+
+
+def implicit_friction(model: AbstractDampedModel, flat: Flat) -> ImplicitPart:
+    """What a wide model treats implicitly: its friction, at a cost that is linear in its width."""
+    arrays, static = eqx.partition(model, eqx.is_array)
+    constant_model = eqx.combine(jax.lax.stop_gradient(arrays), static)
+
+    def multiply(vector: Vector) -> Vector:
+        return ravel(constant_model.coasting(flat.unravel(vector)))
+
+    def inverse(dt: Scalar) -> Field:
+        dt = jax.lax.stop_gradient(dt)
+        return lambda vector: ravel(constant_model.coast(flat.unravel(vector), dt))
+
+    return ImplicitPart(multiply, inverse)
 
 
 def fastest_decay(model: AbstractModel, flat: Flat, level: Any) -> Scalar | None:
-    """The fastest decay of any variable at the start, if `LinearlyImplicit` would not mind it.
+    """The fastest decay at `flat.y`, among those that `LinearlyImplicit` would treat implicitly.
 
-    A small model is stepped with its Jacobian, and a wide one with its friction, if it has any.
+    It is None for a wide model without friction, which that solver cannot help.
     """
     if flat.y.size <= MAX_DENSE_VARIABLES:
         return jnp.max(_decays(flat, flat.y, level), initial=0)
@@ -161,44 +260,16 @@ def fastest_decay(model: AbstractModel, flat: Flat, level: Any) -> Scalar | None
 def nonlinear_decays(flat: Flat, level: Any) -> Vector:
     """For each variable of a small model, about its rate of decay if that varies, or else 0."""
 
-    def find() -> Vector:
-        decays = jax.vmap(lambda shift: _decays(flat, flat.y + shift, level))(jnp.array(_SHIFTS))
+    def decays_at(shift: Scalar) -> Vector:
+        return _decays(flat, flat.y + shift, level)
+
+    def highest_where_varying() -> Vector:
+        decays = jax.vmap(decays_at)(jnp.array(_TRIAL_SHIFTS))
         highest = jnp.nanmax(decays, axis=0)
         return jnp.where(highest > jnp.nanmin(decays, axis=0), highest, 0)
 
-    return constant(find)
-
-
-def implicit_friction(model: AbstractDampedModel, flat: Flat) -> Implicit:
-    """What a wide model treats implicitly, at a cost that is linear in its width."""
-    arrays, rest = eqx.partition(model, eqx.is_array)
-    fixed = eqx.combine(jax.lax.stop_gradient(arrays), rest)
-
-    def multiply(y: Vector) -> Vector:
-        return ravel_pytree(fixed.coasting(flat.unravel(y)))[0]
-
-    def inverse(dt: Scalar) -> Field:
-        dt = jax.lax.stop_gradient(dt)
-        return lambda y: ravel_pytree(fixed.coast(flat.unravel(y), dt))[0]
-
-    return Implicit(multiply, inverse)
+    return constant(highest_where_varying)
 
 
 def _decays(flat: Flat, y: Vector, level: Any) -> Vector:
     return -jnp.diag(jax.jacfwd(flat.slope)(y, level))
-
-
-def _jacobian(field: InertialField, y: Vector) -> Implicit:
-    jacobian, inertia = jax.jacfwd(field, has_aux=True)(y)
-
-    def inverse(dt: Scalar) -> Field:
-        matrix = jnp.linalg.inv(jax.lax.stop_gradient(jnp.diag(inertia) - dt * jacobian))
-        return lambda change: jnp.sum(matrix * change, axis=1)
-
-    return Implicit(lambda change: jnp.sum(jacobian * change, axis=1), inverse)
-
-
-def _limit(values: Array, counts: range) -> Vector:
-    """The value at 0 of the polynomial in 1/count through `values`."""
-    weights = [math.prod(j / (j - i) for i in counts if i != j) for j in counts]
-    return values[-1] + jnp.sum(jnp.array(weights)[:, None] * (values - values[-1]), axis=0)

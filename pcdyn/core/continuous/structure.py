@@ -1,7 +1,7 @@
 """What the trace of a model's equations tells: whether they are linear, and what divides them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.extend.core as jex
@@ -13,15 +13,26 @@ from pcdyn.core.internals import used_arguments
 T = TypeVar("T")
 
 
+class _Quotient(NamedTuple):
+    """A result of the equations as a quotient, in a trace or as arrays. The divisor may be None."""
+
+    numerator: Any
+    divisor: Any
+
+
 def has_constant_jacobian(slope: Callable[[Array, Any], Array], y: Array, level: Any) -> bool:
-    """Whether the Jacobian by the variables is the same at all of them, and at every input."""
+    """Whether the Jacobian by the variables is the same at all of them, and at every input.
 
-    def product(direction: Array, y: Array, level: Any) -> Array:
-        return jax.jvp(lambda y: slope(y, level), (y,), (direction,))[1]
+    It is if the trace of a product with the Jacobian reads neither.
+    """
 
-    traced = jax.make_jaxpr(product)(y, y, level).jaxpr
-    is_used = used_arguments(traced)
-    return not any(is_used[1:])
+    def jacobian_product(direction: Array, y: Array, level: Any) -> Array:
+        _, product = jax.jvp(lambda y: slope(y, level), (y,), (direction,))
+        return product
+
+    traced = jax.make_jaxpr(jacobian_product)(y, y, level)
+    _, *uses_y_or_level = used_arguments(traced.jaxpr)
+    return not any(uses_y_or_level)
 
 
 def with_inertia(equations: Callable[..., T], *variables: Any) -> tuple[T, T]:
@@ -35,34 +46,51 @@ def with_inertia(equations: Callable[..., T], *variables: Any) -> tuple[T, T]:
     Returns:
         f and M. A result is its own f unless it is a quotient by what no variable changes.
     """
-    traced, shapes = jax.make_jaxpr(equations, return_shape=True)(*variables)
-    quotients = _constant_quotients(traced.jaxpr)
-    operands = [
-        quotients.get(result, [result]) if isinstance(result, jex.Var) else [result]
-        for result in traced.jaxpr.outvars
-    ]
-    wanted = traced.jaxpr.replace(outvars=jax.tree.leaves(operands))
-    values = jex.jaxpr_as_fun(jex.ClosedJaxpr(wanted, traced.consts))(*jax.tree.leaves(variables))
-
+    quotients, layout = _evaluate_as_quotients(equations, variables)
     slopes = []
     inertias = []
-    for numerator, *divisors in jax.tree.unflatten(jax.tree.structure(operands), values):
-        divisor = divisors[0] if divisors else 1.0
-        fixed = jax.lax.stop_gradient(divisor)
-        slopes.append(numerator / fixed)
-        inertias.append(jnp.where(jnp.isinf(fixed), 1, divisor / fixed))
-    layout = jax.tree.structure(shapes)
+    for numerator, divisor in quotients:
+        if divisor is None:
+            divisor = 1.0
+        constant_divisor = jax.lax.stop_gradient(divisor)
+        slopes.append(numerator / constant_divisor)
+        # An infinite divisor holds its variable still, and over itself would be NaN.
+        inertias.append(jnp.where(jnp.isinf(constant_divisor), 1, divisor / constant_divisor))
     return layout.unflatten(slopes), layout.unflatten(inertias)
 
 
-def _constant_quotients(jaxpr: jex.Jaxpr) -> dict[jex.Var, list[Any]]:
-    """The numerator and divisor of each quotient whose divisor does not depend on the arguments."""
+def _evaluate_as_quotients(
+    equations: Callable[..., Any], variables: tuple[Any, ...]
+) -> tuple[list[_Quotient], Any]:
+    """Each result of the equations before its last division, and the structure of their tree."""
+    traced, shapes = jax.make_jaxpr(equations, return_shape=True)(*variables)
+    by_result = _quotients_by_constants(traced.jaxpr)
+
+    def as_quotient(result: Any) -> _Quotient:
+        if isinstance(result, jex.Var) and result in by_result:  # A literal cannot be looked up.
+            return by_result[result]
+        return _Quotient(result, divisor=None)
+
+    # Evaluate the same trace, with the operands of those divisions as its results.
+    operands, structure = jax.tree.flatten([as_quotient(x) for x in traced.jaxpr.outvars])
+    undivided = jex.ClosedJaxpr(traced.jaxpr.replace(outvars=operands), traced.consts)
+    values = jex.jaxpr_as_fun(undivided)(*jax.tree.leaves(variables))
+    return jax.tree.unflatten(structure, values), jax.tree.structure(shapes)
+
+
+def _quotients_by_constants(jaxpr: jex.Jaxpr) -> dict[jex.Var, _Quotient]:
+    """Each division whose divisor does not depend on the trace's arguments, by its result."""
     varying = set(jaxpr.invars)
+
+    def varies(operand: Any) -> bool:
+        return isinstance(operand, jex.Var) and operand in varying
+
     quotients = {}
-    for step in jaxpr.eqns:
-        varies = [isinstance(x, jex.Var) and x in varying for x in step.invars]
-        if step.primitive is jex.primitives.div_p and not varies[1]:
-            quotients[step.outvars[0]] = list(step.invars)
-        if any(varies):
-            varying.update(step.outvars)
+    for equation in jaxpr.eqns:
+        if equation.primitive is jex.primitives.div_p:
+            numerator, divisor = equation.invars
+            if not varies(divisor):
+                quotients[equation.outvars[0]] = _Quotient(numerator, divisor)
+        if any(varies(operand) for operand in equation.invars):
+            varying.update(equation.outvars)
     return quotients
