@@ -76,6 +76,7 @@ class Stepping:
         record: Patterns for the paths to record.
         masked: Whether to visit all synapses, and not only those of neurons that fired.
         code: The trace hash of users' code.
+        records_raster: Whether to record just which neurons fired, for a replay of the run.
     """
 
     dt: float
@@ -83,6 +84,7 @@ class Stepping:
     record: tuple[str, ...]
     masked: bool
     code: Hashable
+    records_raster: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

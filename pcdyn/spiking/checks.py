@@ -13,7 +13,7 @@ from pcdyn.core.events import Raster
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.parameters import as_floats
 from pcdyn.core.slices import population_of
-from pcdyn.spiking.engine.schedule import named
+from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Synapses

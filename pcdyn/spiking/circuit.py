@@ -21,7 +21,7 @@ from pcdyn.core.slices import population_of
 from pcdyn.spiking.checks import check_modulator, checked_input, find_part, naming_part
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.elementwise import is_elementwise
-from pcdyn.spiking.engine.schedule import named
+from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.origin import without_untouched_weights
@@ -172,7 +172,7 @@ class Circuit(AbstractSteppedModel):
         from pcdyn.spiking.engine import run  # Numba takes a while to import.
 
         state = without_untouched_weights(state, self.parts)
-        return run.advance(run.Given(self, inputs, state, surrogate), plan)
+        return run.advance(run.Simulation(self, inputs, state, surrogate), plan)
 
     def __repr__(self) -> str:
         lines = [f"  {name}: {describe(part)}" for name, part in self.parts.items()]

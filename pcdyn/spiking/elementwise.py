@@ -2,6 +2,9 @@
 
 The method is traced on arrays of a symbolic length n. It is elementwise if that axis runs through
 every operation whole, and nothing moves along it.
+
+This is the only test of that. The kernel could not make it: it traces a method on scalars, of which
+a mean or a sort looks like any elementwise function.
 """
 
 import gc
@@ -15,25 +18,34 @@ import jax.numpy as jnp
 from jax import export
 from jaxtyping import Array
 
+from pcdyn.core import internals
 from pcdyn.core.compiling import equations
 
 # These keep the shape of an array, and yet mix its entries.
 _MIXING = ("conv_", "fft", "pad", "reduce_window", "rev", "scatter", "sort", "pure_callback")
 # These may look entries up in their first argument.
-_LOOKUPS = ("gather", "call_hi_primitive")
+_LOOKUPS = ("gather", internals.HIGH_LEVEL_PRIMITIVE)
 
 
 def is_elementwise(method: Callable[..., Any], *args: Any) -> bool:
     """Trace `method`, with every array among `args` that is not a scalar given the length n."""
     (n,) = export.symbolic_shape("n")
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n,) * bool(x.ndim), x.dtype), args)
+
+    def with_length_n(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((n,) if array.ndim else (), array.dtype)
+
+    def giving_arrays(*args: Any) -> Any:
+        return jax.tree.map(jnp.asarray, method(*args))
+
+    shapes = jax.tree.map(with_length_n, args)
     try:
         with _cycles_collected():
-            traced = jax.make_jaxpr(lambda *args: jax.tree.map(jnp.asarray, method(*args)))(*shapes)
+            traced = jax.make_jaxpr(giving_arrays)(*shapes)
     except Exception:  # It needs to know the length, or has an array of its own of another length.
         return False
-    fits = all(x.shape in ((), (n,)) for x in traced.out_avals)  # pyright: ignore[reportAttributeAccessIssue]
-    return fits and all(_keeps_axis(equation, n) for equation in equations(traced.jaxpr))
+    if any(_shape(result) not in ((), (n,)) for result in traced.jaxpr.outvars):
+        return False
+    return all(_keeps_axis(equation, n) for equation in equations(traced.jaxpr))
 
 
 @contextmanager
@@ -63,21 +75,36 @@ def depends_on_argument(function: Callable[[Array], Any]) -> bool:
 
 
 def _keeps_axis(equation: jex.JaxprEqn, n: Any) -> bool:
-    def lengths(variables: Any) -> list[list[Any]]:
-        return [list(filter(export.is_symbolic_dim, _shape(x))) for x in variables]
+    """Whether one operation leaves each entry along the symbolic axis where it is, and apart."""
+    name = equation.primitive.name
+    argument_axes = [_symbolic_axes(argument) for argument in equation.invars]
+    result_axes = [_symbolic_axes(result) for result in equation.outvars]
 
-    name, given, made = equation.primitive.name, lengths(equation.invars), lengths(equation.outvars)
-    if name == "dim_as_value" or export.is_symbolic_dim(equation.params.get("length", 0)):
+    uses_length = name == internals.AXIS_LENGTH_PRIMITIVE
+    loops_over_entries = export.is_symbolic_dim(equation.params.get("length", 0))
+    changes_length = any(axes not in ([], [n]) for axes in result_axes)
+    if uses_length or loops_over_entries or changes_length:
         return False
-    if any(axes not in ([], [n]) for axes in made):
-        return False
-    if any(True for _ in jex.jaxprs_in_params(equation.params)) and not name.startswith("scatter"):
+
+    # A call, a branch or a loop is judged by the operations inside it. A scatter has some too, but
+    # those only say how it combines values.
+    inner_functions = list(jex.jaxprs_in_params(equation.params))
+    if inner_functions and not name.startswith("scatter"):
         return True
-    if not any(given):
-        return name == "broadcast_in_dim" or not any(made)
+
+    if not any(argument_axes):
+        # Only a broadcast may make the axis. Anything else, such as `arange`, tells entries apart.
+        return name == "broadcast_in_dim" or not any(result_axes)
     if name.startswith("cum"):
-        return not export.is_symbolic_dim(_shape(equation.outvars[0])[equation.params["axis"]])
-    return all(made) and not name.startswith(_MIXING) and not (name in _LOOKUPS and given[0])
+        running_axis = _shape(equation.outvars[0])[equation.params["axis"]]
+        return not export.is_symbolic_dim(running_axis)
+    reduces = not all(result_axes)
+    looks_up_entries = name in _LOOKUPS and bool(argument_axes[0])
+    return not (reduces or looks_up_entries or name.startswith(_MIXING))
+
+
+def _symbolic_axes(variable: Any) -> list[Any]:
+    return [length for length in _shape(variable) if export.is_symbolic_dim(length)]
 
 
 def _shape(variable: Any) -> tuple[Any, ...]:

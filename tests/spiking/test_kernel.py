@@ -14,7 +14,8 @@ import pytest
 
 import pcdyn as pc
 from pcdyn.core.faults import collected
-from pcdyn.spiking.engine import cache, host, run
+from pcdyn.spiking.engine import run as engines
+from pcdyn.spiking.engine.kernel import cache, host, run
 
 SOURCE = "@compiled\ndef stage(frame, step, thread, threads):\n    frame[0] = step + 1\n"
 
@@ -101,7 +102,7 @@ def test_forward_mode_in_the_kernel_matches_finite_differences(x64, monkeypatch)
             + found.state["cells.v"].sum()
         )
 
-    monkeypatch.setattr(run, "_with_masks", None)
+    monkeypatch.setattr(engines, "run_masked", None)
     monkeypatch.setattr(run, "_TABLE_BYTES", 0)
     monkeypatch.setattr(run, "_TABLES_PER_STATE", 0.02)
     point = np.array([1.0, 0.02, 0.02, 0.5])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
-from pcdyn.spiking.engine import cache
+from pcdyn.spiking.engine.kernel import cache
 
 TAU, DT, UNTIL = 1e7, 0.1, 20_000.0
 LOST = -np.expm1(-UNTIL / TAU)

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 from pcdyn.core.compiling import equations
-from pcdyn.spiking.engine.arithmetic import TEMPLATES
-from pcdyn.spiking.engine.lines import Lines, Term, UntranslatableError
-from pcdyn.spiking.engine.machine import select
-from pcdyn.spiking.engine.translate import translate
+from pcdyn.spiking.engine.kernel.runtime.machine import select
+from pcdyn.spiking.engine.kernel.translation.arithmetic import TEMPLATES
+from pcdyn.spiking.engine.kernel.translation.lines import Lines, Term, UntranslatableError
+from pcdyn.spiking.engine.kernel.translation.translate import translate
 
 UNARY = (
     "abs sign floor ceil sqrt cbrt exp exp2 expm1 log log1p sin cos tan sinh cosh tanh asin acos"

@@ -1,0 +1,193 @@
+"""For each `Loop`: the compiled loop that visits its places, and the frame that this reads."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array
+
+from pcdyn.core.errors import InputError
+from pcdyn.spiking.engine.kernel.operands import Inventory
+from pcdyn.spiking.engine.kernel.runtime.frames import Events, Job, SharedWeights, Spikes, Synapses
+from pcdyn.spiking.engine.step.keys import Key, Kind
+from pcdyn.spiking.engine.step.stages import EventTimes, Loop, SpikeBuffer
+from pcdyn.spiking.wiring import Grouping, Wiring
+
+FrameSpec = dict[int, int | Key]
+"""A frame before it has addresses. By slot: a number, or the key of an array.
+
+A key stands for the array's address, except that `program.FIRST_STEP` stands for that number.
+"""
+
+MIN_WORK = 16
+"""The work, in visits, that the driver counts for calling a stage or following a spike."""
+
+# With fewer synapses than this for each source and delay, they are queued.
+_MIN_UNQUEUED = 8
+# In a loop over units, all these indices are the unit's own.
+_ROLES_OF_UNITS = frozenset({"source", "target", "synapse", "weight", "step_unit"})
+
+
+class LoopLayout(NamedTuple):
+    """A `Loop` as the kernel runs it. It holds no arrays, so it can outlive a trace.
+
+    Attributes:
+        function: The name of a function in `runtime.loops`.
+        size: The number of units or targets, which the threads share out.
+        frame: The slots that this function and the driver read.
+        owned_roles: The roles whose entries are each visited by only one thread.
+        spikes: The spikes that it follows, if any.
+        block_type: The integer type of the wiring's blocks.
+    """
+
+    function: str
+    size: int
+    frame: FrameSpec
+    owned_roles: frozenset[str]
+    spikes: SpikeBuffer | None = None
+    block_type: str = "int32"
+
+
+def spike_slots(spikes: SpikeBuffer) -> FrameSpec:
+    """The slots that say where the lists of a spike buffer are."""
+    return {
+        Spikes.LISTS: spikes.key.companion(Kind.FIRED_LISTS),
+        Spikes.LENGTHS: spikes.key.companion(Kind.FIRED_LENGTHS),
+        Spikes.ROW_MASK: spikes.depth - 1,
+        Spikes.N_UNITS: spikes.size,
+    }
+
+
+class Layouts:
+    """Lays out the loops of one circuit.
+
+    Attributes:
+        bounds: For each array of indices that they use, the number that all must be below. Compiled
+            code trusts those, so the host checks them before each run.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        self.bounds: dict[Key, int] = {}
+
+    def of(self, loop: Loop) -> LoopLayout:
+        """The layout of a loop."""
+        if loop.kind == "units":
+            return LoopLayout("units", loop.size, _job_slots(loop, loop.size), _ROLES_OF_UNITS)
+        if loop.events is not None:
+            return self._over_events(loop, loop.events)
+        if loop.wiring is None:
+            frame = _job_slots(loop, 1) | self._followed_spikes(loop)
+            return LoopLayout(loop.kind, loop.size, frame, _ROLES_OF_UNITS, loop.spikes)
+        if loop.kind == "shared_weights":
+            return self._over_shared_weights(loop, loop.wiring)
+        if loop.wiring.n_targets != loop.size:
+            raise _miswired()
+        if loop.kind == "incoming":
+            return self._by_target(loop, loop.wiring)
+        return self._by_source(loop, loop.wiring)
+
+    def _over_events(self, loop: Loop, events: EventTimes) -> LoopLayout:
+        count = len(events.steps)
+        frame = _job_slots(loop, 1)
+        frame[Events.STEPS] = self._indices(events.steps, count, bound=None)
+        frame[Events.UNITS] = self._indices(events.units, count, bound=loop.size)
+        frame[Events.COUNT] = count
+        frame[Events.NEXT] = 0
+        return LoopLayout("events", loop.size, frame, owned_roles=frozenset())
+
+    def _over_shared_weights(self, loop: Loop, wiring: Wiring) -> LoopLayout:
+        frame = _job_slots(loop, loop.size * wiring.width) | self._followed_spikes(loop)
+        frame[SharedWeights.N_ROWS] = loop.size
+        frame[SharedWeights.N_FEATURES] = wiring.width
+        return LoopLayout("shared_weights", loop.size, frame, frozenset(), loop.spikes)
+
+    def _by_target(self, loop: Loop, wiring: Wiring) -> LoopLayout:
+        assert wiring.by_block is not None
+        n_rows, _ = wiring.synapses.shape
+        frame = _job_slots(loop, n_rows // wiring.n_blocks) | self._followed_spikes(loop)
+        frame |= self._wiring_slots(wiring, wiring.by_block, wiring.n_blocks)
+        frame[Synapses.SOURCES] = self._indices(wiring.source_by_block, n_rows, wiring.n_groups)
+        return LoopLayout("incoming", loop.size, frame, _roles_of_targets(wiring), loop.spikes)
+
+    def _by_source(self, loop: Loop, wiring: Wiring) -> LoopLayout:
+        assert loop.spikes is not None
+        n_rows, _ = wiring.synapses.shape
+        if loop.kind == "all_synapses":
+            function = "all_synapses"
+            visits = wiring.synapses.places
+        elif wiring.n_groups == loop.spikes.size * len(loop.lags):
+            function = _outgoing_function(wiring)
+            visits = wiring.synapses.places // wiring.n_groups
+        else:
+            raise _miswired()
+
+        frame = _job_slots(loop, visits) | self._followed_spikes(loop)
+        frame |= self._wiring_slots(wiring, wiring.by_source, wiring.n_groups)
+        frame[Synapses.BLOCKS] = self._indices(
+            wiring.block, n_rows, wiring.n_blocks, types=("int32", "uint16")
+        )
+        roles = _roles_of_targets(wiring)
+        return LoopLayout(function, loop.size, frame, roles, loop.spikes, wiring.block.dtype.name)
+
+    def _followed_spikes(self, loop: Loop) -> FrameSpec:
+        assert loop.spikes is not None
+        shortest = loop.lags[0]
+        extra_lags = np.subtract(loop.lags, shortest, dtype="int32")
+        frame = spike_slots(loop.spikes)
+        frame[Spikes.N_LAGS] = len(loop.lags)
+        frame[Spikes.SHORTEST_LAG] = shortest
+        frame[Spikes.EXTRA_LAGS] = self.inventory.constant(extra_lags)
+        return frame
+
+    def _wiring_slots(self, wiring: Wiring, grouping: Grouping, n_groups: int) -> FrameSpec:
+        n_rows, width = wiring.synapses.shape
+        n_weight_rows, _ = wiring.weights.shape
+        return {
+            Synapses.STARTS: self._indices(grouping.starts, n_groups + 1, bound=n_rows + 1),
+            Synapses.ROWS: self._indices(grouping.rows, n_rows, bound=n_rows),
+            Synapses.WEIGHT_ROWS: self._indices(wiring.kernel_row, n_rows, bound=n_weight_rows),
+            Synapses.WIDTH: width,
+            Synapses.N_GROUPS: n_groups,
+        }
+
+    def _indices(
+        self,
+        values: Array | None,
+        length: int,
+        bound: int | None,
+        types: Collection[str] = ("int32",),
+    ) -> Key | int:
+        """The key of an array of indices that must have this length, or 0 if there is none."""
+        if values is None:
+            return 0
+        if values.shape != (length,) or values.dtype.name not in types:
+            raise InputError("The wiring or the events are damaged. Build them again.")
+        key = self.inventory.constant(values)
+        if bound is not None:
+            self.bounds[key] = bound
+        return key
+
+
+def _job_slots(loop: Loop, visits: int) -> FrameSpec:
+    return {Job.SIZE: loop.size, Job.WORK: visits + MIN_WORK}
+
+
+def _roles_of_targets(wiring: Wiring) -> frozenset[str]:
+    """A thread owns its targets and the synapses onto them, but no weight that is shared."""
+    roles = {"target", "synapse"}
+    if wiring.kernels is None:
+        roles.add("weight")
+    return frozenset(roles)
+
+
+def _outgoing_function(wiring: Wiring) -> str:
+    """The quickest loop over the synapses at which spikes arrive."""
+    if not wiring.is_scattered:
+        return "outgoing"
+    has_few = wiring.synapses.places < _MIN_UNQUEUED * wiring.n_groups
+    return "outgoing_queued" if wiring.lags > 1 and has_few else "outgoing_sparse"
+
+
+def _miswired() -> InputError:
+    return InputError("A projection was wired between populations of other sizes.")
