@@ -98,7 +98,9 @@ class AbstractRule(Component):
         _check_declarations(self)
         synapse = _timeless_synapse(self, of_target, value)
         synapse.time = jnp.zeros(())
-        reactions = (self.on_pre(synapse), self.on_post(synapse), self.largest_weight())
+        on_pre = returned_dict(self.on_pre, synapse)
+        on_post = returned_dict(self.on_post, synapse)
+        reactions = (on_pre, on_post, self.largest_weight())
         return reactions, self.pre_traces(), self.post_traces()
 
     def reads_time(self, of_target: tuple[str, ...]) -> bool:
