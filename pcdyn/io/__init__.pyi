@@ -8,4 +8,4 @@ from .models.saving import load as load
 from .models.saving import save as save
 from .responses.read import read_groups as read_groups
 from .responses.read import read_response as read_response
-from .responses.trials import Response as Response
+from .responses.response import Response as Response

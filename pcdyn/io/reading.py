@@ -9,18 +9,30 @@ from pcdyn.core.errors import InputError, Message, option_error
 
 FilePath = str | os.PathLike[str]
 
-MAX_BYTES, MAX_CELLS, MAX_COLUMNS = 500_000_000, 50_000_000, 16_384
+# The limits of a table. That on columns is also Excel's.
+MAX_BYTES = 500_000_000
+MAX_CELLS = 50_000_000
+MAX_COLUMNS = 16_384
+
+MAX_DETAIL_LENGTH = 160
+"""How much of another library's error a message quotes."""
+
+NUMERIC_KINDS = "biuf"
+"""NumPy's `dtype.kind` of Booleans, signed and unsigned integers, and floats."""
+
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 1e-3),
+    # Unicode has both a micro sign and a Greek mu.
     **dict.fromkeys(("us", "µs", "μs", "usec", "microsecond", "microseconds"), 1e-6),
     **dict.fromkeys(("ns", "nanosecond", "nanoseconds"), 1e-9),
     **dict.fromkeys(("min", "minute", "minutes"), 60.0),
 }
+"""The length of each unit of time in seconds, by each of its spellings in lower case."""
 
 
 def seconds_per(time_unit: str) -> float:
-    """The length of the unit that `time_unit` names."""
+    """The length in seconds of the unit that `time_unit` names."""
     if str(time_unit).lower() not in SECONDS:
         raise option_error("time_unit= must be s, ms, us, ns or min, but got {!r}.", time_unit)
     return SECONDS[time_unit.lower()]
@@ -53,7 +65,15 @@ def existing_file(path: FilePath) -> Path:
 
 @contextlib.contextmanager
 def reading(path: object, kind: str) -> Iterator[None]:
-    """Put the file's name on every error, and turn a parser's own into an `InputError`."""
+    """Put the file's name on every error, and turn a parser's own into an `InputError`.
+
+    Only an error that came from a parser or the system has a `__cause__` afterwards. `describe`
+    tells a damaged file from an ambiguous one by that.
+
+    Args:
+        path: The file, or whatever else the message should start with.
+        kind: What it is being read as, such as "a table".
+    """
     try:
         yield
     except InputError as error:
@@ -62,9 +82,11 @@ def reading(path: object, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: Permission to read it was denied.") from error
     except BaseException as error:
         # A panic in a Rust library arrives as a BaseException, of a class that cannot be imported.
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        is_panic = type(error).__name__ == "PanicException"
+        if not (isinstance(error, Exception) or is_panic):
             raise
-        detail = shorten(" ".join(str(error).split()) or type(error).__name__, 160)
+        on_one_line = " ".join(str(error).split())
+        detail = shorten(on_one_line or type(error).__name__, MAX_DETAIL_LENGTH)
         raise InputError(
             f"{path}: Cannot read this as {kind} ({detail}). "
             "It may be truncated or corrupt: export or copy it again."

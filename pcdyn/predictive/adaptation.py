@@ -15,9 +15,12 @@ from pcdyn.predictive.priors import Cauchy, Gaussian
 
 T = TypeVar("T")
 
+# The fields of a layer that F depends on. The others only shape its motion.
+_FIELDS_IN_ENERGY = ("predict", "sigma", "prior")
+
 
 class Adaptation(Component):
-    """One parameter's motion: θ̇ = −rate ∂F/∂θ."""
+    """One parameter's motion: θ̇ = −rate ∂F/∂θ, with `rate` per unit of the model's time."""
 
     rate: Float[Numbers, "..."] = parameter(at_least=0)
 
@@ -26,45 +29,65 @@ def adaptations(layers: Mapping[str, AbstractLayer], rates: Any) -> dict[str, Ad
     """An `Adaptation` for each parameter of F that a pattern matches."""
     if not isinstance(rates, Mapping):
         raise InputError('Give rates by path, such as {"u1.predict.*": 0.01, "*.sigma": 0.001}.')
+
     known = parameters(layers)
-    in_energy = [path for path in known if path.split(".")[1] in ("predict", "sigma", "prior")]
     chosen = {}
     for pattern, rate in rates.items():
-        matches = select([pattern], known, "parameter")
-        if not (paths := [path for path in matches if path in in_energy]):
-            raise InputError(
-                f"{matches[0]} is not in the free energy, so it cannot descend it. "
-                "Predictions, sigmas and priors can."
-            )
-        for path in paths:
-            chosen[path] = Adaptation(rate)
-            if not broadcasts_to(chosen[path].rate.shape, known[path].shape):
-                raise InputError(
-                    f"{path} takes one rate, or an array of shape {known[path].shape}."
-                )
+        for path in _paths_in_energy(pattern, known):
+            adaptation = Adaptation(rate)
+            shape = known[path].shape
+            if not broadcasts_to(adaptation.rate.shape, shape):
+                raise InputError(f"{path} takes one rate, or an array of shape {shape}.")
+            chosen[path] = adaptation
     return chosen
 
 
-def having(tree: T, values: Mapping[str, Any], prefix: str = "") -> T:
-    """A model or a layer with those of these values that it has paths for. Nothing is checked."""
+def with_values(tree: T, values: Mapping[str, Any], prefix: str = "") -> T:
+    """A model or a layer with some parameters replaced. Unlike `replace`, this checks nothing.
+
+    Args:
+        tree: The model or the layer.
+        values: New values by path. Those for which the tree has no parameter are ignored.
+        prefix: What the paths in `values` have in front of the tree's own, such as "u1.".
+    """
     if not values:
         return tree
-    return jax.tree.map_with_path(lambda keys, x: values.get(prefix + path_of(keys), x), tree)
+
+    def new_or_old(keys: tuple[Any, ...], old: Any) -> Any:
+        return values.get(prefix + path_of(keys), old)
+
+    return jax.tree.map_with_path(new_or_old, tree)
 
 
-def log_scales(layers: Mapping[str, AbstractLayer], paths: Iterable[str]) -> Float[Array, ""]:
-    """The terms log σ of the widths that adapt, without which they would grow without end."""
+def log_normalisers(layers: Mapping[str, AbstractLayer], paths: Iterable[str]) -> Float[Array, ""]:
+    """The terms log σ of the widths among `paths`, without which those would grow without end."""
     total = jnp.zeros(())
     for path in paths:
         name, _, field = path.partition(".")
         layer = layers[name]
         if field == "sigma":
-            shapes, width = layer.prediction_shapes(), layer.sigma
-        elif field in ("prior.sigma", "prior.scale") and isinstance(layer.prior, Gaussian | Cauchy):
-            shapes, width = [layer.size], getattr(layer.prior, field.removeprefix("prior."))
-        else:
-            continue
-        # The root leaves no derivative below 0, so a run cannot step through the pole at 0.
-        log = 2 * jnp.log(jnp.sqrt(width))
-        total += sum(jnp.sum(jnp.broadcast_to(log, shape)) for shape in shapes)
+            total += _summed_log(layer.sigma, layer.prediction_shapes())
+        elif field == "prior.sigma" and isinstance(layer.prior, Gaussian):
+            total += _summed_log(layer.prior.sigma, [layer.size])
+        elif field == "prior.scale" and isinstance(layer.prior, Cauchy):
+            total += _summed_log(layer.prior.scale, [layer.size])
     return total
+
+
+def _paths_in_energy(pattern: str, known: Iterable[str]) -> list[str]:
+    """The parameters of F that a pattern matches. There must be at least one."""
+    matches = select([pattern], known, "parameter")
+    paths = [path for path in matches if path.split(".")[1] in _FIELDS_IN_ENERGY]
+    if not paths:
+        raise InputError(
+            f"{matches[0]} is not in the free energy, so it cannot descend it. "
+            "Predictions, sigmas and priors can."
+        )
+    return paths
+
+
+def _summed_log(width: Numbers, shapes: Iterable[tuple[int, ...]]) -> Float[Array, ""] | int:
+    """log(width), counted once for each value of arrays of these shapes."""
+    # The root leaves no derivative below 0, so a run cannot step through the pole at 0.
+    log_width = 2 * jnp.log(jnp.sqrt(width))
+    return sum(jnp.sum(jnp.broadcast_to(log_width, shape)) for shape in shapes)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -17,72 +17,109 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import State
 from pcdyn.core.parameters import Domain, as_floats
-from pcdyn.predictive.adaptation import having
+from pcdyn.predictive.adaptation import with_values
 from pcdyn.predictive.layers import Massive, Units, broadcasts_to
 
+if TYPE_CHECKING:
+    from pcdyn.predictive.hierarchy import Flow, Hierarchy
 
-def critical_friction(model: Any, inputs: Any, state: State | None) -> dict[str, Units]:
-    """2 √(m k) for each massive layer of a hierarchy."""
+# The diagonal of a Hessian takes one product for each unit. So many at a time bound the memory.
+_UNITS_PER_BATCH = 64
+
+
+def critical_friction(model: "Hierarchy", inputs: Any, state: State | None) -> dict[str, Units]:
+    """The friction 2 √(m k) that would damp each unit of each massive layer critically.
+
+    The stiffness k is taken at `state`, or without one at the equilibrium under `inputs`.
+    """
     level = input_level(model.as_input(inputs), state)
     if not massive_layers(model):
         return {}
-    critical, diagnosis = _critical(
-        model, level, state, trace_hash(type(model).probe, model, level)
-    )
-    return diagnosis.enforce(critical)
+    code_hash = trace_hash(type(model).probe, model, level)
+    frictions, diagnosis = _critical_friction(model, level, state, code_hash)
+    return diagnosis.enforce(frictions)
 
 
-def massive_layers(model: Any) -> list[str]:
+def massive_layers(model: "Hierarchy") -> list[str]:
     """The names of the layers of a hierarchy that have a damping ratio."""
     return [name for name, layer in model.parts.items() if isinstance(layer, Massive)]
 
 
-def is_quadratic(model: Any) -> bool:
+def is_quadratic(model: "Hierarchy") -> bool:
     """Whether a hierarchy's classes show that its F curves alike at every state and input."""
     return model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
 
 
 def as_ratio(zeta: Any, size: tuple[int, ...]) -> Float[Array, "*#units"]:
-    """A damping ratio for a layer of this size."""
+    """A user's damping ratio as an array, checked against a layer of this size."""
     ratio = as_floats(zeta, "A damping ratio")
     if ratio is None or not broadcasts_to(ratio.shape, size):
         raise InputError(f"Give one damping ratio, or one per unit of shape {size}, not {zeta!r}.")
-    if not is_traced(ratio) and not Domain(0).contains(np.asarray(ratio)).all():
-        raise InputError(f"A damping ratio must be {Domain(0)}, but got {zeta}.")
+
+    domain = Domain(0)
+    if not is_traced(ratio) and not domain.contains(np.asarray(ratio)).all():
+        raise InputError(f"A damping ratio must be {domain}, but got {zeta}.")
     return ratio
 
 
 @eqx.filter_jit
-def _critical(
-    model: Any, level: Any, state: State | None, code: Hashable
+def _critical_friction(
+    model: "Hierarchy", level: Any, state: State | None, code_hash: Hashable
 ) -> tuple[OrderedDict[str, Units], Diagnosis]:
-    flow, faults, critical = starting_flow(model, state), [], OrderedDict()
-    model = having(model, flow).instantaneous()
-    flow = OrderedDict((name, flow[name]) for name in model.parts)
+    """The compiled part. `code_hash` only makes it compile again when a user's code changes."""
+    # Keep what has adapted, and drop all variables but the layers' own.
+    variables = starting_flow(model, state)
+    model = with_values(model, variables).instantaneous()
+    flow = OrderedDict((name, variables[name]) for name in model.parts)
+
+    faults = []
     if state is None and not is_quadratic(model):
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)
+
+    # JAX would sort the keys of a plain dictionary.
+    frictions = OrderedDict()
     for name, layer in model.parts.items():
-        if isinstance(layer, Massive):
+        if not isinstance(layer, Massive):
+            continue
+        stiffness = _stiffness(model, name, layer, flow, level)
+        frictions[name] = 2 * jnp.sqrt(layer.mass * stiffness)
 
-            def restoring(u: Units, name: str = name, layer: Massive = layer) -> Units:
-                slopes = model.vector_field(OrderedDict(flow, **{name: layer.at_rest(u)}), level)
-                return -layer.mass * slopes[name].velocity
-
-            k = _curvature(restoring, flow[name].state, model.is_plain and layer.is_elementwise)
-            critical[name] = 2 * jnp.sqrt(layer.mass * k)
-            cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
-            faults.append(Fault(~(k >= 0), cause, "Choose an input or a state near a minimum."))
-    return critical, diagnose(faults)
+        is_negative_or_nan = ~(stiffness >= 0)
+        cause = f"The free energy curves downwards in {name}, so it has no damping ratio"
+        faults.append(
+            Fault(is_negative_or_nan, cause, "Choose an input or a state near a minimum.")
+        )
+    return frictions, diagnose(faults)
 
 
-def _curvature(restoring: Callable[[Units], Units], state: Units, is_diagonal: bool) -> Units:
-    """k = ∂²F/∂u² for each unit of a layer, without forming the Hessian."""
-    _, multiply = jax.linearize(restoring, state)
+def _stiffness(model: "Hierarchy", name: str, layer: Massive, flow: "Flow", level: Any) -> Units:
+    """k = ∂²F/∂u² for each unit of a layer.
+
+    It is read from the motion and not from F, so that it includes any force that a subclass adds.
+    """
+
+    def restoring_force(state: Units) -> Units:
+        displaced = OrderedDict(flow)
+        displaced[name] = layer.at_rest(state)
+        acceleration = model.vector_field(displaced, level)[name].velocity
+        return -layer.mass * acceleration
+
+    state = flow[name].state
+    _, hessian_product = jax.linearize(restoring_force, state)
+
+    is_diagonal = model.is_plain and layer.is_elementwise
     if is_diagonal:
-        return multiply(jnp.ones_like(state))
+        return hessian_product(jnp.ones_like(state))
+    return _diagonal(hessian_product, state)
 
-    def along(unit: Array) -> Array:
-        return multiply(jax.nn.one_hot(unit, state.size).reshape(state.shape)).ravel()[unit]
 
-    return jax.lax.map(along, jnp.arange(state.size), batch_size=64).reshape(state.shape)
+def _diagonal(matrix_product: Callable[[Units], Units], like: Units) -> Units:
+    """The diagonal of a linear map on arrays shaped `like` one, without forming its matrix."""
+
+    def entry(unit: Array) -> Array:
+        direction = jax.nn.one_hot(unit, like.size).reshape(like.shape)
+        return matrix_product(direction).ravel()[unit]
+
+    entries = jax.lax.map(entry, jnp.arange(like.size), batch_size=_UNITS_PER_BATCH)
+    return entries.reshape(like.shape)

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -14,17 +13,31 @@ from jaxtyping import Array, ArrayLike, Float
 from pcdyn.core import holding
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.inputs import AbstractInput
-from pcdyn.core.model import AbstractDampedModel, Lag, Recalled, State, as_state
+from pcdyn.core.model import INPUT, AbstractDampedModel, Lag, Recalled, State, as_state
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.printing import brief
-from pcdyn.predictive import messages, wiring
-from pcdyn.predictive.adaptation import Adaptation, adaptations, having, log_scales
+from pcdyn.predictive import coasting, error_signals, wiring
+from pcdyn.predictive.adaptation import Adaptation, adaptations, log_normalisers, with_values
 from pcdyn.predictive.damping import as_ratio, critical_friction
-from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Units
+from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Units
+from pcdyn.predictive.wrappers import ExternalErrorLayer, unwrapped
 
 Flow = Mapping[str, Any]
 """Each layer's `Motion` by name, then any error neurons and adapting parameters by path."""
 States = Mapping[str, Units]
+
+
+class _Instant(NamedTuple):
+    """What a hierarchy's variables and its past amount to at one moment."""
+
+    states: dict[str, Units]
+    inputs: Any
+    adapted: "Hierarchy"
+    """The model with the present values of the parameters that adapt."""
+    acting: "Hierarchy"
+    """The same, with errors as delays and error neurons deliver them. It gives the forces."""
+    neuron_slopes: dict[str, Array]
+    """The time derivative of each error neuron, by path."""
 
 
 class Hierarchy(AbstractDampedModel):
@@ -42,7 +55,9 @@ class Hierarchy(AbstractDampedModel):
     reports_use: ClassVar[bool] = True
 
     def __init__(self, **layers: AbstractLayer) -> None:
-        self.parts, self.adaptation = OrderedDict(layers), {}
+        # The order has a meaning, and JAX would sort the keys of a plain dictionary.
+        self.parts = OrderedDict(layers)
+        self.adaptation = {}
 
     def check(self) -> None:
         if not self.parts:
@@ -52,7 +67,7 @@ class Hierarchy(AbstractDampedModel):
                 raise InputError(f"{name} must be a Massive or a Massless layer, not {layer!r}.")
             if not name.isidentifier():
                 raise InputError(f"Name layers with letters, digits and underscores, not {name!r}.")
-        wiring.input_shapes(self.parts)
+        wiring.input_shapes(self.parts)  # It refuses predictions that do not fit their levels.
 
     @property
     def below(self) -> dict[str, tuple[str, ...]]:
@@ -61,15 +76,16 @@ class Hierarchy(AbstractDampedModel):
 
     def free_energy(self, states: States, drive: Any) -> Float[Array, ""]:
         """F, given each layer's state by name, and the input's value or the inputs' by name."""
+        layers = self.parts.items()
         holding.report_energy(
-            delayed=tuple(
-                n for n, x in self.parts.items() if x.delay is not None and self.below[n]
-            ),
-            heated=tuple(n for n, x in self.parts.items() if x.temperature is not None),
+            delayed=tuple(name for name, x in layers if x.delay is not None and self.below[name]),
+            heated=tuple(name for name, x in layers if x.temperature is not None),
         )
-        levels = self.levels(states := _as_arrays(states), drive)
-        terms = [layer.term(states[name], levels[name]) for name, layer in self.parts.items()]
-        return sum(terms[1:], terms[0])
+
+        states = _as_arrays(states)
+        levels = self.levels(states, drive)
+        first, *others = [layer.term(states[name], levels[name]) for name, layer in layers]
+        return sum(others, first)
 
     def forces(self, states: States, drive: Any) -> dict[str, Units]:
         """−∂F/∂u for each layer."""
@@ -77,111 +93,128 @@ class Hierarchy(AbstractDampedModel):
 
     def errors(self, states: States, drive: Any) -> dict[str, tuple[Array, ...]]:
         """Each layer's precision-weighted errors about the levels below it."""
-        levels = self.levels(states := _as_arrays(states), drive)
-        return {n: messages.errors(x, states[n], levels[n]) for n, x in self.parts.items()}
+        states = _as_arrays(states)
+        levels = self.levels(states, drive)
+        return {
+            name: error_signals.errors(layer, states[name], levels[name])
+            for name, layer in self.parts.items()
+        }
 
     def levels(self, states: States, drive: Any) -> dict[str, list[Array]]:
         """For each layer, the values that it predicts."""
-        named = self._by_name(drive)
-        wiring.check_values(self.parts, named)
-        known = {**named, **states}
-        return {name: [known[level] for level in below] for name, below in self.below.items()}
+        inputs = wiring.inputs_by_name(self.parts, drive)
+        wiring.check_input_values(self.parts, inputs)
+        values = {**inputs, **states}
+        return {name: [values[level] for level in below] for name, below in self.below.items()}
 
     def initial_state(self) -> State:
         """The model at rest at 0, at time 0. Change it with `replace` to start elsewhere."""
         return State(self.initial_flow())
 
     def initial_flow(self) -> Flow:
-        flow: Any = OrderedDict((n, x.at_rest(jnp.zeros(x.size))) for n, x in self.parts.items())
+        flow: OrderedDict[str, Any] = OrderedDict()
+        for name, layer in self.parts.items():
+            flow[name] = layer.at_rest(jnp.zeros(layer.size))
         for name, below in self.below.items():
-            flow |= messages.error_neurons(name, self.parts[name], below)
-        values = parameters(self.parts) if self.adaptation else {}
-        return flow | {path: values[path] for path in sorted(self.adaptation)}
+            flow.update(error_signals.initial_error_neurons(name, self.parts[name], below))
+        if self.adaptation:
+            values = parameters(self.parts)
+            flow.update((path, values[path]) for path in sorted(self.adaptation))
+        return flow
 
     def vector_field(self, flow: Flow, drive: Any) -> Flow:
-        holding.report_motion(self, self._noises)
-        _, now, relayed, slopes = self._moment(flow, drive)
-        forces = relayed.forces(states := self._states(flow), now)
-        slopes |= {n: layer.vector_field(flow[n], forces[n]) for n, layer in self.parts.items()}
+        holding.report_motion(self, self._noise_sources)
+        now = self._instant(flow, drive)
+        forces = now.acting.forces(now.states, now.inputs)
+
+        slopes: dict[str, Any] = dict(now.neuron_slopes)
+        for name, layer in self.parts.items():
+            slopes[name] = layer.vector_field(flow[name], forces[name])
         if self.adaptation:
-            values = {path: flow[path] for path in self.adaptation}
-            pulls = jax.grad(lambda x: -having(self, x)._whole_energy(states, now))(values)
-            slopes |= {path: x.rate * pulls[path] for path, x in self.adaptation.items()}
+            slopes |= self._adaptation_slopes(flow, now)
         return OrderedDict((key, slopes[key]) for key in flow)
 
     def observables(self, flow: Flow, drive: Any) -> dict[str, Array]:
         """The inputs, two energies, each layer's motion, errors and force, and all that adapts."""
-        (model, now, relayed, _), states = self._moment(flow, drive), self._states(flow)
-        forces, errors = relayed.forces(states, now), model.errors(states, now)
-        named = self._by_name(now)
-        seen = {f"input.{name}": x for name, x in named.items()}
-        seen = {"input": next(iter(named.values()))} if wiring.is_bare(self.parts) else seen
+        now = self._instant(flow, drive)
+        forces = now.acting.forces(now.states, now.inputs)
+        errors = now.adapted.errors(now.states, now.inputs)
+
+        inputs = wiring.inputs_by_name(self.parts, now.inputs)
+        if wiring.has_only_default_input(self.parts):
+            observed = {INPUT: next(iter(inputs.values()))}
+        else:
+            observed = {f"{INPUT}.{name}": value for name, value in inputs.items()}
+
         for name, below in self.below.items():
-            sent = getattr(relayed.parts[name], "sent", errors[name])
-            seen[f"{name}.state"] = states[name]
-            seen[f"{name}.velocity"] = self.parts[name].vector_field(flow[name], forces[name]).state
-            seen |= zip(messages.error_paths(name, below), sent, strict=True)
-            seen[f"{name}.force"] = forces[name]
+            acting = now.acting.parts[name]
+            if isinstance(acting, ExternalErrorLayer):
+                errors[name] = acting.errors_below
+            slope = self.parts[name].vector_field(flow[name], forces[name])
+            observed[f"{name}.state"] = now.states[name]
+            observed[f"{name}.velocity"] = slope.state
+            observed.update(zip(error_signals.error_paths(name, below), errors[name], strict=True))
+            observed[f"{name}.force"] = forces[name]
+
         kinetic = sum(layer.kinetic_energy(flow[name]) for name, layer in self.parts.items())
-        seen["free_energy"] = model._whole_energy(states, now)
-        seen["total_energy"] = seen["free_energy"] + kinetic
-        return seen | {path: x for path, x in flow.items() if path not in self.parts}
+        observed["free_energy"] = now.adapted._normalised_energy(now.states, now.inputs)
+        observed["total_energy"] = observed["free_energy"] + kinetic
+        return observed | {path: x for path, x in flow.items() if path not in self.parts}
 
     def as_input(self, inputs: Any) -> AbstractInput:
         return wiring.as_inputs(self.parts, inputs)
 
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = wiring.input_shapes(self.parts)
-        return {wiring.INPUT: shapes.popitem()[1]} if wiring.is_bare(self.parts) else shapes
+        if wiring.has_only_default_input(self.parts):
+            return {INPUT: next(iter(shapes.values()))}
+        return shapes
 
     def lags(self) -> dict[str, Lag]:
-        found, adapting = {}, sorted(self.adaptation)
+        lags = {}
         for name, below in self.below.items():
-            found |= messages.lags(name, self.parts[name], below, self.parts, adapting)
-        return found
+            lags |= error_signals.layer_lags(self.parts, name, below, sorted(self.adaptation))
+        return lags
 
     @property
     def is_stochastic(self) -> bool:
-        return type(self).diffusion is not Hierarchy.diffusion or bool(self._noises)
+        return type(self).diffusion is not Hierarchy.diffusion or bool(self._noise_sources)
 
     def diffusion(self) -> Flow:
-        holding.report_diffusion(self._noises)
-        return self._each(super().diffusion(), lambda layer, _: layer.diffusion())
+        holding.report_diffusion(self._noise_sources)
+        noise = OrderedDict(super().diffusion())  # It is 0 for every variable.
+        for name, layer in self.parts.items():
+            noise[name] = layer.diffusion()
+        return noise
 
     def positions(self) -> Flow:
-        zeros = super().diffusion()
-        return self._each(zeros, lambda _, x: x._replace(state=x.state + (x.velocity is not None)))
+        marks = OrderedDict(super().diffusion())  # It is 0 for every variable.
+        for name in self.parts:
+            motion = marks[name]
+            if motion.velocity is not None:
+                marks[name] = motion._replace(state=jnp.ones_like(motion.state))
+        return marks
 
     def coasting(self, flow: Flow) -> Flow:
-        decayed = OrderedDict(
-            (key, x if key in self.parts else -x * self._decay(key)) for key, x in flow.items()
-        )
-        return self._each(decayed, lambda layer, x: _without_force(layer, layer.vector_field, x))
+        return coasting.slopes(self.parts, self.adaptation, flow)
 
     def coast(self, flow: Flow, dt: Float[Array, ""]) -> Flow:
-        decayed = OrderedDict(
-            (key, x if key in self.parts else x / (1 + dt * self._decay(key)))
-            for key, x in flow.items()
-        )
-
-        def coasted(layer: AbstractLayer, motion: Motion) -> Motion:
-            step = partial(layer.step_about, jnp.zeros(layer.size), dt=dt)
-            return _without_force(layer, step, motion)
-
-        return self._each(decayed, coasted)
+        return coasting.implicit_step(self.parts, self.adaptation, flow, dt)
 
     def fastest_decay(self) -> Float[Array, ""]:
-        moving = jax.tree.map(lambda x: 1 - x, self.positions())
-        return jnp.array([-x.min() for x in jax.tree.leaves(self.coasting(moving))]).max()
+        # With every variable but the positions at 1, each slope is minus a rate of decay.
+        ones = jax.tree.map(lambda is_position: 1 - is_position, self.positions())
+        slopes = jax.tree.leaves(self.coasting(ones))
+        return jnp.array([-slope.min() for slope in slopes]).max()
 
     @property
     def is_plain(self) -> bool:
         """Whether F and the motion are those of the built-in classes, whatever the predictions."""
-        owners = [type(self).free_energy, type(self).forces, type(self).vector_field]
+        methods = [type(self).free_energy, type(self).forces, type(self).vector_field]
         for layer in self.parts.values():
-            kind = type(getattr(layer, "original", layer))
-            owners += [kind.term, kind.energy, kind.prior_energy, kind.vector_field]
-        return all(method.__module__.startswith("pcdyn.") for method in owners)
+            kind = type(unwrapped(layer))
+            methods += [kind.term, kind.energy, kind.prior_energy, kind.vector_field]
+        return all(method.__module__.startswith("pcdyn.") for method in methods)
 
     def adapting_paths(self) -> tuple[str, ...]:
         return tuple(self.adaptation)
@@ -196,15 +229,17 @@ class Hierarchy(AbstractDampedModel):
         σ reaches 0 in a finite time, and the run fails there.
 
         Args:
-            rates: By pattern, such as ``{"u1.predict.*": 0.01, "*.sigma": 0.001}``. They replace
-                any earlier ones, so ``{}`` stops all adaptation.
+            rates: By pattern, such as ``{"u1.predict.*": 0.01, "*.sigma": 0.001}``, per unit of the
+                model's time. They replace any earlier ones, so ``{}`` stops all adaptation.
         """
         return eqx.tree_at(lambda model: model.adaptation, self, adaptations(self.parts, rates))
 
     def learned(self, state: State) -> Self:
         """A copy with the values that adapted in the run that gave `state`."""
-        known, variables = parameters(self.parts), as_state(state).variables()
-        if not (values := {path: x for path, x in variables.items() if path in known}):
+        known = parameters(self.parts)
+        variables = as_state(state).variables()
+        values = {path: value for path, value in variables.items() if path in known}
+        if not values:
             raise InputError("Nothing adapted in that run. Simulate model.adapting({...}).")
         return replace(self, values)
 
@@ -213,28 +248,31 @@ class Hierarchy(AbstractDampedModel):
         layers = self.parts.copy()
         for name, layer in self.parts.items():
             if type(layer) is Massive:
-                kept = (field.name for field in dataclasses.fields(Massless))
-                layers[name] = Massless(**{field: getattr(layer, field) for field in kept})
+                shared = [field.name for field in dataclasses.fields(Massless)]
+                layers[name] = Massless(**{field: getattr(layer, field) for field in shared})
             elif layer.at_rest(jnp.zeros(layer.size)).velocity is not None:
                 raise InputError(f"{name} is a {type(layer).__name__}, whose twin is not known.")
         return self.with_layers(layers)
 
     def instantaneous(self) -> Self:
         """The twin with the same F, and no delays, error neurons, temperature or adaptation."""
-        timed = lambda x: (x.delay, x.error_time, x.temperature)  # noqa: E731
+
+        def timed_fields(layer: AbstractLayer) -> tuple[Any, Any, Any]:
+            return layer.delay, layer.error_time, layer.temperature
+
+        # A field that is None already must count as a leaf, or `tree_at` cannot point at it.
         layers = {
-            name: eqx.tree_at(timed, layer, (None,) * 3, is_leaf=lambda x: x is None)
+            name: eqx.tree_at(timed_fields, layer, (None, None, None), is_leaf=lambda x: x is None)
             for name, layer in self.parts.items()
         }
         return self.with_layers(layers).adapting({})
 
     def with_layers(self, layers: Mapping[str, Any]) -> Self:
         """A copy with some layers replaced. Nothing is checked."""
-        return (
-            eqx.tree_at(lambda model: model.parts, self, OrderedDict({**self.parts, **layers}))
-            if layers
-            else self
-        )
+        if not layers:
+            return self
+        parts = OrderedDict({**self.parts, **layers})
+        return eqx.tree_at(lambda model: model.parts, self, parts)
 
     def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Units]:
         """The local ζ = γ / (2 √(m k)) of each massive layer's units, where k = ∂²F/∂u².
@@ -245,11 +283,12 @@ class Hierarchy(AbstractDampedModel):
             inputs: The constant input at whose equilibrium k is taken.
             state: Take k at this state instead. `inputs` may then vary in time.
         """
-        critical = critical_friction(self, inputs, state)
-        return {
-            name: self.parts[name].friction / jnp.where(self.parts[name].friction > 0, friction, 1)
-            for name, friction in critical.items()
-        }
+        ratios = {}
+        for name, critical in critical_friction(self, inputs, state).items():
+            friction = self.parts[name].friction
+            # A unit without friction has the ratio 0, even if it has no stiffness either.
+            ratios[name] = friction / jnp.where(friction > 0, critical, 1)
+        return ratios
 
     def with_damping(
         self,
@@ -268,10 +307,10 @@ class Hierarchy(AbstractDampedModel):
         critical = critical_friction(self, inputs, state)
         if not critical:
             raise InputError("Only a Massive layer has a damping ratio, and this model has none.")
+        ratios = zeta if isinstance(zeta, Mapping) else dict.fromkeys(critical, zeta)
+
         layers = self.parts.copy()
-        for name, ratio in (
-            zeta if isinstance(zeta, Mapping) else dict.fromkeys(critical, zeta)
-        ).items():
+        for name, ratio in ratios.items():
             if name not in critical:
                 raise unknown("massive layer", name, critical)
             friction = as_ratio(ratio, layers[name].size) * critical[name]
@@ -280,70 +319,51 @@ class Hierarchy(AbstractDampedModel):
 
     def __repr__(self) -> str:
         layers = "".join(f"    {name}={layer!r},\n" for name, layer in self.parts.items())
-        rates = ", ".join(f"{path!r}: {brief(x.rate)}" for path, x in self.adaptation.items())
-        return f"Hierarchy(\n{layers})" + f".adapting({{{rates}}})" * bool(rates)
+        text = f"Hierarchy(\n{layers})"
+        if self.adaptation:
+            rates = ", ".join(f"{path!r}: {brief(x.rate)}" for path, x in self.adaptation.items())
+            text += f".adapting({{{rates}}})"
+        return text
 
-    def _moment(self, flow: Flow, drive: Any) -> tuple[Self, Any, Self, dict[str, Any]]:
-        """The adapted model, the input, the model with its errors in transit, and their slopes."""
+    def _instant(self, flow: Flow, drive: Any) -> _Instant:
         holding.require_past(self.lags(), drive)
-        now, past = drive if isinstance(drive, Recalled) else (drive, {})
-        model = having(self, {path: flow[path] for path in self.adaptation})
-        levels, relayed, slopes = self.levels(self._states(flow), now), {}, {}
-        for name, below in self.below.items():
-            layer, earlier = model.parts[name], None
-            if f"{name}.twice" in past:
-                values, level = past[f"{name}.once"]
-                named = {} if level is None else self._by_name(level)
-                then = [named[x] if x in named else values[f"{x}.state"] for x in below]
-                earlier = having(layer, values, f"{name}."), then
-            if layer.error_time is not None or earlier is not None:
-                relayed[name], own = messages.relayed(
-                    name, layer, below, flow, levels[name], past, earlier
-                )
-                slopes |= own
-        return model, now, model.with_layers(relayed), slopes
+        inputs, past = drive if isinstance(drive, Recalled) else (drive, {})
+        states = {name: flow[name].state for name in self.parts}
+
+        adapted = with_values(self, {path: flow[path] for path in self.adaptation})
+        levels = self.levels(states, inputs)
+        signals = error_signals.signals_at(adapted.parts, flow, levels, past)
+        acting = adapted.with_layers(signals.layers)
+        return _Instant(states, inputs, adapted, acting, signals.neuron_slopes)
+
+    def _adaptation_slopes(self, flow: Flow, now: _Instant) -> dict[str, Array]:
+        """−rate ∂F/∂θ for each parameter θ that adapts, by path."""
+
+        def negative_energy(values: dict[str, Array]) -> Float[Array, ""]:
+            return -with_values(self, values)._normalised_energy(now.states, now.inputs)
+
+        downhill = jax.grad(negative_energy)({path: flow[path] for path in self.adaptation})
+        return {path: x.rate * downhill[path] for path, x in self.adaptation.items()}
+
+    def _normalised_energy(self, states: States, drive: Any) -> Float[Array, ""]:
+        """F with the term log σ of each width that adapts."""
+        return self.free_energy(states, drive) + log_normalisers(self.parts, self.adaptation)
 
     @property
-    def _noises(self) -> dict[str, Any]:
+    def _noise_sources(self) -> dict[str, Any]:
         """For each layer with noise, its temperature, or the class that defines other noise."""
-        noises: dict[str, Any] = {}
+        sources: dict[str, Any] = {}
         for name, layer in self.parts.items():
             if layer.temperature is not None:
-                noises[name] = layer.temperature
+                sources[name] = layer.temperature
             elif type(layer).diffusion is not AbstractLayer.diffusion:
-                noises[name] = type(layer)
-        return noises
-
-    def _whole_energy(self, states: States, drive: Any) -> Float[Array, ""]:
-        return self.free_energy(states, drive) + log_scales(self.parts, self.adaptation)
-
-    def _states(self, flow: Flow) -> dict[str, Units]:
-        return {name: flow[name].state for name in self.parts}
-
-    def _by_name(self, drive: Any) -> dict[str, Array]:
-        named = (
-            drive
-            if isinstance(drive, Mapping)
-            else dict.fromkeys(wiring.input_names(self.parts), drive)
-        )
-        return {name: jnp.asarray(x) for name, x in named.items()}
-
-    def _each(self, flow: Flow, change: Callable[[AbstractLayer, Motion], Motion]) -> Flow:
-        return OrderedDict(
-            (key, change(self.parts[key], x) if key in self.parts else x) for key, x in flow.items()
-        )
-
-    def _decay(self, path: str) -> Any:
-        """The rate at which a variable that is no layer's motion decays by itself."""
-        time = None if path in self.adaptation else self.parts[path.partition(".")[0]].error_time
-        return 0 if time is None else 1 / time
+                sources[name] = type(layer)
+        return sources
 
 
 def _as_arrays(states: Mapping[str, Any]) -> dict[str, Units]:
-    return {n: x if isinstance(x, jax.Array) else as_floats(x, n) for n, x in states.items()}
-
-
-def _without_force(layer: AbstractLayer, move: Callable[..., Motion], motion: Motion) -> Motion:
-    """``move(motion, force)`` for no force, linearised about rest."""
-    zero = jnp.zeros(layer.size)
-    return jax.jvp(lambda x: move(x, zero), (layer.at_rest(zero),), (motion,))[1]
+    """States that may be plain numbers or lists, as arrays of floats."""
+    return {
+        name: state if isinstance(state, jax.Array) else as_floats(state, name)
+        for name, state in states.items()
+    }

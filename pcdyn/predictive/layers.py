@@ -33,27 +33,38 @@ class Motion(NamedTuple):
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Whether `shape` broadcasts to `target` without enlarging it."""
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in pairs)
+    if len(shape) > len(target):
+        return False
+    trailing_axes = zip(reversed(shape), reversed(target), strict=False)
+    return all(given in (1, wanted) for given, wanted in trailing_axes)
 
 
-def _as_names(below: Any) -> tuple[str, ...] | None:
-    names = None if below is None else tuple(listed(below))
-    if names and not all(isinstance(name, str) and name.isidentifier() for name in names):
+def _as_level_names(below: Any) -> tuple[str, ...] | None:
+    """A layer's `below`, from one name or several."""
+    if below is None:
+        return None
+    names = tuple(listed(below))
+    if not all(isinstance(name, str) and name.isidentifier() for name in names):
         raise InputError(f"below must name layers or inputs, like Python names, not {below!r}.")
-    if names and len(set(names)) < len(names):
+    if len(set(names)) < len(names):
         raise InputError(f"below names one level twice: {below!r}. Name it once.")
     return names
 
 
-def _text(value: Any) -> str:
+def _field_text(value: Any) -> str:
+    """How a layer's `repr` shows the value of a field."""
     if isinstance(value, tuple) and any(map(callable, value)):
         return f"({', '.join(map(brief, value))})"
-    return repr(value) if isinstance(value, Gaussian | Cauchy) else brief(value)
+    if isinstance(value, Gaussian | Cauchy):
+        return repr(value)
+    return brief(value)
 
 
 class _Fields:
-    """What every layer has. Outside the dataclass, they leave the order of arguments to each."""
+    """The fields that every layer has.
+
+    This is no dataclass, so each kind of layer declares them again, in its own order of arguments.
+    """
 
     friction: Float[Numbers, "*#units"]
     sigma: Float[Numbers, "*#below"]
@@ -72,14 +83,15 @@ class AbstractLayer(Component, _Fields):
             or is a tuple of modules or functions. A name that is no layer is a key of the inputs.
             By default, the layer before it.
         prior: An energy on its own state: `Gaussian`, `Cauchy`, or any module or function.
-        delay: The conduction time d, each way. The error compares the level below with the
-            prediction of d ago. It pushes that level at once, and this layer d later.
+        delay: The conduction time d, each way, in the model's unit of time. The error compares the
+            level below with the prediction of d ago. It pushes that level at once, and this layer
+            d later.
         error_time: The time constant of explicit error neurons, for its errors and its prior's.
         temperature: T, for Langevin noise √(2γT) dW on the force.
     """
 
     below: tuple[str, ...] | None = eqx.field(
-        static=True, default=None, kw_only=True, converter=_as_names
+        static=True, default=None, kw_only=True, converter=_as_level_names
     )
     prior: Callable[[Units], Any] | None = eqx.field(default=None, kw_only=True)
     delay: Float[Numbers, ""] | None = parameter(None, at_least=0, kw_only=True)
@@ -88,22 +100,33 @@ class AbstractLayer(Component, _Fields):
 
     def prediction(self, state: Units) -> Any:
         """g(u): what this layer expects the level below to hold."""
+
+        def apply(g: Callable[[Units], Any] | None) -> Any:
+            return state if g is None else isolated(g)(state)
+
         if isinstance(self.predict, tuple):
-            return tuple(state if g is None else isolated(g)(state) for g in self.predict)
-        return state if self.predict is None else isolated(self.predict)(state)
+            return tuple(apply(g) for g in self.predict)
+        return apply(self.predict)
 
     def predictions(self, state: Units) -> tuple[Below, ...]:
         """One prediction for each level below. A single one serves them all."""
-        count = 1 if self.below is None else len(self.below)
-        made = self.prediction(state) if count else ()
-        made = tuple(made) if isinstance(made, tuple | list) else (made,) * count
-        if len(made) != count:
-            raise InputError(f"predict gives {len(made)} arrays, but below names {count}.")
-        if odd := [type(x).__name__ for x in made if not eqx.is_array_like(x)]:
-            raise InputError(
-                f"predict gives a {odd[0]}. Return an array, or a tuple in the order of below."
-            )
-        return made
+        count = self._level_count
+        if count == 0:
+            return ()
+
+        predicted = self.prediction(state)
+        if not isinstance(predicted, tuple | list):
+            predicted = [predicted] * count
+
+        if len(predicted) != count:
+            raise InputError(f"predict gives {len(predicted)} arrays, but below names {count}.")
+        for value in predicted:
+            if not eqx.is_array_like(value):
+                raise InputError(
+                    f"predict gives a {type(value).__name__}. Return an array, or a tuple in the "
+                    "order of below."
+                )
+        return tuple(predicted)
 
     def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
         """This layer's part of the free energy: that of its errors, and of its prior."""
@@ -144,78 +167,94 @@ class AbstractLayer(Component, _Fields):
         """
         return self.step_about(motion.velocity, motion, force, dt)
 
-    def step_about(self, velocity: Any, motion: Motion, force: Units, dt: Any) -> Motion:
-        """`step`, with the friction linearised about a velocity. About 0, nothing cancels."""
+    def step_about(
+        self, velocity: Units | None, motion: Motion, force: Units, dt: Float[Array, ""]
+    ) -> Motion:
+        """`step`, with the friction linearised about `velocity`.
+
+        For a linear friction, every choice gives the same step but for rounding. About 0, a new
+        velocity that is far smaller than the old is not found as a difference, and stays accurate.
+        """
         if motion.velocity is not None:
-            acceleration, rate = self.acceleration(Motion(motion.state, velocity), force)
-            change = (motion.velocity - velocity + dt * acceleration) / (1 + dt * rate)
-            motion = Motion(motion.state, velocity + change)
-        return Motion(motion.state + dt * self.vector_field(motion, force).state, motion.velocity)
+            assert velocity is not None
+            # The linearly implicit Euler method, for the velocity's excess over `velocity`.
+            acceleration, decay_rate = self.acceleration(Motion(motion.state, velocity), force)
+            excess = (motion.velocity - velocity + dt * acceleration) / (1 + dt * decay_rate)
+            motion = Motion(motion.state, velocity + excess)
+
+        state = motion.state + dt * self.vector_field(motion, force).state
+        return Motion(state, motion.velocity)
 
     def acceleration(self, motion: Motion, force: Units) -> tuple[Units, Units]:
-        """A massive layer's acceleration, and the rate at which friction slows each unit."""
+        """A massive layer's acceleration, and the rate at which friction slows each unit.
 
-        def at(velocity: Any) -> Any:
+        That rate is γ/m for a `Massive` layer, per unit of the model's time.
+        """
+
+        def acceleration_at(velocity: Units) -> Any:
             return self.vector_field(Motion(motion.state, velocity), force).velocity
 
-        return jax.jvp(at, (motion.velocity,), (-jnp.ones_like(motion.state),))
+        # Units move on their own, so one product with the Jacobian gives its whole diagonal.
+        return jax.jvp(acceleration_at, (motion.velocity,), (-jnp.ones_like(motion.state),))
 
     def pull(self, state: Units, force: Units) -> Units:
         """The force that acts on the layer at rest, with all that `vector_field` adds to it."""
 
         def response(state: Units, force: Units) -> Units:
-            return jax.tree.leaves(self.vector_field(self.at_rest(state), force))[-1]
+            """The acceleration from rest, or without mass the velocity."""
+            slope = self.vector_field(self.at_rest(state), force)
+            return slope.state if slope.velocity is None else slope.velocity
 
+        # The response to a unit of force, 1/m or 1/γ, turns a response back into a force.
         zero = jnp.zeros_like(force)
-        mobility = jax.jvp(lambda x: response(zero, x), (zero,), (jnp.ones_like(force),))[1]
+        _, mobility = jax.jvp(lambda x: response(zero, x), (zero,), (jnp.ones_like(force),))
         return response(state, force) / jnp.where(mobility > 0, mobility, 1)
 
     def diffusion(self) -> Motion:
         """The size of the noise that the temperature adds to each variable's derivative."""
-        rest = self.at_rest(zero := jnp.zeros(self.size))
+        zero = jnp.zeros(self.size)
+        rest = self.at_rest(zero)
         if self.temperature is None:
             return rest
+
+        # The noise is a force, so it reaches the variables as any change of the force does.
         noise = zero + jnp.sqrt(2 * self.friction) * jnp.sqrt(self.temperature)
-        return jax.jvp(lambda force: self.vector_field(rest, force), (zero,), (noise,))[1]
+        _, response = jax.jvp(lambda force: self.vector_field(rest, force), (zero,), (noise,))
+        return response
 
     @property
     def is_elementwise(self) -> bool:
         """Whether each unit predicts only the unit below it, with an energy that is quadratic."""
-        is_gain = self.predict is None or type(self.predict) is Gain
-        is_gain &= self.prior is None or type(self.prior) is Gaussian
-        return is_gain and type(self).prediction is AbstractLayer.prediction
+        predicts_by_gain = self.predict is None or type(self.predict) is Gain
+        has_quadratic_prior = self.prior is None or type(self.prior) is Gaussian
+        has_own_prediction = type(self).prediction is not AbstractLayer.prediction
+        return predicts_by_gain and has_quadratic_prior and not has_own_prediction
 
     def prediction_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shape of each level below."""
         if self.is_elementwise and self.prior is None:
-            return (self.size,) * (1 if self.below is None else len(self.below))
-        state = jax.ShapeDtypeStruct(self.size, jnp.result_type(float))
-        for name, method in ("prior", self.prior_energy), ("predict", self.predictions):
-            try:
-                made = jax.eval_shape(method, state)
-            except InputError:
-                raise
-            except (TypeError, ValueError, AttributeError) as error:
-                raise InputError(
-                    f"{name} does not turn a state of shape {self.size} into an array ({error}). "
-                    "Give the layer the size=... that it takes."
-                ) from error
-        return tuple(x.shape for x in made)  # pyright: ignore[reportPossiblyUnboundVariable]
+            return (self.size,) * self._level_count
+
+        # The prior is traced only to refuse one that does not fit the state.
+        self._traced_shapes("prior", self.prior_energy)
+        predictions = self._traced_shapes("predict", self.predictions)
+        return tuple(prediction.shape for prediction in predictions)
 
     def __repr__(self) -> str:
+        # Positional arguments come first, as they do in a call.
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
-        shown = {field.name: getattr(self, field.name) for field in fields}
+        values = {field.name: getattr(self, field.name) for field in fields}
         if isinstance(self.predict, Gain):
-            shown["predict"] = self.predict.theta
-        given = [
-            f"{n}={_text(x)}"
-            for n, x in shown.items()
-            if x is not None and (x != () if n == "size" else True)
-        ]
-        return f"{type(self).__name__}({', '.join(given)})"
+            values["predict"] = self.predict.theta
+        if self.size == ():
+            values["size"] = None
+
+        arguments = [f"{name}={_field_text(x)}" for name, x in values.items() if x is not None]
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     def check(self) -> None:
-        if not (self.prior is None or callable(self.prior)) or isinstance(self.prior, type):
+        is_instance_or_function = callable(self.prior) and not isinstance(self.prior, type)
+        if self.prior is not None and not is_instance_or_function:
             raise InputError(
                 f"prior must be like Gaussian(0, 1), or a function, not {self.prior!r}."
             )
@@ -223,25 +262,50 @@ class AbstractLayer(Component, _Fields):
             raise InputError(
                 "This layer has a predict but nothing below it. Name what it predicts."
             )
-        per_unit = {name: getattr(self, name, None) for name in ("mass", "friction", "temperature")}
-        if isinstance(self.predict, Gain):
-            per_unit["gain"] = self.predict.theta
-        if isinstance(self.prior, Gaussian | Cauchy):
-            per_unit |= {f"prior's {name}": x for name, x in parameters(self.prior).items()}
-        for name, value in per_unit.items():
+
+        for name, value in self._per_unit_parameters().items():
             if value is not None and not broadcasts_to(value.shape, self.size):
                 raise InputError(
                     f"A layer of size {self.size} cannot take a {name} of shape {value.shape}. "
                     "Give one number or one per unit, or set size=...."
                 )
-        if np.ndim(self.delay) or np.ndim(self.error_time):  # pyright: ignore[reportArgumentType]
-            raise InputError("A layer has one delay and one error_time. Use several layers.")
+        for time in self.delay, self.error_time:
+            if time is not None and np.ndim(time) > 0:
+                raise InputError("A layer has one delay and one error_time. Use several layers.")
         for below in self.prediction_shapes():
             if not broadcasts_to(self.sigma.shape, below):
                 raise InputError(
                     f"A layer that predicts shape {below} cannot take a sigma of shape "
                     f"{self.sigma.shape}. Give one number, or one per predicted value."
                 )
+
+    @property
+    def _level_count(self) -> int:
+        """How many levels the layer predicts."""
+        return 1 if self.below is None else len(self.below)
+
+    def _per_unit_parameters(self) -> dict[str, Any]:
+        """The parameters that may differ between units, under the names that errors call them."""
+        found = {name: getattr(self, name, None) for name in ("mass", "friction", "temperature")}
+        if isinstance(self.predict, Gain):
+            found["gain"] = self.predict.theta
+        if isinstance(self.prior, Gaussian | Cauchy):
+            for name, value in parameters(self.prior).items():
+                found[f"prior's {name}"] = value
+        return found
+
+    def _traced_shapes(self, argument: str, method: Callable[[Units], Any]) -> Any:
+        """The shapes that a method returns for a state. A failure is blamed on `argument`."""
+        state = jax.ShapeDtypeStruct(self.size, jnp.result_type(float))
+        try:
+            return jax.eval_shape(method, state)
+        except InputError:
+            raise
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"{argument} does not turn a state of shape {self.size} into an array ({error}). "
+                "Give the layer the size=... that it takes."
+            ) from error
 
 
 class Massless(AbstractLayer):

@@ -1,10 +1,8 @@
 """Learning: relax each batch, then move the weights down the same free energy."""
 
-import itertools
-import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -12,32 +10,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from pcdyn.core.compiling import trace_hash
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.isolation import isolated
-from pcdyn.predictive.batches import as_batch, as_floating, has_data_on_top, is_finite, with_loss
-from pcdyn.predictive.clamping import Clamped, Clamps, Scalar, length
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
-from pcdyn.predictive.relaxation import Data, data_fault
-from pcdyn.predictive.starts import SAMPLES
+from pcdyn.predictive.inference.batches import (
+    Data,
+    as_batch,
+    as_floating,
+    data_fault,
+    has_data_on_top,
+    is_finite,
+)
+from pcdyn.predictive.inference.clamping import ClampedHierarchy, Clamps, States
+from pcdyn.predictive.inference.losses import Loss, with_loss
+from pcdyn.predictive.inference.methods import AbstractRelaxation, Outcome
+from pcdyn.predictive.inference.options import DEFAULT_MAX_STEPS, DEFAULT_TOLERANCE, choose_method
+from pcdyn.predictive.inference.starts import SAMPLE_AXIS
+from pcdyn.predictive.inference.vectors import Scalar, norm
+from pcdyn.predictive.minibatches import Chunk, prefetched, shuffled_chunks
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Weights = dict[str, PyTree]
+"""The arrays in each layer's `predict`, by the layer's name."""
 
-_USUAL_STEPS = 20
-
-# One compiled call makes many updates, on at most this much data, so that calls cost little, Ctrl-C
-# is heard between them, and the compiled code does not depend on the size of the data set.
-_MAX_BATCHES = 32
-_MAX_BYTES = 2**24
-_PADDED_BATCH = 64
+# The default where causes must be inferred. A step carries an error through only one layer, so a
+# deep network needs more, or its top weights would go untrained.
+_DEFAULT_STEPS = 20
+_STEPS_PER_LAYER = 2
 
 
 class Learned(NamedTuple):
@@ -75,7 +81,7 @@ def learn(
     seed: int | np.random.Generator | None = 0,
     optimizer_state: optax.OptState | None = None,
     known: Data | None = None,
-    loss: Literal["squared_error", "cross_entropy"] = "squared_error",
+    loss: Loss = "squared_error",
     steps: int | None = None,
     sweeps: int | None = None,
     duration: float | None = None,
@@ -127,46 +133,63 @@ def learn(
         raise InputError("learn compiles its own loop. Call it outside jit, vmap and grad.")
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError(f"optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
-    clamps, batched = as_batch(model, bottom, top, known, None)
+
+    clamps, had_batch_axis = as_batch(model, bottom, top, known, start=None)
     data = jax.tree.map(np.asarray, clamps)
-    if not jax.tree.leaves(weights := weights_of(model)):
+    weights = weights_of(model)
+    if not jax.tree.leaves(weights):
         raise InputError("This model has no weights. Give a layer a predict=... that holds arrays.")
+
     if all(choice is None for choice in (steps, sweeps, duration, solver, tolerance)):
-        if has_data_on_top(model, top, batched) and dt is None:
+        if has_data_on_top(model, top, had_batch_axis) and dt is None:
             sweeps = 1
         else:
-            steps = max(_USUAL_STEPS, 2 * len(model.parts))
-    tolerance = TOLERANCE if tolerance is None else tolerance
-    method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
+            steps = max(_DEFAULT_STEPS, _STEPS_PER_LAYER * len(model.parts))
+    method = choose_method(
+        steps=steps,
+        sweeps=sweeps,
+        duration=duration,
+        dt=dt,
+        solver=solver,
+        tolerance=DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        max_steps=max_steps,
+    )
     method.check(model)
-    with_loss(model, loss, data)
-    code = trace_hash(
-        lambda m, o: (m.probe(0.0), probe_optimizer(o, weights_of(m))), model, optimizer
+    with_loss(model, loss, data)  # It checks the data, which compiled code cannot look at.
+
+    code_hash = trace_hash(_probe_user_code, model, optimizer)
+    setup = _Setup(model, method, loss, optimizer, code_hash)
+    training = _start_training(optimizer, weights, optimizer_state, code_hash)
+    chunks = shuffled_chunks(
+        data, as_count(epochs, "epochs"), as_count(batch_size, "batch_size"), seed
     )
 
-    carry, energies = _starting(optimizer, weights, optimizer_state, code), []
-    epochs, batch_size = as_count(epochs, "epochs"), as_count(batch_size, "batch_size")
-    calls = _shuffled(data, epochs, batch_size, seed)
-    with ThreadPoolExecutor(1) as gatherer:  # It gathers the next call's data during this one.
-        coming = gatherer.submit(next, calls)
-        while (gathered := coming.result()) is not None:
-            coming = gatherer.submit(next, calls, None)
-            carry, energy, diagnosis = _updates(
-                (model, method, optimizer, *gathered, loss, code), carry
-            )
-            energies.append(np.asarray(diagnosis.enforce(energy))[gathered[1].any(axis=1)])
-    return Learned(_with_weights(model, carry[0]), carry[1], np.concatenate(energies))
+    energies = []
+    with ThreadPoolExecutor(1) as worker:
+        for chunk in prefetched(chunks, worker):
+            training, chunk_energies, diagnosis = _train_on_chunk((setup, chunk), training)
+            chunk_energies = np.asarray(diagnosis.enforce(chunk_energies))
+            energies.append(chunk_energies[chunk.is_real.any(axis=1)])
+
+    trained = _with_weights(model, training.weights)
+    return Learned(trained, training.optimizer_state, np.concatenate(energies))
 
 
 def weights_of(model: Hierarchy) -> Weights:
     """What learns: the arrays of each layer's prediction."""
-    return {n: eqx.filter(layer.predict, eqx.is_inexact_array) for n, layer in model.parts.items()}
+    return {
+        name: eqx.filter(layer.predict, eqx.is_inexact_array) for name, layer in model.parts.items()
+    }
 
 
 def probe_optimizer(optimizer: optax.GradientTransformation, weights: PyTree) -> Any:
     """Call an optimiser, so that a change in a schedule that it holds shows in a trace."""
-    extras = {"value": jnp.zeros(()), "grad": weights, "value_fn": optax.tree.sum}
-    return update_rule(optimizer)(weights, optimizer.init(weights), weights, **extras)
+    update = update_rule(optimizer)
+    state = optimizer.init(weights)
+    # Only the shapes matter, so the weights serve as their own gradient.
+    return update(
+        weights, state, weights, value=jnp.zeros(()), grad=weights, value_fn=optax.tree.sum
+    )
 
 
 def update_rule(optimizer: optax.GradientTransformation) -> optax.TransformUpdateExtraArgsFn:
@@ -174,106 +197,154 @@ def update_rule(optimizer: optax.GradientTransformation) -> optax.TransformUpdat
     return isolated(optax.with_extra_args_support(optimizer).update)
 
 
+class _Setup(NamedTuple):
+    """What stays the same through a call of `learn`."""
+
+    model: Hierarchy
+    method: AbstractRelaxation
+    loss: Loss
+    optimizer: optax.GradientTransformation
+    code_hash: Hashable
+    """It only makes the updates compile again when a user's code changes."""
+
+
+class _Training(NamedTuple):
+    """What each update changes."""
+
+    weights: Weights
+    optimizer_state: optax.OptState
+
+
+class _Report(NamedTuple):
+    """How one batch relaxed, or how each of a chunk's did."""
+
+    free_energy: Float[Array, "*batches"]
+    """The mean over the samples, before the update."""
+    max_energy: Float[Array, "*batches"]
+    """The mean of the free energies above which each sample's relaxation has diverged."""
+    failed: Bool[Array, "*batches"]
+    """Whether any sample ran out of steps."""
+
+
+def _probe_user_code(model: Hierarchy, optimizer: optax.GradientTransformation) -> Any:
+    """Call all that a user may have written, so that a change in any of it shows in a trace."""
+    return model.probe(0.0), probe_optimizer(optimizer, weights_of(model))
+
+
 def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:
-    learning = [name for name, arrays in weights.items() if jax.tree.leaves(arrays)]
+    """The model with these arrays in its predictions."""
+    names = [name for name, arrays in weights.items() if jax.tree.leaves(arrays)]
+    predictions = [eqx.combine(weights[name], model.parts[name].predict) for name in names]
     return eqx.tree_at(
-        lambda model: [model.parts[name].predict for name in learning],
-        model,
-        [eqx.combine(weights[name], model.parts[name].predict) for name in learning],
+        lambda model: [model.parts[name].predict for name in names], model, predictions
     )
 
 
 @eqx.filter_jit
-def _starting(
+def _start_training(
     optimizer: optax.GradientTransformation,
     weights: Weights,
-    state: optax.OptState | None,
-    code: Hashable,
-) -> tuple[Weights, optax.OptState]:
+    given_state: optax.OptState | None,
+    code_hash: Hashable,
+) -> _Training:
     """Copies of the weights and the optimiser's state, which the updates may overwrite."""
-    fresh = isolated(optimizer.init)(weights)
-    if state is not None and jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
-        raise InputError("optimizer_state belongs to another model or optimiser. Leave it out.")
-    return jax.tree.map(jnp.copy, (weights, fresh if state is None else state))
-
-
-def _shuffled(data: Clamps, epochs: int, batch_size: int, seed: Any) -> Iterator[Any]:
-    """The data for each compiled call, as [batch, sample, ...], and which are not padding."""
-    count = len(jax.tree.leaves(data)[0])
-    width = min(batch_size, max(count, _PADDED_BATCH))
-    per_epoch = -(-count // width)
-    batch_bytes = width * sum(x[:1].nbytes for x in jax.tree.leaves(data))
-    per_call = max(1, min(_MAX_BATCHES, _MAX_BYTES // batch_bytes, epochs * per_epoch))
-    random = np.random.default_rng(seed)
-
-    def batches() -> Iterator[np.ndarray]:
-        for _ in range(epochs):
-            order = np.arange(count) if seed is None else random.permutation(count)
-            yield from np.pad(order, (0, -count % width), constant_values=-1).reshape(-1, width)
-
-    stream = batches()
-    while rows := list(itertools.islice(stream, per_call)):
-        padded = np.pad(rows, [(0, per_call - len(rows)), (0, 0)], constant_values=-1)
-        yield jax.tree.map(operator.itemgetter(padded), data), padded >= 0
-
-
-class _Report(NamedTuple):
-    free_energy: Array
-    ceiling: Array
-    failed: Array
-
-
-def _update(
-    model: Hierarchy,
-    method: AbstractRelaxation,
-    loss: str,
-    optimizer: optax.GradientTransformation,
-    batch: Clamps,
-    used: Array,
-    weights: Weights,
-    state: optax.OptState,
-) -> tuple[Weights, optax.OptState, _Report]:
-    share = used / used.sum()
-    present = with_loss(_with_weights(model, weights), loss, batch)
-    end = jax.vmap(lambda clamps: method.run(Clamped(present, clamps)), axis_name=SAMPLES)(batch)
-
-    def free_energy(weights: Weights) -> Scalar:
-        changed = with_loss(_with_weights(model, weights), loss, batch)
-        each = jax.vmap(lambda clamps, states: Clamped(changed, clamps).free_energy(states))
-        return jnp.sum(share * each(batch, end.states))
-
-    energy, gradient = jax.value_and_grad(free_energy)(weights)
-    changes, state = update_rule(optimizer)(
-        gradient, state, weights, value=energy, grad=gradient, value_fn=free_energy
-    )
-    report = _Report(energy, jnp.sum(share * end.ceiling), end.failed.any())
-    return eqx.apply_updates(weights, changes), state, report
+    state = isolated(optimizer.init)(weights)
+    if given_state is not None:
+        if jax.tree.map(jnp.shape, given_state) != jax.tree.map(jnp.shape, state):
+            raise InputError("optimizer_state belongs to another model or optimiser. Leave it out.")
+        state = given_state
+    return jax.tree.map(jnp.copy, _Training(weights, state))
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _updates(
-    job: tuple[Hierarchy, AbstractRelaxation, Any, Clamps, Array, str, Hashable],
-    carry: tuple[Weights, optax.OptState],
-) -> tuple[tuple[Weights, optax.OptState], Array, Diagnosis]:
-    model, method, optimizer, batches, used, loss, _ = job
-    batches = as_floating(batches)
+def _train_on_chunk(
+    read_only: tuple[_Setup, Chunk], training: _Training
+) -> tuple[_Training, Float[Array, " batches"], Diagnosis]:
+    """Make one update for each batch of a chunk. Also returns each batch's free energy.
 
-    def update(index: Array, carry: Any) -> Any:
-        *before, reports = carry
+    The arrays of `training` are overwritten in place. Equinox spares only the first argument from
+    that, so all the rest is packed into it.
+    """
+    setup, chunk = read_only
+    batches = as_floating(chunk.batches)
+    is_real = jnp.asarray(chunk.is_real)
+
+    def update(index: Array, carry: tuple[_Training, _Report]) -> tuple[_Training, _Report]:
+        training, reports = carry
         batch = jax.tree.map(lambda x: x[index], batches)
-        *after, report = _update(model, method, loss, optimizer, batch, used[index], *before)
-        return *after, jax.tree.map(lambda many, one: many.at[index].set(one), reports, report)
+        training, report = _train_on_batch(setup, batch, is_real[index], training)
+        reports = jax.tree.map(lambda many, one: many.at[index].set(one), reports, report)
+        return training, reports
 
-    blank = _Report(*(jnp.zeros(len(used), kind) for kind in (float, float, bool)))
-    weights, state, reports = jax.lax.fori_loop(0, used.any(axis=1).sum(), update, (*carry, blank))
+    size = len(is_real)
+    blank = _Report(jnp.zeros(size, float), jnp.zeros(size, float), jnp.zeros(size, bool))
+    real_batches = is_real.any(axis=1).sum()
+    training, reports = jax.lax.fori_loop(0, real_batches, update, (training, blank))
+
+    diagnosis = _diagnose_chunk(setup.method, batches, reports, training.weights)
+    return training, reports.free_energy, diagnosis
+
+
+def _train_on_batch(
+    setup: _Setup, batch: Clamps, is_real: Bool[Array, " sample"], training: _Training
+) -> tuple[_Training, _Report]:
+    """Relax a batch, and move the weights down its mean F with the states held still."""
+
+    def model_with(weights: Weights) -> Hierarchy:
+        return with_loss(_with_weights(setup.model, weights), setup.loss, batch)
+
+    sample_shares = jnp.where(is_real, 1.0, 0.0) / is_real.sum()
+    model = model_with(training.weights)
+
+    def relax_sample(sample: Clamps) -> Outcome:
+        return setup.method.run(ClampedHierarchy(model, sample))
+
+    relaxed = jax.vmap(relax_sample, axis_name=SAMPLE_AXIS)(batch)
+
+    def mean_free_energy(weights: Weights) -> Scalar:
+        changed = model_with(weights)
+
+        def free_energy(sample: Clamps, states: States) -> Scalar:
+            return ClampedHierarchy(changed, sample).free_energy(states)
+
+        return jnp.sum(sample_shares * jax.vmap(free_energy)(batch, relaxed.states))
+
+    energy, gradient = jax.value_and_grad(mean_free_energy)(training.weights)
+    changes, optimizer_state = update_rule(setup.optimizer)(
+        gradient,
+        training.optimizer_state,
+        training.weights,
+        value=energy,
+        grad=gradient,
+        value_fn=mean_free_energy,
+    )
+    weights = eqx.apply_updates(training.weights, changes)
+
+    report = _Report(energy, jnp.sum(sample_shares * relaxed.max_energy), relaxed.failed.any())
+    return _Training(weights, optimizer_state), report
+
+
+def _diagnose_chunk(
+    method: AbstractRelaxation, batches: Clamps, reports: _Report, weights: Weights
+) -> Diagnosis:
+    """Find what went wrong first in a chunk, given the weights at its end."""
+    # `max_energy` is taken before relaxing, so only the weights or the data can make it overflow.
+    overflowed = ~jnp.isfinite(reports.max_energy)
+    learning_diverged = overflowed.any() | ~jnp.isfinite(norm(weights))
 
     # Each kind of divergence brings on the other, so the first to appear is the cause.
-    overflowed = ~jnp.isfinite(reports.ceiling)
-    diverged = (~(reports.free_energy <= reports.ceiling) & (jnp.cumsum(overflowed) == 0)).any()
-    broken = overflowed.any() | ~jnp.isfinite(length(weights))
-    unstable, unfinished = method.faults(diverged, reports.failed.any())
-    runaway = Fault(broken, "Learning diverged", "Lower the learning rate, or scale the data down.")
+    is_before_overflow = jnp.cumsum(overflowed) == 0
+    is_too_high_or_nan = ~(reports.free_energy <= reports.max_energy)
+    relaxation_diverged = (is_too_high_or_nan & is_before_overflow).any()
+
     # Data that are not finite always break the weights, so they are read again only then.
-    finite = jax.lax.cond(broken, is_finite, lambda _: jnp.array(True), batches)
-    faults = [data_fault(finite), unstable, runaway, unfinished]
-    return (weights, state), reports.free_energy, diagnose(faults)
+    data_are_finite = jax.lax.cond(learning_diverged, is_finite, lambda _: jnp.array(True), batches)
+
+    remedy = "Lower the learning rate, or scale the data down."
+    faults = [
+        data_fault(data_are_finite),
+        method.divergence_fault(relaxation_diverged),
+        Fault(learning_diverged, "Learning diverged", remedy),
+        method.failure_fault(reports.failed.any()),
+    ]
+    return diagnose(faults)

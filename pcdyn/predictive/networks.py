@@ -16,8 +16,12 @@ from pcdyn.predictive.layers import Massive
 
 Activation = Callable[[Array], Array] | str
 
+# 2 GB in float32. A larger request is refused before it can exhaust the memory.
 MAX_WEIGHTS = 500_000_000
-_NAMED = {name: getattr(jax.nn, name) for name in ("relu", "tanh", "gelu", "silu", "identity")}
+
+_ACTIVATIONS = {
+    name: getattr(jax.nn, name) for name in ("relu", "tanh", "gelu", "silu", "identity")
+}
 
 
 class Dense(Component):
@@ -35,8 +39,12 @@ class Dense(Component):
     activation: Activation | None = eqx.field(static=True, default=None)
 
     def __call__(self, state: Float[Array, " units"]) -> Float[Array, " below"]:
-        function = _NAMED[self.activation] if isinstance(self.activation, str) else self.activation
-        rate = state if function is None else function(state)
+        if self.activation is None:
+            rate = state
+        elif isinstance(self.activation, str):
+            rate = _ACTIVATIONS[self.activation](state)
+        else:
+            rate = self.activation(state)
         return rate @ self.weight + self.bias
 
     def check(self) -> None:
@@ -46,8 +54,8 @@ class Dense(Component):
                 f"{self.weight.shape} and {self.bias.shape}."
             )
         if isinstance(self.activation, str):
-            if self.activation not in _NAMED:
-                raise unknown("activation", self.activation, _NAMED)
+            if self.activation not in _ACTIVATIONS:
+                raise unknown("activation", self.activation, _ACTIVATIONS)
         elif not (self.activation is None or callable(self.activation)):
             raise InputError(
                 f"activation must be a function such as jax.nn.tanh, not {self.activation!r}."
@@ -72,24 +80,32 @@ def dense_hierarchy(
     if np.ndim(sizes) != 1 or len(sizes) < 2:
         raise InputError(f"sizes must list at least the top and the bottom width, not {sizes!r}.")
     widths = [as_count(size, "Each size") for size in sizes]
-    if (count := sum(a * b for a, b in itertools.pairwise(widths))) > MAX_WEIGHTS:
+    shapes = list(itertools.pairwise(widths))
+
+    count = sum(units * below for units, below in shapes)
+    if count > MAX_WEIGHTS:
         raise InputError(
             f"These sizes need {count:,} weights, and the limit is {MAX_WEIGHTS:,}. "
             "Use narrower layers."
         )
+
     random = np.random.default_rng(seed)
-    layers = []
-    for units, below in itertools.pairwise(widths):
-        weight = _orthogonal(units, below, random)
-        predict = Dense(
-            as_floats(weight), as_floats(np.zeros(below)), activation if layers else None
-        )
-        layers.append(Massive(mass=as_floats(1), size=units, predict=predict))
-    return Hierarchy(**{f"u{level}": layer for level, layer in enumerate(layers[::-1], start=1)})
+    from_the_top = []
+    for depth, (units, below) in enumerate(shapes):
+        weight = as_floats(_random_orthogonal(units, below, random))
+        bias = as_floats(np.zeros(below))
+        predict = Dense(weight, bias, None if depth == 0 else activation)
+        from_the_top.append(Massive(mass=as_floats(1), size=units, predict=predict))
+
+    layers = {f"u{number}": layer for number, layer in enumerate(reversed(from_the_top), start=1)}
+    return Hierarchy(**layers)
 
 
-def _orthogonal(rows: int, columns: int, random: np.random.Generator) -> np.ndarray:
+def _random_orthogonal(rows: int, columns: int, random: np.random.Generator) -> np.ndarray:
+    """A uniformly random matrix with orthonormal rows or columns, whichever are fewer."""
     # JAX's initialiser would compile a QR decomposition for each shape.
-    q, r = np.linalg.qr(random.standard_normal((max(rows, columns), min(rows, columns))))
+    tall = random.standard_normal((max(rows, columns), min(rows, columns)))
+    q, r = np.linalg.qr(tall)
+    # QR's convention for signs would otherwise bias the draw.
     q *= np.sign(np.diag(r))
     return q if rows >= columns else q.T

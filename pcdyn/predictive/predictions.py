@@ -24,9 +24,10 @@ class Gain(Component):
 
 
 def as_prediction(predict: Any) -> Prediction | None:
-    """Wrap a number, or an array with one per unit, as a `Gain`."""
+    """A layer's `predict`, with any number, or array with one per unit, wrapped as a `Gain`."""
     if predict is None or callable(predict):
         return predict
+    # A sequence with a function in it has a prediction for each level. One of numbers is a gain.
     if isinstance(predict, list | tuple) and any(map(callable, predict)):
         return tuple(map(as_prediction, predict))
     if isinstance(predict, numbers.Real | list | tuple) or eqx.is_array(predict):

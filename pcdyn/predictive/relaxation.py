@@ -1,7 +1,7 @@
 """Inference: clamp the ends of a hierarchy, and let the states between them come to rest."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -11,19 +11,21 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pcdyn.core.compiling import trace_hash
-from pcdyn.core.errors import InputError
-from pcdyn.core.faults import Diagnosis, Fault, diagnose
+from pcdyn.core.faults import Diagnosis, diagnose
 from pcdyn.core.printing import brief
-from pcdyn.predictive.batches import as_batch, as_floating, is_finite, with_loss
-from pcdyn.predictive.clamping import Clamped, Clamps
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.predictive.methods import DEFAULT_MAX_STEPS, TOLERANCE, AbstractRelaxation, relaxation
-from pcdyn.predictive.starts import SAMPLES
+from pcdyn.predictive.inference.batches import Data, as_batch, as_floating, data_fault, is_finite
+from pcdyn.predictive.inference.clamping import ClampedHierarchy, Clamps, States
+from pcdyn.predictive.inference.losses import Loss, with_loss
+from pcdyn.predictive.inference.methods import AbstractRelaxation
+from pcdyn.predictive.inference.options import DEFAULT_MAX_STEPS, DEFAULT_TOLERANCE, choose_method
+from pcdyn.predictive.inference.starts import SAMPLE_AXIS
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Data = ArrayLike | Sequence[Any] | Mapping[str, Any]
+# The fields of `Relaxed` that hold one number for each sample.
+_SUMMARY = ("free_energy", "force", "converged", "steps")
 
 
 class Relaxed(eqx.Module):
@@ -54,13 +56,12 @@ class Relaxed(eqx.Module):
         """A row for each sample, with how its relaxation ended."""
         import pandas as pd
 
-        names = "free_energy", "force", "converged", "steps"
-        return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in names})
+        return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in _SUMMARY})
 
     def __repr__(self) -> str:
-        names = "free_energy", "force", "converged", "steps"
-        shown = self.states | {name: getattr(self, name) for name in names}
-        return "\n".join(["Relaxed", *(f"  {name}: {brief(x)}" for name, x in shown.items())])
+        shown = self.states | {name: getattr(self, name) for name in _SUMMARY}
+        lines = [f"  {name}: {brief(value)}" for name, value in shown.items()]
+        return "\n".join(["Relaxed", *lines])
 
 
 def relax(
@@ -69,14 +70,14 @@ def relax(
     top: Data | None = None,
     *,
     known: Data | None = None,
-    loss: Literal["squared_error", "cross_entropy"] = "squared_error",
+    loss: Loss = "squared_error",
     start: Mapping[str, ArrayLike] | None = None,
     steps: int | None = None,
     sweeps: int | None = None,
     duration: float | None = None,
     dt: float | None = None,
     solver: diffrax.AbstractSolver | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float = DEFAULT_TOLERANCE,
     max_steps: int = DEFAULT_MAX_STEPS,
     throw: bool = True,
 ) -> Relaxed:
@@ -117,53 +118,86 @@ def relax(
     Example:
         >>> filled = relax(model, images, known=visible).bottom
     """
-    clamps, batched = as_batch(model, bottom, top, known, start)
-    method = relaxation(steps, sweeps, duration, dt, solver, tolerance, max_steps)
-    method.check(model)
-    code = trace_hash(lambda model: model.probe(0.0), model)
-    relaxed, diagnosis = _relax(
-        with_loss(model, loss, clamps), clamps, method, batched, bool(throw), code
+    clamps, had_batch_axis = as_batch(model, bottom, top, known, start)
+    method = choose_method(
+        steps=steps,
+        sweeps=sweeps,
+        duration=duration,
+        dt=dt,
+        solver=solver,
+        tolerance=tolerance,
+        max_steps=max_steps,
     )
+    method.check(model)
+
+    code_hash = trace_hash(lambda model: model.probe(0.0), model)
+    model = with_loss(model, loss, clamps)
+    relaxed, diagnosis = _relax_batch(model, clamps, method, had_batch_axis, bool(throw), code_hash)
     return diagnosis.enforce(relaxed)
 
 
-def data_fault(finite: Array) -> Fault:
-    """The fault of data that `is_finite` has rejected."""
-    remedy = "Remove those samples, or mark missing values of the bottom with known=...."
-    return Fault(~finite, "The data hold NaN or infinity, or are masked", remedy, error=InputError)
+class _JudgedSample(NamedTuple):
+    """A sample's result, and the two ways in which it can have gone wrong."""
+
+    relaxed: Relaxed
+    diverged: Bool[Array, "*batch"]
+    failed: Bool[Array, "*batch"]
 
 
 @eqx.filter_jit
-def _relax(
+def _relax_batch(
     model: Hierarchy,
     clamps: Clamps,
     method: AbstractRelaxation,
-    batched: bool,
+    keeps_batch_axis: bool,
     throw: bool,
-    code: Hashable,
+    code_hash: Hashable,
 ) -> tuple[Relaxed, Diagnosis]:
-    def one_sample(clamps: Clamps) -> tuple[Relaxed, Any, Any]:
-        problem = Clamped(model, clamps)
-        end = method.run(problem)
-        states, bottom = problem.whole(end.states)
-        energy = problem.free_energy(end.states)
-        diverged = ((energy > end.ceiling) & ~end.converged) | ~jnp.isfinite(energy)
-        relaxed = Relaxed(
-            states=states,
-            errors={
-                name: x[0] if len(x) == 1 else dict(zip(model.below[name], x, strict=True))
-                for name, x in problem.model.errors(states, bottom).items()
-            },
-            bottom=bottom,
-            free_energy=energy,
-            force=end.force,
-            converged=end.converged & ~diverged,
-            steps=end.steps,
-            history=end.history,
-        )
-        return relaxed, diverged, end.failed
+    """The compiled part. `code_hash` only makes it compile again when a user's code changes."""
+
+    def relax_sample(sample: Clamps) -> _JudgedSample:
+        return _relax_sample(ClampedHierarchy(model, sample), method)
 
     clamps = as_floating(clamps)
-    relaxed, diverged, failed = jax.vmap(one_sample, axis_name=SAMPLES)(clamps)
-    faults = [data_fault(is_finite(clamps)), *(method.faults(diverged, failed) if throw else [])]
-    return relaxed if batched else jax.tree.map(lambda x: x[0], relaxed), diagnose(faults)
+    relaxed, diverged, failed = jax.vmap(relax_sample, axis_name=SAMPLE_AXIS)(clamps)
+    if not keeps_batch_axis:
+        relaxed = jax.tree.map(lambda x: x[0], relaxed)
+
+    faults = [data_fault(is_finite(clamps))]
+    if throw:
+        faults += [method.divergence_fault(diverged), method.failure_fault(failed)]
+    return relaxed, diagnose(faults)
+
+
+def _relax_sample(problem: ClampedHierarchy, method: AbstractRelaxation) -> _JudgedSample:
+    outcome = method.run(problem)
+    states = problem.all_states(outcome.states)
+    bottom = problem.bottom(outcome.states)
+
+    energy = problem.free_energy(outcome.states)
+    # A force that is not in F, such as a subclass's leak, can bring the states to rest that high.
+    has_run_away = (energy > outcome.max_energy) & ~outcome.converged
+    diverged = has_run_away | ~jnp.isfinite(energy)
+
+    relaxed = Relaxed(
+        states=states,
+        errors=_named_errors(problem.model, states, bottom),
+        bottom=bottom,
+        free_energy=energy,
+        force=outcome.relative_residual,
+        converged=outcome.converged & ~diverged,
+        steps=outcome.steps,
+        history=outcome.history,
+    )
+    return _JudgedSample(relaxed, diverged, outcome.failed)
+
+
+def _named_errors(model: Hierarchy, states: States, bottom: Any) -> dict[str, Any]:
+    """For each layer its one error, or else a dictionary of its errors by level."""
+    named = {}
+    for name, errors in model.errors(states, bottom).items():
+        if len(errors) == 1:
+            named[name] = errors[0]
+        else:
+            named[name] = dict(zip(model.below[name], errors, strict=True))
+    return named

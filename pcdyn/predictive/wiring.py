@@ -1,11 +1,16 @@
-"""Which layer predicts what, and the inputs that this calls for."""
+"""Which layer predicts what, and the inputs that this calls for.
+
+A *level* is anything that a layer predicts: another layer's state, or an input.
+"""
 
 import difflib
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
@@ -15,84 +20,137 @@ from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 
 Layers = Mapping[str, AbstractLayer]
 
+# By difflib's ratio, how like a layer's name an input's must be to count as a misspelling of it.
+_MIN_LIKENESS = 0.8
+
 
 def levels_below(layers: Layers) -> dict[str, tuple[str, ...]]:
-    """For each layer, the names of what it predicts."""
-    pairs = zip(layers.items(), [INPUT, *layers], strict=False)
-    if INPUT in layers:  # Such a layer must not be taken for the first one's input.
-        pairs = zip(layers.items(), [f"_{INPUT}", *layers], strict=False)
-    return {name: (last,) if x.below is None else x.below for (name, x), last in pairs}
+    """For each layer, the names of what it predicts. By default, that is the layer before it."""
+    below = {}
+    previous = _default_input(layers)
+    for name, layer in layers.items():
+        below[name] = (previous,) if layer.below is None else layer.below
+        previous = name
+    return below
 
 
 def input_names(layers: Layers) -> list[str]:
-    """The levels that are predicted and are no layers."""
-    below = (level for levels in levels_below(layers).values() for level in levels)
-    return [level for level in dict.fromkeys(below) if level not in layers]
+    """The levels that are predicted and are no layers, in the order of their first mention."""
+    predicted = [level for below in levels_below(layers).values() for level in below]
+    return [level for level in dict.fromkeys(predicted) if level not in layers]
+
+
+def has_only_default_input(layers: Layers) -> bool:
+    """Whether the only input is the unnamed one, which users give without a dictionary."""
+    return input_names(layers) == [_default_input(layers)]
 
 
 def input_shapes(layers: Layers) -> dict[str, tuple[int, ...]]:
     """The shape of each input. Predictions that do not fit their levels are refused."""
-    shapes, first = {}, {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    first_predictor: dict[str, str] = {}
     for name, below in levels_below(layers).items():
         for level, shape in zip(below, layers[name].prediction_shapes(), strict=True):
-            if level in layers and shape != layers[level].size:
-                wanted = f"gives a tuple for {below}" if below[1:] else "maps one to the other"
+            if level in layers:
+                _check_predicts_layer(layers, name, below, level, shape)
+            elif level not in shapes:
+                shapes[level] = shape
+                first_predictor[level] = name
+            elif shape != shapes[level]:
                 raise InputError(
-                    f"{name} predicts shape {shape}, but {level} below it has size "
-                    f"{layers[level].size}. Give {name} a predict=... that {wanted}."
+                    f"{name} predicts shape {shape} for the input {level}, but "
+                    f"{first_predictor[level]} predicts {shapes[level]}. Give them the same shape, "
+                    "or an input each."
                 )
-            if level not in layers and shapes.setdefault(level, shape) != shape:
-                raise InputError(
-                    f"{name} predicts shape {shape} for the input {level}, but {first[level]} "
-                    f"predicts {shapes[level]}. Give them the same shape, or an input each."
-                )
-            first.setdefault(level, name)
     return shapes
 
 
 def as_inputs(layers: Layers, inputs: Any) -> AbstractInput:
-    """The user's inputs as one: bare for the usual input, and otherwise by name."""
+    """The user's inputs as one, whose value is a dictionary unless there is only the default."""
     names = input_names(layers)
     if not isinstance(inputs, Mapping):
-        given = as_input(inputs)
-        if isinstance(given, Combined) and given.operation == "named":
-            return given
-        is_zero = isinstance(given, Constant) and not is_traced(given) and not np.any(given.value)
-        if len(names) != 1 and not is_zero:
-            raise InputError(f"This model takes a dictionary of inputs. {_wanted(layers, names)}")
-        inputs = dict.fromkeys(names, given)
-    for name in inputs.keys() - set(names):
-        raise unknown("input", name, names)
-    if missing := [name for name in names if name not in inputs]:
-        raise InputError(f"No input is given for {missing[0]}. {_wanted(layers, names)}")
+        single = as_input(inputs)
+        is_already_combined = isinstance(single, Combined) and single.operation == "named"
+        if is_already_combined:
+            return single
+        # A plain 0 is the default of many functions, and serves for any number of inputs.
+        if len(names) != 1 and not _is_zero(single):
+            raise InputError(f"This model takes a dictionary of inputs. {_hint(layers, names)}")
+        inputs = dict.fromkeys(names, single)
+
+    for name in inputs:
+        if name not in names:
+            raise unknown("input", name, names)
+    for name in names:
+        if name not in inputs:
+            raise InputError(f"No input is given for {name}. {_hint(layers, names)}")
+
     parts = OrderedDict((name, as_input(inputs[name])) for name in names)
     if any(part.is_random for part in parts.values()):
+        # Each unit, and each of several inputs, gets draws of its own.
         for name, shape in input_shapes(layers).items():
-            parts[name] = parts[name].aimed(None if len(names) == 1 else name, shape)
-    return parts[names[0]] if is_bare(layers) else Combined(parts, "named")
+            stream = None if len(names) == 1 else name
+            parts[name] = parts[name].aimed(stream, shape)
+
+    if has_only_default_input(layers):
+        return parts[names[0]]
+    return Combined(parts, "named")
 
 
-def check_values(layers: Layers, values: Mapping[str, Any]) -> None:
+def inputs_by_name(layers: Layers, drive: Any) -> dict[str, Array]:
+    """The value of each input, from a dictionary of them or from one value for all."""
+    if not isinstance(drive, Mapping):
+        drive = dict.fromkeys(input_names(layers), drive)
+    return {name: jnp.asarray(value) for name, value in drive.items()}
+
+
+def check_input_values(layers: Layers, values: Mapping[str, Any]) -> None:
     """Refuse an input's value that does not broadcast to what is predicted of it."""
     for name, below in levels_below(layers).items():
         for index, level in enumerate(below):
-            given = np.shape(values.get(level, 0))
-            if given and not broadcasts_to(given, shape := layers[name].prediction_shapes()[index]):
-                label = "The input" if is_bare(layers) else f"The input {level}"
+            # One number always fits, which saves tracing the prediction for its shape.
+            if level not in values or np.ndim(values[level]) == 0:
+                continue
+
+            given = np.shape(values[level])
+            predicted = layers[name].prediction_shapes()[index]
+            if not broadcasts_to(given, predicted):
+                label = "The input" if has_only_default_input(layers) else f"The input {level}"
                 raise InputError(
-                    f"{label} has shape {given}, but {name} predicts {shape}. Give an input of "
+                    f"{label} has shape {given}, but {name} predicts {predicted}. Give an input of "
                     "that shape or one number, or change the layer's size."
                 )
 
 
-def is_bare(layers: Layers) -> bool:
-    """Whether the only input is the usual one."""
-    return input_names(layers) == [f"_{INPUT}" if INPUT in layers else INPUT]
+def _default_input(layers: Layers) -> str:
+    """The name of what the first layer predicts by default. It must not be a layer's name."""
+    return f"_{INPUT}" if INPUT in layers else INPUT
 
 
-def _wanted(layers: Layers, names: list[str]) -> str:
-    text = f"Its layers predict {names}, which are not layers." if names else "It takes none."
+def _check_predicts_layer(
+    layers: Layers, name: str, below: tuple[str, ...], level: str, shape: tuple[int, ...]
+) -> None:
+    """Refuse a prediction whose `shape` is not the size of the layer that it is for."""
+    if shape == layers[level].size:
+        return
+    remedy = f"gives a tuple for {below}" if len(below) > 1 else "maps one to the other"
+    raise InputError(
+        f"{name} predicts shape {shape}, but {level} below it has size "
+        f"{layers[level].size}. Give {name} a predict=... that {remedy}."
+    )
+
+
+def _is_zero(drive: AbstractInput) -> bool:
+    return isinstance(drive, Constant) and not is_traced(drive) and not np.any(drive.value)
+
+
+def _hint(layers: Layers, names: list[str]) -> str:
+    """Say which inputs a model takes. One of them may be a layer's name, misspelt in `below`."""
+    if not names:
+        return "It takes none."
+    hint = f"Its layers predict {names}, which are not layers."
     for name in names:
-        if close := difflib.get_close_matches(name, layers, n=1, cutoff=0.8):
-            text += f" Did you mean below={close[0]!r} for {name!r}?"
-    return text
+        close = difflib.get_close_matches(name, layers, n=1, cutoff=_MIN_LIKENESS)
+        if close:
+            hint += f" Did you mean below={close[0]!r} for {name!r}?"
+    return hint

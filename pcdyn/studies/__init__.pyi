@@ -1,10 +1,10 @@
 from .catalogue import DEFAULT as DEFAULT
 from .catalogue import get as get
+from .protocols.bars import drifting_bars as drifting_bars
+from .protocols.event_camera import Camera as Camera
+from .protocols.gratings import drifting_gratings as drifting_gratings
+from .protocols.photographs import drifting_photographs as drifting_photographs
 from .protocols.rao_ballard import RaoBallard as RaoBallard
-from .protocols.scenes import Camera as Camera
-from .protocols.scenes import drifting_gratings as drifting_gratings
-from .protocols.scenes import drifting_photographs as drifting_photographs
-from .protocols.stimuli import drifting_bars as drifting_bars
 from .results import Results as Results
 from .runner import run as run
 from .study import Criterion as Criterion

@@ -5,6 +5,7 @@ import pkgutil
 from pcdyn.studies.study import Study
 from pcdyn.support import unknown
 
+# Where each study is declared, as "module:variable" within `protocols`.
 _DEFAULT = {
     "step-response": "step_response:STEP_RESPONSE",
     "circuit-lif": "circuits:CIRCUIT_LIF",
@@ -17,13 +18,14 @@ _DEFAULT = {
     "surprise": "surprise:SURPRISE",
     "rounding": "rounding:ROUNDING",
 }
-_ALL = _DEFAULT | {
+_ONLY_WHEN_NAMED = {
     "natural-tuning": "natural_tuning:NATURAL_TUNING",
     "end-stopping": "end_stopping:END_STOPPING",
     "mismatch": "mismatch:MISMATCH",
     "suppression": "suppression:SUPPRESSION",
     "field-conductance": "field_conductance:FIELD_CONDUCTANCE",
 }
+_ALL = _DEFAULT | _ONLY_WHEN_NAMED
 
 DEFAULT = tuple(_DEFAULT)
 """The names of the studies that run when none is named."""

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pcdyn.studies.fingerprint import versions
-from pcdyn.studies.study import Run, Study
-from pcdyn.studies.summaries import description, verdict
-from pcdyn.studies.wording import named_seeds, terms_in
+from pcdyn.studies.formatting import format_seeds, glossary
+from pcdyn.studies.measures import summarise_study
+from pcdyn.studies.study import Run, Study, without_details
+from pcdyn.studies.verdicts import judge_criterion
 from pcdyn.support import aligned, unknown
 
 if TYPE_CHECKING:
@@ -37,15 +38,20 @@ class Results:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of results.json: runs, criteria, studies, terms, seeds and versions."""
-        criteria = [verdict(s, x, self[s.name]) for s in self.studies for x in s.criteria]
-        studies = [description(study, self[study.name]) for study in self.studies]
+        criteria = [
+            judge_criterion(study, criterion, self[study.name])
+            for study in self.studies
+            for criterion in study.criteria
+        ]
+        studies = [summarise_study(study, self[study.name]) for study in self.studies]
+        all_text = str([studies, criteria])
         return {
             "runs": self._records(),
             "criteria": criteria,
             "studies": studies,
-            "terms": terms_in(str([studies, criteria])),
+            "terms": glossary(all_text),
             "seeds": list(self.seeds),
-            "seeds_text": named_seeds(self.seeds),
+            "seeds_text": format_seeds(self.seeds),
             "versions": dict(versions()),
         }
 
@@ -59,27 +65,52 @@ class Results:
         """The figure of each study that declares one, under the study's name."""
         from pcdyn.plot import styled
 
+        figures = {}
         with styled():
-            return {s.name: s.figure(self[s.name]) for s in self.studies if s.figure is not None}
+            for study in self.studies:
+                if study.figure is not None:
+                    figures[study.name] = study.figure(self[study.name])
+        return figures
 
     def __repr__(self) -> str:
         summary = self.to_dict()
         lines = [f"Means over {summary['seeds_text']}, with the seeds or their range in brackets"]
+
         for study in summary["studies"]:
-            lines += ["", ": ".join(dict.fromkeys([study["name"], study["title"]]))]
-            lines += [f"  {study[key]}" for key in ("question", "answer") if study[key]]
-            lines += _indented([[x["label"], x["text"]] for x in study["measures"]])
-            for claim in (x for x in summary["criteria"] if x["study"] == study["name"]):
-                lines.append(f"  {claim['name']} {claim['text']}: {claim['statement']}")
-                lines += _indented(claim["table"])
-        if terms := [f"{term}: {meaning}." for term, meaning in summary["terms"].items()]:
-            lines += ["", *terms]
+            verdicts = [item for item in summary["criteria"] if item["study"] == study["name"]]
+            lines.append("")
+            lines.extend(_study_lines(study, verdicts))
+
+        if summary["terms"]:
+            lines.append("")
+            lines.extend(f"{term}: {meaning}." for term, meaning in summary["terms"].items())
         return "\n".join(lines)
 
     def _records(self) -> list[dict[str, Any]]:
-        runs = (run for study in self.studies for run in self[study.name])
-        return [{key: value for key, value in run.items() if key != "details"} for run in runs]
+        """A flat record for each study and seed."""
+        return [without_details(run) for study in self.studies for run in self[study.name]]
 
 
-def _indented(rows: list[list[str]]) -> list[str]:
+def _study_lines(study: dict[str, Any], verdicts: list[dict[str, Any]]) -> list[str]:
+    """What is printed of an item of "studies" in `Results.to_dict`, and of its "criteria"."""
+    if study["title"] == study["name"]:
+        lines = [study["name"]]
+    else:
+        lines = [f"{study['name']}: {study['title']}"]
+
+    for text in (study["question"], study["answer"]):
+        if text:
+            lines.append(f"  {text}")
+
+    measures = [[measure["label"], measure["text"]] for measure in study["measures"]]
+    lines.extend(_table_lines(measures))
+
+    for verdict in verdicts:
+        lines.append(f"  {verdict['name']} {verdict['text']}: {verdict['statement']}")
+        lines.extend(_table_lines(verdict["table"]))
+    return lines
+
+
+def _table_lines(rows: list[list[str]]) -> list[str]:
+    """A table with aligned columns, indented under its heading."""
     return [f"    {line}" for line in aligned(rows, gap=2).splitlines()]

@@ -1,4 +1,8 @@
-"""Finished runs on disk, one file for each study and seed."""
+"""Finished runs on disk, one file for each study and seed.
+
+A file is a NumPy archive (.npz), followed by a checksum. The archive holds the run's numbers as
+JSON, and each array of its "details".
+"""
 
 import hashlib
 import io
@@ -10,10 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from pcdyn.studies.fingerprint import fingerprint
-from pcdyn.studies.study import Run, Study
+from pcdyn.studies.study import Run, Study, without_details
 from pcdyn.support import atomic_write, to_json
 
-_SEAL_BYTES = 32
+_CHECKSUM_BYTES = 32  # The length of a SHA-256 hash.
+_FINGERPRINT_DIGITS = 16  # So many hexadecimal digits of it go into a file's name.
+_DETAILS_PREFIX = "details/"
 
 
 class Store:
@@ -25,30 +31,54 @@ class Store:
 
     def save(self, run: Run) -> None:
         """Write one run, whole or not at all."""
-        record = {key: value for key, value in run.items() if key != "details"}
-        details = {f"details/{name}": array for name, array in run["details"].items()}
         path = self._path(run["study"], run["seed"])
-        np.savez_compressed(archive := io.BytesIO(), record=to_json(record), **details)
+        archive = _pack(run)
+
         self._folder.mkdir(exist_ok=True)
         with atomic_write(path) as file:
-            file.write(_sealed(archive.getvalue(), path))
+            file.write(archive + _checksum(archive, path))
 
     def load(self, name: str, seed: int) -> Run | None:
-        """A saved run, or None if it is missing or damaged and must be made again."""
+        """A study's saved run, or None if it is missing or damaged and must be made again."""
+        path = self._path(name, seed)
         try:
-            data = (path := self._path(name, seed)).read_bytes()
+            content = path.read_bytes()
         except OSError:
             return None
-        if data != _sealed(data[:-_SEAL_BYTES], path):
+
+        archive = content[:-_CHECKSUM_BYTES]
+        if content[-_CHECKSUM_BYTES:] != _checksum(archive, path):
             return None
-        with np.load(io.BytesIO(data)) as saved:
-            details = {key.removeprefix("details/"): saved[key] for key in saved.files[1:]}
-            return json.loads(saved["record"].item()) | {"details": details}
+        return _unpack(archive)
 
     def _path(self, name: str, seed: int) -> Path:
-        return self._folder / f"{name}.seed{seed}.{self._fingerprints[name][:16]}.npz"
+        short_fingerprint = self._fingerprints[name][:_FINGERPRINT_DIGITS]
+        return self._folder / f"{name}.seed{seed}.{short_fingerprint}.npz"
 
 
-def _sealed(archive: bytes, path: Path) -> bytes:
-    """An archive and then its hash. A zip's own checksums leave out its list of members."""
-    return archive + hashlib.sha256(path.name.encode() + archive).digest()
+def _pack(run: Run) -> bytes:
+    """A run as the bytes of a compressed NumPy archive."""
+    arrays = {_DETAILS_PREFIX + name: array for name, array in run["details"].items()}
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, record=to_json(without_details(run)), **arrays)
+    return buffer.getvalue()
+
+
+def _unpack(archive: bytes) -> Run:
+    """The inverse of `_pack`."""
+    with np.load(io.BytesIO(archive)) as members:
+        record = json.loads(members["record"].item())
+        details = {
+            name.removeprefix(_DETAILS_PREFIX): members[name]
+            for name in members.files
+            if name.startswith(_DETAILS_PREFIX)
+        }
+    return record | {"details": details}
+
+
+def _checksum(archive: bytes, path: Path) -> bytes:
+    """A hash of the whole archive, since a zip's own checksums leave out its list of members.
+
+    It covers the file's name too, so that a run under another run's name counts as damaged.
+    """
+    return hashlib.sha256(path.name.encode() + archive).digest()

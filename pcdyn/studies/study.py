@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Run = Mapping[str, Any]
+"""What a study found on one seed: numbers, lists or text, and arrays under "details"."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Measure:
         """The value in each run."""
         if any(self.key not in run for run in runs):
             raise unknown("measure", self.key, runs[0])
+
         values = [run[self.key] for run in runs]
         if self.index is not None:
             values = [None if value is None else value[self.index] for value in values]
@@ -66,9 +68,10 @@ class Criterion:
     numbers: Mapping[str, str | Callable[[Run], Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.numbers, Mapping) or not all(
-            isinstance(x, str) or callable(x) for x in self.numbers.values()
-        ):
+        is_valid = isinstance(self.numbers, Mapping) and all(
+            isinstance(source, str) or callable(source) for source in self.numbers.values()
+        )
+        if not is_valid:
             raise InputError(
                 f"The numbers of criterion {self.name!r} must give a key or a function of the run "
                 'for each label, such as {"Accuracy": "decoding"}.'
@@ -117,12 +120,14 @@ class Study:
             raise InputError(
                 f'Name a study with up to 100 letters, digits, "-" and "_", not {self.name!r}.'
             )
-        if not (self.answer is None or callable(self.answer)):
+        if self.answer is not None and not callable(self.answer):
             raise InputError("answer must be a function that takes the runs and returns text.")
         if isinstance(self.limits, str):
             raise InputError('limits must be a list of sentences, such as ["Only one input."].')
+
+        any_seed = 0
         try:
-            inspect.signature(self.run).bind(0, **self.settings)
+            inspect.signature(self.run).bind(any_seed, **self.settings)
         except TypeError as error:
             raise InputError(
                 f"Study {self.name!r} cannot call run(seed, **settings): {error}."
@@ -133,6 +138,11 @@ class Study:
         for key in changes:
             if key not in self.settings:
                 raise unknown("setting", key, self.settings)
-        return dataclasses.replace(
-            self, name=name or self.name, settings={**self.settings, **changes}
-        )
+
+        settings = {**self.settings, **changes}
+        return dataclasses.replace(self, name=name or self.name, settings=settings)
+
+
+def without_details(run: Run) -> dict[str, Any]:
+    """The part of a run that JSON can hold: all but the arrays for its figure."""
+    return {key: value for key, value in run.items() if key != "details"}

@@ -12,8 +12,8 @@ import pytest
 import pcdyn as pc
 from pcdyn.core.parameters import Component
 from pcdyn.io.models.archive import write_archive
-from pcdyn.io.models.trees import Encoder
-from pcdyn.io.models.vocabulary import OURS
+from pcdyn.io.models.encoding import Encoder
+from pcdyn.io.models.vocabulary import PCDYN_CLASSES
 from pcdyn.predictive.networks import Dense
 
 FORMAT_1 = Path(__file__).parent / "saved"
@@ -99,7 +99,9 @@ def test_files_of_format_1_still_open(kind):
 def test_every_public_part_can_be_saved():
     public = [getattr(pc, name) for name in pc.__all__ if isinstance(getattr(pc, name), type)]
     parts = {x for x in public if issubclass(x, Component) and not issubclass(x, pc.AbstractInput)}
-    assert {x for x in parts if not x.__name__.startswith("Abstract")} <= set(OURS.values())
+    assert {x for x in parts if not x.__name__.startswith("Abstract")} <= set(
+        PCDYN_CLASSES.values()
+    )
 
 
 def test_equinox_layers_need_no_list(path):

@@ -34,6 +34,12 @@ def test_only_a_unit_without_a_slope_at_zero_starts_elsewhere():
     assert not pc.relax(model, data, steps=0).states["u"][2:].any()
 
 
+def test_without_data_the_top_starts_at_its_priors_mean():
+    model = pc.Hierarchy(u=pc.Massless(predict=2.0, prior=pc.Gaussian(3.0)))
+    assert pc.relax(model, steps=0).bottom == 6
+    assert pc.relax(model).converged
+
+
 def test_a_start_on_a_maximum_is_left():
     model = pc.Hierarchy(u=pc.Massive(1.0, predict=jnp.square))
     assert_allclose(abs(pc.relax(model, 4.0).states["u"]), 2, atol=1e-3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
-from pcdyn.studies.protocols.field_conductance import matching_gain, with_conductances
+from pcdyn.studies.protocols.field_conductance_protocol import matching_gain, with_conductances
 
 STUDY = pc.studies.get("field-conductance")
 

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
-from pcdyn.studies.protocols.mismatch_protocol import Gate, Mismatch, MismatchProtocol
+from pcdyn.studies.protocols.mismatch_protocol import Gate, Mismatch, MismatchProtocol, Phase
 
 SMALL = {"cells": 20, "rate": 0.05, "training": 40_000.0, "phase": 30_000.0}
 
 
 def test_each_group_copies_its_share_of_its_own_leader_until_the_reversal():
-    inputs = MismatchProtocol(cells=5).inputs([0], 100.0, (20_000.0, False), (20_000.0, True))
+    phases = Phase(20_000.0, is_reversed=False), Phase(20_000.0, is_reversed=True)
+    inputs = MismatchProtocol(cells=5).inputs([0], 100.0, *phases)
 
     def copied(name, after):
         lead, own = inputs["lead"], inputs[f"{name}_events"]

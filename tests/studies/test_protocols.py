@@ -7,8 +7,8 @@ import pcdyn as pc
 from pcdyn.studies.protocols import column_protocol
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
 from pcdyn.studies.protocols.oriented import oriented_kernels
+from pcdyn.studies.protocols.relearning import stays_positive_from
 from pcdyn.studies.protocols.rounding import PerSynapsePCL
-from pcdyn.studies.protocols.surprise import stays_positive_from
 
 SHORT = {"phase1": 40, "phase2": 40, "repeats": 10}
 
@@ -79,9 +79,13 @@ def test_oriented_kernels_have_opposite_lobes_a_pixel_from_the_centre():
 @pytest.mark.slow
 def test_three_studies_share_one_trained_izhikevich_column(monkeypatch):
     trainings = []
-    train = column_protocol.Experiment.train
-    counted = lambda self, column: trainings.append(column.parts["top_down"]) or train(self, column)  # noqa: E731
-    monkeypatch.setattr(column_protocol.Experiment, "train", counted)
+    train = column_protocol.ColumnExperiment.train
+
+    def counted(self, column):
+        trainings.append(column.parts["top_down"])
+        return train(self, column)
+
+    monkeypatch.setattr(column_protocol.ColumnExperiment, "train", counted)
     column, field, rounding, verdicts = run_once("column-izhikevich", "field", "rounding", **SHORT)
     base, nudged, other = trainings
     ulps = np.asarray(nudged.weight).view("int32") - np.asarray(base.weight).view("int32")

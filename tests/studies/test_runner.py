@@ -70,7 +70,7 @@ def test_a_dask_cluster_gives_the_same_results(tmp_path):
 
 def test_a_worker_with_another_version_is_refused():
     with pytest.raises(pc.InputError, match=r"differs from this one in: jax\."):
-        runner._run_group([noisy()], 0, runner.versions() | {"jax": "0.1"})
+        runner._run_task([noisy()], 0, runner.versions() | {"jax": "0.1"})
 
 
 def test_precision_is_the_studys_and_not_the_callers():
@@ -99,6 +99,27 @@ def test_saved_runs_come_back_whole_and_damaged_ones_are_made_again(tmp_path):
     again = pc.studies.run(noisy(), [1, 2, 3], folder=tmp_path, progress=lambda *x: seen.append(x))
     assert seen == [(1, 3), (2, 3), (3, 3)]
     np.testing.assert_equal(again["noisy"][:2], first["noisy"])
+
+
+def test_a_progress_function_hears_of_each_run_and_no_bar_is_drawn(capsys):
+    seen = []
+    pc.studies.run(noisy(), [1, 2], progress=lambda done, total: seen.append((done, total)))
+    assert seen == [(0, 2), (1, 2), (2, 2)]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_progress_bar_counts_new_and_reused_runs(tmp_path, capsys):
+    pc.studies.run(noisy(), [1], folder=tmp_path)
+    pc.studies.run(noisy(), [1, 2, 3], folder=tmp_path, progress=True)
+    printed = capsys.readouterr()
+    assert "3/3" in printed.err
+    assert printed.out == ""
+
+
+@pytest.mark.parametrize("progress", [False, None])
+def test_without_progress_nothing_is_printed(capsys, progress):
+    pc.studies.run(noisy(), [1], progress=progress)
+    assert capsys.readouterr() == ("", "")
 
 
 def test_no_damaged_or_misplaced_run_is_used(tmp_path):
@@ -279,6 +300,7 @@ def test_a_failing_run_is_named_and_earlier_ones_are_kept(tmp_path):
         (lambda: pc.studies.run(noisy(), 3), "must list them"),
         (lambda: pc.studies.run(noisy(), range(10**9)), "10,000 seeds"),
         (lambda: pc.studies.run(noisy(), jobs=0), "at least 1"),
+        (lambda: pc.studies.run(noisy(), progress="yes"), "progress must be True, False or"),
         (lambda: pc.studies.run([noisy(), noisy()]), "Two studies"),
         (lambda: pc.studies.run(Study(name="a", run=lambda seed: 3)), "return a dictionary"),
         (lambda: pc.studies.run(Study(name="a", run=lambda seed: {"seed": 1})), "without the keys"),

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcdyn as pc
-from pcdyn.studies.protocols.stimuli import copied_trains
+from pcdyn.studies.protocols.spike_trains import copied_trains
 
 
 def unpacked(events, sensor=(16, 16)):

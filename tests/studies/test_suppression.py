@@ -2,30 +2,36 @@ import numpy as np
 import pytest
 
 import pcdyn as pc
-from pcdyn.studies.protocols import suppression
+from pcdyn.studies.protocols import suppression_protocol
 
 STUDY = pc.studies.get("suppression")
 
 
 def test_the_three_measures_are_the_papers():
     surrounded, near, overlaid = np.ones((3, 8))
-    parallel, orthogonal = (list(suppression.DIFFERENCES).index(x) for x in (0, 90))
+    parallel, orthogonal = (
+        list(suppression_protocol.ANGLE_DIFFERENCES_DEGREES).index(x) for x in (0, 90)
+    )
     surrounded[[parallel, orthogonal]], near[parallel], overlaid[orthogonal] = (1, 5), 1.5, 3
-    found = suppression.indices(np.array([1, 4, 2, 3]), surrounded, near, overlaid, 5.0)
+    found = suppression_protocol.suppressed_shares(
+        np.array([1, 4, 2, 3]), surrounded, near, overlaid, 5.0
+    )
     assert found == pytest.approx({"surround": 0.25, "tuned": 0.8, "near": -0.5, "cross": 0.4})
-    assert set(suppression.indices(*np.zeros((4, 8)), 0.0).values()) == {None}
+    assert set(suppression_protocol.suppressed_shares(*np.zeros((4, 8)), 0.0).values()) == {None}
 
 
 def test_each_cell_counts_at_its_own_orientation():
     counts = np.full((2, 3, 2, 2), 100.0)
     counts[:, 2, :, 0], counts[:, 0, :, 1] = [[1, 2], [3, 4]], [[0, 0], [0, 2]]
-    np.testing.assert_allclose(suppression.preferred_response(counts, np.array([2, 0])), [1, 2])
+    np.testing.assert_allclose(
+        suppression_protocol.preferred_response(counts, np.array([2, 0])), [1, 2]
+    )
 
 
 def test_like_to_like_compares_equal_with_orthogonal_preferences():
     weights = np.array([[6, 2, 50], [4, 6, 50], [50, 50, 6]])[:, None] * np.array([[0], [2]])
-    assert suppression.like_to_like(weights, np.array([1, 5, 2])) == 2
-    assert suppression.like_to_like(weights, np.array([1, 2, 3])) is None
+    assert suppression_protocol.like_to_like(weights, np.array([1, 5, 2])) == 2
+    assert suppression_protocol.like_to_like(weights, np.array([1, 2, 3])) is None
 
 
 def test_the_answer_and_the_criteria_follow_the_runs():
@@ -46,7 +52,7 @@ def test_the_answer_and_the_criteria_follow_the_runs():
 @pytest.mark.slow
 def test_shuffling_moves_every_kind_of_inhibition_and_keeps_each_cells_weights():
     column = pc.column()
-    mixed = suppression.shuffled(column, np.random.default_rng(0))
+    mixed = suppression_protocol.shuffle_inhibition(column, np.random.default_rng(0))
     for name in pc.INHIBITION.values():
         assert (column.parts[name].target, column.parts[name].sign) == ("simple", -1)
         before, after = (np.asarray(x.weights(name)) for x in (column, mixed))

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,9 +15,10 @@ from pcdyn.core.jsonable import to_jsonable
 from pcdyn.core.model import State, as_state
 from pcdyn.core.parameters import parameters
 from pcdyn.io.models.archive import open_archive, write_archive
+from pcdyn.io.models.decoding import Decoder
+from pcdyn.io.models.encoding import Encoder
 from pcdyn.io.models.migrations import description_from_format_1, state_from_format_1
-from pcdyn.io.models.trees import Encoder, rebuild
-from pcdyn.io.models.vocabulary import allowed
+from pcdyn.io.models.vocabulary import loadable_names
 from pcdyn.io.reading import FilePath
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
@@ -54,25 +55,14 @@ def save(
             f"{type(model).__name__}."
         )
     state = None if state is None else as_state(state)
-    try:
-        notes = json.loads(json.dumps(to_jsonable(dict(notes or {}))))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"notes must be a dictionary that fits in JSON: {error}.") from None
+    json_notes = _as_json(notes)
+
     encoder = Encoder()
-    trees = {"model": encoder.encode(model), "state": encoder.encode(state)}
-    try:
-        _build(trees, lambda number, _: encoder.arrays[number], encoder.named)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"Nothing was saved, because it would not load. {error}") from error
-    parts = model.parts if isinstance(model, Circuit | Hierarchy) else {}
-    summary = {
-        "pcdyn": importlib.metadata.version("pcdyn"),
-        "model": type(model).__name__,
-        "parts": {name: type(x).__name__ for name, x in parts.items()},
-        "parameters": sum(x.size for x in parameters(model).values()),
-        "state_time": None if state is None else to_jsonable(state.time),
-    }
-    write_archive(path, {"summary": summary, "notes": notes, **trees}, encoder.arrays)
+    descriptions = {"model": encoder.encode(model), "state": encoder.encode(state)}
+    _require_loadable(descriptions, encoder)
+
+    manifest = {"summary": _summary(model, state), "notes": json_notes, **descriptions}
+    write_archive(path, manifest, encoder.arrays)
 
 
 def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
@@ -88,22 +78,55 @@ def load(path: FilePath, *, custom: Iterable[Any] = ()) -> Saved:
     Example:
         >>> model, state = load("column.pcdyn")
     """
-    known = allowed(custom)
+    known = loadable_names(custom)
     with open_archive(path) as (manifest, read_array):
-
+        # An array that the model and its state shared is one array again.
         @functools.cache
-        def array(number: int, for_jax: bool) -> Any:
-            return jax.device_put(read_array(number)) if for_jax else read_array(number)
+        def get_array(number: int, for_jax: bool) -> Any:
+            array = read_array(number)
+            return jax.device_put(array) if for_jax else array
 
+        decoder = Decoder(get_array, known)
         if manifest["format"] > 1:
-            return _build(manifest, array, known)
+            return _decode(manifest, decoder)
+
         manifest["model"] = description_from_format_1(manifest["model"], known)
-        model, state = _build(manifest, array, known)
+        model, state = _decode(manifest, decoder)
         return Saved(model, state_from_format_1(model, state))
 
 
-def _build(trees: Mapping[str, Any], array: Callable[[int, bool], Any], known: Any) -> Saved:
-    model, state = (rebuild(trees[key], array, known) for key in ("model", "state"))
+def _decode(descriptions: Mapping[str, Any], decoder: Decoder) -> Saved:
+    model = decoder.decode(descriptions["model"])
+    state = decoder.decode(descriptions["state"])
     if not (isinstance(model, eqx.Module) and isinstance(state, State | None)):
         raise ValueError("it holds something other than a model and its state")
     return Saved(model, state)
+
+
+def _require_loadable(descriptions: Mapping[str, Any], encoder: Encoder) -> None:
+    """Build the model and the state again from their descriptions, with all of `load`'s checks."""
+    decoder = Decoder(lambda number, for_jax: encoder.arrays[number], encoder.named)
+    try:
+        _decode(descriptions, decoder)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"Nothing was saved, because it would not load. {error}") from error
+
+
+def _as_json(notes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The notes as they will be read back."""
+    try:
+        return json.loads(json.dumps(to_jsonable(dict(notes or {}))))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"notes must be a dictionary that fits in JSON: {error}.") from None
+
+
+def _summary(model: eqx.Module, state: State | None) -> dict[str, Any]:
+    """What `describe` shows of a file without building its model."""
+    parts = model.parts if isinstance(model, Circuit | Hierarchy) else {}
+    return {
+        "pcdyn": importlib.metadata.version("pcdyn"),
+        "model": type(model).__name__,
+        "parts": {name: type(part).__name__ for name, part in parts.items()},
+        "parameters": sum(values.size for values in parameters(model).values()),
+        "state_time": None if state is None else to_jsonable(state.time),
+    }

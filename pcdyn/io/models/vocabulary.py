@@ -6,6 +6,7 @@ These names are part of the file format. When a class moves or is renamed, its n
 import functools
 import inspect
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import equinox as eqx
@@ -33,7 +34,7 @@ from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram
 from pcdyn.spiking.wiring import Wiring
 
-OURS: dict[str, type] = {
+PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Adaptation": Adaptation,
     "pcdyn.Cauchy": Cauchy,
     "pcdyn.Circuit": Circuit,
@@ -67,54 +68,72 @@ OURS: dict[str, type] = {
     "pcdyn.TsodyksMarkram": TsodyksMarkram,
     "pcdyn.Wiring": Wiring,
 }
+
 _ELEMENTWISE = ("abs", "cos", "exp", "log", "log1p", "negative", "ravel", "sin", "sqrt", "square")
+# The layers of `equinox.nn` hold these as fields.
+_POOLING_OPERATIONS = ("add", "max", "min")
+_POOLING_REDUCTIONS = ("max", "mean", "min", "sum")
+_FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
-@functools.cache
-def _built_in() -> dict[str, Any]:
-    def public(module: Any) -> dict[str, Any]:
-        members = inspect.getmembers(module, callable)
-        return {f"{module.__name__}.{name}": x for name, x in members if not name.startswith("_")}
-
-    layers = {
-        name: x
-        for name, x in public(eqx.nn).items()
-        if isinstance(x, type) and issubclass(x, eqx.Module)
-    }
-    # An MLP's default activations are private objects of equinox.
-    defaults = inspect.signature(eqx.nn.MLP.__init__).parameters
-    hidden = {
-        f"equinox.nn.MLP.{x}": defaults[x].default for x in ("activation", "final_activation")
-    }
-    elementwise = {f"jax.numpy.{name}": getattr(jnp, name) for name in _ELEMENTWISE}
-    pooling = {f"jax.lax.{name}": getattr(jax.lax, name) for name in ("add", "max", "min")}
-    pooling |= {f"jax.numpy.{name}": getattr(jnp, name) for name in ("max", "mean", "min", "sum")}
-    floats = {name: getattr(jnp, name) for name in ("bfloat16", "float16", "float32", "float64")}
-    others = {"equinox.Partial": eqx.Partial}
-    return OURS | layers | public(jax.nn) | hidden | elementwise | pooling | floats | others
-
-
-def name_of(thing: Any) -> str:
+def name_of(definition: Any) -> str:
     """The name under which a class or a function is saved."""
-    for name, known in _built_in().items():
-        if thing is known:
+    for name, built_in in _built_in_names().items():
+        if definition is built_in:
             return name
-    name = getattr(thing, "__name__", "")
-    if str(getattr(thing, "__module__", "")).partition(".")[0] in ("pcdyn", "equinox"):
+
+    name = getattr(definition, "__name__", "")
+    package, _, _ = str(getattr(definition, "__module__", "")).partition(".")
+    if package in ("pcdyn", "equinox"):  # It is not the user's own, to be given to `load`.
         raise InputError(
-            f"Cannot save a {name or type(thing).__name__}. A file holds a model and a run's "
+            f"Cannot save a {name or type(definition).__name__}. A file holds a model and a run's "
             ".state. It holds no results, events or compiled functions."
         )
     if not name.isidentifier():
         raise InputError(
-            f"Cannot save {thing!r}, because a file holds no code and this has no name. "
+            f"Cannot save {definition!r}, because a file holds no code and this has no name. "
             "Use a function made with def, or an equinox module."
         )
     return name
 
 
-def allowed(custom: Iterable[Any]) -> dict[str, Any]:
-    """Everything that may be loaded, by name."""
-    if not isinstance(custom, Iterable) or not all(map(callable, custom := list(custom))):
+def loadable_names(custom: Iterable[Any]) -> dict[str, Any]:
+    """Everything that may be loaded, by name: what is built in, and the user's `custom`."""
+    if isinstance(custom, Iterable):
+        custom = list(custom)
+    if not (isinstance(custom, list) and all(callable(definition) for definition in custom)):
         raise InputError(f"custom must be a list of classes and functions, not {custom!r}.")
-    return _built_in() | {getattr(thing, "__name__", ""): thing for thing in custom}
+
+    custom_names = {getattr(definition, "__name__", ""): definition for definition in custom}
+    return _built_in_names() | custom_names
+
+
+@functools.cache
+def _built_in_names() -> dict[str, Any]:
+    """All that a file can name without the user's help. An object is saved by its first name."""
+    names: dict[str, Any] = dict(PCDYN_CLASSES)
+    for name, member in _public_callables(eqx.nn).items():
+        if isinstance(member, type) and issubclass(member, eqx.Module):
+            names[name] = member
+    names |= _public_callables(jax.nn)
+
+    # An MLP's default activations are private objects of equinox.
+    mlp_arguments = inspect.signature(eqx.nn.MLP.__init__).parameters
+    for argument in ("activation", "final_activation"):
+        names[f"equinox.nn.MLP.{argument}"] = mlp_arguments[argument].default
+
+    names |= {f"jax.numpy.{name}": getattr(jnp, name) for name in _ELEMENTWISE}
+    names |= {f"jax.lax.{name}": getattr(jax.lax, name) for name in _POOLING_OPERATIONS}
+    names |= {f"jax.numpy.{name}": getattr(jnp, name) for name in _POOLING_REDUCTIONS}
+    names |= {name: getattr(jnp, name) for name in _FLOAT_TYPES}
+    names["equinox.Partial"] = eqx.Partial
+    return names
+
+
+def _public_callables(module: ModuleType) -> dict[str, Any]:
+    """A module's public classes and functions, by their full names."""
+    return {
+        f"{module.__name__}.{name}": member
+        for name, member in inspect.getmembers(module, callable)
+        if not name.startswith("_")
+    }

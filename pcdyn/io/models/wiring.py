@@ -36,57 +36,90 @@ def build_wiring(
     kernel_shape: tuple[int, ...] | None,
     lags: int = 1,
 ) -> Wiring:
-    """`Wiring.build`, after checking every index, since compiled code trusts them."""
-    rows, kernel_rows = len(source), math.prod(kernel_shape or ())
-    check_synapses(max(rows, 0 if kernel_row is None else kernel_rows) * width)
+    """`Wiring.build`, after checking every index, since compiled code trusts them.
 
-    def indices(values: Any, limit: int, length: int = rows) -> np.ndarray:
-        values = np.asarray(values)
-        if values.shape != (length,) or values.dtype.kind != "i":
-            raise ValueError("a projection's lists of synapses do not match")
-        if values.min() < 0 or values.max() >= limit:
-            raise ValueError("a synapse lies outside its populations")
-        return values
+    `pcdyn.spiking.wiring` explains rows and blocks.
 
-    if max(sizes) > MAX_UNITS or sizes[1] % as_count(width, "A projection's width"):
+    Args:
+        source: Each row's source. With several delays, it is source × `lags` + the delay's index.
+        block: Each row's block of targets.
+        sizes: The numbers of sources and of targets.
+        width: The number of targets in a block.
+        position: Each synapse's place among the rows, or None if they fill the rows in order.
+        kernel_row: With shared kernels, the row of those from which each row takes its weights.
+        kernel_shape: The shape of one shared kernel.
+        lags: The number of different delays.
+    """
+    rows = len(source)
+    kernel_rows = math.prod(kernel_shape or ())
+    largest_row_count = rows if kernel_row is None else max(rows, kernel_rows)
+    check_synapses(largest_row_count * width)
+
+    n_sources = sizes[0]
+    n_targets = sizes[1]
+    if max(sizes) > MAX_UNITS or n_targets % as_count(width, "A projection's width") != 0:
         raise ValueError("a projection's rows do not fit its populations")
-    check_synapses(sizes[0] * as_count(lags, "A projection's number of delays"))
+    check_synapses(n_sources * as_count(lags, "A projection's number of delays"))
     if kernel_row is not None and kernel_shape is None:
         raise ValueError("a projection's kernels have no shape")
-    source, block = indices(source, sizes[0] * lags), indices(block, sizes[1] // width)
+
+    source = _checked_indices(source, length=rows, limit=n_sources * lags)
+    block = _checked_indices(block, length=rows, limit=n_targets // width)
     if position is not None:
-        position = indices(position, rows * width, len(position))
-    # Only rows of one synapse may repeat.
-    for places in None if width == 1 else source.astype(np.int64) * sizes[1] + block, position:
-        if places is not None and not np.diff(np.sort(places, kind="stable")).all():
-            raise ValueError("a synapse is listed twice")
-    kernel_row = None if kernel_row is None else indices(kernel_row, kernel_rows)
-    kernel_shape = None if kernel_shape is None else as_shape(kernel_shape)
+        position = _checked_indices(position, length=len(position), limit=rows * width)
+        _refuse_repeats(position)
+    if width != 1:  # Only rows of one synapse may repeat.
+        _refuse_repeats(source.astype(np.int64) * n_targets + block)
+
+    if kernel_row is not None:
+        kernel_row = _checked_indices(kernel_row, length=rows, limit=kernel_rows)
+    if kernel_shape is not None:
+        kernel_shape = as_shape(kernel_shape)
     return Wiring.build(source, block, sizes, width, position, kernel_row, kernel_shape, lags)
 
 
-def check_projection(synapses: Synapses) -> Synapses:
-    """Check what `Projection` does before it makes `Synapses`."""
-    shared = (
-        "weight",
-        "sign",
-        "rule",
-        "modulator",
-        "incoming_total",
-        "outgoing_total",
-        "short_term",
-    )
-    for delay in synapses.delays:
+def _checked_indices(values: Any, length: int, limit: int) -> np.ndarray:
+    """`values`, once they are known to be `length` integers from 0 up to, but without, `limit`."""
+    indices = np.asarray(values)
+    if indices.shape != (length,) or indices.dtype.kind != "i":
+        raise ValueError("a projection's lists of synapses do not match")
+    if indices.min() < 0 or indices.max() >= limit:
+        raise ValueError("a synapse lies outside its populations")
+    return indices
+
+
+def _refuse_repeats(places: np.ndarray) -> None:
+    gaps = np.diff(np.sort(places, kind="stable"))
+    if (gaps == 0).any():
+        raise ValueError("a synapse is listed twice")
+
+
+def checked_synapses(synapses: Synapses) -> Synapses:
+    """Loaded synapses, after the checks of `Projection`, with the indexes that a rule needs."""
+    delays = list(synapses.delays)
+    for delay in delays:
         check_time(delay, "delay")
-    if (
-        list(synapses.delays) != sorted(synapses.delays)
-        or len(synapses.delays) != synapses.wiring.lags
-    ):
+    if delays != sorted(delays) or len(delays) != synapses.wiring.lags:
         raise ValueError("a projection's delays do not match its synapses")
-    Projection(synapses.source, synapses.target, **{x: getattr(synapses, x) for x in shared})
+
+    # This is made only for the checks in its constructor.
+    Projection(
+        synapses.source,
+        synapses.target,
+        weight=synapses.weight,
+        sign=synapses.sign,
+        rule=synapses.rule,
+        modulator=synapses.modulator,
+        incoming_total=synapses.incoming_total,
+        outgoing_total=synapses.outgoing_total,
+        short_term=synapses.short_term,
+    )
+
     if synapses.weight.shape != (synapses.wiring.weights.size,):
         raise ValueError("a projection's weights do not match its synapses")
-    if not isinstance(synapses.frozen, bool) or (synapses.rule and synapses.plasticity is None):
+    has_rule = synapses.rule is not None
+    if not isinstance(synapses.frozen, bool) or (has_rule and synapses.plasticity is None):
         raise ValueError("a projection does not say whether it learns")
-    wiring = synapses.wiring.indexed() if synapses.rule else synapses.wiring
-    return eqx.tree_at(lambda x: x.wiring, synapses, wiring)
+
+    wiring = synapses.wiring.indexed() if has_rule else synapses.wiring
+    return eqx.tree_at(lambda tree: tree.wiring, synapses, wiring)

@@ -5,46 +5,48 @@ import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pcdyn.core.errors import InputError
 from pcdyn.io.reading import MAX_BYTES, shorten
+from pcdyn.io.responses.eeg.block import Block
 from pcdyn.io.responses.eeg.eeglab import is_eeglab, is_erplab, read_eeglab, read_erplab
-from pcdyn.io.responses.eeg.evoked import Block, Evoked
 from pcdyn.io.responses.eeg.fieldtrip import is_fieldtrip, read_fieldtrip
-from pcdyn.io.responses.tables.matlab_variables import as_table
+from pcdyn.io.responses.eeg.recording import EegRecording
+from pcdyn.io.responses.tables.matlab_variables import variables_as_table
 from pcdyn.io.responses.tables.table import Table
+
+_Program = Literal["EEGLAB", "ERPLAB", "FieldTrip"]
 
 # As many as the largest file holds in single precision, without compression.
 _MAX_NUMBERS = MAX_BYTES // 4
+# The major version that SciPy reports for format 7.3, which is HDF5.
+_HDF5_VERSION = 2
 
 
-def read_matlab(path: Path, time: Any = None) -> tuple[str, Evoked | Table]:
+def read_matlab(path: Path, time: str | int | None = None) -> tuple[str, EegRecording | Table]:
     """The program that wrote a MATLAB file, and what it holds. `time` may name a variable."""
-    variables = _load(path)
+    variables = _load_variables(path)
     if is_eeglab(variables):  # EEGLAB saves the fields of its structure as variables.
-        return "EEGLAB", Evoked([read_eeglab(path, variables)])
-    if is_fieldtrip(variables) and {"dimord", "fsample"} & variables.keys():
+        return "EEGLAB", EegRecording([read_eeglab(path, variables)])
+    if is_fieldtrip(variables) and ("dimord" in variables or "fsample" in variables):
         raise InputError("FieldTrip's structure was saved as its fields. Save it without -struct.")
 
-    found = {name: _program(value) for name, value in variables.items()}
-    programs = {name: program for name, program in found.items() if program}
-    if "ERP" in programs:  # A saved workspace also has the epochs that these averages came from.
-        programs = {name: x for name, x in programs.items() if x == "ERPLAB" and name != "ALLERP"}
+    programs = _eeg_variables(variables)
     if not programs:
         for name, value in variables.items():
-            if _holds_eeg(value):
-                raise _not_alone(name)
-        return "MATLAB", as_table(variables, time)
+            if _contains_eeg(value):
+                raise _nested_eeg_error(name)
+        return "MATLAB", variables_as_table(variables, time)
 
     blocks = []
     for name, program in programs.items():
-        own = _blocks(path, name, variables[name], program)
-        blocks += [replace(x, variable=name) for x in own] if len(programs) > 1 else own
-    return ", ".join(sorted(set(programs.values()))), Evoked(blocks)
+        for block in _read_structure(path, name, variables[name], program):
+            blocks.append(replace(block, variable=name) if len(programs) > 1 else block)
+    return ", ".join(sorted(set(programs.values()))), EegRecording(blocks)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _load_variables(path: Path) -> dict[str, Any]:
     """The variables of a file of any version. A string, a date or a table is not decoded."""
     import pymatreader
     from scipy.io.matlab import matfile_version
@@ -57,39 +59,72 @@ def _load(path: Path) -> dict[str, Any]:
         raise too_large
     # SciPy cannot list a file with an object in it, such as a string, which has no shape.
     with contextlib.suppress(TypeError):
-        if sum(math.prod(shape) for _, shape, _ in pymatreader.whosmat(path)) > _MAX_NUMBERS:
+        shapes = [shape for _, shape, _ in pymatreader.whosmat(path)]
+        if sum(math.prod(shape) for shape in shapes) > _MAX_NUMBERS:
             raise too_large
-    with warnings.catch_warnings(action="ignore"):  # About those objects.
+
+    # The warnings are about those objects, whose contents format 7.3 keeps in "#subsystem#".
+    with warnings.catch_warnings(action="ignore"):
         variables = pymatreader.read_mat(path, ignore_fields=["#subsystem#"])
-    is_hdf5 = matfile_version(path, appendmat=False)[0] == 2
-    return _sorted(variables) if is_hdf5 else variables
+
+    major_version, _ = matfile_version(path, appendmat=False)
+    if major_version == _HDF5_VERSION:
+        # It is read in an order that differs between runs, and the positions of columns must not.
+        return _sorted_by_name(variables)
+    return variables
 
 
-def _sorted(struct: dict[str, Any]) -> dict[str, Any]:
-    """Format 7.3 is read in an order that differs between runs, and positions must not."""
+def _sorted_by_name(struct: dict[str, Any]) -> dict[str, Any]:
+    """A structure with its fields in order, and those of the structures inside it."""
+    ordered = {}
+    for name in sorted(struct):
+        value = struct[name]
+        ordered[name] = _sorted_by_name(value) if isinstance(value, dict) else value
+    return ordered
+
+
+def _eeg_variables(variables: dict[str, Any]) -> dict[str, _Program]:
+    """The variables to read as EEG, each with the program whose structure it is."""
+    programs: dict[str, _Program] = {}
+    for name, value in variables.items():
+        program = _program_of(value)
+        if program is not None:
+            programs[name] = program
+    if "ERP" not in programs:
+        return programs
+    # A saved workspace also has the epochs that the averages came from, and copies in ALLERP.
     return {
-        name: _sorted(struct[name]) if isinstance(struct[name], dict) else struct[name]
-        for name in sorted(struct)
+        name: program
+        for name, program in programs.items()
+        if program == "ERPLAB" and name != "ALLERP"
     }
 
 
-def _program(value: Any) -> str | None:
-    """The program whose structure this is."""
-    tests = {"ERPLAB": is_erplab, "EEGLAB": is_eeglab, "FieldTrip": is_fieldtrip}
-    return next((name for name in tests if isinstance(value, dict) and tests[name](value)), None)
+def _program_of(value: Any) -> _Program | None:
+    """The program whose structure this is, if any."""
+    if not isinstance(value, dict):
+        return None
+    if is_erplab(value):
+        return "ERPLAB"
+    if is_eeglab(value):
+        return "EEGLAB"
+    if is_fieldtrip(value):
+        return "FieldTrip"
+    return None
 
 
-def _holds_eeg(value: Any) -> bool:
-    """Whether such a structure lies anywhere inside a value."""
+def _contains_eeg(value: Any) -> bool:
+    """Whether one of those programs' structures lies anywhere inside a value."""
     if isinstance(value, dict):
-        return _program(value) is not None or _holds_eeg(list(value.values()))
-    return isinstance(value, list) and any(map(_holds_eeg, value))
+        return _program_of(value) is not None or _contains_eeg(list(value.values()))
+    return isinstance(value, list) and any(_contains_eeg(item) for item in value)
 
 
-def _blocks(path: Path, name: str, struct: dict[str, Any], program: str) -> list[Block]:
-    # An array of structures is read as one, in which each field is a list.
-    if all(isinstance(field, list) for field in struct.values()) and _is_array(struct, program):
-        raise _not_alone(name)
+def _read_structure(
+    path: Path, name: str, struct: dict[str, Any], program: _Program
+) -> list[Block]:
+    if _is_structure_array(struct, program):
+        raise _nested_eeg_error(name)
     if program == "ERPLAB":
         return read_erplab(struct)
     if program == "FieldTrip":
@@ -99,12 +134,17 @@ def _blocks(path: Path, name: str, struct: dict[str, Any], program: str) -> list
     return [read_eeglab(path, struct)]
 
 
-def _is_array(struct: dict[str, Any], program: str) -> bool:
-    """FieldTrip's epochs have only lists too, but a single list of labels."""
-    return program != "FieldTrip" or "avg" in struct or isinstance(struct["label"][0], list)
+def _is_structure_array(struct: dict[str, Any], program: _Program) -> bool:
+    """Whether this is an array of structures, which is loaded as one whose fields are all lists."""
+    if not all(isinstance(field, list) for field in struct.values()):
+        return False
+    if program == "FieldTrip" and "avg" not in struct:
+        # One set of epochs can have only lists too, but it has a single list of labels.
+        return isinstance(struct["label"][0], list)
+    return True
 
 
-def _not_alone(name: str) -> InputError:
+def _nested_eeg_error(name: str) -> InputError:
     return InputError(
         f"{shorten(name)!r} has EEG structures inside it. Save each as a variable of its own, "
         "with a file for each subject."

@@ -1,50 +1,30 @@
 """`read_response`: a recorded response and its stimulus, from the files that people have."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.labels import canonical, folded, require_distinct
 from pcdyn.io.filters import HighPass, LowPass
 from pcdyn.io.reading import FilePath, existing_file, reading
-from pcdyn.io.responses.eeg.evoked import Evoked
+from pcdyn.io.responses.choosing import Choice, choose_sweeps, different_stimuli
 from pcdyn.io.responses.eeg.mne_objects import is_mne, read_mne
+from pcdyn.io.responses.eeg.recording import EegRecording
 from pcdyn.io.responses.ephys.abf import abf_trials
 from pcdyn.io.responses.ephys.nwb import nwb_trials
+from pcdyn.io.responses.formats import Format, format_of
 from pcdyn.io.responses.matlab import read_matlab
-from pcdyn.io.responses.stated_filters import Given
-from pcdyn.io.responses.tables.columns import label_columns, table_trials
-from pcdyn.io.responses.tables.table import Table, read_table
-from pcdyn.io.responses.trials import (
-    Choice,
-    Response,
-    Trial,
-    assemble,
-    choose_sweeps,
-    different_stimuli,
-)
-
-
-def format_of(path: Path) -> str:
-    """One of "ABF", "NWB", "MNE", "MATLAB" and "a table", by the file's first bytes and name."""
-    suffix, unread = path.suffix.lower(), (".xls", ".ods", ".numbers")
-    with reading(path, "a file"), path.open("rb") as file:
-        start = file.read(16)
-        if suffix in unread and start[:2] in (b"PK", b"\xd0\xcf"):
-            raise InputError(f"pcdyn does not read {suffix} files. Save it as xlsx or CSV.")
-        if suffix == ".fdt":
-            raise InputError("This holds only an EEGLAB set's samples. Give its .set file.")
-    if suffix == ".abf" or start.startswith(b"ABF2"):
-        return "ABF"
-    if path.name.lower().endswith((".fif", ".fif.gz")):
-        return "MNE"
-    if start[10:14] == b" MAT" or suffix == ".erp" or (suffix == ".mat" and b"\0" in start[:4]):
-        return "MATLAB"
-    return "NWB" if suffix == ".nwb" or start.startswith(b"\x89HDF") else "a table"
+from pcdyn.io.responses.options import Options
+from pcdyn.io.responses.response import Response
+from pcdyn.io.responses.tables.columns import label_columns
+from pcdyn.io.responses.tables.files import read_table
+from pcdyn.io.responses.tables.table import Table
+from pcdyn.io.responses.tables.to_trials import table_trials
+from pcdyn.io.responses.trials import NO_GROUP, Trial, assemble
 
 
 def read_response(
@@ -86,13 +66,26 @@ def read_response(
         off: When that step ends, in seconds. By default it stays on.
         lowpass: The low-pass that the response went through, its cutoff in Hz, or 0 for none. It
             replaces the file's, and is needed where the file records one that is not interpreted.
-        highpass: Likewise, the high-pass.
+        highpass: Likewise, the high-pass, its cutoff in Hz, or 0 for none.
 
     Raises:
         InputError: If the file is unreadable, ambiguous or too large.
     """
-    options = dict(locals())
-    return _read(options.pop("path"), None, SimpleNamespace(**options))[""]
+    options = Options(
+        time=time,
+        stimulus=stimulus,
+        response=response,
+        condition=condition,
+        time_unit=time_unit,
+        sweep=sweep,
+        sweep_number=sweep_number,
+        sheet=sheet,
+        on=on,
+        off=off,
+        lowpass=lowpass,
+        highpass=highpass,
+    )
+    return _read_by_group(path, options, by=None)[NO_GROUP]
 
 
 def read_groups(
@@ -105,103 +98,122 @@ def read_groups(
         by: The long table's column that names the groups.
         **options: Those of `read_response`, such as ``condition="dose"``.
     """
-    defaults = read_response.__kwdefaults__ or {}
-    for name in options.keys() - defaults:
-        raise unknown("option", name, defaults)
-    paths = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    files, groups = list(map(existing_file, paths)), {}
-    for file, name in zip(files, _names(files), strict=True):
-        for group, response in _read(file, by, SimpleNamespace(**defaults | options)).items():
-            if (group := group or name) in groups:
-                raise InputError(f"{group} occurs twice. Give each group once, in one file.")
-            groups[group] = response
+    known_options = [field.name for field in dataclasses.fields(Options)]
+    for name in options:
+        if name not in known_options:
+            raise unknown("option", name, known_options)
+    if isinstance(paths, str) or not isinstance(paths, Iterable):
+        paths = [paths]
+    files = [existing_file(path) for path in paths]
+
+    groups = {}
+    for file, file_name in zip(files, _distinct_names(files), strict=True):
+        for group, response in _read_by_group(file, Options(**options), by).items():
+            name = file_name if group == NO_GROUP else group
+            if name in groups:
+                raise InputError(f"{name} occurs twice. Give each group once, in one file.")
+            groups[name] = response
     require_distinct(groups, "the groups' names")
     return groups
 
 
-def _names(files: list[Path]) -> list[str]:
+def _distinct_names(files: list[Path]) -> list[str]:
     """Each file's name, after as few of its folders as tell them all apart."""
     paths = [file.absolute().parts for file in files]
-    count = len({folded("/".join(parts)) for parts in paths})
+
+    def count_distinct(names: Iterable[str]) -> int:
+        return len({folded(name) for name in names})
+
+    def endings(depth: int) -> list[str]:
+        return ["/".join(parts[-depth:]) for parts in paths]
+
+    # This is below the number of files if one was given twice, which no depth can tell apart.
+    distinct_paths = count_distinct("/".join(parts) for parts in paths)
     depth = 1
-    while len({folded("/".join(parts[-depth:])) for parts in paths}) < count:
+    while count_distinct(endings(depth)) < distinct_paths:
         depth += 1
-    return [canonical("/".join(parts[-depth:])) for parts in paths]
+    return [canonical(name) for name in endings(depth)]
 
 
-def _read(source: Any, by: str | None, given: SimpleNamespace) -> dict[str, Response]:
-    """Each group's response, `given` read_response's options. Without `by`, one is named ""."""
-    plain = {n: x.tolist() if hasattr(x, "tolist") else x for n, x in vars(given).items()}
-    given = SimpleNamespace(**plain)
-    if given.on is None and given.off is not None:
-        raise option_error("off= needs on=.")
-    if given.on is not None and given.stimulus is not None:
-        raise option_error("Give either stimulus= or on=, not both.")
-    if given.sweep is not None and given.sweep_number is not None:
-        raise option_error("Give either sweep= or sweep_number=, not both.")
-    filters = Given(given.lowpass, given.highpass)
-
+def _read_by_group(source: FilePath | Any, options: Options, by: str | None) -> dict[str, Response]:
+    """Each group's response in a file or an object of MNE's. Without `by`, there is `NO_GROUP`."""
     if is_mne(source):
-        kind, where = "MNE", type(source).__name__
+        file_format = "MNE"
+        source_name = type(source).__name__
     else:
-        source = where = existing_file(source)
-        kind = format_of(source)
-    with reading(where, kind):
-        if given.sweep_number is not None and kind != "NWB":
+        source = existing_file(source)
+        file_format = format_of(source)
+        source_name = str(source)
+
+    with reading(source_name, file_format):
+        if options.sweep_number is not None and file_format != "NWB":
             raise option_error(
-                "sweep_number= is for NWB, and this is {}. Use sweep=, from 0.", kind
+                "sweep_number= is for NWB, and this is {}. Use sweep=, from 0.", file_format
             )
-        if kind in ("ABF", "NWB"):
-            return {"": assemble(_sweeps(source, kind, by, given), given.on, given.off, filters)}
-        trials = _trials(source, kind, by, given)
-        groups = {}
-        for name in dict.fromkeys(trial.group for trial in trials):
-            own = [trial for trial in trials if trial.group == name]
-            with reading(name, kind) if name else contextlib.nullcontext():
-                own = [own[n] for n in choose_sweeps(given.sweep, len(own))]
-                groups[name] = assemble(own, given.on, given.off, filters)
-        return groups
+        if file_format in ("ABF", "NWB"):
+            sweeps = _ephys_trials(Path(source), file_format, options, by)
+            return {NO_GROUP: assemble(sweeps, options)}
+        trials = _table_or_eeg_trials(source, file_format, options, by)
+        return _assemble_groups(trials, file_format, options)
 
 
-def _trials(source: Any, kind: str, by: str | None, given: SimpleNamespace) -> list[Trial]:
+def _assemble_groups(
+    trials: list[Trial], file_format: Format, options: Options
+) -> dict[str, Response]:
+    """A response for each group, from those of its trials that `sweep` chooses."""
+    trials_by_group: dict[str, list[Trial]] = {}
+    for trial in trials:
+        trials_by_group.setdefault(trial.group, []).append(trial)
+
+    responses = {}
+    for group, members in trials_by_group.items():
+        naming_errors = (
+            contextlib.nullcontext() if group == NO_GROUP else reading(group, file_format)
+        )
+        with naming_errors:
+            chosen = [members[n] for n in choose_sweeps(options.sweep, len(members))]
+            responses[group] = assemble(chosen, options)
+    return responses
+
+
+def _table_or_eeg_trials(
+    source: Any, file_format: Format, options: Options, by: str | None
+) -> list[Trial]:
     """All trials of a table, or of the chosen conditions in EEG and MEG."""
-    found: Table | Evoked
-    if kind == "MNE":
-        found = read_mne(source)
-    elif kind == "MATLAB":
-        kind, found = read_matlab(source, given.time)
+    contents: Table | EegRecording
+    program: str = file_format
+    if file_format == "MNE":
+        contents = read_mne(source)
+    elif file_format == "MATLAB":
+        program, contents = read_matlab(source, options.time)
     else:
-        labels = functools.partial(label_columns, by=by, condition=given.condition)
-        found = read_table(source, given.sheet, labels)
+        find_labels = functools.partial(label_columns, by=by, condition=options.condition)
+        contents = read_table(source, options.sheet, find_labels)
 
-    if isinstance(found, Evoked):
-        _refuse_table_options(kind, by, given)
-        return found.trials(given.response, given.stimulus, given.condition)
-    needs_stimulus = given.on is None
-    columns = given.time, given.stimulus, given.response
-    return table_trials(found, *columns, given.time_unit, needs_stimulus, by, given.condition)
+    if isinstance(contents, Table):
+        return table_trials(contents, options, by)
+    _refuse_table_options(program, options, by)
+    return contents.trials(options)
 
 
-def _sweeps(path: Path, kind: str, by: str | None, given: SimpleNamespace) -> list[Trial]:
-    """The chosen sweeps of an ABF or NWB file."""
-    _refuse_table_options(kind, by, given)
-    if given.condition is not None:
-        raise option_error("{} has no conditions. Choose with sweep=.", kind)
-    needs_stimulus = given.on is None
-    choices = given.stimulus, given.response, given.sweep
-    if kind == "ABF":
-        trials = abf_trials(path, *choices, needs_stimulus)
-    else:
-        trials = nwb_trials(path, *choices, given.sweep_number, needs_stimulus)
+def _ephys_trials(path: Path, file_format: Format, options: Options, by: str | None) -> list[Trial]:
+    """The chosen sweeps of an ABF or NWB file. If none is chosen, all must have one stimulus."""
+    _refuse_table_options(file_format, options, by)
+    if options.condition is not None:
+        raise option_error("{} has no conditions. Choose with sweep=.", file_format)
 
-    stimuli = {None if x.stimulus is None else x.stimulus.tobytes() for x in trials}
-    if given.sweep is None and given.sweep_number is None and len(stimuli) > 1:
-        raise different_stimuli(len(trials), trials[0].sweep_number is not None)
+    read_trials = abf_trials if file_format == "ABF" else nwb_trials
+    trials = read_trials(path, options)
+
+    stimuli = {None if trial.stimulus is None else trial.stimulus.tobytes() for trial in trials}
+    if len(stimuli) > 1 and not options.chooses_sweeps:
+        raise different_stimuli(len(trials), has_numbers=trials[0].sweep_number is not None)
     return trials
 
 
-def _refuse_table_options(kind: str, by: str | None, given: SimpleNamespace) -> None:
-    if any(option is not None for option in (given.time, given.time_unit, given.sheet, by)):
+def _refuse_table_options(format_name: str, options: Options, by: str | None) -> None:
+    for_tables = (options.time, options.time_unit, options.sheet, by)
+    if any(option is not None for option in for_tables):
         raise option_error(
-            "time=, time_unit=, sheet= and by= are for tables, and this is {}.", kind
+            "time=, time_unit=, sheet= and by= are for tables, and this is {}.", format_name
         )

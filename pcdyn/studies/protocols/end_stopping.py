@@ -6,119 +6,213 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, RaoBallard, Run, Study
-from pcdyn.studies.protocols.answers import how_often, mean, whether
-from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
-from pcdyn.studies.protocols.rao_ballard import VIEW, Images
+from pcdyn.studies.protocols.answers import format_mean, how_often, yes_or_no
+from pcdyn.studies.protocols.figures import (
+    Condition,
+    make_panels,
+    mark_level,
+    plot_conditions,
+    set_titles,
+    shade_span,
+)
+from pcdyn.studies.protocols.rao_ballard import MODULE_OFFSETS, MODULE_UNITS, VIEW_SHAPE, Images
 
-LENGTHS = np.arange(2, 27, 2)
-_PLATEAU = 18
-_FEEDBACK = [f"cause.predict.{module}.weight" for module in range(3)]
-_MARGIN = 40  # Pixels of background, so that the filter sees no border.
+_BAR_LENGTHS_PIXELS = np.arange(2, VIEW_SHAPE[1] + 1, 2)
+_PLATEAU_PIXELS = 18  # The responses to longer bars form the plateau.
+_MARGIN_PIXELS = 40  # Of background around a view, so that the filter sees no border.
+_BACKGROUND_INTENSITY = 0.5
+_BAR_INTENSITY = 0.0
 
-Curves = Float[np.ndarray, "lengths *units"]
+_END_STOPPED_PERCENT = 50  # A unit is end-stopped if its index is above this.
+_MIN_RISE_POINTS = 10  # By which feedback should raise the whole module's index.
+_PUBLISHED_WITH_FEEDBACK = 28  # End-stopped units, in Rao and Ballard (1999).
+_PUBLISHED_WITHOUT_FEEDBACK = 5
+
+_FEEDBACK_PATHS = [f"cause.predict.{module}.weight" for module in range(len(MODULE_OFFSETS))]
+_RELAXATION_TOLERANCE = 1e-6
+_SHUFFLE_STREAM = 1
+
+_PLOTTED_CONDITIONS = (
+    Condition("Without feedback", "_without", BLUE),
+    Condition("With feedback", "", ORANGE),
+)
 
 
 def bars(protocol: RaoBallard, thickness: int) -> Images:
     """A filtered view of a dark horizontal bar of each length, across the middle."""
-    y, x = (abs(np.arange(n + 2 * _MARGIN) - (n - 1) / 2 - _MARGIN) for n in VIEW)
-    is_bar = (y[:, None] < thickness / 2) & (x < LENGTHS[:, None, None] / 2)
-    return protocol.filtered(0.5 - 0.5 * is_bar)[:, _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
+
+    def from_middle(pixels: int) -> np.ndarray:
+        """The distance of each row or column from the middle of the view and its margins."""
+        padded = pixels + 2 * _MARGIN_PIXELS
+        return abs(np.arange(padded) - (padded - 1) / 2)
+
+    height, width = VIEW_SHAPE
+    is_in_bar_rows = from_middle(height)[:, None] < thickness / 2
+    is_in_bar_columns = from_middle(width) < _BAR_LENGTHS_PIXELS[:, None, None] / 2
+    images = np.where(is_in_bar_rows & is_in_bar_columns, _BAR_INTENSITY, _BACKGROUND_INTENSITY)
+
+    view = slice(_MARGIN_PIXELS, -_MARGIN_PIXELS)
+    return protocol.filtered(images)[:, view, view]
 
 
-def end_stopping_index(curves: Curves) -> Float[np.ndarray, " *units"]:
-    """100 (peak − plateau) / peak, where the plateau is the mean beyond 18 pixels."""
-    return 100 * (1 - curves[LENGTHS > _PLATEAU].mean(axis=0) / curves.max(axis=0))
+def end_stopping_index(
+    responses: Float[np.ndarray, "lengths *units"],
+) -> Float[np.ndarray, " *units"]:
+    """100 (peak − plateau) / peak, where the plateau is the mean response beyond 18 pixels."""
+    plateau = responses[_BAR_LENGTHS_PIXELS > _PLATEAU_PIXELS].mean(axis=0)
+    peak = responses.max(axis=0)
+    return 100 * (1 - plateau / peak)
 
 
 def end_stopping(seed: int, *, thickness: int, **settings: Any) -> Run:
-    """Train the model, and show it bars with feedback, without, and with it shuffled."""
-    if thickness not in range(2, VIEW[0] + 1, 2):
-        raise pc.InputError(f"thickness must be 2, 4, … or {VIEW[0]} pixels, not {thickness!r}.")
+    """Train the model, and show it bars with feedback, without, and with it shuffled.
+
+    `thickness` is the bars', in pixels. The other settings are `RaoBallard`'s.
+    """
+    view_height = VIEW_SHAPE[0]
+    if thickness not in range(2, view_height + 1, 2):
+        raise pc.InputError(
+            f"thickness must be 2, 4, … or {view_height} pixels, not {thickness!r}."
+        )
+
     protocol = RaoBallard(**settings)
-    trained, inputs = protocol.train(seed).model, protocol.inputs(bars(protocol, thickness))
-    learned = np.vstack([pc.parameters(trained)[path] for path in _FEEDBACK])
-    shuffled = np.random.default_rng([seed, 1]).permutation(learned)
-    found, details = {}, {"fields": protocol.fields(trained)}
-    for suffix, weight in {"": learned, "_without": 0 * learned, "_shuffled": shuffled}.items():
-        model = pc.replace(trained, dict(zip(_FEEDBACK, np.split(weight, 3), strict=True)))
-        weighted = pc.relax(model, inputs, tolerance=1e-6).errors["cause"]["centre"]
-        errors = np.asarray(abs(weighted) * model.parts["cause"].sigma ** 2)
-        found[f"end_stopped{suffix}"] = int(np.sum(end_stopping_index(errors) > 50))
-        found[f"module_index{suffix}"] = float(end_stopping_index(np.linalg.norm(errors, axis=1)))
+    trained = protocol.train(seed).model
+    inputs = protocol.inputs(bars(protocol, thickness))
+
+    # A row holds the feedback to one unit, so shuffling the rows sends it to the wrong units.
+    learned = np.vstack([pc.parameters(trained)[path] for path in _FEEDBACK_PATHS])
+    shuffled = np.random.default_rng([seed, _SHUFFLE_STREAM]).permutation(learned)
+    feedback_by_suffix = {"": learned, "_without": 0 * learned, "_shuffled": shuffled}
+
+    values = {}
+    details = {"fields": protocol.fields(trained)}
+    for suffix, feedback in feedback_by_suffix.items():
+        errors = _central_errors(_with_feedback(trained, feedback), inputs)
+        is_end_stopped = end_stopping_index(errors) > _END_STOPPED_PERCENT
+        module_errors = np.linalg.norm(errors, axis=1)
+
+        values[f"end_stopped{suffix}"] = int(np.count_nonzero(is_end_stopped))
+        values[f"module_index{suffix}"] = float(end_stopping_index(module_errors))
         details[f"errors{suffix}"] = errors
-    return found | {"details": details}
+    return values | {"details": details}
 
 
-def _figure(runs: Sequence[Run]) -> Figure:
-    figure, axes = panels("ab;cd", 6.4)
-    conditions = {"Without feedback": "_without", "With feedback": ""}
-    counts = {label: f"end_stopped{suffix}" for label, suffix in conditions.items()}
-    dots(axes["a"], runs, counts, BLUE, ORANGE)
-    mark_level(axes["a"], 28, "published, with feedback")
-    mark_level(axes["a"], 5, "published, without")
-    axes["a"].set(ylabel="End-stopped units, of 32", ylim=(0, 32))
-    for (label, suffix), colour in zip(conditions.items(), (BLUE, ORANGE), strict=True):
-        errors = np.array([run["details"][f"errors{suffix}"] for run in runs])
-        sizes = np.linalg.norm(errors, axis=2).T
-        axes["b"].plot(LENGTHS, sizes / sizes.max(axis=0), color=colour, lw=0.8)[0].set_label(label)
-        indices = np.concatenate([end_stopping_index(curves) for curves in errors])
-        axes["c"].hist(indices, range(0, 101, 10), histtype="step", color=colour, label=label)
-    axes["b"].axvspan(_PLATEAU, LENGTHS[-1], color=GREY, alpha=0.12, linewidth=0, label="Plateau")
-    axes["b"].set(xlabel="Bar length (pixels)", ylabel="Size of the 32 errors / peak", ylim=0)
-    axes["c"].axvline(50, color=GREY, linewidth=0.8, linestyle="--")
-    axes["c"].set(xlabel="End-stopping index (%)", ylabel="Units, over all seeds")
-    axes["b"].legend(loc="lower left")
-    axes["c"].legend()
-    pc.plot.kernels(
-        runs[0]["details"]["fields"], axes["d"], columns=8, label="Predicted brightness"
-    )
-    entitle(axes, "End-stopped units", "The whole module", "Each unit", "Receptive fields")
-    return figure
+def _with_feedback(model: pc.Hierarchy, feedback: np.ndarray) -> pc.Hierarchy:
+    """A copy of the model with other feedback weights, given for all modules in one matrix."""
+    by_module = np.split(feedback, len(_FEEDBACK_PATHS))
+    return pc.replace(model, dict(zip(_FEEDBACK_PATHS, by_module, strict=True)))
 
 
-_COUNTS = {"Units with feedback": "end_stopped", "Without": "end_stopped_without"}
-_CRITERIA = (
-    Criterion(
-        "E1",
-        "Most of the 32 units are end-stopped with feedback, and at most half as many without.",
-        lambda run: (
-            run["end_stopped"] > 16 and 2 * run["end_stopped_without"] <= run["end_stopped"]
-        ),
-        "holds",
-        numbers=_COUNTS,
-    ),
-    Criterion(
-        "E2",
-        "More units are end-stopped with feedback than without.",
-        lambda run: run["end_stopped"] > run["end_stopped_without"],
-        "holds",
-        numbers=_COUNTS,
-    ),
-    Criterion(
-        "E3",
-        "Feedback raises the end-stopping index of the 32 errors' size by at least 10 points.",
-        lambda run: run["module_index"] >= run["module_index_without"] + 10,
-        numbers={
-            "Index with feedback (%)": "module_index",
-            "Without (%)": "module_index_without",
-            "Rise": lambda run: run["module_index"] - run["module_index_without"],
-        },
-    ),
+def _central_errors(
+    model: pc.Hierarchy, inputs: dict[str, np.ndarray]
+) -> Float[np.ndarray, "lengths units"]:
+    """How far each unit of the central module rests from the top module's prediction of it."""
+    at_rest = pc.relax(model, inputs, tolerance=_RELAXATION_TOLERANCE)
+    precision_weighted = at_rest.errors["cause"]["centre"]
+    variance = model.parts["cause"].sigma ** 2
+    return np.asarray(abs(precision_weighted) * variance)
+
+
+def _is_as_published(run: Run) -> bool:
+    most_are_end_stopped = run["end_stopped"] > MODULE_UNITS / 2
+    return most_are_end_stopped and run["end_stopped_without"] <= run["end_stopped"] / 2
+
+
+_UNIT_COUNTS = {"Units with feedback": "end_stopped", "Without": "end_stopped_without"}
+_AS_PUBLISHED = Criterion(
+    "E1",
+    "Most of the 32 units are end-stopped with feedback, and at most half as many without.",
+    _is_as_published,
+    published="holds",
+    numbers=_UNIT_COUNTS,
+)
+_MORE_UNITS = Criterion(
+    "E2",
+    "More units are end-stopped with feedback than without.",
+    lambda run: run["end_stopped"] > run["end_stopped_without"],
+    published="holds",
+    numbers=_UNIT_COUNTS,
+)
+_HIGHER_MODULE_INDEX = Criterion(
+    "E3",
+    "Feedback raises the end-stopping index of the 32 errors' size by at least "
+    f"{_MIN_RISE_POINTS} points.",
+    lambda run: run["module_index"] >= run["module_index_without"] + _MIN_RISE_POINTS,
+    numbers={
+        "Index with feedback (%)": "module_index",
+        "Without (%)": "module_index_without",
+        "Rise": lambda run: run["module_index"] - run["module_index_without"],
+    },
 )
 
 
 def _answer(runs: Sequence[Run]) -> str:
-    as_published, more, _ = _CRITERIA
+    with_feedback = format_mean(runs, "end_stopped", ".1f")
+    without_feedback = format_mean(runs, "end_stopped_without", ".1f")
     return (
-        f"{whether(runs, more)}. Of 32 units, {mean(runs, 'end_stopped', '.1f')} prefer short bars "
-        f"with feedback and {mean(runs, 'end_stopped_without', '.1f')} without, where 28 and 5 "
-        f"were published. An effect near that size appears {how_often(runs, as_published)}."
+        f"{yes_or_no(runs, _MORE_UNITS)}. Of {MODULE_UNITS} units, {with_feedback} prefer short "
+        f"bars with feedback and {without_feedback} without, where {_PUBLISHED_WITH_FEEDBACK} and "
+        f"{_PUBLISHED_WITHOUT_FEEDBACK} were published. An effect near that size appears "
+        f"{how_often(runs, _AS_PUBLISHED)}."
     )
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    figure, axes = make_panels("ab;cd", height=6.4)
+
+    plot_conditions(axes["a"], runs, "end_stopped", _PLOTTED_CONDITIONS)
+    mark_level(axes["a"], _PUBLISHED_WITH_FEEDBACK, "published, with feedback")
+    mark_level(axes["a"], _PUBLISHED_WITHOUT_FEEDBACK, "published, without")
+    axes["a"].set(ylabel=f"End-stopped units, of {MODULE_UNITS}", ylim=(0, MODULE_UNITS))
+
+    _plot_length_tuning(axes["b"], runs)
+    _plot_index_histograms(axes["c"], runs)
+
+    fields = runs[0]["details"]["fields"]
+    pc.plot.kernels(fields, axes["d"], columns=8, label="Predicted brightness")
+
+    set_titles(
+        axes, a="End-stopped units", b="The whole module", c="Each unit", d="Receptive fields"
+    )
+    return figure
+
+
+def _errors_by_seed(
+    runs: Sequence[Run], condition: Condition
+) -> Float[np.ndarray, "seeds lengths units"]:
+    return np.array([run["details"][f"errors{condition.suffix}"] for run in runs])
+
+
+def _plot_length_tuning(ax: Axes, runs: Sequence[Run]) -> None:
+    """The size of the whole module's errors against the bar's length, with a line for each seed."""
+    for condition in _PLOTTED_CONDITIONS:
+        sizes = np.linalg.norm(_errors_by_seed(runs, condition), axis=2).T  # [length, seed]
+        relative = sizes / sizes.max(axis=0)
+        lines = ax.plot(_BAR_LENGTHS_PIXELS, relative, color=condition.colour, linewidth=0.8)
+        lines[0].set_label(condition.label)
+
+    shade_span(ax, _PLATEAU_PIXELS, _BAR_LENGTHS_PIXELS[-1], label="Plateau")
+    ax.set(xlabel="Bar length (pixels)", ylabel="Size of the 32 errors / peak", ylim=0)
+    ax.legend(loc="lower left")
+
+
+def _plot_index_histograms(ax: Axes, runs: Sequence[Run]) -> None:
+    """How the end-stopping index is distributed over the units of all seeds."""
+    bin_edges = range(0, 101, 10)
+    for condition in _PLOTTED_CONDITIONS:
+        by_seed = [end_stopping_index(errors) for errors in _errors_by_seed(runs, condition)]
+        indices = np.concatenate(by_seed)
+        ax.hist(indices, bin_edges, histtype="step", color=condition.colour, label=condition.label)
+
+    ax.axvline(_END_STOPPED_PERCENT, color=GREY, linewidth=0.8, linestyle="--")
+    ax.set(xlabel="End-stopping index (%)", ylabel="Units, over all seeds")
+    ax.legend()
 
 
 END_STOPPING = Study(
@@ -129,15 +223,17 @@ END_STOPPING = Study(
     run=end_stopping,
     settings=dataclasses.asdict(RaoBallard()) | {"thickness": 2},
     measures=(
-        Measure("end_stopped", "End-stopped units of 32", "28"),
-        Measure("end_stopped_without", "The same, without feedback", "5"),
+        Measure("end_stopped", "End-stopped units of 32", str(_PUBLISHED_WITH_FEEDBACK)),
+        Measure(
+            "end_stopped_without", "The same, without feedback", str(_PUBLISHED_WITHOUT_FEEDBACK)
+        ),
         Measure("end_stopped_shuffled", "The same, with feedback sent to the wrong units"),
         Measure("module_index", "End-stopping index of the 32 errors' size (%)"),
         Measure("module_index_without", "The same, without feedback (%)"),
         Measure("module_index_shuffled", "The same, with feedback sent to the wrong units (%)"),
     ),
     answer=_answer,
-    criteria=_CRITERIA,
+    criteria=(_AS_PUBLISHED, _MORE_UNITS, _HIGHER_MODULE_INDEX),
     figure=_figure,
     caption="The central module's errors, for dark horizontal bars. The index is 100 (peak − "
     "plateau) / peak, and a unit is end-stopped above 50. (a) Each dot is a seed, and each bar a "

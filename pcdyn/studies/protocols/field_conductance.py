@@ -1,227 +1,185 @@
 """Whether the field still grows as spikes fall, with conductances and return currents."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-import pcdyn as pc
-from pcdyn.plot import BLUE, GREY, ORANGE
+from pcdyn.plot import BLUE, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
-from pcdyn.studies.protocols import answers
-from pcdyn.studies.protocols.column_protocol import experiment
-from pcdyn.studies.protocols.field import FIELD
-from pcdyn.studies.protocols.figures import dots, entitle, mark_level
+from pcdyn.studies.protocols.answers import how_often, yes_or_no
+from pcdyn.studies.protocols.field import FIELD, field_grows_as_spikes_fall
+from pcdyn.studies.protocols.field_conductance_protocol import field_conductance
+from pcdyn.studies.protocols.figures import (
+    NARROW_WIDTH_INCHES,
+    make_panels,
+    mark_level,
+    mean_detail,
+    plot_seeds,
+    set_titles,
+    shade_span,
+)
 
-_REFERENCE = -55.0  # mV. There, before matching, a conductance gives the current that it replaces.
-_OCTAVES, _ROUNDS, _TOLERANCE = 5.0, 10, 0.02
-
-
-def with_conductances(column: pc.Circuit, reversal: float) -> pc.Circuit:
-    """A column whose synapses are fixed conductances, reversing at 0 mV or at `reversal`."""
-    if not reversal < _REFERENCE:
-        raise pc.InputError(f"Inhibition must reverse below {_REFERENCE:g} mV, not at {reversal}.")
-    parts: dict[str, Any] = dict(column.parts)
-    for name in (*pc.FEEDFORWARD, *pc.PREDICTIVE):
-        old, (sources, targets) = parts[name], map(np.asarray, column.synapses(name))
-        level = 0.0 if old.sign == 1 else reversal
-        parts[name] = pc.Projection(
-            old.source,
-            old.target,
-            connectivity=pc.Edges(sources, targets),
-            weight=np.asarray(old.weight) / abs(level - _REFERENCE),
-            synapse="conductance",
-            tau=old.tau,
-            reversal=level,
-        )
-    return pc.Circuit(**parts)
+_MAX_MISMATCH = 0.05  # Of a matched spike count, as a share of its target.
+_MAX_STEP_EFFECT = 0.1  # The relative change in the power ratio that half the step may make.
 
 
-def matching_gain(count: Callable[[float], float], target: float, slope: int) -> float:
-    """The gain at which a count, which rises (1) or falls (−1) with it, comes nearest a target."""
-    low, high, errors = -_OCTAVES, _OCTAVES, {}
-    for _ in range(_ROUNDS):
-        octave = (low + high) / 2
-        error = errors[2**octave] = count(2**octave) - target
-        if abs(error) <= _TOLERANCE * target:
-            break
-        low, high = (low, octave) if slope * error > 0 else (octave, high)
-    return min(errors, key=lambda gain: abs(errors[gain]))
+class _SynapseKind(NamedTuple):
+    """One of the two columns in the figure. `prefix` begins its keys in a run."""
+
+    label: str
+    prefix: str
+    colour: str
 
 
-def _scaled(column: pc.Circuit, names: Sequence[str], gain: float) -> pc.Circuit:
-    values = pc.parameters(column)
-    paths = [f"{name}.weight" for name in names]
-    return pc.replace(column, {path: gain * np.asarray(values[path]) for path in paths})
+_SYNAPSE_KINDS = (
+    _SynapseKind("Currents", "current_", ORANGE),
+    _SynapseKind("Conductances", "", BLUE),
+)
 
-
-def field_conductance(
-    seed: int,
-    *,
-    reversal: float,
-    reversals: Sequence[float],
-    offset: float,
-    offsets: Sequence[float],
-    step: float,
-    sequences: int,
-    depths: Mapping[str, float],
-    contacts: int,
-    band_hz: tuple[float, float],
-    segment: int,
-    **settings: Any,
-) -> Run:
-    """Give the trained Izhikevich column conductances, match its rates, and compare the fields.
-
-    `reversal` and `offset`, how much deeper a current returns, give the main result. `reversals`
-    and `offsets` are the ranges around them. `step` is the test's, in ms.
-    """
-    shared = experiment(seed, **settings)
-    dt, length = shared.protocol.dt, shared.protocol.duration
-    if not 1 <= sequences <= len(shared.labels):
-        raise pc.InputError(f"sequences must be from 1 to {len(shared.labels)}, not {sequences}.")
-    if depths.keys() != {"input", "simple", "complex"}:
-        raise pc.InputError('Give depths for "input", "simple" and "complex", and no others.')
-    layers = np.array(list(depths.values()))
-    nearest = np.abs(np.linspace(0, 1, contacts) - depths["simple"]).argmin()
-
-    def present(column: pc.Circuit, paths: Any, every: float, step: float = step) -> np.ndarray:
-        """Each recording's sum over its cells, as [path, sample]."""
-        times: Any = {"duration": sequences * length, "reset_every": length, "every": every}
-        run = pc.simulate(column, shared.stimulus("test"), dt=step, record=paths, **times)
-        return np.array([np.asarray(run[x]).reshape(len(run.ts), -1).sum(axis=1) for x in paths])
-
-    def match(column: pc.Circuit, names: Sequence[str], cells: str, end: str) -> pc.Circuit:
-        def count(gain: float) -> float:
-            circuit = _both(_scaled(column, names, gain))[end]
-            totals = present(circuit, [f"{x}.spikes" for x in depths], sequences * length)
-            return totals[list(depths).index(cells), 0]
-
-        gain = matching_gain(count, current[f"{cells}_spikes{end}"], 1 if end else -1)
-        return _scaled(column, names, gain)
-
-    def measure(column: pc.Circuit, fine: float = step) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        powers = {}
-        for end, circuit in _both(column).items():
-            # The relays' pulses last whole samples, but a conductance's current has brief peaks.
-            paths = ["input.current", *(f"{name}.spikes" for name in depths)]
-            relays, *spikes = present(circuit, paths, dt, fine)
-            inner = present(circuit, ["simple.current", "complex.current"], step, fine)
-            simple, complex_ = inner.reshape(2, len(relays), -1).mean(axis=2)
-            currents = {"input": relays, "simple": simple, "complex": complex_}
-            sources = pc.analysis.field_sources([currents[x] for x in depths], np.array(spikes)).T
-            signals = [simple]
-            for shift in (None, offset, *offsets):
-                returns = None if shift is None else layers + shift
-                field = pc.analysis.laminar_field(sources, layers, contacts, returns=returns)
-                signals.append(np.asarray(field)[:, nearest])
-            cut = np.reshape(signals, (len(signals), sequences, -1)).T
-            powers[end] = pc.analysis.band_power(cut, dt, band_hz, segment=segment).mean(axis=0)
-            frequencies, density = pc.analysis.power_spectrum(cut[..., 2], dt, segment=segment)
-            source = np.mean(np.asarray(sources)[:, list(depths).index("simple")])
-            found |= {f"{x}_spikes{end}": int(n.sum()) for x, n in zip(depths, spikes, strict=True)}
-            found |= {
-                f"simple_source{end}": float(source) / len(column.weights("simple_local")),
-                f"spectrum{end}": np.array([frequencies, density.mean(axis=1)]),
-            }
-        own, point, dipole, *others = (powers[""] / powers["_without"]).tolist()
-        ratios = {"power_ratio": dipole, "point_ratio": point, "own_ratio": own}
-        return found | ratios | {"offset_ratios": others}
-
-    current, results, columns = measure(shared.trained.freeze()), {}, {}
-    for level in dict.fromkeys([reversal, *reversals]):
-        # No later gain can undo an earlier match: without top-down inhibition there is no loop.
-        column = with_conductances(shared.trained, level)
-        column = match(column, ["input_simple"], "simple", "_without")
-        column = match(column, ["simple_complex"], "complex", "_without")
-        columns[level] = match(column, pc.PREDICTIVE, "simple", "")
-        results[level] = measure(columns[level])
-    main, spectra = results[reversal], ("spectrum", "spectrum_without")
-    mismatches = {
-        key: max(abs(x[key] / max(current[key], 1) - 1) for x in results.values())
-        for key in ("simple_spikes", "simple_spikes_without", "complex_spikes_without")
-    }
-    return {
-        **{key: x for key, x in main.items() if key not in spectra},
-        **{f"current_{key}": x for key, x in current.items() if key not in spectra},
-        "reversal_ratios": [results[level]["power_ratio"] for level in reversals],
-        "half_step_ratio": measure(columns[reversal], step / 2)["power_ratio"],
-        "mismatch": max(mismatches.values()),
-        "details": {key: main[key] for key in spectra}
-        | {f"current_{key}": current[key] for key in spectra}
-        | {"reversals": reversals, "offsets": offsets, "band": band_hz},
-    }
-
-
-def _both(column: pc.Circuit) -> dict[str, pc.Circuit]:
-    return {"": column, "_without": column.without(*pc.PREDICTIVE)}
-
-
-def _grows(run: Run, kind: str = "") -> bool:
-    is_sparser = run[f"{kind}simple_spikes"] < run[f"{kind}simple_spikes_without"]
-    return is_sparser and run[f"{kind}power_ratio"] > 1
+_FIELD_GROWS = Criterion(
+    "G1",
+    "With conductances and return currents, the predictive inhibition makes simple cells "
+    "fire less, and gives the field more power.",
+    field_grows_as_spikes_fall,
+    numbers={
+        "Power ratio": "power_ratio",
+        "Spikes with": "simple_spikes",
+        "Without": "simple_spikes_without",
+    },
+)
+_CRITERIA = (
+    _FIELD_GROWS,
+    Criterion(
+        "G2",
+        "It gives the field more power at every inhibitory reversal potential.",
+        lambda run: min(run["reversal_ratios"]) > 1,
+        numbers={"Lowest power ratio": lambda run: min(run["reversal_ratios"])},
+    ),
+    Criterion(
+        "G3",
+        "With current synapses and return currents, spikes fall and the field grows.",
+        lambda run: field_grows_as_spikes_fall(run, prefix="current_"),
+        numbers={"Power ratio": "current_power_ratio"},
+    ),
+    Criterion(
+        "G4",
+        f"The matched spike counts are within {100 * _MAX_MISMATCH:g} % of those with current "
+        "synapses.",
+        lambda run: run["mismatch"] <= _MAX_MISMATCH,
+        numbers={"Largest relative mismatch": "mismatch"},
+    ),
+    Criterion(
+        "G5",
+        f"Half the time step changes the power ratio by at most {100 * _MAX_STEP_EFFECT:g} %.",
+        lambda run: abs(run["half_step_ratio"] / run["power_ratio"] - 1) <= _MAX_STEP_EFFECT,
+        numbers={"Power ratio": "power_ratio", "At half the step": "half_step_ratio"},
+    ),
+)
 
 
 def _answer(runs: Sequence[Run]) -> str:
     def mean(key: str) -> np.ndarray:
         return np.mean([run[key] for run in runs], axis=0)
 
-    count, ratios = sum(map(_grows, runs)), mean("reversal_ratios")
-    verdict = "Yes" if count == len(runs) else "Not reliably" if count else "No"
-    kept = mean("simple_spikes") / max(mean("simple_spikes_without"), 1)
-    lowest, highest = (
-        f"{ratios[k]:.2f} at {runs[0]['details']['reversals'][k]:g} mV".replace("-", "−")
-        for k in (ratios.argmin(), ratios.argmax())
-    )
+    reversals = runs[0]["details"]["reversals"]
+    ratios = mean("reversal_ratios")
+
+    def ratio_at_reversal(index: np.integer) -> str:
+        return f"{ratios[index]:.2f} at {reversals[index]:g} mV".replace("-", "−")
+
+    lowest = ratio_at_reversal(ratios.argmin())
+    highest = ratio_at_reversal(ratios.argmax())
+    verdict = yes_or_no(runs, _FIELD_GROWS, if_mixed="Not reliably")
+    share_kept = mean("simple_spikes") / max(mean("simple_spikes_without"), 1)
     return (
-        f"{verdict}: the field grows in {count} of {answers.seeds(runs)}. Inhibition keeps "
-        f"{100 * kept:.0f} % of the simple cells' spikes and multiplies the field's power by "
+        f"{verdict}: the field grows {how_often(runs, _FIELD_GROWS)}. Inhibition keeps "
+        f"{100 * share_kept:.0f} % of the simple cells' spikes and multiplies the field's power by "
         f"{mean('power_ratio'):.2f}, against {mean('current_power_ratio'):.1f} with current "
         f"synapses. With the inhibition's reversal potential, that goes from {lowest} to {highest}."
     )
 
 
 def _figure(runs: Sequence[Run]) -> Figure:
-    figure, details = Figure(figsize=(6.4, 6.0)), runs[0]["details"]
-    axes = figure.subplot_mosaic("ab;cd")
+    figure, axes = make_panels("ab;cd", width=NARROW_WIDTH_INCHES, height=6.0)
+    _plot_by_source(axes["a"], runs)
+    _plot_by_reversal(axes["b"], runs)
+    _plot_by_offset(axes["c"], runs)
+    _plot_spectra(axes["d"], runs)
+
+    figure.legend(loc="outside upper center", ncols=2)
+    set_titles(
+        axes,
+        a="Synapses and sources",
+        b="Reversal potential",
+        c="Depth of the return",
+        d="Spectrum",
+    )
+    return figure
+
+
+def _plot_by_source(ax: Axes, runs: Sequence[Run]) -> None:
+    """The power ratio without and with return currents, for both kinds of synapse."""
+    # The labels are keys, so a trailing space tells the second pair from the first.
     keys = {
         "Point": "current_point_ratio",
         "With\nreturn": "current_power_ratio",
         "Point ": "point_ratio",
         "With\nreturn ": "power_ratio",
     }
-    dots(axes["a"], runs, keys, ORANGE, ORANGE, BLUE, BLUE, xlabel="A cell's source")
-    kinds = {"current_": ("Currents", ORANGE), "": ("Conductances", BLUE)}
-    for kind, (label, colour) in kinds.items():
-        ratios = np.transpose([run[f"{kind}offset_ratios"] for run in runs])
-        axes["c"].plot(details["offsets"], ratios, ".", color=colour, alpha=0.5)
-        for end, style, how in (("", "-", "with"), ("_without", ":", "without")):
-            spectrum = np.mean([run["details"][f"{kind}spectrum{end}"] for run in runs], axis=0)
-            axes["d"].loglog(
-                *spectrum[:, 1:], style, color=colour, label=f"{label}, {how} inhibition"
-            )
+    plot_seeds(ax, runs, keys, colours=(ORANGE, ORANGE, BLUE, BLUE))
+    ax.set_xlabel("A cell's source")
+    _set_up_ratio_axis(ax, is_logarithmic=True)
+
+
+def _plot_by_reversal(ax: Axes, runs: Sequence[Run]) -> None:
+    """The power ratio against the inhibition's reversal potential, with a line for each seed."""
+    reversals = runs[0]["details"]["reversals"]
     ratios = np.transpose([run["reversal_ratios"] for run in runs])
-    axes["b"].plot(details["reversals"], ratios, ".-", color=BLUE, alpha=0.5, linewidth=0.5)
-    for letter in "abc":
-        axes[letter].set_ylabel("Power with inhibition / without")
-        mark_level(axes[letter], 1, "")
-    for letter in "ac":
-        axes[letter].set_yscale("log")
-        axes[letter].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes[letter].yaxis.set_major_formatter("{x:g}")
-        axes[letter].yaxis.set_minor_formatter("")
-    axes["b"].set_xlabel("Inhibitory reversal potential (mV)")
-    axes["c"].set_xlabel("Return minus cell depth (probe lengths)")
-    axes["d"].set(xlabel="Frequency (Hz)", ylabel="Power (relative units² / Hz)")
-    axes["d"].axvspan(*details["band"], color=GREY, alpha=0.12, linewidth=0)
-    figure.legend(loc="outside upper center", ncols=2)
-    entitle(axes, "Synapses and sources", "Reversal potential", "Depth of the return", "Spectrum")
-    return figure
+    ax.plot(reversals, ratios, ".-", color=BLUE, alpha=0.5, linewidth=0.5)
+    ax.set_xlabel("Inhibitory reversal potential (mV)")
+    _set_up_ratio_axis(ax, is_logarithmic=False)
 
 
-_RATIO = {"Power ratio": "power_ratio"}
+def _plot_by_offset(ax: Axes, runs: Sequence[Run]) -> None:
+    """The power ratio against the depth at which currents return, for both kinds of synapse."""
+    offsets = runs[0]["details"]["offsets"]
+    for kind in _SYNAPSE_KINDS:
+        ratios = np.transpose([run[f"{kind.prefix}offset_ratios"] for run in runs])
+        ax.plot(offsets, ratios, ".", color=kind.colour, alpha=0.5)
+    ax.set_xlabel("Return minus cell depth (probe lengths)")
+    _set_up_ratio_axis(ax, is_logarithmic=True)
+
+
+def _set_up_ratio_axis(ax: Axes, is_logarithmic: bool) -> None:
+    """Label the y axis of a power ratio, and mark the level above which the field grows."""
+    ax.set_ylabel("Power with inhibition / without")
+    mark_level(ax, 1)
+    if is_logarithmic:
+        ax.set_yscale("log")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter("")
+
+
+def _plot_spectra(ax: Axes, runs: Sequence[Run]) -> None:
+    """The mean spectrum over seeds, for both kinds of synapse, with and without inhibition."""
+
+    def plot(key: str, style: str, colour: str, label: str) -> None:
+        frequencies, density = mean_detail(runs, key)
+        # The first frequency is 0 Hz, which a logarithmic axis cannot show.
+        ax.loglog(frequencies[1:], density[1:], style, color=colour, label=label)
+
+    for label, prefix, colour in _SYNAPSE_KINDS:
+        plot(f"{prefix}spectrum", "-", colour, f"{label}, with inhibition")
+        plot(f"{prefix}spectrum_without", ":", colour, f"{label}, without inhibition")
+
+    ax.set(xlabel="Frequency (Hz)", ylabel="Power (relative units² / Hz)")
+    shade_span(ax, *runs[0]["details"]["band"])
+
 
 FIELD_CONDUCTANCE = Study(
     name="field-conductance",
@@ -256,39 +214,7 @@ FIELD_CONDUCTANCE = Study(
         Measure("simple_spikes", "Simple-cell spikes, with it"),
         Measure("mismatch", "Largest relative mismatch of a matched spike count"),
     ),
-    criteria=(
-        Criterion(
-            "G1",
-            "With conductances and return currents, the predictive inhibition makes simple cells "
-            "fire less, and gives the field more power.",
-            _grows,
-            numbers=_RATIO | {"Spikes with": "simple_spikes", "Without": "simple_spikes_without"},
-        ),
-        Criterion(
-            "G2",
-            "It gives the field more power at every inhibitory reversal potential.",
-            lambda run: min(run["reversal_ratios"]) > 1,
-            numbers={"Lowest power ratio": lambda run: min(run["reversal_ratios"])},
-        ),
-        Criterion(
-            "G3",
-            "With current synapses and return currents, spikes fall and the field grows.",
-            lambda run: _grows(run, "current_"),
-            numbers={"Power ratio": "current_power_ratio"},
-        ),
-        Criterion(
-            "G4",
-            "The matched spike counts are within 5 % of those with current synapses.",
-            lambda run: run["mismatch"] <= 0.05,
-            numbers={"Largest relative mismatch": "mismatch"},
-        ),
-        Criterion(
-            "G5",
-            "Half the time step changes the power ratio by at most 10 %.",
-            lambda run: abs(run["half_step_ratio"] / run["power_ratio"] - 1) <= 0.1,
-            numbers=_RATIO | {"At half the step": "half_step_ratio"},
-        ),
-    ),
+    criteria=_CRITERIA,
     figure=_figure,
     caption="The field's band power at the contact nearest the simple cells, with the predictive "
     "inhibition over that without. Above the dashed line, the field grows. Orange is the column "

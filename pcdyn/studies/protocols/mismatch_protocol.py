@@ -1,7 +1,14 @@
-"""Many copies of the four-neuron circuit, whose learning a hierarchy's prediction error gates."""
+"""Many copies of the four-neuron circuit, whose learning a hierarchy's prediction error gates.
 
+The targets form three groups. Each group has a gate: a hierarchy of one unit that gets used to the
+group's firing rate, and whose prediction error or velocity multiplies the group's learning rate.
+After training comes a steady phase, and then a reversed one, in which the first and the third group
+swap the shares of their events that are copies.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +17,22 @@ import optax
 from jaxtyping import Array, Float
 
 import pcdyn as pc
-from pcdyn.studies.protocols.stimuli import copied_trains
+from pcdyn.studies.protocols.circuit_protocol import INPUT_JUMP_MV
+from pcdyn.studies.protocols.common import MS_PER_SECOND
+from pcdyn.studies.protocols.spike_trains import copied_trains
 
 GROUPS = ("first", "second", "third")
-EVERY = 100.0  # ms between samples
-_JUMP_MV = 15.0
+RECORD_EVERY_MS = 100.0
+
+GateSignal = Literal["error", "velocity", "replayed"]
+"""What opens a gate: a massless unit's error, a massive one's velocity, or a given time course."""
+
+_FIRST_WEIGHT_MV = 1.0
+_RULE_TAU_MS = 7.0
+_RULE_W_MAX_MV = 50.0
+_ADAM_RATE = 0.15  # In the logarithms of a gate's gain and damping ratio, per step.
+_TRAINING_STREAM = 1
+_TEST_STREAM = 2
 
 
 class Gate(NamedTuple):
@@ -26,12 +44,24 @@ class Gate(NamedTuple):
             None the layer is massless, and the signal is its error.
     """
 
-    gain: Any
-    zeta: Any = None
+    gain: float | Array
+    zeta: float | Array | None = None
 
 
-class Course(NamedTuple):
-    """A run of the steady phase and then the reversed one, at each sample."""
+class Phase(NamedTuple):
+    """A stretch of input, of this duration in ms."""
+
+    duration: float
+    is_reversed: bool
+
+
+class TimeCourse(NamedTuple):
+    """A run of the steady phase and then the reversed one, sampled every `RECORD_EVERY_MS`.
+
+    Attributes:
+        weights: The inhibitory weight of each target, in mV.
+        multiplier: The factor on each group's learning rate.
+    """
 
     weights: Float[Array, "samples groups cells"]
     multiplier: Float[Array, "samples groups"]
@@ -44,11 +74,11 @@ class MismatchProtocol:
     Attributes:
         cells: The targets in each of three groups. Each trio has a leader of its own.
         fractions: The share of each group's events that copy the leader's, before the reversal.
-        rate_hz: The rate of every input.
+        rate_hz: The rate of every input, in Hz.
         lag: How much later a copy comes.
         training: How long the weights settle first, without a gate.
         phase: The length of the steady phase, and of the reversed one that follows it.
-        rate: The PCL rule's learning rate.
+        rate: The PCL rule's learning rate, which has no unit.
         expectation: The friction of the hierarchy: the time in which it gets used to a rate.
         smoothing: The time constant of the rate that it hears.
         dt: The step.
@@ -66,107 +96,191 @@ class MismatchProtocol:
     dt: float = 0.5
 
     def __post_init__(self) -> None:
-        if len(self.fractions) != 3 or self.phase < 2 * EVERY or self.phase % EVERY:
-            raise pc.InputError(f"Give three fractions, and a phase of several times {EVERY:g} ms.")
-
-    def circuit(self, signal: Literal["error", "velocity", "replayed"]) -> pc.Circuit:
-        """The untrained circuit, with a gate of gain 0 on each group."""
-        is_massive = signal == "velocity"
-        layer = pc.Massive(1.0, self.expectation) if is_massive else pc.Massless(self.expectation)
-        path = "input" if signal == "replayed" else f"u.{signal}"
-        parts: dict[str, Any] = {"lead": pc.SpikeSource(self.cells)}
-        for name in GROUPS:
-            pairs: dict[str, Any] = {"connectivity": pc.OneToOne()}
-            parts[name] = pc.LIF(self.cells)
-            parts[f"{name}_events"] = pc.SpikeSource(self.cells)
-            parts[f"{name}_drive"] = pc.Projection(f"{name}_events", name, weight=_JUMP_MV, **pairs)
-            parts[f"{name}_gate"] = pc.Coupled(
-                name,
-                pc.Hierarchy(u=layer),
-                gate=pc.Output(path, gain=0.0, offset=1.0, through=jnp.abs),
-                reads={"input": None if signal == "replayed" else name},
-                smoothing=self.smoothing,
+        is_phase_valid = self.phase >= 2 * RECORD_EVERY_MS and self.phase % RECORD_EVERY_MS == 0
+        if len(self.fractions) != len(GROUPS) or not is_phase_valid:
+            raise pc.InputError(
+                f"Give three fractions, and a phase of several times {RECORD_EVERY_MS:g} ms."
             )
-            parts[f"{name}_inhibition"] = pc.Projection(
+
+    def circuit(self, signal: GateSignal) -> pc.Circuit:
+        """The untrained circuit, with a gate of gain 0 on each group."""
+        parts: dict[str, Any] = {"lead": pc.SpikeSource(self.cells)}
+        for group in GROUPS:
+            parts[group] = pc.LIF(self.cells)
+            parts[f"{group}_events"] = pc.SpikeSource(self.cells)
+            parts[f"{group}_drive"] = pc.Projection(
+                f"{group}_events", group, weight=INPUT_JUMP_MV, connectivity=pc.OneToOne()
+            )
+            parts[f"{group}_gate"] = self._gate(group, signal)
+            parts[f"{group}_inhibition"] = pc.Projection(
                 "lead",
-                name,
+                group,
                 sign=-1,
-                weight=1.0,
-                rule=pc.PCL(tau=7.0, w_max=50.0, rate=self.rate),
-                modulator=f"{name}_gate",
-                **pairs,
+                weight=_FIRST_WEIGHT_MV,
+                connectivity=pc.OneToOne(),
+                rule=pc.PCL(tau=_RULE_TAU_MS, w_max=_RULE_W_MAX_MV, rate=self.rate),
+                modulator=f"{group}_gate",
             )
         return pc.Circuit(**parts)
 
-    def inputs(self, seed: list[int], start: float, *phases: tuple[float, bool]) -> dict[str, Any]:
-        """The events of some phases in turn. Each is a length, and whether it is reversed."""
-        times, cells = [], []
-        for number, (length, is_reversed) in enumerate(phases):
-            lead, targets = copied_trains(
+    def _gate(self, group: str, signal: GateSignal) -> pc.Coupled:
+        """The hierarchy that follows a group's rate. Each run sets its own gain, and mass."""
+        if signal == "velocity":
+            layer = pc.Massive(mass=1.0, friction=self.expectation)
+        else:
+            layer = pc.Massless(friction=self.expectation)
+
+        if signal == "replayed":
+            # The hierarchy's input then comes from `simulate`, and goes straight to the gate.
+            population_read = None
+            observable = "input"
+        else:
+            population_read = group
+            observable = f"u.{signal}"
+
+        return pc.Coupled(
+            group,
+            pc.Hierarchy(u=layer),
+            gate=pc.Output(observable, gain=0.0, offset=1.0, through=jnp.abs),
+            reads={"input": population_read},
+            smoothing=self.smoothing,
+        )
+
+    def inputs(self, seed: list[int], start: float, *phases: Phase) -> dict[str, pc.Events]:
+        """The events of the leaders and of each group, in some phases in turn from `start` ms."""
+        times_by_phase = []
+        cells_by_phase = []
+        for number, phase in enumerate(phases):
+            trains = copied_trains(
                 self.cells,
-                self.fractions[:: -1 if is_reversed else 1],
+                self.fractions[::-1] if phase.is_reversed else self.fractions,
                 seed=[*seed, number],
                 rate_hz=self.rate_hz,
                 lag=self.lag,
-                duration=length,
+                duration=phase.duration,
                 pause=0.0,
             )
-            cells.append(lead // length)
-            times.append(np.vstack([lead, targets]) - cells[-1] * length + start)
-            start += length
-        names, units = ["lead", *(f"{x}_events" for x in GROUPS)], np.hstack(cells).astype(int)
-        pairs = zip(names, np.hstack(times), strict=True)
-        return {name: pc.Events(x, units, self.cells) for name, x in pairs}
+
+            # The samples come one after another. Give each to a cell of its own, and move them
+            # all to the start of the phase.
+            cell = trains.lead // phase.duration
+            all_trains = np.vstack([trains.lead, trains.targets])
+            times_by_phase.append(all_trains - cell * phase.duration + start)
+            cells_by_phase.append(cell)
+            start += phase.duration
+
+        sources = ["lead", *(f"{group}_events" for group in GROUPS)]
+        times_by_source = np.hstack(times_by_phase)
+        cells = np.hstack(cells_by_phase).astype(int)
+        return {
+            source: pc.Events(times, cells, self.cells)
+            for source, times in zip(sources, times_by_source, strict=True)
+        }
 
 
 class Mismatch:
-    """One seed of the protocol: a trained circuit, and the inputs that all conditions share."""
+    """One seed of the protocol: a trained circuit, and the inputs that all conditions share.
+
+    Attributes:
+        protocol: The settings.
+        seed: Draws the inputs, and the order in a shuffled control.
+        reversal: The index of a time course's first sample in the reversed phase.
+    """
 
     def __init__(self, protocol: MismatchProtocol, seed: int) -> None:
-        self.protocol, self.seed = protocol, seed
-        self.circuits = {x: protocol.circuit(x) for x in ("error", "velocity", "replayed")}
-        inputs = protocol.inputs([seed, 1], 0.0, (protocol.training, False))
-        options: dict[str, Any] = {"duration": protocol.training, "dt": protocol.dt}
-        self.state = pc.simulate(self.circuits["error"], inputs, **options).state
-        phases = (protocol.phase, False), (protocol.phase, True)
-        self.inputs = protocol.inputs([seed, 2], protocol.training, *phases)
-        self.reversal = round(protocol.phase / EVERY)
+        self.protocol = protocol
+        self.seed = seed
+        self.reversal = round(protocol.phase / RECORD_EVERY_MS)
+        self._circuits = {signal: protocol.circuit(signal) for signal in get_args(GateSignal)}
 
-    def gated(self, gate: Gate) -> Course:
+        training = Phase(protocol.training, is_reversed=False)
+        self._trained_state = pc.simulate(
+            self._circuits["error"],
+            protocol.inputs([seed, _TRAINING_STREAM], 0.0, training),
+            duration=protocol.training,
+            dt=protocol.dt,
+        ).state
+
+        self._inputs = protocol.inputs(
+            [seed, _TEST_STREAM],
+            protocol.training,
+            Phase(protocol.phase, is_reversed=False),
+            Phase(protocol.phase, is_reversed=True),
+        )
+
+    def gated(self, gate: Gate) -> TimeCourse:
         """Learn under a gate."""
-        friction = self.protocol.expectation
+        # A gate's gain is per Hz, but the hierarchy hears rates in spikes per ms.
         if gate.zeta is None:
-            return self._run("error", {"*.gate.gain": 1000 * gate.gain})
+            return self._run("error", {"*.gate.gain": MS_PER_SECOND * gate.gain})
+
+        # While `tune` differentiates, zeta is a traced array, which cannot be checked.
         if isinstance(gate.zeta, float | int) and gate.zeta <= 0:
             raise pc.InputError("A gate's damping ratio must be above 0.")
+
+        # The unit's stiffness is 1, so its damping ratio is friction / (2 √mass).
+        friction = self.protocol.expectation
         mass = (friction / (2 * gate.zeta)) ** 2
-        return self._run("velocity", {"*.gate.gain": 1000 * friction * gate.gain, "*.mass": mass})
+        gain = MS_PER_SECOND * friction * gate.gain
+        return self._run("velocity", {"*.gate.gain": gain, "*.mass": mass})
 
-    def smoothed(self, gate: Gate) -> Course:
-        """Learn under a massless gate that smooths its rate for mass / friction longer."""
-        smoothing = self.protocol.smoothing + self.protocol.expectation / (4 * gate.zeta**2)
-        return self._run("error", {"*.gate.gain": 1000 * gate.gain, "*.smoothing": smoothing})
+    def smoothed(self, gate: Gate) -> TimeCourse:
+        """Learn under the massless gate that imitates a massive one, by smoothing for longer.
 
-    def fixed(self, factors: Any = (1.0, 1.0, 1.0)) -> Course:
+        Friction × velocity is the error smoothed over mass / friction, so it adds that time.
+        """
+        assert gate.zeta is not None, "Only a massive gate can be imitated."
+        mass_over_friction = self.protocol.expectation / (4 * gate.zeta**2)
+        changes = {
+            "*.gate.gain": MS_PER_SECOND * gate.gain,
+            "*.smoothing": self.protocol.smoothing + mass_over_friction,
+        }
+        return self._run("error", changes)
+
+    def fixed(self, factors: Sequence[float] | Array = (1.0, 1.0, 1.0)) -> TimeCourse:
         """Learn with a constant factor on each group's rate."""
-        pairs = zip(GROUPS, factors, strict=True)
-        return self._run("error", {f"{name}_gate.gate.offset": x for name, x in pairs})
+        offsets = {
+            f"{group}_gate.gate.offset": factor
+            for group, factor in zip(GROUPS, factors, strict=True)
+        }
+        return self._run("error", offsets)
 
-    def shuffled(self, gated: Course) -> Course:
-        """Replay a gate's course after the reversal in both phases, its seconds in random order."""
-        after, rng = np.asarray(gated.multiplier[self.reversal :]), np.random.default_rng(self.seed)
-        second = (np.arange(len(after)) * EVERY // 1000).astype(int)
-        orders = [np.argsort(rng.permutation(len(after))[second], stable=True) for _ in range(2)]
-        ts = self.protocol.training + EVERY * np.arange(2 * len(after))
-        courses = zip(GROUPS, after[np.hstack(orders)].T, strict=True)
-        signals = {f"{name}_gate": pc.Sampled(ts, x) for name, x in courses}
-        return self._run("replayed", {"*.gate.offset": 0.0, "*.gate.gain": 1.0}, **signals)
+    def shuffled(self, gated: TimeCourse) -> TimeCourse:
+        """Learn under a gate's factors after the reversal, with their seconds in a random order.
 
-    def tracking_error(self, course: Course) -> Float[Array, ""]:
-        """The mean squared distance of each weight from its settled value for the present input."""
-        settled = jnp.stack([self.state[f"{name}_inhibition.weight"].mean() for name in GROUPS])
+        They are replayed in both phases, each time in another order.
+        """
+        factors = np.asarray(gated.multiplier[self.reversal :])
+        samples = len(factors)
+        second_of_sample = (np.arange(samples) * RECORD_EVERY_MS // MS_PER_SECOND).astype(int)
+        rng = np.random.default_rng(self.seed)
+
+        def shuffle_seconds() -> np.ndarray:
+            # The samples of one second get the same random rank, so a stable sort keeps them whole.
+            ranks = rng.permutation(samples)[second_of_sample]
+            return factors[np.argsort(ranks, stable=True)]
+
+        steady_phase = shuffle_seconds()
+        reversed_phase = shuffle_seconds()
+        replayed = np.concatenate([steady_phase, reversed_phase])
+
+        ts = self.protocol.training + RECORD_EVERY_MS * np.arange(len(replayed))
+        signals = {
+            f"{group}_gate": pc.Sampled(ts, own_factors)
+            for group, own_factors in zip(GROUPS, replayed.T, strict=True)
+        }
+        return self._run("replayed", {"*.gate.offset": 0.0, "*.gate.gain": 1.0}, signals)
+
+    def tracking_error(self, course: TimeCourse) -> Float[Array, ""]:
+        """The mean squared distance in mV² of each weight from where its present input settles it.
+
+        That is its group's mean after training, or in the reversed phase the opposite group's.
+        """
+        trained = [self._trained_state[f"{group}_inhibition.weight"] for group in GROUPS]
+        settled = jnp.stack([weights.mean() for weights in trained])
+
         is_reversed = jnp.arange(len(course.weights))[:, None] >= self.reversal
-        goals = jnp.where(is_reversed, settled[::-1], settled)
+        goals = jnp.where(is_reversed, settled[::-1], settled)  # [sample, group]
         return jnp.mean((course.weights - goals[..., None]) ** 2)
 
     def tune(self, gate: Gate, steps: int = 30) -> list[tuple[Gate, float]]:
@@ -176,28 +290,43 @@ class Mismatch:
         the spikes that teach it. The errors are those of real runs: take the least.
         """
 
-        def error(logs: Array) -> tuple[Array, Array]:
-            value = self.tracking_error(self.gated(Gate(*jnp.exp(logs))))
-            return value, value
+        # The search is over the logarithms of the gain and the damping ratio, which keeps both
+        # above 0. The error is returned twice, so that `jacfwd` gives its value too.
+        def error_at(log_gate: Array) -> tuple[Array, Array]:
+            gain, zeta = jnp.exp(log_gate)
+            error = self.tracking_error(self.gated(Gate(gain, zeta)))
+            return error, error
 
-        adam, logs, path = optax.adam(0.15), jnp.log(jnp.array(gate, float)), []
-        moments = adam.init(logs)
+        log_gate = jnp.log(jnp.array(gate, float))
+        adam = optax.adam(_ADAM_RATE)
+        adam_state = adam.init(log_gate)
+
+        history = []
         for _ in range(steps):
-            slopes, value = jax.jacfwd(error, has_aux=True)(logs)
-            path.append((Gate(*np.exp(logs).tolist()), float(value)))
-            change, moments = adam.update(slopes, moments)
-            logs = logs + jnp.asarray(change)
-        return path
+            gradient, error = jax.jacfwd(error_at, has_aux=True)(log_gate)
+            gain, zeta = np.exp(log_gate).tolist()
+            history.append((Gate(gain, zeta), float(error)))
 
-    def _run(self, signal: str, changes: dict[str, Any], **signals: Any) -> Course:
-        run = pc.simulate(
-            pc.replace(self.circuits[signal], changes),
-            self.inputs | signals,
+            update, adam_state = adam.update(gradient, adam_state)
+            log_gate = log_gate + jnp.asarray(update)
+        return history
+
+    def _run(
+        self,
+        signal: GateSignal,
+        changes: dict[str, Any],
+        gate_inputs: dict[str, pc.Sampled] | None = None,
+    ) -> TimeCourse:
+        """Go through both phases from the trained state, with some parameters changed."""
+        result = pc.simulate(
+            pc.replace(self._circuits[signal], changes),
+            self._inputs | (gate_inputs or {}),
             duration=2 * self.protocol.phase,
             dt=self.protocol.dt,
-            state=self.state,
+            state=self._trained_state,
             record=("*_inhibition.weight", "*.multiplier"),
-            every=EVERY,
+            every=RECORD_EVERY_MS,
         )
-        paths = "inhibition.weight", "gate.multiplier"
-        return Course(*(jnp.stack([run[f"{x}_{path}"] for x in GROUPS], 1) for path in paths))
+        weights = [result[f"{group}_inhibition.weight"] for group in GROUPS]
+        multipliers = [result[f"{group}_gate.multiplier"] for group in GROUPS]
+        return TimeCourse(jnp.stack(weights, axis=1), jnp.stack(multipliers, axis=1))

@@ -13,20 +13,35 @@ from jaxtyping import Array, Float
 from scipy.ndimage import gaussian_filter
 
 import pcdyn as pc
-from pcdyn.studies.protocols.scenes import sample_photographs
+from pcdyn.studies.protocols.photographs import sample_photographs
 
-MODULES = {"left": 0, "centre": 5, "right": 10}
+PATCH_SIDE = 16
+"""The side of the square that a module sees, in pixels."""
+
+VIEW_SHAPE = (16, 26)
+"""The (height, width) of what the three modules see together, in pixels."""
+
+MODULE_OFFSETS = {"left": 0, "centre": 5, "right": 10}
 """The first column of a view that each module sees."""
-SIDE, VIEW = 16, (16, 26)
+
+MODULE_UNITS = 32
+"""The units in each of those three modules."""
+
+_TOP_UNITS = 128
+_TOP_DOWN_VARIANCE = 10  # The paper's σ² of the top module's prediction errors.
+_TOP_PRIOR_PRECISION = 0.05  # The paper's α for the top module.
+_FINAL_RATE_SHARE = 1 / 6  # What is left of the learning rate after the last update.
+_MAX_SURROUND_PIXELS = 10
 _MAX_PATCHES = 200_000
 
 Images = Float[np.ndarray, "images height width"]
 
 
 @functools.cache  # Each new optimiser compiles again.
-def _descent(rate: float, updates: int, decay: float) -> optax.GradientTransformation:
-    rates = optax.exponential_decay(rate, updates, 1 / 6)
-    return optax.chain(optax.add_decayed_weights(decay), optax.sgd(rates))
+def _optimizer(rate: float, updates: int, decay: float) -> optax.GradientTransformation:
+    """Gradient descent with weight decay, at a rate that falls exponentially."""
+    schedule = optax.exponential_decay(rate, updates, _FINAL_RATE_SHARE)
+    return optax.chain(optax.add_decayed_weights(decay), optax.sgd(schedule))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +59,7 @@ class RaoBallard:
         patches: How many views to learn from, up to 200,000.
         batch_size: The views in each update.
         steps: The force evaluations in which the states settle before an update.
-        rate: The first learning rate. It falls to a sixth.
+        rate: The first learning rate, per update. It falls to a sixth.
         decay: The weight decay λ.
     """
 
@@ -60,65 +75,91 @@ class RaoBallard:
     decay: float = 0.02
 
     def __post_init__(self) -> None:
-        if not (0 < self.centre < self.surround <= 10 and self.window > 0 and self.contrast > 0):
+        is_filter_valid = 0 < self.centre < self.surround <= _MAX_SURROUND_PIXELS
+        if not (is_filter_valid and self.window > 0 and self.contrast > 0):
             raise pc.InputError(
-                "Give 0 < centre < surround ≤ 10 pixels, and a window and a contrast above 0."
+                f"Give 0 < centre < surround ≤ {_MAX_SURROUND_PIXELS} pixels, and a window and a "
+                "contrast above 0."
             )
         if not 1 <= self.batch_size <= self.patches <= _MAX_PATCHES:
             raise pc.InputError(f"Give 1 ≤ batch_size ≤ patches ≤ {_MAX_PATCHES:,}.")
 
     def model(self, seed: int = 0) -> pc.Hierarchy:
         """The untrained hierarchy. Its F is half the paper's energy."""
-        keys = iter(jax.random.split(jax.random.key(seed), 6))
+        # Each module has two matrices: by one it predicts, and by the other it is predicted.
+        keys = iter(jax.random.split(jax.random.key(seed), 2 * len(MODULE_OFFSETS)))
 
-        def linear(units: int, below: int) -> eqx.nn.Linear:
-            return eqx.nn.Linear(units, below, use_bias=False, key=next(keys))
+        def linear(units: int, units_below: int) -> eqx.nn.Linear:
+            return eqx.nn.Linear(units, units_below, use_bias=False, key=next(keys))
 
-        prior, broad = self.prior or pc.Gaussian(0.0, 1.0), pc.Gaussian(0.0, 0.05**-0.5)
-        layers = {
-            x: pc.Massive(1.0, size=32, predict=linear(32, 256), below=f"{x}_patch", prior=prior)
-            for x in MODULES
-        }
-        parts = tuple(linear(128, 32) for _ in MODULES)
-        cause = pc.Massive(
-            1.0, sigma=10**0.5, size=128, predict=parts, below=tuple(MODULES), prior=broad
+        module_prior = self.prior or pc.Gaussian(0.0, 1.0)
+        modules = {}
+        for name in MODULE_OFFSETS:
+            modules[name] = pc.Massive(
+                1.0,
+                size=MODULE_UNITS,
+                predict=linear(MODULE_UNITS, PATCH_SIDE**2),
+                below=f"{name}_patch",
+                prior=module_prior,
+            )
+
+        top = pc.Massive(
+            1.0,
+            sigma=_TOP_DOWN_VARIANCE**0.5,
+            size=_TOP_UNITS,
+            predict=tuple(linear(_TOP_UNITS, MODULE_UNITS) for _ in modules),
+            below=tuple(modules),
+            prior=pc.Gaussian(0.0, _TOP_PRIOR_PRECISION**-0.5),
         )
-        return pc.Hierarchy(**layers, cause=cause)
+        return pc.Hierarchy(**modules, cause=top)
 
     def train(self, seed: int = 0) -> pc.Learned:
         """Learn from views of the photographs. The seed draws those, and the first weights."""
-        optimizer = _descent(self.rate, self.patches // self.batch_size, self.decay)
-        options: Any = {"batch_size": self.batch_size, "steps": self.steps, "seed": None}
-        data = self.inputs(self.views(seed))
-        return pc.learn(self.model(seed), data, optimizer=optimizer, **options)
+        updates = self.patches // self.batch_size
+        return pc.learn(
+            self.model(seed),
+            self.inputs(self.views(seed)),
+            optimizer=_optimizer(self.rate, updates, self.decay),
+            batch_size=self.batch_size,
+            steps=self.steps,
+            seed=None,  # No shuffling: the views are in a random order already.
+        )
 
     def views(self, seed: int = 0) -> Images:
         """Pieces of 16 × 26 pixels, from anywhere in the filtered photographs."""
         images = self.filtered(np.array(sample_photographs()))
-        every = np.lib.stride_tricks.sliding_window_view(images, VIEW, axis=(1, 2))
-        corners = np.random.default_rng(seed).integers(every.shape[:3], size=(self.patches, 3))
-        return every[*corners.T]
+        all_views = np.lib.stride_tricks.sliding_window_view(images, VIEW_SHAPE, axis=(1, 2))
+
+        rng = np.random.default_rng(seed)
+        image, top, left = rng.integers(all_views.shape[:3], size=(self.patches, 3)).T
+        return all_views[image, top, left]
 
     def filtered(self, images: Images) -> Images:
         """Intensities from 0 to 1 as the retina passes them on, at the photographs' gain."""
 
-        def retina(x: Images) -> Images:
-            near, far = (gaussian_filter(x, (0, sd, sd)) for sd in (self.centre, self.surround))
-            return near - far
+        def difference_of_gaussians(images: Images) -> Images:
+            centre = gaussian_filter(images, (0, self.centre, self.centre))
+            surround = gaussian_filter(images, (0, self.surround, self.surround))
+            return centre - surround
 
-        gain = self.contrast / retina(np.array(sample_photographs())).std()
-        return (gain * retina(images)).astype("float32")
+        photographs = np.array(sample_photographs())
+        gain = self.contrast / difference_of_gaussians(photographs).std()
+        return (gain * difference_of_gaussians(images)).astype("float32")
 
     def inputs(self, views: Images) -> dict[str, Float[np.ndarray, "images 256"]]:
-        """The model's three inputs, from filtered views."""
-        profile = np.exp(-((np.arange(SIDE, dtype="float32") - 7.5) ** 2) / (2 * self.window**2))
+        """The model's three inputs, from filtered views: flattened patches in a Gaussian window."""
+        from_middle = np.arange(PATCH_SIDE, dtype="float32") - (PATCH_SIDE - 1) / 2
+        profile = np.exp(-(from_middle**2) / (2 * self.window**2))
         window = np.outer(profile, profile)
-        return {
-            f"{name}_patch": (window * views[..., first : first + SIDE]).reshape(len(views), -1)
-            for name, first in MODULES.items()
-        }
+
+        inputs = {}
+        for name, offset in MODULE_OFFSETS.items():
+            patches = views[..., offset : offset + PATCH_SIDE]
+            inputs[f"{name}_patch"] = (window * patches).reshape(len(views), -1)
+        return inputs
 
     @staticmethod
     def fields(model: pc.Hierarchy) -> Images:
         """The receptive fields of the central module: the patch that each unit predicts."""
-        return np.asarray(pc.parameters(model)["centre.predict.weight"]).T.reshape(-1, SIDE, SIDE)
+        pixels_by_unit = np.asarray(pc.parameters(model)["centre.predict.weight"])
+        return pixels_by_unit.T.reshape(-1, PATCH_SIDE, PATCH_SIDE)

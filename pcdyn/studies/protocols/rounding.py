@@ -6,19 +6,42 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import pcdyn as pc
-from pcdyn.plot import BLUE, GREEN, GREY, ORANGE, PINK
+from pcdyn.plot import GREEN, PINK
 from pcdyn.studies import Criterion, Measure, Run, Study
 from pcdyn.studies.protocols.answers import how_often
-from pcdyn.studies.protocols.column_protocol import experiment
-from pcdyn.studies.protocols.columns import COLUMN_IZHIKEVICH, CONDITIONS, CRITERIA, MIN_OSI
-from pcdyn.studies.protocols.figures import dots, entitle, mark_level, panels
+from pcdyn.studies.protocols.column_protocol import shared_experiment, weights_by_path
+from pcdyn.studies.protocols.columns import (
+    COLUMN_CRITERIA,
+    COLUMN_IZHIKEVICH,
+    CONDITIONS,
+    MAX_SHARE_KEPT,
+    MIN_OSI,
+)
+from pcdyn.studies.protocols.figures import make_panels, mark_level, plot_seeds, set_titles
+
+_ACCURACY_DECIMALS = 9
+_MIN_PLOTTED_CHANGE = 0.01  # In accuracy. The axes need a height even if nothing changes.
 
 
 class PerSynapsePCL(pc.AbstractRule):
-    """The PCL rule with all its state in the synapses, which decay it when a spike visits them."""
+    """The PCL rule with all its state in the synapses, which decay it when a spike visits them.
+
+    It learns what `pcdyn.PCL` does, but for rounding. Each synapse holds:
+
+    - "potentiation": a decaying trace of its source's spikes since its target last fired;
+    - "post": a decaying trace of that spike of the target;
+    - "depression": the sum of "post" at each of those spikes of the source;
+    - "visited": the time in ms up to which the two traces have been decayed.
+
+    Attributes:
+        tau: The time constant of the traces, in ms.
+        w_max: The weight that potentiation tends to.
+        rate: The learning rate, which has no unit.
+    """
 
     tau: Float[Array, ""] = pc.parameter(above=0)
     w_max: Float[Array, ""] = pc.parameter(above=0)
@@ -27,7 +50,7 @@ class PerSynapsePCL(pc.AbstractRule):
     variables: ClassVar = ("potentiation", "depression", "post", "visited")
 
     def on_pre(self, synapse: pc.Synapse) -> dict[str, ArrayLike]:
-        decay = jnp.exp((synapse.visited - synapse.time) / self.tau)
+        decay = self._decay_since_visit(synapse)
         return {
             "potentiation": synapse.potentiation * decay + synapse.count,
             "depression": synapse.depression + synapse.count * synapse.post * decay,
@@ -36,101 +59,136 @@ class PerSynapsePCL(pc.AbstractRule):
         }
 
     def on_post(self, synapse: pc.Synapse) -> dict[str, ArrayLike]:
-        potentiation = synapse.potentiation * jnp.exp((synapse.visited - synapse.time) / self.tau)
-        w = synapse.weight
+        potentiation = synapse.potentiation * self._decay_since_visit(synapse)
+        increase = (self.w_max - synapse.weight) * potentiation
+        decrease = synapse.weight * synapse.depression
         return {
-            "change": self.rate * ((self.w_max - w) * potentiation - w * synapse.depression),
+            "change": self.rate * (increase - decrease),
             "potentiation": 0.0,
             "depression": 0.0,
             "post": 1.0,
             "visited": synapse.time,
         }
 
+    def _decay_since_visit(self, synapse: pc.Synapse) -> Array:
+        return jnp.exp((synapse.visited - synapse.time) / self.tau)
+
 
 def rounding_control(seed: int, **settings: Any) -> Run:
-    """Train the column twice more: from weights one ulp higher, and with the other form."""
-    shared = experiment(seed, **settings)
-    higher = {
+    """Train the column twice more, and compare its decoding with that of the base run.
+
+    The "nudge" starts from weights that are one unit in the last place (ulp) higher. The other
+    "form" learns by `PerSynapsePCL`. The settings are `ColumnProtocol`'s.
+    """
+    experiment = shared_experiment(seed, **settings)
+    base = experiment.evaluation
+
+    one_ulp_higher = {
         path: np.nextafter(np.asarray(weight), np.inf)
-        for path, weight in pc.parameters(shared.untrained).items()
-        if path.endswith(".weight")
+        for path, weight in weights_by_path(experiment.untrained).items()
     }
-    base = shared.outcome
-    nudged = shared.evaluate(shared.train(pc.replace(shared.untrained, higher)))
-    other = shared.evaluate(shared.train(shared.column(rule=PerSynapsePCL)))
-    keys = [f"decoding{end}" for end in CONDITIONS.values()]
-    nudge, form = ([run[key] - base[key] for key in keys] for run in (nudged, other))
+    nudged_column = pc.replace(experiment.untrained, one_ulp_higher)
+    nudged = experiment.evaluate(experiment.train(nudged_column))
+
+    per_synapse_column = experiment.new_column(rule=PerSynapsePCL)
+    per_synapse = experiment.evaluate(experiment.train(per_synapse_column))
+
+    nudge_changes = _decoding_changes(nudged, base)
+    form_changes = _decoding_changes(per_synapse, base)
+    same_outcomes = all(
+        criterion.test(base) == criterion.test(per_synapse) for criterion in COLUMN_CRITERIA
+    )
+    both_forms = (base, per_synapse)
     return {
-        "nudge_difference": np.abs(nudge).max(),
-        "form_difference": np.abs(form).max(),
-        "nudge_changes": nudge,
-        "form_changes": form,
-        "same_outcomes": all(claim.test(base) == claim.test(other) for claim in CRITERIA),
+        "nudge_difference": np.abs(nudge_changes).max(),
+        "form_difference": np.abs(form_changes).max(),
+        "nudge_changes": nudge_changes,
+        "form_changes": form_changes,
+        "same_outcomes": same_outcomes,
         "details": {
-            "osi": np.array([base["osi"], other["osi"]], float),
-            "kept": np.array([base["kept"], other["kept"]], float),
-            "advantage": [run["decoding"] - run["decoding_random"] for run in (base, other)],
+            # As floats, so that a None becomes NaN, which an array on disk can hold.
+            "osi": np.array([form["osi"] for form in both_forms], float),
+            "kept": np.array([form["kept"] for form in both_forms], float),
+            "advantage": [form["decoding"] - form["decoding_random"] for form in both_forms],
         },
     }
+
+
+def _decoding_changes(evaluation: Run, base: Run) -> list[float]:
+    """How much more accurate the decoding is than in the base run, in each of the `CONDITIONS`."""
+    keys = [f"decoding{condition.suffix}" for condition in CONDITIONS]
+    return [evaluation[key] - base[key] for key in keys]
 
 
 def _largest(runs: Sequence[Run], key: str) -> float:
+    """The largest change in accuracy, over all seeds."""
     # Accuracies are multiples of one trial's share, and a tie must not hang on rounding.
-    return round(max(run[key] for run in runs), 9)
-
-
-def _figure(runs: Sequence[Run]) -> Figure:
-    figure, axes = panels("abc", 2.9, width_ratios=(4, 4, 3))
-    for letter, key in {"a": "nudge_changes", "b": "form_changes"}.items():
-        changes = {label: [run[key][i] for run in runs] for i, label in enumerate(CONDITIONS)}
-        pc.plot.per_seed(changes, axes[letter], colours=(BLUE, ORANGE, GREY))
-        mark_level(axes[letter], 0, "")
-    limit = 1.15 * max(_largest(runs, "nudge_difference"), _largest(runs, "form_difference"), 0.01)
-    for letter in "ab":
-        axes[letter].set(ylabel="Change in accuracy", ylim=(-limit, limit))
-    largest = {"One ulp": "nudge_difference", "Other form": "form_difference"}
-    dots(axes["c"], runs, largest, GREEN, PINK)
-    axes["c"].set(ylabel="Largest change in accuracy", ylim=(-0.03 * limit, limit))
-    entitle(axes, "Weights one ulp higher", "State held per synapse", "Compared")
-    return figure
+    return round(max(run[key] for run in runs), _ACCURACY_DECIMALS)
 
 
 def _in_both_forms(key: str) -> Callable[[Run], Any]:
+    """How a criterion's table gets a pair of values from a run's details."""
     return lambda run: run["details"].get(key)
 
 
-_CRITERIA = (
-    Criterion(
-        "R1",
-        "The highest change in decoding that the other form makes, in any seed, is no more than "
-        "the highest that one unit in the last place (ulp) of the first weights makes.",
-        lambda runs: _largest(runs, "form_difference") <= _largest(runs, "nudge_difference"),
-        pooled=True,
-        numbers={"Change by the form": "form_difference", "By one ulp": "nudge_difference"},
-    ),
-    Criterion(
-        "R2",
-        f"Both forms give the column's three verdicts alike: on tuning (OSI from {MIN_OSI}), on "
-        "spikes kept (up to 0.9), and on decoding (above random deletion). Each pair is for the "
-        "state held per neuron, then per synapse.",
-        lambda run: run["same_outcomes"],
-        numbers={
-            "OSI": _in_both_forms("osi"),
-            "Share kept": _in_both_forms("kept"),
-            "Accuracy above random": _in_both_forms("advantage"),
-        },
-    ),
+_WITHIN_ROUNDING = Criterion(
+    "R1",
+    "The highest change in decoding that the other form makes, in any seed, is no more than "
+    "the highest that one unit in the last place (ulp) of the first weights makes.",
+    lambda runs: _largest(runs, "form_difference") <= _largest(runs, "nudge_difference"),
+    pooled=True,
+    numbers={"Change by the form": "form_difference", "By one ulp": "nudge_difference"},
+)
+_SAME_VERDICTS = Criterion(
+    "R2",
+    f"Both forms give the column's three verdicts alike: on tuning (OSI from {MIN_OSI}), on "
+    f"spikes kept (up to {MAX_SHARE_KEPT}), and on decoding (above random deletion). Each pair is "
+    "for the state held per neuron, then per synapse.",
+    lambda run: run["same_outcomes"],
+    numbers={
+        "OSI": _in_both_forms("osi"),
+        "Share kept": _in_both_forms("kept"),
+        "Accuracy above random": _in_both_forms("advantage"),
+    },
 )
 
 
 def _answer(runs: Sequence[Run]) -> str:
-    no_further, alike = _CRITERIA
+    verdict = "No" if _WITHIN_ROUNDING.test(runs) else "In these seeds, yes"
+    by_form = _largest(runs, "form_difference")
+    by_nudge = _largest(runs, "nudge_difference")
     return (
-        f"{'No' if no_further.test(runs) else 'In these seeds, yes'}. The other form changes "
-        f"decoding accuracy by up to {_largest(runs, 'form_difference'):.3g}, and one rounding by "
-        f"up to {_largest(runs, 'nudge_difference'):.3g}. The column's verdicts are the same "
-        f"{how_often(runs, alike)}."
+        f"{verdict}. The other form changes decoding accuracy by up to {by_form:.3g}, and one "
+        f"rounding by up to {by_nudge:.3g}. The column's verdicts are the same "
+        f"{how_often(runs, _SAME_VERDICTS)}."
     )
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    figure, axes = make_panels("abc", height=2.9, width_ratios=(4, 4, 3))
+    largest = max(_largest(runs, "nudge_difference"), _largest(runs, "form_difference"))
+    y_limit = 1.15 * max(largest, _MIN_PLOTTED_CHANGE)
+
+    _plot_changes(axes["a"], runs, "nudge_changes", y_limit)
+    _plot_changes(axes["b"], runs, "form_changes", y_limit)
+
+    keys = {"One ulp": "nudge_difference", "Other form": "form_difference"}
+    plot_seeds(axes["c"], runs, keys, colours=(GREEN, PINK))
+    axes["c"].set(ylabel="Largest change in accuracy", ylim=(-0.03 * y_limit, y_limit))
+
+    set_titles(axes, a="Weights one ulp higher", b="State held per synapse", c="Compared")
+    return figure
+
+
+def _plot_changes(ax: Axes, runs: Sequence[Run], key: str, y_limit: float) -> None:
+    """Each seed's change in accuracy, in each of the `CONDITIONS`."""
+    changes = {}
+    for index, condition in enumerate(CONDITIONS):
+        changes[condition.label] = [run[key][index] for run in runs]
+
+    pc.plot.per_seed(changes, ax, colours=[condition.colour for condition in CONDITIONS])
+    mark_level(ax, 0)
+    ax.set(ylabel="Change in accuracy", ylim=(-y_limit, y_limit))
 
 
 ROUNDING = Study(
@@ -146,7 +204,7 @@ ROUNDING = Study(
         Measure("form_difference", "A seed's largest change in decoding, other form"),
     ),
     answer=_answer,
-    criteria=_CRITERIA,
+    criteria=(_WITHIN_ROUNDING, _SAME_VERDICTS),
     figure=_figure,
     caption="Decoding in the Izhikevich column, less that of the same seed's base run. Each dot is "
     "a seed, and each bar a mean. One ulp is one unit in the last place of a float32 number.",

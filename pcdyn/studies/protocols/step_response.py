@@ -2,17 +2,30 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.studies import Criterion, Measure, Run, Study
-from pcdyn.studies.protocols.answers import mean
-from pcdyn.studies.protocols.figures import entitle, panels
+from pcdyn.studies.protocols.answers import format_mean
+from pcdyn.studies.protocols.common import keyword_defaults
+from pcdyn.studies.protocols.figures import make_panels, set_title
 
-_TRACES = ("input", "u1.state", "u1.velocity", "u1.error")
-_ZERO = 1e-6  # Well above the solver's error, so that rounding cannot pass for a sign.
+_SAMPLES = 1201  # Over the default run, they are 0.005 units of time apart.
+_NEGLIGIBLE = 1e-6  # Well above the solver's error, so that rounding cannot pass for a sign.
+_RECORDED: tuple[str, ...] = ("input", "u1.state", "u1.velocity", "u1.error")
+
+
+class _Traces(NamedTuple):
+    """The input and the first layer at each sample, in the order of `_RECORDED`."""
+
+    input: np.ndarray
+    state: np.ndarray
+    velocity: np.ndarray
+    error: np.ndarray
 
 
 def step_response(
@@ -29,7 +42,24 @@ def step_response(
     off: float = 3.5,
     until: float = 6.0,
 ) -> Run:
-    """Run the reference model, a ringing one, and their massless twins. Nothing is random."""
+    """Run the reference model, a ringing one, and their massless twins.
+
+    Each model has two layers of one unit. All quantities are in the model's own units.
+
+    Args:
+        seed: Not used, since nothing is random.
+        mass: The mass of both layers in the reference model.
+        friction: Their friction.
+        ringing_mass: The mass in the ringing model.
+        ringing_friction: Its friction.
+        small_masses: Falling masses, at which the reference model is compared with its twin.
+        theta: The factor by which the first layer's state predicts the input.
+        sigmas: The `sigma` of each layer.
+        on: When the input steps from 0 to 1.
+        off: When it steps back.
+        until: When the run ends.
+    """
+    ts = np.linspace(0, until, _SAMPLES)
 
     def hierarchy(mass: float, friction: float) -> pc.Hierarchy:
         return pc.Hierarchy(
@@ -37,80 +67,55 @@ def step_response(
             u2=pc.Massive(mass, friction, sigmas[1]),
         )
 
-    ts = np.linspace(0, until, 1201)
+    def respond(model: pc.Hierarchy) -> _Traces:
+        result = pc.simulate(model, pc.Step(on, off), ts=ts, record=_RECORDED)
+        return _Traces(*(np.asarray(result[path]) for path in _RECORDED))
 
-    def traces(model: pc.Hierarchy) -> np.ndarray:
-        run = pc.simulate(model, pc.Step(on, off), ts=ts, record=_TRACES)
-        return np.stack([np.asarray(run[path]) for path in _TRACES])
+    def overshoot(traces: _Traces) -> float:
+        """How far the prediction, theta × state, rises above the step of height 1."""
+        return max(0.0, traces.state.max() * theta - 1)
 
-    reference, ringing = hierarchy(mass, friction), hierarchy(ringing_mass, ringing_friction)
-    details = {
-        "reference": traces(reference),
-        "reference_twin": traces(reference.massless()),
-        "ringing": traces(ringing),
-        "ringing_twin": traces(ringing.massless()),
-    }
-    light = np.stack([traces(hierarchy(small, friction))[1] for small in small_masses])
+    def share_opposed(traces: _Traces) -> float:
+        """The share of the time after the onset in which velocity and error differ in sign."""
+        is_opposed = traces.velocity * traces.error < -_NEGLIGIBLE
+        return float(np.mean(is_opposed[ts > on]))
 
-    def overshoot(name: str) -> float:
-        return max(0.0, details[name][1].max() * theta - 1)
+    reference_model = hierarchy(mass, friction)
+    reference = respond(reference_model)
+    reference_twin = respond(reference_model.massless())
 
-    def opposed(name: str) -> float:
-        _, _, velocity, error = details[name][:, ts > on]
-        return float(np.mean(velocity * error < -_ZERO))
+    ringing_model = hierarchy(ringing_mass, ringing_friction)
+    ringing = respond(ringing_model)
+    ringing_twin = respond(ringing_model.massless())
+
+    light_states = np.stack([respond(hierarchy(small, friction)).state for small in small_masses])
+    gaps = np.abs(light_states - reference_twin.state).max(axis=1)
 
     return {
-        "damping_ratio": reference.damping_ratios()["u1"],
-        "modal_damping_ratios": np.sort(np.asarray(pc.modes(reference).damping_ratios)),
-        "ringing_damping_ratio": ringing.damping_ratios()["u1"],
-        "overshoot": overshoot("ringing"),
-        "overshoot_massless": overshoot("ringing_twin"),
-        "opposed": opposed("ringing"),
-        "opposed_massless": opposed("ringing_twin"),
-        "gaps": np.abs(light - details["reference_twin"][1]).max(axis=1),
-        "details": details | {"ts": ts, "small_masses": small_masses},
+        "damping_ratio": reference_model.damping_ratios()["u1"],
+        "modal_damping_ratios": np.sort(np.asarray(pc.modes(reference_model).damping_ratios)),
+        "ringing_damping_ratio": ringing_model.damping_ratios()["u1"],
+        "overshoot": overshoot(ringing),
+        "overshoot_massless": overshoot(ringing_twin),
+        "opposed": share_opposed(ringing),
+        "opposed_massless": share_opposed(ringing_twin),
+        "gaps": gaps,
+        "details": {
+            "reference": np.stack(reference),
+            "reference_twin": np.stack(reference_twin),
+            "ringing": np.stack(ringing),
+            "ringing_twin": np.stack(ringing_twin),
+            "ts": ts,
+            "small_masses": small_masses,
+        },
     }
-
-
-def _figure(runs: Sequence[Run]) -> Figure:
-    run, details = runs[0], runs[0]["details"]
-    figure, axes = panels("adg;beg;cfg", 4.8, width_ratios=(3, 3, 2))
-
-    def result(name: str) -> pc.Result:
-        return pc.Result(
-            details["ts"], dict(zip(_TRACES, details[name], strict=True)), pc.State(None), {}
-        )
-
-    for name, letters in {"reference": "abc", "ringing": "def"}.items():
-        column = [axes[letter] for letter in letters]
-        pc.plot.response(result(name), result(f"{name}_twin"), column)
-        for ax in column[:-1]:
-            ax.sharex(column[-1])
-            ax.tick_params(labelbottom=False)
-        column[0].legend().remove()
-    for left, right in ("ad", "be", "cf"):
-        axes[left].dataLim.update_from_data_y(axes[right].dataLim.intervaly, ignore=False)
-        axes[right].sharey(axes[left])
-        axes[right].autoscale(axis="y")
-        axes[right].set_ylabel("")
-    handles, _ = axes["a"].get_legend_handles_labels()
-    axes["a"].legend(handles, ["input", "massless", "massive"], loc="upper right")
-    axes["g"].loglog(details["small_masses"], run["gaps"], marker="o", markersize=4)
-    axes["g"].set(xlabel="Mass (model units)", ylabel="Largest gap to the twin (model units)")
-    entitle(
-        {"a": axes["a"], "b": axes["d"], "c": axes["g"]},
-        f"Reference, ζ = {run['damping_ratio']:.2f}",
-        f"Ringing, ζ = {run['ringing_damping_ratio']:.2f}",
-        "The massless limit",
-    )
-    return figure
 
 
 _CRITERIA = (
     Criterion(
         "S1",
         "The ringing model overshoots, and its massless twin does not.",
-        lambda run: run["overshoot"] > _ZERO >= run["overshoot_massless"],
+        lambda run: run["overshoot"] > _NEGLIGIBLE >= run["overshoot_massless"],
         numbers={"Overshoot, as a share of the step": "overshoot", "Twin": "overshoot_massless"},
     ),
     Criterion(
@@ -129,12 +134,65 @@ _CRITERIA = (
 
 
 def _answer(runs: Sequence[Run]) -> str:
+    opposed = format_mean(runs, "opposed", ".0%")
+    twin_opposed = format_mean(runs, "opposed_massless", ".0%")
+    overshoot = format_mean(runs, "overshoot", ".1%")
+    twin_overshoot = format_mean(runs, "overshoot_massless", ".1%")
     return (
         "The velocity answers each change of the input, but is not the error: in the ringing model "
-        f"their signs differ {mean(runs, 'opposed', '.0%')} of the time, against "
-        f"{mean(runs, 'opposed_massless', '.0%')} without mass. Its state overshoots by "
-        f"{mean(runs, 'overshoot', '.1%')}, against {mean(runs, 'overshoot_massless', '.1%')}."
+        f"their signs differ {opposed} of the time, against {twin_opposed} without mass. Its state "
+        f"overshoots by {overshoot}, against {twin_overshoot}."
     )
+
+
+def _figure(runs: Sequence[Run]) -> Figure:
+    run = runs[0]
+    details = run["details"]
+
+    # The caption's panels (a) and (b) are each a column of three axes.
+    figure, axes = make_panels("adg;beg;cfg", height=4.8, width_ratios=(3, 3, 2))
+    reference_axes = [axes[letter] for letter in "abc"]
+    ringing_axes = [axes[letter] for letter in "def"]
+    limit_ax = axes["g"]
+
+    _plot_response(reference_axes, details, "reference")
+    _plot_response(ringing_axes, details, "ringing")
+    for left, right in zip(reference_axes, ringing_axes, strict=True):
+        _share_y_axis(left, right)
+    handles, _ = reference_axes[0].get_legend_handles_labels()
+    reference_axes[0].legend(handles, ["input", "massless", "massive"], loc="upper right")
+
+    limit_ax.loglog(details["small_masses"], run["gaps"], marker="o", markersize=4)
+    limit_ax.set(xlabel="Mass (model units)", ylabel="Largest gap to the twin (model units)")
+
+    set_title(reference_axes[0], "a", f"Reference, ζ = {run['damping_ratio']:.2f}")
+    set_title(ringing_axes[0], "b", f"Ringing, ζ = {run['ringing_damping_ratio']:.2f}")
+    set_title(limit_ax, "c", "The massless limit")
+    return figure
+
+
+def _plot_response(column: list[Axes], details: dict[str, np.ndarray], model: str) -> None:
+    """The state, velocity and error of a model and of its twin, over one axis of time."""
+
+    def as_result(key: str) -> pc.Result:
+        traces = dict(zip(_RECORDED, details[key], strict=True))
+        return pc.Result(details["ts"], traces, pc.State(None), {})
+
+    pc.plot.response(as_result(model), as_result(f"{model}_twin"), column)
+    column[0].legend().remove()
+
+    *upper_axes, bottom_ax = column
+    for ax in upper_axes:
+        ax.sharex(bottom_ax)
+        ax.tick_params(labelbottom=False)
+
+
+def _share_y_axis(left: Axes, right: Axes) -> None:
+    """Give two axes one scale that holds the data of both, and label only the left one."""
+    left.dataLim.update_from_data_y(right.dataLim.intervaly, ignore=False)
+    right.sharey(left)
+    right.autoscale(axis="y")
+    right.set_ylabel("")
 
 
 STEP_RESPONSE = Study(
@@ -143,7 +201,7 @@ STEP_RESPONSE = Study(
     question="Can the transient of a state with inertia carry a prediction error, with no "
     "population of error neurons?",
     run=step_response,
-    settings=step_response.__kwdefaults__ or {},
+    settings=keyword_defaults(step_response),
     x64=True,
     measures=(
         Measure("damping_ratio", "Damping ratio of layer 1"),

@@ -2,260 +2,201 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Float, Int
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import ttest_1samp
 
-import pcdyn as pc
 from pcdyn.plot import BLUE, GREEN, GREY, INK, ORANGE, PINK
-from pcdyn.studies import (
-    Camera,
-    Criterion,
-    Measure,
-    Run,
-    Study,
-    drifting_bars,
-    drifting_gratings,
-    drifting_photographs,
+from pcdyn.studies import Criterion, Measure, Run, Study
+from pcdyn.studies.protocols.answers import format_seed_count
+from pcdyn.studies.protocols.common import keyword_defaults
+from pcdyn.studies.protocols.figures import (
+    NARROW_WIDTH_INCHES,
+    make_panels,
+    mark_level,
+    mean_detail,
+    plot_seeds,
+    set_titles,
 )
-from pcdyn.studies.protocols import answers
-from pcdyn.studies.protocols.column_protocol import ORIENTATIONS
-from pcdyn.studies.protocols.figures import dots, entitle, mark_level
+from pcdyn.studies.protocols.suppression_protocol import (
+    ANGLE_DIFFERENCES_DEGREES,
+    EFFECTS,
+    signed_key,
+    suppression,
+)
 
-Curve = Float[np.ndarray, " values"]
+_MIN_SHARE = 0.1  # Of the response, that an effect must remove beyond what its control does.
 
-DIFFERENCES = np.arange(-3, 5) * 180 / ORIENTATIONS  # Degrees, so that the last is 90.
-_PARALLEL, _DT, _MARGIN = 3, 0.5, 0.1
-# Each effect's name, the key of its response curve, and the condition that should lack it.
-_EFFECTS = {
-    "surround": ("surround", "bars", "local"),
-    "tuned": ("orientation-tuned", "surrounded", "local"),
-    "near": ("near orientation-tuned", "near", "local"),
-    "cross": ("cross-orientation", "overlaid", "none"),
+
+class _Style(NamedTuple):
+    """How a condition is shown: in a legend or a table, on an axis, and as a line."""
+
+    label: str
+    tick_label: str
+    colour: str
+    line: str = "-"
+
+
+_CONDITION_STYLES = {
+    "none": _Style("None", "None", GREY),
+    "local": _Style("Local", "Local", ORANGE),
+    "distant": _Style("Local + distant", "+ distant", GREEN),
+    "top_down": _Style("Local + top-down", "+ top-down", PINK),
+    "all": _Style("All", "All", BLUE),
+    "shuffled": _Style("All, shuffled", "Shuffled", INK, line=":"),
 }
-# Each condition's label and colour, and the kinds of inhibition that simple cells get in it.
-_CONDITIONS = {
-    "none": ("None", GREY, ()),
-    "local": ("Local", ORANGE, ("local",)),
-    "distant": ("Local + distant", GREEN, ("local", "distant")),
-    "top_down": ("Local + top-down", PINK, ("local", "top_down")),
-    "all": ("All", BLUE, tuple(pc.INHIBITION)),
-    "shuffled": ("All, shuffled", INK, tuple(pc.INHIBITION)),
-}
-
-
-def shuffled(column: pc.Circuit, rng: np.random.Generator) -> pc.Circuit:
-    """A copy with each simple cell's inhibitory weights of each kind in a random order."""
-    weights = {}
-    for name in pc.PREDICTIVE:
-        weight = np.asarray(pc.parameters(column)[f"{name}.weight"])
-        targets = np.asarray(column.synapses(name)[1])
-        mixed = weights[f"{name}.weight"] = np.empty_like(weight)
-        mixed[np.argsort(targets)] = weight[np.argsort(targets + rng.random(len(targets)))]
-    # All positions share the local weights, and no feature inhibits itself.
-    name = pc.INHIBITION["local"]
-    kernels = np.array(column.kernels(name))
-    others = ~np.eye(len(kernels), dtype=bool).reshape(kernels.shape)
-    kernels[others] = rng.permuted(kernels[others].reshape(len(kernels), -1), axis=1).ravel()
-    weights[f"{name}.weight"] = pc.parameters(pc.column(weights={name: kernels}))[f"{name}.weight"]
-    return pc.replace(column, weights)
-
-
-def preferred_response(
-    counts: Float[np.ndarray, "trials orientations values cells"],
-    preferred: Int[np.ndarray, " cells"],
-) -> Curve:
-    """The mean count of a cell at each value, in the trials at its own preferred orientation."""
-    return counts.mean(axis=0)[preferred, :, np.arange(len(preferred))].mean(axis=0)
-
-
-def indices(bars: Curve, surrounded: Curve, near: Curve, overlaid: Curve, alone: float) -> Run:
-    """The share of the response that each effect removes, or None if there is no response."""
-    pairs = {
-        "surround": (bars[-1], bars.max()),
-        "tuned": (surrounded[_PARALLEL], surrounded[-1]),
-        "near": (near[_PARALLEL], near[-1]),
-        "cross": (overlaid[-1], alone),
-    }
-    return {key: float(1 - left / full) if full else None for key, (left, full) in pairs.items()}
-
-
-def like_to_like(
-    weights: Float[np.ndarray, "targets positions sources"], preferred: Int[np.ndarray, " cells"]
-) -> float | None:
-    """The mean weight between cells of one preference, over that between orthogonal ones."""
-    turns, means = (preferred[:, None] - preferred) % ORIENTATIONS, weights.mean(axis=1)
-    across = means[turns == ORIENTATIONS // 2]
-    return float(means[turns == 0].mean() / across.mean()) if across.size else None
-
-
-def suppression(
-    seed: int,
-    *,
-    side: int = 31,
-    phase1: int = 600,
-    phase2: int = 600,
-    input_speedup: float = 50.0,
-    threshold: float = 0.08,
-    lengths: tuple[int, ...] = (1, 3, 5, 7, 9, 13, 17, 23, 31),
-    far: tuple[int, int] = (10, 10),
-    near: tuple[int, int] = (7, 3),
-    amplitude: float = 0.18,
-    trials: int = 8,
-) -> Run:
-    """Train the small LIF column on photographs, and test its central simple cells.
-
-    `far` and `near` are the side of a centre grating and the width of its surround, in pixels.
-    """
-    if side % 6 != 1:
-        raise pc.InputError(f"side must be 13, 19, 25, … so that a field is central, not {side}.")
-    camera, rate = Camera((side, side), threshold), "input_simple.rule.rate"
-    column = pc.column(sensor=camera.sensor, seed=seed)
-    column = pc.replace(column, {rate: input_speedup * pc.parameters(column)[rate]})
-    first, second = (
-        drifting_photographs(count, camera, blur=1.0, surround=2.0, seed=[seed, stream])
-        for stream, count in enumerate((phase1, phase2), 1)
-    )
-    column = pc.train_column(column, first, second, reset_every=camera.duration, dt=_DT).freeze()
-
-    def stimulus(stream: int, values: Any, draw: Any) -> tuple[pc.Events, tuple[int, ...]]:
-        """Every orientation with every value, in trials whose directions alternate."""
-        orientations = np.arange(ORIENTATIONS) * np.pi / ORIENTATIONS
-        grid = np.meshgrid((-1) ** np.arange(trials), orientations, values, indexing="ij")
-        return draw(grid[1], grid[2], directions=grid[0], seed=[seed, stream]), grid[0].shape
-
-    def bars(angles: Any, length: Any, **drift: Any) -> pc.Events:
-        middle = (side // 2, side // 2)
-        return drifting_bars(angles, sensor=camera.sensor, length=length, centre=middle, **drift)
-
-    def gratings(angles: Any, _: Any = None, size: int = far[0], **options: Any) -> pc.Events:
-        middle = side // 2 - (1 - size % 2) / 2
-        options |= {"amplitude": amplitude, "size": size, "centre": (middle, middle)}
-        return drifting_gratings(angles, camera, **options)
-
-    def surrounded(sizes: tuple[int, int], angles: Any, turn: Any, **drift: Any) -> pc.Events:
-        surround = {"surround_angles": angles + turn, "surround_width": sizes[1]}
-        return gratings(angles, size=sizes[0], **surround, **drift)
-
-    def overlaid(angles: Any, turn: Any, **drift: Any) -> pc.Events:
-        return gratings(angles, overlay_angles=angles + turn, **drift)
-
-    def central(circuit: pc.Circuit, events: pc.Events, shape: tuple[int, ...]) -> np.ndarray:
-        times: Any = {"reset_every": camera.duration, "every": camera.duration, "dt": _DT}
-        duration = int(np.prod(shape)) * camera.duration
-        run = pc.simulate(circuit, events, duration=duration, record="simple.spikes", **times)
-        counts = np.asarray(run["simple.spikes"])
-        return counts[:, counts.shape[1] // 2, counts.shape[2] // 2].reshape(*shape, -1)
-
-    # Preferences come from trials of their own, so that choosing them biases no response.
-    tuning = central(column.without(*pc.PREDICTIVE), *stimulus(3, range(2), gratings))
-    tuning = tuning.mean(axis=(0, 2))
-    preferred, turns = tuning.argmax(axis=0), np.radians(DIFFERENCES)
-    stimuli = {
-        "bars": stimulus(4, lengths, bars),
-        "surrounded": stimulus(5, turns, partial(surrounded, far)),
-        "near": stimulus(6, turns, partial(surrounded, near)),
-        "overlaid": stimulus(7, turns, overlaid),
-        "alone": stimulus(8, range(2), gratings),
-    }
-    distant, features = np.asarray(column.weights(pc.INHIBITION["distant"])), len(preferred)
-    distant = distant.reshape(-1, features, len(distant) // features, features)
-    found: dict[str, Any] = {
-        "osi": float(np.median(pc.analysis.osi(tuning))),
-        "like_to_like": like_to_like(distant[len(distant) // 2], preferred),
-    }
-    details: dict[str, Any] = {"lengths": lengths}
-    for condition, (*_, kinds) in _CONDITIONS.items():
-        absent = [name for kind, name in pc.INHIBITION.items() if kind not in kinds]
-        circuit = column.without(absent)
-        if condition == "shuffled":
-            circuit = shuffled(circuit, np.random.default_rng([seed, 9]))
-        curves: dict[str, Any] = {
-            name: preferred_response(central(circuit, *shown), preferred)
-            for name, shown in stimuli.items()
-        }
-        curves["alone"] = curves["alone"].mean()
-        found |= {f"signed_{key}_{condition}": x for key, x in indices(**curves).items()}
-        details |= {f"{name}_{condition}": curve for name, curve in curves.items()}
-    for effect, (*_, control) in _EFFECTS.items():
-        for key, condition in {effect: "all", f"{effect}_{control}": control}.items():
-            share = found[f"signed_{effect}_{condition}"]
-            found[key] = None if share is None else max(share, 0.0)
-    found["response_alone"] = float(details["alone_all"])
-    found["response_surrounded"] = float(details["surrounded_all"].mean())
-    return found | {"details": details}
 
 
 def _appears(effect: str, run: Run) -> bool:
-    """Whether the effect is at least the margin, and that much larger than in its control."""
-    share, control = (run[f"signed_{effect}_{x}"] for x in ("all", _EFFECTS[effect][2]))
-    return None not in (share, control) and share >= max(control, 0) + _MARGIN
+    """Whether an effect removes at least `_MIN_SHARE`, and that much more than in its control."""
+    share = run[signed_key(effect, "all")]
+    control_share = run[signed_key(effect, EFFECTS[effect].control)]
+    if share is None or control_share is None:
+        return False
+    return share >= max(control_share, 0) + _MIN_SHARE
 
 
 def _is_learned(effect: str, runs: Sequence[Run]) -> bool:
-    """Whether the 95 % interval of the learned weights' lead over shuffled ones is above 0."""
-    pairs = ([run[f"signed_{effect}_{x}"] for x in ("all", "shuffled")] for run in runs)
-    leads = [pair[0] - pair[1] for pair in pairs if None not in pair]
-    return len(set(leads)) > 1 and bool(ttest_1samp(leads, 0).confidence_interval().low > 0)
+    """Whether learned weights give more of an effect than shuffled ones, by a paired t test."""
+    differences = []
+    for run in runs:
+        learned = run[signed_key(effect, "all")]
+        shuffled = run[signed_key(effect, "shuffled")]
+        if learned is not None and shuffled is not None:
+            differences.append(learned - shuffled)
+
+    if len(set(differences)) < 2:
+        return False  # Without any spread, there is no interval.
+    interval = ttest_1samp(differences, popmean=0).confidence_interval(confidence_level=0.95)
+    return bool(interval.low > 0)
+
+
+def _criteria() -> list[Criterion]:
+    """U1 to U4 say that each effect appears, and U5 to U8 that it is learned."""
+
+    def shares_against(effect: str, control: str) -> dict[str, str]:
+        numbers = {}
+        for condition in ("all", control):
+            label = _CONDITION_STYLES[condition].label.lower()
+            numbers[f"Inhibition: {label}"] = signed_key(effect, condition)
+        return numbers
+
+    appears = []
+    is_learned = []
+    for number, (name, effect) in enumerate(EFFECTS.items(), start=1):
+        control_text = "none" if effect.control == "none" else "local inhibition alone"
+        appears.append(
+            Criterion(
+                f"U{number}",
+                f"With all inhibition, {effect.label} suppression is at least {_MIN_SHARE}, and "
+                f"that much more than with {control_text}.",
+                partial(_appears, name),
+                numbers=shares_against(name, effect.control),
+            )
+        )
+        is_learned.append(
+            Criterion(
+                f"U{number + len(EFFECTS)}",
+                f"The learned weights give more {effect.label} suppression than shuffled ones: the "
+                "95 % interval of the difference is above 0.",
+                partial(_is_learned, name),
+                pooled=True,
+                numbers=shares_against(name, "shuffled"),
+            )
+        )
+    return appears + is_learned
 
 
 def _answer(runs: Sequence[Run]) -> str:
-    counts = {name: sum(_appears(x, run) for run in runs) for x, (name, *_) in _EFFECTS.items()}
-    learned = [name for effect, (name, *_) in _EFFECTS.items() if _is_learned(effect, runs)]
-    is_whole = min(counts.values()) == len(runs) and len(learned) == len(_EFFECTS)
-    verdict = "Yes" if is_whole else "In part" if any(counts.values()) else "No"
-    seen = ", ".join(f"{name} suppression in {count}" for name, count in counts.items())
+    seeds_with = {}  # By an effect's label, in how many seeds it appears.
+    learned = []
+    for name, effect in EFFECTS.items():
+        seeds_with[effect.label] = len([run for run in runs if _appears(name, run)])
+        if _is_learned(name, runs):
+            learned.append(effect.label)
+
+    if min(seeds_with.values()) == len(runs) and len(learned) == len(EFFECTS):
+        verdict = "Yes"
+    elif any(seeds_with.values()):
+        verdict = "In part"
+    else:
+        verdict = "No"
+
     if len(runs) == 1:
         shuffling = "One seed cannot show whether the learned weights do better than shuffled ones."
     else:
         which = f"{' and '.join(learned)} suppression" if learned else "none of these"
         shuffling = f"The learned weights do measurably better than shuffled ones for {which}."
-    return f"{verdict}: of {answers.seeds(runs)}, inhibition gives {seen}. {shuffling}"
+
+    seen = ", ".join(f"{label} suppression in {count}" for label, count in seeds_with.items())
+    return f"{verdict}: of {format_seed_count(runs)}, inhibition gives {seen}. {shuffling}"
 
 
 def _figure(runs: Sequence[Run]) -> Figure:
-    figure = Figure(figsize=(6.4, 9.6))
-    axes = figure.subplot_mosaic("ab;cd;ef;gh")
-    surround = "Surround minus centre angle (°)"
-    labels = ("Bar length (pixels)", surround, surround, "Angle between the gratings (°)")
-    for row, (effect, (_, curve, _)) in enumerate(_EFFECTS.items()):
-        left, right = (axes[letter] for letter in "abcdefgh"[2 * row : 2 * row + 2])
-        values = DIFFERENCES if row else runs[0]["details"]["lengths"]
-        for condition, (label, colour, _) in _CONDITIONS.items():
-            mean = np.mean([run["details"][f"{curve}_{condition}"] for run in runs], axis=0)
-            style = ":" if condition == "shuffled" else "-"
-            left.plot(values, mean, style, color=colour, label=None if row else label)
-        left.set(xlabel=labels[row], ylabel="Spikes per cell and trial", ylim=0)
-        if row:
-            left.set_xticks([-45, 0, 45, 90])
-        keys = {x[0]: f"signed_{effect}_{condition}" for condition, x in _CONDITIONS.items()}
-        colours = (colour for _, colour, _ in _CONDITIONS.values())
-        dots(right, runs, keys, *colours, ylabel="Share suppressed")
-        right.set_xticks(
-            range(len(keys)),
-            [x.replace("Local +", "+").replace("All, s", "S") for x in keys],
-            rotation=35,
-            ha="right",
-        )
-        mark_level(right, 0, "")
-    figure.legend(loc="outside upper center", ncols=3)
-    entitle(
+    figure, axes = make_panels("ab;cd;ef;gh", width=NARROW_WIDTH_INCHES, height=9.6)
+
+    # Each effect has a row, with its responses on the left and its shares on the right.
+    surround_label = "Surround minus centre angle (°)"
+    _plot_responses(axes["a"], runs, "surround", "Bar length (pixels)")
+    _plot_responses(axes["c"], runs, "tuned", surround_label)
+    _plot_responses(axes["e"], runs, "near", surround_label)
+    _plot_responses(axes["g"], runs, "cross", "Angle between the gratings (°)")
+    for letter, effect in zip("bdfh", EFFECTS, strict=True):
+        _plot_shares(axes[letter], runs, effect)
+
+    lines, labels = axes["a"].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside upper center", ncols=3)
+    set_titles(
         axes,
-        *("A bar", "Surround"),
-        *("A grating in a wide surround", "Orientation-tuned"),
-        *("A grating in a near surround", "Near orientation-tuned"),
-        *("Two superimposed gratings", "Cross-orientation"),
+        a="A bar",
+        b="Surround",
+        c="A grating in a wide surround",
+        d="Orientation-tuned",
+        e="A grating in a near surround",
+        f="Near orientation-tuned",
+        g="Two superimposed gratings",
+        h="Cross-orientation",
     )
     return figure
 
 
-def _numbers(effect: str, control: str) -> dict[str, str]:
-    return {
-        f"Inhibition: {_CONDITIONS[x][0].lower()}": f"signed_{effect}_{x}" for x in ("all", control)
+def _plot_responses(ax: Axes, runs: Sequence[Run], effect: str, xlabel: str) -> None:
+    """The mean response over seeds to an effect's stimulus, with a line for each condition."""
+    stimulus = EFFECTS[effect].stimulus
+    is_bars = stimulus == "bars"
+    x = runs[0]["details"]["lengths"] if is_bars else ANGLE_DIFFERENCES_DEGREES
+
+    for condition, style in _CONDITION_STYLES.items():
+        response = mean_detail(runs, f"{stimulus}_{condition}")
+        ax.plot(x, response, style.line, color=style.colour, label=style.label)
+
+    ax.set(xlabel=xlabel, ylabel="Spikes per cell and trial", ylim=0)
+    if not is_bars:
+        ax.set_xticks([-45, 0, 45, 90])
+
+
+def _plot_shares(ax: Axes, runs: Sequence[Run], effect: str) -> None:
+    """The share that an effect removes, in each seed and condition."""
+    keys = {
+        style.tick_label: signed_key(effect, condition)
+        for condition, style in _CONDITION_STYLES.items()
     }
+    plot_seeds(ax, runs, keys, colours=[style.colour for style in _CONDITION_STYLES.values()])
+    ax.set_ylabel("Share suppressed")
+    ax.set_xticks(range(len(keys)), list(keys), rotation=35, ha="right")
+    mark_level(ax, 0)
+
+
+def _share_measures() -> list[Measure]:
+    """A measure for each effect in each condition."""
+    measures = []
+    for name, effect in EFFECTS.items():
+        for condition, style in _CONDITION_STYLES.items():
+            label = f"{effect.label.capitalize()} suppression: {style.label.lower()}"
+            measures.append(Measure(signed_key(name, condition), label))
+    return measures
 
 
 SUPPRESSION = Study(
@@ -265,41 +206,15 @@ SUPPRESSION = Study(
     "suppression?",
     answer=_answer,
     run=suppression,
-    settings=suppression.__kwdefaults__ or {},
+    settings=keyword_defaults(suppression),
     measures=(
-        *(
-            Measure(f"signed_{effect}_{key}", f"{name.capitalize()} suppression: {label.lower()}")
-            for effect, (name, *_) in _EFFECTS.items()
-            for key, (label, *_) in _CONDITIONS.items()
-        ),
+        *_share_measures(),
         Measure("response_alone", "Spikes per trial for the grating alone, with all inhibition"),
         Measure("response_surrounded", "The same, in the wide surround"),
         Measure("osi", "Median orientation selectivity index of the central cells"),
         Measure("like_to_like", "Distant weights: same preference / orthogonal preference"),
     ),
-    criteria=(
-        *(
-            Criterion(
-                f"U{number}",
-                f"With all inhibition, {name} suppression is at least {_MARGIN}, and that much "
-                f"more than with {'none' if control == 'none' else 'local inhibition alone'}.",
-                partial(_appears, effect),
-                numbers=_numbers(effect, control),
-            )
-            for number, (effect, (name, _, control)) in enumerate(_EFFECTS.items(), 1)
-        ),
-        *(
-            Criterion(
-                f"U{number}",
-                f"The learned weights give more {name} suppression than shuffled ones: the 95 % "
-                "interval of the difference is above 0.",
-                partial(_is_learned, effect),
-                pooled=True,
-                numbers=_numbers(effect, "shuffled"),
-            )
-            for number, (effect, (name, *_)) in enumerate(_EFFECTS.items(), 5)
-        ),
-    ),
+    criteria=_criteria(),
     figure=_figure,
     caption="The central simple cells, each at its preferred orientation, with different kinds of "
     "inhibition. Left: the mean over seeds. Right: dots are seeds, and bars means. The share "

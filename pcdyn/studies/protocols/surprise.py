@@ -1,120 +1,166 @@
 """Whether a surprise signal speeds up re-learning."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import pcdyn as pc
 from pcdyn.plot import BLUE, GREY, ORANGE
 from pcdyn.studies import Criterion, Measure, Run, Study
-from pcdyn.studies.protocols.answers import how_often, whether
+from pcdyn.studies.protocols.answers import how_often, yes_or_no
 from pcdyn.studies.protocols.circuit_protocol import CircuitProtocol
-from pcdyn.studies.protocols.figures import entitle, mark_level, panels
+from pcdyn.studies.protocols.common import MS_PER_SECOND
+from pcdyn.studies.protocols.figures import make_panels, mark_level, set_titles
+from pcdyn.studies.protocols.relearning import or_infinity, stays_positive_from
 
-_EVERY_MS = 10.0
-_SHOWN = slice(None, None, 10)
+_RECORD_EVERY_MS = 10.0
+_PLOTTED = slice(None, None, 10)  # The figure needs only every tenth sample.
+_TRAINING_STREAM = 1
+_REVERSAL_STREAM = 3
+
 _COLOURS = {"fixed": GREY, "gated": BLUE, "matched": ORANGE}
+_LINE_STYLES = {"fixed": "-", "gated": "-", "matched": "--"}
 
 
-def stays_positive_from(ts: np.ndarray, values: np.ndarray) -> float | None:
-    """The earliest time from which the values stay above 0, or None if they end at or below it."""
-    first = np.flatnonzero(values <= 0).max(initial=-1) + 1
-    return float(ts[first]) if first < len(ts) else None
+def surprise_study(seed: int, *, gain: float, window: float, **settings: Any) -> Run:
+    """Train, reverse the copied fractions, and re-learn from that one state in three ways.
 
+    The learning rate is "fixed", or "gated" by surprise, or "matched": fixed at the gated rate's
+    mean. The run has the seconds that each takes to reverse the weights, or None for never.
 
-def relearning(seed: int, *, gain: float, window: float, **settings: Any) -> Run:
-    """Train, reverse the copied fractions, and re-learn from that one state in three ways."""
+    Args:
+        seed: Draws the inputs.
+        gain: The gain of the surprise signal in the gated run.
+        window: The length in ms of the trailing mean in which the weights must have reversed.
+        **settings: Those of `CircuitProtocol`.
+    """
     protocol = CircuitProtocol(**settings)
     reversal = replace(protocol, fractions=protocol.fractions[::-1], epochs=1)
-    if not _EVERY_MS <= window <= reversal.epoch:
-        raise pc.InputError(f"window must be from {_EVERY_MS:g} to {reversal.epoch:g} ms.")
+    if not _RECORD_EVERY_MS <= window <= reversal.epoch:
+        raise pc.InputError(f"window must be from {_RECORD_EVERY_MS:g} to {reversal.epoch:g} ms.")
+
     circuit = protocol.circuit(surprise=True)
-    trained = protocol.run(circuit, [seed, 1]).state
+    trained_state = protocol.run(circuit, [seed, _TRAINING_STREAM]).state
 
     def relearn(changes: dict[str, float]) -> pc.Result:
-        record = ("inhibition.weight", "surprise.multiplier")
-        changed = pc.replace(circuit, changes)
-        return reversal.run(changed, [seed, 3], trained, record=record, every=_EVERY_MS)
+        return reversal.run(
+            pc.replace(circuit, changes),
+            [seed, _REVERSAL_STREAM],
+            trained_state,
+            record=("inhibition.weight", "surprise.multiplier"),
+            every=_RECORD_EVERY_MS,
+        )
 
-    runs = {"fixed": relearn({}), "gated": relearn({"surprise.gain": gain})}
-    multiplier = np.asarray(runs["gated"]["surprise.multiplier"], dtype=float)
-    runs["matched"] = relearn({"inhibition.rule.rate": protocol.rate * multiplier.mean()})
+    fixed = relearn({})
+    gated = relearn({"surprise.gain": gain})
+    multiplier = np.asarray(gated["surprise.multiplier"], dtype=float)
+    matched = relearn({"inhibition.rule.rate": protocol.rate * multiplier.mean()})
 
-    samples = round(window / _EVERY_MS)
-    seconds = np.arange(1, len(multiplier) + 1) * _EVERY_MS / 1000
-    ends = seconds[samples - 1 :]
-    values: dict[str, Any] = {}
-    details = {"seconds": seconds[_SHOWN], "multiplier": multiplier[_SHOWN], "ends": ends[_SHOWN]}
-    for name, run in runs.items():
-        weights = np.asarray(run["inhibition.weight"]) / protocol.unit
-        lead = np.convolve(weights[:, -1] - weights[:, 0], np.full(samples, 1 / samples), "valid")
-        values[f"t_{name}"], details[name] = stays_positive_from(ends, lead), lead[_SHOWN]
-    return values | {"mean_multiplier": multiplier.mean(), "details": details}
+    seconds = np.arange(1, len(multiplier) + 1) * _RECORD_EVERY_MS / MS_PER_SECOND
+    window_samples = round(window / _RECORD_EVERY_MS)
+    window_ends = seconds[window_samples - 1 :]
+    boxcar = np.full(window_samples, 1 / window_samples)
+
+    times = {}
+    details = {
+        "seconds": seconds[_PLOTTED],
+        "multiplier": multiplier[_PLOTTED],
+        "ends": window_ends[_PLOTTED],
+    }
+    for name, result in {"fixed": fixed, "gated": gated, "matched": matched}.items():
+        # After the reversal the last target copies most, so its weight should pass the first's.
+        weights_mv = np.asarray(result["inhibition.weight"]) / protocol.weight_per_mv
+        difference = weights_mv[:, -1] - weights_mv[:, 0]
+        trailing_mean = np.convolve(difference, boxcar, "valid")
+
+        times[f"t_{name}"] = stays_positive_from(window_ends, trailing_mean)
+        details[name] = trailing_mean[_PLOTTED]
+    return times | {"mean_multiplier": multiplier.mean(), "details": details}
 
 
-def _gated_beats(run: Run, other: str) -> bool:
-    return (run["t_gated"] or math.inf) < (run[other] or math.inf)
+def _gated_is_sooner(run: Run, other_key: str) -> bool:
+    return or_infinity(run["t_gated"]) < or_infinity(run[other_key])
+
+
+def _time_or_never(key: str) -> Callable[[Run], float | str]:
+    """How a criterion's table shows a time."""
+    return lambda run: run[key] or "never"
+
+
+_SOONER_THAN_FIXED = Criterion(
+    "T1",
+    "The weights reverse sooner with a rate gated by surprise than with a fixed rate.",
+    lambda run: _gated_is_sooner(run, "t_fixed"),
+    published="fails (holds in 2 of 3)",
+    numbers={"Gated (s)": _time_or_never("t_gated"), "Fixed (s)": _time_or_never("t_fixed")},
+)
+_SOONER_THAN_MATCHED = Criterion(
+    "T2",
+    "The weights reverse sooner with the gated rate than with a fixed rate of the same mean.",
+    lambda run: _gated_is_sooner(run, "t_matched"),
+    published="fails",
+    numbers={"Gated (s)": _time_or_never("t_gated"), "Same mean (s)": _time_or_never("t_matched")},
+)
+_CRITERIA = (_SOONER_THAN_FIXED, _SOONER_THAN_MATCHED)
+
+
+def _answer(runs: Sequence[Run]) -> str:
+    return (
+        f"{yes_or_no(runs, *_CRITERIA)}. The gated rate reverses the weights sooner than the fixed "
+        f"one {how_often(runs, _SOONER_THAN_FIXED)}, and sooner than a fixed rate of the same mean "
+        f"{how_often(runs, _SOONER_THAN_MATCHED)}."
+    )
 
 
 def _figure(runs: Sequence[Run]) -> Figure:
     details = runs[0]["details"]
-    figure, axes = panels("ac;bc", 4.2, width_ratios=(5, 3))
-    for (name, colour), style in zip(_COLOURS.items(), ("-", "-", "--"), strict=True):
-        axes["a"].plot(details["ends"], details[name], style, color=colour, label=name, linewidth=1)
-    mark_level(axes["a"], 0, "")
-    low, high = axes["a"].get_ylim()
-    axes["a"].set_ylim(low, high + 0.25 * (high - low))
-    axes["a"].legend(ncols=3, loc="upper right")
-    axes["a"].set(xlabel="Time since the reversal (s)", ylabel="Last − first weight (mV)")
-    axes["a"].sharex(axes["b"])
-    axes["b"].plot(details["seconds"], details["multiplier"], color=BLUE, linewidth=0.8)
-    mark_level(axes["b"], 1, "")
-    end = details["seconds"][-1]
-    axes["b"].set(xlabel="Time since the reversal (s)", ylabel="Factor on the rate", xlim=(0, end))
+    end_seconds = details["seconds"][-1]
+    figure, axes = make_panels("ac;bc", height=4.2, width_ratios=(5, 3))
 
-    never = 1.12 * end
-    times = {name.capitalize(): [run[f"t_{name}"] for run in runs] for name in _COLOURS}
-    pc.plot.per_seed(times, axes["c"], colours=list(_COLOURS.values()))
-    for position, column in enumerate(times.values()):
-        label = f"never: {column.count(None)}"
-        axes["c"].text(position, never, label, ha="center", va="top", fontsize=8)
-    axes["c"].set(ylabel="Time to reverse (s)", ylim=(0, never))
-    entitle(axes, "The weights' new order", "Learning rate in the gated run", "Re-learning")
+    _plot_weight_difference(axes["a"], details)
+    axes["a"].sharex(axes["b"])
+
+    axes["b"].plot(details["seconds"], details["multiplier"], color=BLUE, linewidth=0.8)
+    mark_level(axes["b"], 1)
+    axes["b"].set(xlabel="Time since the reversal (s)", ylabel="Factor on the rate")
+    axes["b"].set_xlim(0, end_seconds)
+
+    _plot_times(axes["c"], runs, end_seconds)
+    set_titles(
+        axes, a="The weights' new order", b="Learning rate in the gated run", c="Re-learning"
+    )
     return figure
 
 
-def _time(key: str) -> Callable[[Run], Any]:
-    return lambda run: run[key] or "never"
+def _plot_weight_difference(ax: Axes, details: dict[str, np.ndarray]) -> None:
+    """The trailing mean of the last weight less the first, in each of the three ways."""
+    for name, colour in _COLOURS.items():
+        style = _LINE_STYLES[name]
+        ax.plot(details["ends"], details[name], style, color=colour, label=name, linewidth=1)
+    mark_level(ax, 0)
+
+    bottom, top = ax.get_ylim()
+    legend_room = 0.25 * (top - bottom)
+    ax.set_ylim(bottom, top + legend_room)
+    ax.legend(ncols=3, loc="upper right")
+    ax.set(xlabel="Time since the reversal (s)", ylabel="Last − first weight (mV)")
 
 
-_CRITERIA = (
-    Criterion(
-        "T1",
-        "The weights reverse sooner with a rate gated by surprise than with a fixed rate.",
-        lambda run: _gated_beats(run, "t_fixed"),
-        published="fails (holds in 2 of 3)",
-        numbers={"Gated (s)": _time("t_gated"), "Fixed (s)": _time("t_fixed")},
-    ),
-    Criterion(
-        "T2",
-        "The weights reverse sooner with the gated rate than with a fixed rate of the same mean.",
-        lambda run: _gated_beats(run, "t_matched"),
-        published="fails",
-        numbers={"Gated (s)": _time("t_gated"), "Same mean (s)": _time("t_matched")},
-    ),
-)
+def _plot_times(ax: Axes, runs: Sequence[Run], end_seconds: float) -> None:
+    """Each seed's time to reverse and, above the latest possible, how many never do."""
+    times = {}
+    for name in _COLOURS:
+        times[name.capitalize()] = [run[f"t_{name}"] for run in runs]
+    pc.plot.per_seed(times, ax, colours=list(_COLOURS.values()))
 
-
-def _answer(runs: Sequence[Run]) -> str:
-    fixed, matched = (how_often(runs, claim) for claim in _CRITERIA)
-    return (
-        f"{whether(runs, *_CRITERIA)}. The gated rate reverses the weights sooner than the fixed "
-        f"one {fixed}, and sooner than a fixed rate of the same mean {matched}."
-    )
+    top = 1.12 * end_seconds
+    for position, column in enumerate(times.values()):
+        ax.text(position, top, f"never: {column.count(None)}", ha="center", va="top", fontsize=8)
+    ax.set(ylabel="Time to reverse (s)", ylim=(0, top))
 
 
 SURPRISE = Study(
@@ -122,7 +168,7 @@ SURPRISE = Study(
     title="Re-learning with surprise",
     question="When the most and the least predictable neuron swap roles, does a learning rate "
     "gated by surprise reverse their weights sooner?",
-    run=relearning,
+    run=surprise_study,
     settings=asdict(CircuitProtocol("izhikevich", epochs=3)) | {"gain": 4.0, "window": 10_000.0},
     measures=(
         Measure("t_fixed", "Time to reverse (s), fixed rate", "15 to 136 in all runs"),

@@ -1,168 +1,237 @@
-"""What pyabf drops or keeps private of an ABF header: the exact clock, µ, and the protocols.
+"""Parsing what pyabf drops or keeps private of an ABF header: the exact clock, µ and the protocol.
 
 The offsets are those of Axon's File Support Pack, in abfheadr.h and ProtocolStructs.h.
 """
 
+import dataclasses
+import mmap
 import struct
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
 
-BLOCK = 512
+from pcdyn.io.responses.ephys.abf_records import (
+    BLOCK_BYTES,
+    Epoch,
+    Header,
+    InputChannel,
+    Location,
+    Output,
+    Protocol,
+    UserList,
+)
+
+_Bytes = bytes | mmap.mmap
+_Record = TypeVar("_Record", Protocol, InputChannel, Output, Epoch, UserList)
+
 _MAX_SWEEPS = 100_000
-_ABF1_OUTPUTS, _ABF1_EPOCHS = 2, 10
+
+# In both versions, the "synch array" has a record for each sweep: its start, and then its length.
+_SYNCH_BYTES = 8
+_SYNCH_LENGTH_AT = 4
+
+# The offsets and sizes of ABF 1.
+_ABF1_VERSION_AT = 4
+_ABF1_SAMPLE_COUNT_AT = 10
+_ABF1_SWEEP_COUNT_AT = 16
+_ABF1_DATA_BLOCK_AT = 40
+_ABF1_TAG_BLOCK_AT = 44
+_ABF1_TAG_COUNT_AT = 48
+_ABF1_SYNCH_BLOCK_AT = 92
+_ABF1_SYNCH_COUNT_AT = 96
+_ABF1_CHANNEL_COUNT_AT = 120
+_ABF1_SECOND_INTERVAL_AT = 126
+_ABF1_SAMPLING_ORDER_AT = 410
+_ABF1_USER_LIST_ENABLED_AT = 3360
+_ABF1_HEADER_BYTES = 6144
+_ABF1_SAMPLE_BYTES = 2
+_ABF1_TAG_BYTES = 64
+_ABF1_CHANNELS = 16
+_ABF1_OUTPUTS = 2
+_ABF1_EPOCHS_PER_OUTPUT = 10
+
+# The offsets and sizes of ABF 2.
+_ABF2_MINOR_VERSION_AT = 6
+_ABF2_SWEEP_COUNT_AT = 12
+_ABF2_SECTION_TABLE_AT = 76
+_ABF2_SECTION_ENTRY = struct.Struct("<IIq")
+_ABF2_SECTIONS = 18
+_ABF2_STRINGS_HEADER_BYTES = 44
+
 # Places in the table of sections of ABF 2.
-_PROTOCOL, _CHANNELS, _OUTPUTS, _EPOCHS, _LISTS, _STRINGS, _SYNCH = 0, 1, 2, 5, 6, 9, 15
-
-# A field's format, its offset in the ABF 1 header, and its offset in a record of ABF 2. ABF 1 has
-# an array for each field. For text, ABF 2 has an index into its strings.
-_Fields = dict[str, tuple[str, int, int]]
-_PROTOCOL_FIELDS: _Fields = {
-    "mode": ("h", 8, 0),
-    "interval": ("f", 122, 2),
-    "planned_sweeps": ("i", 146, 30),
-    "output_range": ("f", 248, 114),
-    "output_steps": ("i", 256, 122),
-    "alternates": ("h", 5876, 182),
-}
-_CHANNEL_FIELDS: _Fields = {
-    "name": ("10s", 442, 74),
-    "unit": ("8s", 602, 78),
-    "highpass": ("f", 1242, 60),
-    "highpass_type": ("b", 2004, 65),
-}
-_OUTPUT_FIELDS: _Fields = {
-    "name": ("10s", 1306, 24),
-    "unit": ("8s", 1346, 28),
-    "per_volt": ("f", 1378, 8),
-    "holding": ("f", 1394, 12),
-    "file_block": ("i", 2048, 32),
-    "file_sweeps": ("i", 2056, 36),
-    "calibration_gain": ("f", 2074, 16),
-    "calibration_offset": ("f", 2090, 20),
-    "enabled": ("h", 2296, 40),
-    "source": ("h", 2300, 42),
-    "keeps_level": ("h", 2304, 44),
-    "conditioned": ("h", 3260, 60),
-    "post_train_time": ("f", 3304, 82),
-    "post_train_level": ("f", 3312, 86),
-}
-_EPOCH_FIELDS: _Fields = {
-    "period": ("i", 2136, 22),
-    "width": ("i", 2216, 26),
-    "shape": ("h", 2308, 4),
-    "level": ("f", 2348, 6),
-    "level_step": ("f", 2428, 10),
-    "duration": ("i", 2508, 14),
-    "duration_step": ("i", 2588, 18),
-}
-_LIST_FIELDS: _Fields = {
-    "parameter": ("h", 3368, 4),
-    "values": ("256s", 3376, 8),
-    "repeats": ("h", 4400, 6),
-}
+_PROTOCOL_SECTION = 0
+_CHANNEL_SECTION = 1
+_OUTPUT_SECTION = 2
+_EPOCH_SECTION = 5
+_USER_LIST_SECTION = 6
+_STRINGS_SECTION = 9
+_SYNCH_SECTION = 15
 
 
-class Header(NamedTuple):
-    """The header of either version.
+class _Section(NamedTuple):
+    """A part of the file that holds records of one size."""
 
-    Attributes:
-        version: Such as 1.83 or 2.9.
-        protocol: The fields of the protocol. Its `interval` is in µs, for one channel.
-        channels: The fields of each recorded channel.
-        outputs: The fields of each output, with its `number`, its `epochs` by number, and its
-            `user_list` or None.
-        lengths: The samples of all channels in each sweep, if the file lists them.
-    """
+    block: int
+    record_bytes: int
+    records: int
 
-    version: float
-    protocol: SimpleNamespace
-    channels: list[SimpleNamespace]
-    outputs: list[SimpleNamespace]
-    lengths: list[int]
+    @property
+    def start(self) -> int:
+        return self.block * BLOCK_BYTES
+
+    def record_starts(self) -> list[int]:
+        return [self.start + n * self.record_bytes for n in range(self.records)]
 
 
-def read_header(data: Any) -> Header:
+def read_header(data: _Bytes) -> Header:
     """The header of the file whose bytes are `data`."""
-    if data[:4] not in (b"ABF ", b"ABF2"):
-        raise ValueError("it does not start as ABF does")
-    return _version_2(data) if data[:4] == b"ABF2" else _version_1(data)
+    signature = data[:4]
+    if signature == b"ABF ":
+        return _read_abf1(data)
+    if signature == b"ABF2":
+        return _read_abf2(data)
+    raise ValueError("it does not start as ABF does")
 
 
-def _require_counts(sweeps: int, sections: list[tuple[int, int, int]], size: int) -> None:
+def _read_abf1(data: _Bytes) -> Header:
+    def section(block_at: int, record_bytes: int, count_at: int) -> _Section:
+        return _Section(_unpack(data, "i", block_at), record_bytes, _unpack(data, "i", count_at))
+
+    samples = section(_ABF1_DATA_BLOCK_AT, _ABF1_SAMPLE_BYTES, _ABF1_SAMPLE_COUNT_AT)
+    tags = section(_ABF1_TAG_BLOCK_AT, _ABF1_TAG_BYTES, _ABF1_TAG_COUNT_AT)
+    synch = section(_ABF1_SYNCH_BLOCK_AT, _SYNCH_BYTES, _ABF1_SYNCH_COUNT_AT)
+    sweep_count = _unpack(data, "i", _ABF1_SWEEP_COUNT_AT)
+    _require_plausible_counts(sweep_count, [samples, tags, synch], len(data))
+
+    # Before version 1.6 the header had 2 kB. The fields beyond that must read as 0, not as samples.
+    header = data[: min(samples.start, _ABF1_HEADER_BYTES)].ljust(_ABF1_HEADER_BYTES, b"\0")
+
+    channel_count = _unpack(header, "h", _ABF1_CHANNEL_COUNT_AT)
+    sampling_order = struct.unpack_from(f"<{_ABF1_CHANNELS}h", header, _ABF1_SAMPLING_ORDER_AT)
+    channels = [_abf1_record(InputChannel, header, n) for n in sampling_order[:channel_count]]
+
+    protocol = _abf1_record(Protocol, header, 0)
+    second_interval = _unpack(header, "f", _ABF1_SECOND_INTERVAL_AT)
+    protocol.has_split_clock = second_interval not in (0, protocol.interval)
+    protocol.interval *= len(channels)  # They are sampled in turn.
+
+    return Header(
+        version=round(_unpack(data, "f", _ABF1_VERSION_AT), 2),
+        protocol=protocol,
+        channels=channels,
+        outputs=[_abf1_output(header, number) for number in range(_ABF1_OUTPUTS)],
+        sweep_lengths=_sweep_lengths(data, synch),
+    )
+
+
+def _abf1_output(header: bytes, number: int) -> Output:
+    output = _abf1_record(Output, header, number)
+    output.number = number
+
+    first_epoch = number * _ABF1_EPOCHS_PER_OUTPUT
+    for position in range(_ABF1_EPOCHS_PER_OUTPUT):
+        output.epochs[position] = _abf1_record(Epoch, header, first_epoch + position)
+
+    if _unpack_entry(header, "h", _ABF1_USER_LIST_ENABLED_AT, number):
+        output.user_list = _abf1_record(UserList, header, number)
+    return output
+
+
+def _abf1_record(record_type: type[_Record], header: bytes, index: int) -> _Record:
+    """The record whose fields are at `index` in their arrays."""
+    values = {}
+    for name, location in _locations(record_type).items():
+        value = _unpack_entry(header, location.format, location.abf1, index)
+        values[name] = _decode(value) if location.is_text else value
+    return record_type(**values)
+
+
+def _read_abf2(data: _Bytes) -> Header:
+    sections, strings = _abf2_sections_and_strings(data)
+
+    def starts(section: int) -> list[int]:
+        return sections[section].record_starts()
+
+    def record(record_type: type[_Record], start: int) -> _Record:
+        values = {}
+        for name, location in _locations(record_type).items():
+            if location.is_text:
+                values[name] = _decode(strings[_unpack(data, "i", start + location.abf2)])
+            else:
+                values[name] = _unpack(data, location.format, start + location.abf2)
+        return record_type(**values)
+
+    # Records begin with their own number, and an epoch's goes on with that of its output.
+    user_lists = {}
+    for start in starts(_USER_LIST_SECTION):
+        user_lists[_unpack(data, "h", start)] = record(UserList, start)
+
+    epochs_by_output: dict[int, dict[int, Epoch]] = {}
+    for start in starts(_EPOCH_SECTION):
+        position, output_number = struct.unpack_from("<2h", data, start)
+        epochs_by_output.setdefault(output_number, {})[position] = record(Epoch, start)
+
+    outputs = []
+    for start in starts(_OUTPUT_SECTION):
+        output = record(Output, start)
+        output.number = _unpack(data, "h", start)
+        output.epochs = epochs_by_output.get(output.number, {})
+        output.user_list = user_lists.get(output.number)
+        outputs.append(output)
+
+    return Header(
+        version=2 + data[_ABF2_MINOR_VERSION_AT] / 10,
+        protocol=record(Protocol, starts(_PROTOCOL_SECTION)[0]),
+        channels=[record(InputChannel, start) for start in starts(_CHANNEL_SECTION)],
+        outputs=outputs,
+        sweep_lengths=_sweep_lengths(data, sections[_SYNCH_SECTION]),
+    )
+
+
+def _abf2_sections_and_strings(data: _Bytes) -> tuple[list[_Section], list[bytes]]:
+    """The table of sections, checked against the file's size, and the strings by their index."""
+    table_end = _ABF2_SECTION_TABLE_AT + _ABF2_SECTIONS * _ABF2_SECTION_ENTRY.size
+    table = data[_ABF2_SECTION_TABLE_AT:table_end]
+    sections = [_Section(*entry) for entry in _ABF2_SECTION_ENTRY.iter_unpack(table)]
+
+    # The strings' entry gives the size of all of them together, so it is checked as plain bytes.
+    text = sections[_STRINGS_SECTION]
+    sections[_STRINGS_SECTION] = _Section(text.block, 1, max(text.record_bytes, text.records))
+    _require_plausible_counts(_unpack(data, "I", _ABF2_SWEEP_COUNT_AT), sections, len(data))
+
+    joined = data[text.start + _ABF2_STRINGS_HEADER_BYTES : text.start + text.record_bytes]
+    return sections, [b"", *joined.split(b"\0")]  # The indices count from 1.
+
+
+def _require_plausible_counts(sweeps: int, sections: Iterable[_Section], file_bytes: int) -> None:
     """pyabf allocates whatever the header's counts say, so hold them against the file's size."""
-    ends = [block * BLOCK + max(length, 1) * count for block, length, count in sections if count]
-    if not 0 <= sweeps <= _MAX_SWEEPS or not all(0 <= end <= size for end in ends):
+    ends = [
+        section.start + max(section.record_bytes, 1) * section.records
+        for section in sections
+        if section.records != 0
+    ]
+    if not 0 <= sweeps <= _MAX_SWEEPS or not all(0 <= end <= file_bytes for end in ends):
         raise ValueError("its header describes more data than it holds")
 
 
-def _number(data: Any, form: str, at: int) -> Any:
-    return struct.unpack_from(f"<{form}", data, at)[0]
+def _sweep_lengths(data: _Bytes, synch: _Section) -> list[int]:
+    return [_unpack(data, "i", start + _SYNCH_LENGTH_AT) for start in synch.record_starts()]
 
 
-def _text(raw: bytes) -> str:
-    return raw.partition(b"\0")[0].decode("latin-1").strip()
+def _locations(record_type: type[_Record]) -> dict[str, Location]:
+    """Where each stored field of a record is, by name."""
+    fields = dataclasses.fields(record_type)
+    return {field.name: field.metadata["location"] for field in fields if field.metadata}
 
 
-def _version_1(data: Any) -> Header:
-    version, _, samples, _, sweeps = struct.unpack_from("<fhihi", data, 4)
-    data_block, tag_block, tags = struct.unpack_from("<3i", data, 40)
-    synch_block, synchs = struct.unpack_from("<2i", data, 92)
-    sections = [(data_block, 2, samples), (tag_block, 64, tags), (synch_block, 8, synchs)]
-    _require_counts(sweeps, sections, len(data))
-    data_start = data_block * BLOCK
-    header = data[: min(data_start, 6144)].ljust(6144, b"\0")  # It had 2 kB before version 1.6.
-
-    def record(fields: _Fields, index: int) -> SimpleNamespace:
-        found = {}
-        for name, (form, at, _) in fields.items():
-            value = _number(header, form, at + index * struct.calcsize(form))
-            found[name] = _text(value) if form.endswith("s") else value
-        return SimpleNamespace(**found)
-
-    protocol = record(_PROTOCOL_FIELDS, 0)
-    protocol.split_clock = _number(header, "f", 126) not in (0, protocol.interval)
-    sampled = struct.unpack_from("<16h", header, 410)[: _number(header, "h", 120)]
-    channels = [record(_CHANNEL_FIELDS, n) for n in sampled]
-    protocol.interval *= len(channels)  # They are sampled in turn.
-    outputs = [record(_OUTPUT_FIELDS, n) for n in range(_ABF1_OUTPUTS)]
-    for n, output in enumerate(outputs):
-        epochs = (record(_EPOCH_FIELDS, n * _ABF1_EPOCHS + e) for e in range(_ABF1_EPOCHS))
-        output.number, output.epochs = n, dict(enumerate(epochs))
-        output.user_list = record(_LIST_FIELDS, n) if _number(header, "h", 3360 + 2 * n) else None
-    lengths = [_number(data, "i", synch_block * BLOCK + 8 * n + 4) for n in range(synchs)]
-    return Header(round(version, 2), protocol, channels, outputs, lengths)
+def _unpack(data: _Bytes, format: str, offset: int) -> Any:
+    """One little-endian value."""
+    return struct.unpack_from(f"<{format}", data, offset)[0]
 
 
-def _version_2(data: Any) -> Header:
-    sections = list(struct.iter_unpack("<IIq", data[76 : 76 + 18 * 16]))
-    block, length, count = sections[_STRINGS]  # Their length is that of all of them together.
-    sections[_STRINGS] = (block, 1, max(length, count))
-    _require_counts(_number(data, "I", 12), sections, len(data))
-    # They follow a header of 44 bytes, and count from 1.
-    strings = [b"", *data[block * BLOCK + 44 : block * BLOCK + length].split(b"\0")]
+def _unpack_entry(data: _Bytes, format: str, array_offset: int, index: int) -> Any:
+    """One entry of an array."""
+    return _unpack(data, format, array_offset + index * struct.calcsize(format))
 
-    def starts(section: int) -> list[int]:
-        block, length, count = sections[section]
-        return [block * BLOCK + n * length for n in range(count)]
 
-    def record(fields: _Fields, start: int) -> SimpleNamespace:
-        found = {}
-        for name, (form, _, at) in fields.items():
-            value = _number(data, "i" if form.endswith("s") else form, start + at)
-            found[name] = _text(strings[value]) if form.endswith("s") else value
-        return SimpleNamespace(**found)
-
-    protocol = record(_PROTOCOL_FIELDS, starts(_PROTOCOL)[0])
-    protocol.split_clock = False
-    channels = [record(_CHANNEL_FIELDS, at) for at in starts(_CHANNELS)]
-    # Records begin with their own number, and an epoch's goes on with that of its output.
-    lists = {_number(data, "h", at): record(_LIST_FIELDS, at) for at in starts(_LISTS)}
-    epochs = {struct.unpack_from("<2h", data, at): at for at in starts(_EPOCHS)}
-    outputs = []
-    for start in starts(_OUTPUTS):
-        outputs.append(output := record(_OUTPUT_FIELDS, start))
-        output.number = n = _number(data, "h", start)
-        output.epochs = {e: record(_EPOCH_FIELDS, at) for (e, of), at in epochs.items() if of == n}
-        output.user_list = lists.get(n)
-    lengths = [_number(data, "i", at + 4) for at in starts(_SYNCH)]
-    return Header(2 + data[6] / 10, protocol, channels, outputs, lengths)
+def _decode(text: bytes) -> str:
+    return text.partition(b"\0")[0].decode("latin-1").strip()

@@ -1,204 +1,178 @@
-"""From the time series of an NWB file to trials."""
+"""From the sweeps of an NWB file to trials."""
 
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, import_extra, option_error
-from pcdyn.io.responses.stated_filters import Stated, Unread
-from pcdyn.io.responses.trials import SAME_TIME, Trial, held, on_one_axis, require_samples, snapped
+from pcdyn.io.responses.ephys.nwb_series import SAME_SAMPLE, Segment, Series, Sweep, is_patch_clamp
+from pcdyn.io.responses.stated_filters import FilterChain, UninterpretedFilter
+from pcdyn.io.responses.times import SAME_TIME, snapped, zero_order_hold
+from pcdyn.io.responses.trials import Trial, on_one_axis, require_sample_limit
 
-# One clock drives all of an amplifier's samples, so times under half a step apart are the same.
-_SAME_SAMPLE = 0.5
-_MIN_AT_REST = 10
+_Samples = Float[np.ndarray, " n"]
 
-
-def electrode(series: Any) -> str | None:
-    """The name of a patch-clamp series' electrode, and None for any other series."""
-    return getattr(getattr(series, "electrode", None), "name", None)
-
-
-def start_together(one: Any, other: Any) -> bool:
-    """Whether two time series start at the same sample."""
-    times, other_times = _first_times(one), _first_times(other)
-    if min(len(times), len(other_times)) < 2:
-        return one is other
-    step = max(times[1] - times[0], other_times[1] - other_times[0])
-    return abs(times[0] - other_times[0]) < _SAME_SAMPLE * step
-
-
-def _first_times(series: Any) -> np.ndarray:
-    if series.timestamps is None:
-        return series.starting_time + np.arange(2) / series.rate
-    return np.asarray(series.timestamps[:2], float)
-
-
-class Stretch(NamedTuple):
-    """Some samples of a time series, or of one of its columns. A template has its own clock."""
-
-    series: Any
-    rows: slice = slice(None)
-    column: tuple[int, ...] = ()
-    template: bool = False
-
-    @property
-    def samples(self) -> range:
-        """The positions of the samples in the series."""
-        return range(len(self.series.data))[self.rows]
-
-    def lasts_as_long_as(self, other: "Stretch") -> bool:
-        """Whether the two span the same time, to within the longer of their steps."""
-        spans, steps = [], []
-        for series, _, _, _ in (self, other):
-            last = max(len(series.data) - 1, 1)
-            times = series.timestamps
-            spans.append(last / series.rate if times is None else times[-1] - times[0])
-            steps.append(spans[-1] / last)
-        return abs(spans[0] - spans[1]) < max(steps)
-
-    def read(self) -> tuple[np.ndarray, np.ndarray]:
-        """The times, and the values as they are stored."""
-        series, samples = self.series, self.samples
-        require_samples(len(samples))
-        times = series.timestamps
-        if series.data.shape[1 + len(self.column) :] or (
-            times is not None and times.shape != series.data.shape[:1]
-        ):
-            raise InputError(f"{series.name!r} does not hold one number per time. Choose another.")
-        if times is None:
-            time = series.starting_time + np.arange(samples.start, samples.stop) / series.rate
-        else:
-            time = np.asarray(times[self.rows], float)
-        return time, np.asarray(series.data[(self.rows, *self.column)], float)
-
-    def scaled(self, stored: np.ndarray) -> np.ndarray:
-        """Stored values in the series' unit."""
-        series, scale = self.series, self.series.conversion
-        if getattr(series, "channel_conversion", None) is not None:
-            scale = scale * series.channel_conversion[(*self.column, 0)[0]]
-        return stored * scale + series.offset
-
-
-class Sweep(NamedTuple):
-    """A response, and its stimulus if the file has one."""
-
-    response: Stretch
-    stimulus: Stretch | None
-
-    @property
-    def number(self) -> int | None:
-        """The file's own `sweep_number`."""
-        number = getattr(self.response.series, "sweep_number", None)
-        return None if number is None else int(number)
+# One zero at the end of a response can be a measurement. This many are padding.
+_MIN_PADDING = 2
+# A response that starts with this many zeros is taken to rest at zero, as a simulated cell can.
+_MIN_ZEROS_AT_REST = 10
+# In seconds. It puts a time before another, by much less than any sampling interval.
+_INSTANT = 1e-9
 
 
 def read_sweeps(sweeps: list[Sweep], needs_stimulus: bool) -> list[Trial]:
     """The sweeps as trials. Those of an electrode share an axis that starts with each of them."""
-    require_samples(sum(len(sweep.response.samples) for sweep in sweeps), of_sweeps=True)
-    trials = [_trial(sweep, needs_stimulus) for sweep in sweeps]
-    if not all(electrode(sweep.response.series) for sweep in sweeps):
+    samples = sum(len(sweep.response.samples) for sweep in sweeps)
+    require_sample_limit(samples, can_choose_sweeps=True)
+    trials = [_read_sweep(sweep, needs_stimulus) for sweep in sweeps]
+
+    responses = [sweep.response.series for sweep in sweeps]
+    if not all(is_patch_clamp(series) for series in responses):
         return trials
-    if any(sweep.response.series.rate is None for sweep in sweeps):
-        trials = on_one_axis(trials, _SAME_SAMPLE)
-    whole = max(trials, key=lambda trial: _recorded(trial.response))
-    return [_completed(trial, whole) for trial in trials]
+    if any(series.rate is None for series in responses):  # Timestamps may jitter.
+        trials = on_one_axis(trials, SAME_SAMPLE)
+    longest = max(trials, key=lambda trial: _recorded_length(trial.response))
+    return [_extend_if_aborted(trial, longest) for trial in trials]
 
 
-def _trial(sweep: Sweep, needs_stimulus: bool) -> Trial:
-    (response, drive), series = sweep, sweep.response.series
-    time, stored = response.read()
-    stimulus, unit = None, ""
-    if drive is not None and len(time) > 1:
+def _read_sweep(sweep: Sweep, needs_stimulus: bool) -> Trial:
+    series = sweep.response.series
+    time, stored = sweep.response.read()
+
+    stimulus = None
+    stimulus_unit = ""
+    if sweep.stimulus is not None and len(time) > 1:
         try:
-            stimulus, unit = _stimulus(drive, series, time), drive.series.unit
+            stimulus = _stimulus_at(time, sweep.stimulus, series)
+            stimulus_unit = sweep.stimulus.series.unit
         except InputError:
             if needs_stimulus:
                 raise
-    if electrode(series):
+
+    if is_patch_clamp(series):
+        # Each sweep's time counts from its own start.
         time = time - time[:1] if series.rate is None else np.arange(len(time)) / series.rate
-        stored[_before_padding(stored) :] = np.nan
+        stored[_start_of_padding(stored) :] = np.nan
         if stimulus is not None:  # It may be padded with NaN, where it no longer matters.
-            np.nan_to_num(stimulus[_recorded(stored) :], copy=False)
-    name = series.name + "".join(f", column {c}" for c in response.column)
-    values = response.scaled(stored)
-    filters = _filters(series)
-    return Trial(name, time, values, series.unit, stimulus, unit, sweep.number, filters=filters)
+            np.nan_to_num(stimulus[_recorded_length(stored) :], copy=False)
+
+    column = sweep.response.column
+    return Trial(
+        name=series.name if column is None else f"{series.name}, column {column}",
+        time=time,
+        response=sweep.response.in_unit(stored),
+        response_unit=series.unit,
+        stimulus=stimulus,
+        stimulus_unit=stimulus_unit,
+        sweep_number=sweep.number,
+        filters=_filters(series),
+    )
 
 
-def _filters(series: Any) -> Stated:
+def _filters(series: Series) -> FilterChain:
     """NWB describes filters in free text, so they are only noticed."""
     described = getattr(series, "electrode", series)
-    words = getattr(described, "filtering", None) or ""
-    is_band = bool(re.search(r"(?i)band.?pass", words))
-    is_high = bool(re.search(r"(?i)high.?pass|\bAC.coupl", words))
+    description = getattr(described, "filtering", None) or ""
+
+    def mentions(pattern: str) -> bool:
+        return re.search(pattern, description, re.IGNORECASE) is not None
+
+    has_bandpass = mentions(r"band.?pass")
+    has_highpass = has_bandpass or mentions(r"high.?pass|\bAC.coupl")
     # Every patch-clamp amplifier has a Bessel low-pass, which does not ring.
-    is_low = bool(re.search(r"(?i)low.?pass", words)) and "bessel" not in words.lower()
-    if not (is_band or is_high or is_low):
+    has_lowpass = has_bandpass or (mentions(r"low.?pass") and not mentions("bessel"))
+    if not (has_lowpass or has_highpass):
         return ()
-    return (Unread(words, needs_lowpass=is_band or is_low, needs_highpass=is_band or is_high),)
+    stated = UninterpretedFilter(
+        description, needs_lowpass=has_lowpass, needs_highpass=has_highpass
+    )
+    return (stated,)
 
 
-def _stimulus(drive: Stretch, response: Any, time: np.ndarray) -> np.ndarray:
+def _stimulus_at(time: _Samples, stimulus: Segment, response: Series) -> _Samples:
     """A stimulus at the times of a response."""
-    given, stored = drive.read()
-    if isinstance(drive.series, import_extra("pynwb", "ephys").misc.IntervalSeries):
-        given, levels = _intervals(drive.series.name, given, stored)
+    pynwb = import_extra("pynwb", "ephys")
+    series = stimulus.series
+    own_time, stored = stimulus.read()
+    if isinstance(series, pynwb.misc.IntervalSeries):
+        own_time, levels = _intervals_as_levels(series.name, own_time, stored)
     else:
-        levels = drive.scaled(stored)
-    if drive.template:  # Its times count from its own start.
-        sampled = drive.series.rate is not None or len(given) == len(time)
-        given = given - (given[:1] if sampled else 0) + time[0]
-    patched = electrode(response) and electrode(drive.series)
-    given = snapped(given, time, _SAME_SAMPLE if patched else SAME_TIME)
-    overlaps = len(given) and given[0] <= time[-1] and given[-1] >= time[0]
-    if not (overlaps and (np.diff(given) > 0).all()):
+        levels = stimulus.in_unit(stored)
+
+    if stimulus.is_template:
+        # A sampled waveform starts with the sweep. A list of changes counts from the sweep's start.
+        is_sampled = series.rate is not None or len(own_time) == len(time)
+        origin = own_time[:1] if is_sampled else 0
+        own_time = own_time - origin + time[0]
+
+    share_a_clock = is_patch_clamp(response) and is_patch_clamp(series)
+    own_time = snapped(own_time, time, SAME_SAMPLE if share_a_clock else SAME_TIME)
+    overlaps = len(own_time) > 0 and own_time[0] <= time[-1] and own_time[-1] >= time[0]
+    if not (overlaps and (np.diff(own_time) > 0).all()):
         raise option_error(
             "The times of {!r} do not match those of {!r}. Choose another with stimulus=.",
-            drive.series.name,
+            series.name,
             response.name,
         )
+
     # Before its first sample, a stimulus had not begun.
-    return held(np.r_[min(time[0], given[0]) - 1e-9, given], np.r_[0, levels], time)
+    before_both = min(time[0], own_time[0]) - _INSTANT
+    return zero_order_hold(np.r_[before_both, own_time], np.r_[0, levels], time)
 
 
-def _intervals(name: str, time: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """1 while any interval is open. A positive mark opens one, and its negative closes it."""
-    time, place = np.unique(time, return_inverse=True)
-    still_open = np.cumsum(np.bincount(place, np.sign(marks)))
-    if len(set(abs(marks)) - {0}) > 1 or (still_open < 0).any():
+def _intervals_as_levels(name: str, time: _Samples, marks: _Samples) -> tuple[_Samples, _Samples]:
+    """The distinct times of an `IntervalSeries`, and from each on, 1 if any interval is open.
+
+    A positive mark opens an interval, and its negative closes it. Its size is the interval's kind.
+    """
+    distinct_times, time_of_mark = np.unique(time, return_inverse=True)
+    newly_open = np.bincount(time_of_mark, weights=np.sign(marks))
+    open_intervals = np.cumsum(newly_open)
+
+    kinds = set(abs(marks)) - {0}
+    if len(kinds) > 1 or (open_intervals < 0).any():
         raise option_error(
             "{!r} holds intervals of several kinds, or an end without a start. "
             "Give the stimulus's times in seconds with on= and off=.",
             name,
         )
-    return time, (still_open > 0).astype(float)
+    return distinct_times, (open_intervals > 0).astype(float)
 
 
-def _before_padding(stored: np.ndarray) -> int:
-    """Where the zeros start with which acquisition programs fill the rest of an aborted sweep."""
-    end = len(np.trim_zeros(stored, "b"))
-    # One zero can be a measurement, and a simulated cell can rest at exactly zero.
-    measured = len(stored) - end < 2 or (end > 0 and not stored[:_MIN_AT_REST].any())
-    return len(stored) if measured else end
+def _start_of_padding(stored: _Samples) -> int:
+    """Where the zeros start with which acquisition programs fill the rest of an aborted sweep.
+
+    It is the sweep's length if there are none.
+    """
+    start_of_zeros = len(np.trim_zeros(stored, "b"))
+    rests_at_zero = start_of_zeros > 0 and not stored[:_MIN_ZEROS_AT_REST].any()
+    if len(stored) - start_of_zeros < _MIN_PADDING or rests_at_zero:
+        return len(stored)
+    return start_of_zeros
 
 
-def _recorded(response: np.ndarray) -> int:
+def _recorded_length(response: _Samples) -> int:
     """The length of a response without the missing samples at its end."""
     return len(np.trim_zeros(~np.isnan(response), "b"))
 
 
-def _completed(trial: Trial, whole: Trial) -> Trial:
-    """A sweep that stopped early is a trial of the whole one's stimulus, if it was until then."""
-    end = _recorded(trial.response)
-    if (
-        trial.stimulus is None
-        or whole.stimulus is None
-        or end == _recorded(whole.response)
-        or not np.array_equal(trial.time[:end], whole.time[:end])
-        or not np.array_equal(trial.stimulus[:end], whole.stimulus[:end])
-    ):
+def _extend_if_aborted(trial: Trial, longest: Trial) -> Trial:
+    """A sweep that stopped early, as a trial of the longest one's stimulus if it was until then.
+
+    Otherwise the part of its stimulus that was never played would make it seem a different one.
+    """
+    end = _recorded_length(trial.response)
+    is_aborted = end != _recorded_length(longest.response)
+    if not is_aborted or trial.stimulus is None or longest.stimulus is None:
         return trial
-    response = np.r_[trial.response[:end], np.full(len(whole.time) - end, np.nan)]
-    return replace(trial, time=whole.time, response=response, stimulus=whole.stimulus)
+
+    same_times = np.array_equal(trial.time[:end], longest.time[:end])
+    same_stimulus = np.array_equal(trial.stimulus[:end], longest.stimulus[:end])
+    if not (same_times and same_stimulus):
+        return trial
+
+    response = np.full(len(longest.time), np.nan)
+    response[:end] = trial.response[:end]
+    return replace(trial, time=longest.time, response=response, stimulus=longest.stimulus)

@@ -7,18 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pcdyn.predictive.clamping import (
-    Clamped,
-    Scalar,
-    States,
-    Term,
-    dot,
-    precision,
-    prior_curvature,
-    ratio,
-)
-from pcdyn.predictive.kinks import Kinks, beside_kinks, one_sided_forces, stopped_at_kinks
+from pcdyn.predictive.inference.clamping import ClampedHierarchy, States, Term
+from pcdyn.predictive.inference.kinks import Kinks, beside_kinks, one_sided_forces, stopped_at_kinks
+from pcdyn.predictive.inference.slopes import prior_curvature
+from pcdyn.predictive.inference.vectors import Scalar, dot, float_info, safe_divide, zeros_like
 from pcdyn.predictive.layers import AbstractLayer, Below, Units
+from pcdyn.predictive.wrappers import predicts_logits
 
 # Where the prediction has almost no slope, a step can be too long by many orders of magnitude.
 _MAX_HALVINGS = 100
@@ -26,7 +20,7 @@ _MAX_HALVINGS = 100
 _MAX_OVERSHOOT = 0.5
 
 
-def first_sweep(problem: Clamped, states: States) -> States:
+def first_sweep(problem: ClampedHierarchy, states: States) -> States:
     """Move each layer in turn, from the bottom up, towards the least F along its own force.
 
     A layer sees only its two neighbours, but it sees the one below after that has moved. So one
@@ -36,7 +30,7 @@ def first_sweep(problem: Clamped, states: States) -> States:
     error above a layer bounds its step, and only a layer that nothing predicts lacks that bound.
     """
     states = dict(states)
-    for name, layer in problem.free.items():
+    for name, layer in problem.free_layers.items():
         if not problem.model.is_plain:
             states[name] = _step_in_whole_model(problem, name, states)
         elif problem.predictors(name):
@@ -47,10 +41,10 @@ def first_sweep(problem: Clamped, states: States) -> States:
     return states
 
 
-def later_sweep(problem: Clamped, states: States, kinks: Kinks) -> States:
+def later_sweep(problem: ClampedHierarchy, states: States, kinks: Kinks) -> States:
     """A sweep in which no step overshoots or crosses a kink, so that many of them converge."""
     states = dict(states)
-    for name in problem.free:
+    for name in problem.free_layers:
         if problem.model.is_plain:
             states[name] = _Neighbourhood(problem, name, states).checked_step(kinks[name])
         else:
@@ -68,7 +62,7 @@ class _Comparison(NamedTuple):
 class _Neighbourhood:
     """The terms of F that one layer's state enters, with all other layers held still."""
 
-    def __init__(self, problem: Clamped, name: str, states: States) -> None:
+    def __init__(self, problem: ClampedHierarchy, name: str, states: States) -> None:
         self.problem = problem
         self.name = name
         self.states = dict(states)
@@ -76,14 +70,14 @@ class _Neighbourhood:
         self.layer = problem.model.parts[name]
 
         below = problem.model.below[name]
-        own = [Term(name, index) for index in range(len(below))]
+        own = [Term(name, position) for position in range(len(below))]
         above = [term for term in problem.predictors(name) if term not in own]
         self.pulling_terms = own + above
 
         # An input that is not clamped follows this layer, and so changes other layers' errors.
         self.changing_terms = own + above
         for level in below:
-            if level not in problem.model.parts and not problem.clamps.fixes(level):
+            if level not in problem.model.parts and not problem.clamps.is_fully_clamped(level):
                 self.changing_terms += [x for x in problem.predictors(level) if x not in own]
 
     def step(self) -> Units:
@@ -101,7 +95,7 @@ class _Neighbourhood:
         # Near a minimum, rounding hides changes of F long before it hides its slope. So the slope
         # decides, and F only rules out a step to some higher plateau or valley.
         start_energy = self._energy(self.state)
-        max_energy = start_energy + precision().eps ** 0.5 * abs(start_energy)
+        max_energy = start_energy + float_info().eps ** 0.5 * abs(start_energy)
 
         def overshoots(share: Scalar) -> Array:
             end = end_at(share)
@@ -114,6 +108,7 @@ class _Neighbourhood:
         return end_at(_backtrack(overshoots))
 
     def _force(self, state: Units) -> Units:
+        """−∂F/∂u for this layer."""
         # The free values of the bottom are at rest, so the force is that with them held still.
         bottom = self._bottom(state)
         return -jax.grad(self._energy_of)(state, bottom, self.pulling_terms)
@@ -136,12 +131,13 @@ class _Neighbourhood:
 
         if self.layer.prior is not None:
             # A heavy-tailed prior curves most at 0, and a steep-walled one far from it.
-            at_zero = prior_curvature(self.layer, force)
-            curvature += jnp.maximum(at_zero, prior_curvature(self.layer, force, state))
+            at_zero = prior_curvature(self.layer, jnp.zeros_like(force), force)
+            curvature += jnp.maximum(at_zero, prior_curvature(self.layer, state, force))
         return _newton_step(force, curvature)
 
     def _bottom(self, state: Units) -> Any:
-        return self.problem.whole(self.states | {self.name: state})[1]
+        """The inputs, with their free values at rest for this state of the layer."""
+        return self.problem.bottom(self.states | {self.name: state})
 
     def _energy_of(self, state: Units, bottom: Any, terms: list[Term]) -> Scalar:
         """The energy of the layer's prior and of some errors."""
@@ -151,24 +147,25 @@ class _Neighbourhood:
         return energy
 
     def _comparisons(self, state: Units, bottom: Any, terms: list[Term]) -> list[_Comparison]:
+        """The two sides of some errors, for this state of the layer."""
         model = self.problem.model
-        states = self.problem.clamps.top | self.states | {self.name: state}
+        states = self.problem.all_states(self.states | {self.name: state})
         levels = model.levels(states, bottom)
 
         comparisons = []
-        for name, index in terms:
+        for name, position in terms:
             predictions = model.parts[name].predictions(states[name])
-            comparisons.append(_Comparison(levels[name][index], predictions[index]))
+            comparisons.append(_Comparison(levels[name][position], predictions[position]))
         return comparisons
 
 
 def _error_curvature(layer: AbstractLayer, level: Below, change: _Comparison) -> Scalar:
     """The curvature of one error's energy, along a change of the level and of its prediction."""
-    weight = layer.sigma**-2
-    if getattr(layer, "is_logits", False):
+    precision = layer.sigma**-2
+    if predicts_logits(layer):
         # A cross-entropy curves less than a squared error with the precision of the true class.
-        weight = jnp.sum(weight * level, axis=-1, keepdims=True)
-    return jnp.sum(weight * (change.level - change.prediction) ** 2)
+        precision = jnp.sum(precision * level, axis=-1, keepdims=True)
+    return jnp.sum(precision * (change.level - change.prediction) ** 2)
 
 
 def _backtrack(overshoots: Callable[[Scalar], Array]) -> Scalar:
@@ -180,22 +177,22 @@ def _backtrack(overshoots: Callable[[Scalar], Array]) -> Scalar:
     return jax.lax.while_loop(goes_on, lambda share: share / 2, jnp.ones(()))
 
 
-def _step_in_whole_model(problem: Clamped, name: str, states: States) -> Units:
+def _step_in_whole_model(problem: ClampedHierarchy, name: str, states: States) -> Units:
     """A layer's state after a Newton step along its force, where F or the motion is a user's."""
 
-    def pull(state: Units) -> Units:
-        return problem.pulls(states | {name: state})[name]
+    def net_force(state: Units) -> Units:
+        return problem.net_forces(states | {name: state})[name]
 
-    force, force_change = jax.linearize(pull, states[name])
+    force, force_change = jax.linearize(net_force, states[name])
     curvature = -dot(force, force_change(force))
 
     # That can be 0 or negative, so the precisions of the layer's errors set a least curvature.
-    on_this_layer = jax.tree.map(jnp.zeros_like, states) | {name: force}
-    compliance = dot(force, problem.yields(on_this_layer)[name])
-    least_curvature = ratio(dot(force, force) ** 2, compliance, where=compliance > 0)
+    on_this_layer = zeros_like(states) | {name: force}
+    compliance = dot(force, problem.precondition(on_this_layer)[name])
+    least_curvature = safe_divide(dot(force, force) ** 2, compliance, where=compliance > 0)
     return states[name] + _newton_step(force, jnp.maximum(curvature, least_curvature))
 
 
 def _newton_step(force: Units, curvature: Scalar) -> Units:
     """The step to the least of a parabola, given F's second derivative along the force."""
-    return ratio(dot(force, force), curvature, where=curvature > 0) * force
+    return safe_divide(dot(force, force), curvature, where=curvature > 0) * force

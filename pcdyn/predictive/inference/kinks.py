@@ -5,18 +5,21 @@ from both sides. So these functions treat kinks as orthant-wise methods for L1 p
 step stops each unit at its kink, and a unit on a kink feels only a force that leads away from it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from pcdyn.predictive.inference.slopes import prediction_slope
+from pcdyn.predictive.inference.vectors import float_info
 from pcdyn.predictive.layers import AbstractLayer, Units
-from pcdyn.predictive.starts import prediction_slope
 
-Kinks = Any
-"""True for each unit with a kink at 0: an array for one layer, or a dictionary for several."""
+PerUnit = Any
+"""A value for each unit: an array for one layer, or a dictionary of arrays for several."""
+Kinks = PerUnit
+"""True for each unit with a kink at 0."""
 
 # Slopes that differ by less than this share of the largest are the same, but for rounding.
 _SLOPE_TOLERANCE = 1e-4
@@ -25,10 +28,10 @@ _SLOPE_TOLERANCE = 1e-4
 class OneSidedForces(NamedTuple):
     """The forces with each unit on a kink just above it, and just below. Others feel the same."""
 
-    above: Any
-    below: Any
+    above: PerUnit
+    below: PerUnit
 
-    def steepest(self) -> Any:
+    def steepest(self) -> PerUnit:
         """The force down the steeper side, which is 0 where both sides lead back to the kink."""
 
         def steeper(above: Array, below: Array) -> Array:
@@ -40,12 +43,21 @@ class OneSidedForces(NamedTuple):
 
         return jax.tree.map(steeper, self.above, self.below)
 
-    def on_side(self, side: Any) -> Any:
+    def on_side(self, side: PerUnit) -> PerUnit:
         """For each unit, the force above its kink if `side` is positive, and else that below."""
-        return jax.tree.map(lambda x, above, below: jnp.where(x > 0, above, below), side, *self)
+
+        def chosen(side: Array, above: Array, below: Array) -> Array:
+            return jnp.where(side > 0, above, below)
+
+        return jax.tree.map(chosen, side, self.above, self.below)
 
 
-def find_kinks(layer: AbstractLayer) -> Bool[Array, "*units"]:
+def find_kinks(layers: Mapping[str, AbstractLayer]) -> dict[str, Array]:
+    """For each layer, True for the units at whose 0 the free energy has a kink."""
+    return {name: _kinks_of(layer) for name, layer in layers.items()}
+
+
+def _kinks_of(layer: AbstractLayer) -> Bool[Array, "*units"]:
     """The units along which the slope of a layer's prediction or prior jumps at 0.
 
     It finds none if one unit's slope depends on which side of 0 another is, as in relu(u @ w).
@@ -63,8 +75,11 @@ def find_kinks(layer: AbstractLayer) -> Bool[Array, "*units"]:
     above, below, alternating = jax.vmap(slope)(points)
 
     # A smooth slope changes by about the offset, which is far less than its square root.
-    tolerance = _SLOPE_TOLERANCE * jnp.maximum(abs(above), abs(below)).max() + _offset() ** 0.5
-    follows_axes = (abs(alternating - jnp.where(is_even, above, below)) <= tolerance).all()
+    largest = jnp.maximum(abs(above), abs(below)).max()
+    tolerance = _SLOPE_TOLERANCE * largest + _offset() ** 0.5
+
+    if_independent = jnp.where(is_even, above, below)
+    follows_axes = (abs(alternating - if_independent) <= tolerance).all()
     return follows_axes & (abs(above - below) > tolerance)
 
 
@@ -73,32 +88,36 @@ def has_kinks(kinks: Kinks) -> Bool[Array, ""]:
     return jnp.array([x.any() for x in jax.tree.leaves(kinks)], bool).any()
 
 
-def on_kinks(kinks: Kinks, states: Any) -> Any:
+def on_kinks(kinks: Kinks, states: PerUnit) -> PerUnit:
     """True for each unit that is exactly on its kink."""
     return jax.tree.map(lambda has_kink, state: has_kink & (state == 0), kinks, states)
 
 
-def beside_kinks(kinks: Kinks, states: Any, side: Any) -> Any:
+def beside_kinks(kinks: Kinks, states: PerUnit, side: PerUnit) -> PerUnit:
     """The states, with each unit on a kink just above it if `side` is positive, and else below."""
 
     def beside(is_on_kink: Array, state: Array, side: Array) -> Array:
-        return jnp.where(is_on_kink, jnp.where(side > 0, _offset(), -_offset()), state)
+        offset = jnp.where(side > 0, _offset(), -_offset())
+        return jnp.where(is_on_kink, offset, state)
 
     return jax.tree.map(beside, on_kinks(kinks, states), states, side)
 
 
-def one_sided_forces(force: Callable[[Any], Any], kinks: Kinks, states: Any) -> OneSidedForces:
+def one_sided_forces(
+    force: Callable[[PerUnit], PerUnit], kinks: Kinks, states: PerUnit
+) -> OneSidedForces:
     """Evaluate ``force(states)`` on both sides of the kinks, or just once if there are none."""
 
-    def force_on(side: float) -> Any:
-        return force(beside_kinks(kinks, states, jax.tree.map(lambda _: side, states)))
+    def force_on(side: float) -> PerUnit:
+        sides = jax.tree.map(lambda _: side, states)
+        return force(beside_kinks(kinks, states, sides))
 
     above = force_on(1.0)
     below = jax.lax.cond(has_kinks(kinks), lambda: force_on(-1.0), lambda: above)
     return OneSidedForces(above, below)
 
 
-def stopped_at_kinks(kinks: Kinks, start: Any, end: Any) -> Any:
+def stopped_at_kinks(kinks: Kinks, start: PerUnit, end: PerUnit) -> PerUnit:
     """The end of a step, with each unit that would cross its kink left on it."""
 
     def stopped(has_kink: Array, start: Array, end: Array) -> Array:
@@ -110,4 +129,4 @@ def stopped_at_kinks(kinks: Kinks, start: Any, end: Any) -> Any:
 
 def _offset() -> float:
     """A distance from 0 that rounding loses in any sum, and that survives being multiplied."""
-    return float(jnp.finfo(jnp.result_type(float)).tiny) ** 0.5
+    return float(float_info().tiny) ** 0.5

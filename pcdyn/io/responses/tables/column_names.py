@@ -1,0 +1,91 @@
+"""What a column's name says: its role, its unit, and whether it is one of several trials."""
+
+import re
+from typing import Literal
+
+from pcdyn.core.errors import option_error
+from pcdyn.io.reading import SECONDS, seconds_per, shorten
+
+Role = Literal["time", "stimulus", "response"]
+
+_WORDS_BY_ROLE: dict[Role, tuple[str, ...]] = {
+    "time": ("time", "times", "timestamp", "timestamps", "seconds"),
+    "stimulus": ("stimulus", "stim", "input", "command", "cmd"),
+    "response": ("response", "resp", "output", "trial", "sweep", "trace"),
+}
+_TRIAL_LABEL = re.compile(r"(trial|sweep|repeat)[ _]?(id|index|number|no\.?|#)?", re.IGNORECASE)
+
+_WORD = re.compile(r"[^\W\d_]+")
+# The place between the words of "TimeMs". It takes two small letters, so that "mV" stays whole.
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z])")
+
+_SI_UNIT = re.compile(r"[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)")
+_BRACKETS_AT_END = re.compile(r"[(\[（]([^()\[\]]*)[)\]）]$")
+# The space in "Vm (m V)", between a prefix and its unit.
+_SPACE_INSIDE_UNIT = re.compile(r"(?<=[ (\[][pnuµmkPNUMK]) (?=[VAS][)\]]?$)")
+
+
+def role_of(name: str) -> Role | None:
+    """The role that the first telling word of a name gives its column, if any."""
+    words = _words(name)
+    # A lone t is the time, as in "t in ms", but "T7" is an electrode.
+    if words[:1] == ["t"] and set(words[1:]) <= {"in", *SECONDS} and not _has_digit(name):
+        return "time"
+    for word in words:
+        for role, telling_words in _WORDS_BY_ROLE.items():
+            if word in telling_words:
+                return role
+    return None
+
+
+def is_trial_label(name: str) -> bool:
+    """Whether a column says which trial each row belongs to, as "trial" or "sweep_id" does."""
+    return _TRIAL_LABEL.fullmatch(name) is not None
+
+
+def are_repeats(names: list[str]) -> bool:
+    """Whether names differ only by a number, as trials do, and a mean and its error do not."""
+    stems = {tuple(_words(name)) for name in names}
+    # "column 2" and "column 3" are what a table without a header gets, and say nothing.
+    are_unnamed = len(names) > 1 and stems == {("column",)}
+    return len(stems) == 1 and not are_unnamed
+
+
+def unit_of(name: str) -> str:
+    """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
+    name = _SPACE_INSIDE_UNIT.sub("", name)
+    bracketed = _BRACKETS_AT_END.search(name)
+    if bracketed:
+        return bracketed[1].strip()
+
+    words = re.split(r"[\s_/]+", name)
+    if len(words) > 3 and words[-2].lower() == "per":
+        return f"{words[-3]}/{words[-1]}"
+    if len(words) > 1 and _SI_UNIT.fullmatch(words[-1]):
+        return words[-1]
+    return ""
+
+
+def seconds_per_unit(name: str, time_unit: str | None) -> float:
+    """The length of a time column's unit: that of `time_unit`, or else the one in its name."""
+    if time_unit is not None:
+        return seconds_per(time_unit)
+
+    stated = {SECONDS[word] for word in _words(name) if word in SECONDS}
+    # A number beside the unit, as in "time (10 ms)", may be a scale.
+    if len(stated) != 1 or _has_digit(name):
+        raise option_error(
+            "The name of column {!r} does not settle the unit of time. "
+            'Give time_unit="s" or time_unit="ms".',
+            shorten(name),
+        )
+    return stated.pop()
+
+
+def _words(name: str) -> list[str]:
+    """The runs of letters in a name, in lower case."""
+    return _WORD.findall(_CAMEL_CASE_BOUNDARY.sub(" ", name).lower())
+
+
+def _has_digit(name: str) -> bool:
+    return re.search(r"\d", name) is not None
