@@ -1,4 +1,7 @@
-"""The poles of ẏ(t) = Σ jacobians[k] y(t − times[k]), and whether any of them grows."""
+"""The poles of ẏ(t) = Σ jacobians[k] y(t − times[k]), and whether any of them grows.
+
+The first of `times` is always 0.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +26,8 @@ _MAX_DEGREE = 256
 # That polynomial resolves the poles whose modulus, times the longest lag, is below this share of
 # its degree.
 _RESOLVED_SHARE = 0.6
+# A little more than 1 / _RESOLVED_SHARE. See `_polynomial_degree`.
+_DEGREE_PER_GAIN = 2
 # A resonance whose loop has less gain than this stays well damped.
 _MIN_LOOP_GAIN = 0.5
 # A real part below this share of the pole's modulus is put down to the eigensolver's rounding.
@@ -166,7 +171,7 @@ def _delayed_poles(jacobians: Jacobians, times: Times) -> Poles:
         # The poles near `centre` are the slow ones of y(t) exp(−centre t), which has these terms.
         shifted = jacobians * np.exp(-centre * times)[:, None, None]
         shifted[0] -= centre * np.eye(len(undelayed))
-        is_resonance = centre.real == 0
+        is_resonance = centre.real == 0  # The other centres are poles that grow.
         if is_resonance and _loop_gain(shifted, times) < _MIN_LOOP_GAIN:
             continue
         if centre.imag == 0:
@@ -188,12 +193,16 @@ def _polynomial_degree(
 ) -> int:
     """A degree that is high enough to resolve every slow pole that could grow.
 
-    No such pole is faster than the delayed feedback, once the quick motions have followed it. So
-    the degree rises with the gain of that feedback, at a rate of one over the longest lag.
+    In ẏ = b y(t − T), a pole s that grows has |s| T ≤ |b| T, and the degree must exceed that. With
+    undelayed terms A, the estimate of this bound is the gain of (1 / T − A)⁻¹ |B|, where |B| sums
+    the delayed terms. It is the same if A = 0, and discounts feedback into what decays quickly.
     """
     feedback = abs(jacobians[times > 0]).sum(axis=0)
-    loop = np.linalg.solve(np.eye(len(undelayed)) / times.max() - undelayed, feedback)
-    return int(min(_MIN_DEGREE + 2 * _spectral_radius(loop), _MAX_DEGREE))
+    try:
+        loop = np.linalg.solve(np.eye(len(undelayed)) / times.max() - undelayed, feedback)
+    except np.linalg.LinAlgError:  # A has an eigenvalue of exactly 1 / T, so the gain is infinite.
+        return _MAX_DEGREE
+    return int(min(_MIN_DEGREE + _DEGREE_PER_GAIN * _spectral_radius(loop), _MAX_DEGREE))
 
 
 def _search_centres(undelayed: Float[np.ndarray, "n n"]) -> list[complex]:

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.optimize import newton
+from scipy.special import lambertw
 
 import pcdyn as pc
 
@@ -63,6 +64,14 @@ def test_a_delay_can_excite_a_resonance_far_above_the_slow_poles(friction, grows
 def test_a_delay_hides_no_fast_runaway():
     model = pc.Hierarchy(u=pc.Massless(1e-3, delay=0.5, prior=lambda u: -(u**2) / 4))
     assert pc.modes(model, state=model.initial_state()).poles[0] == pytest.approx(500)
+
+
+def test_a_runaway_may_grow_at_exactly_one_over_the_lag():
+    # This is u̇(t) = u(t) − 4 u(t − 1), whose poles solve (s − 1) exp(s − 1) = −4 / e.
+    layer = pc.Massless(1.0, sigma=0.5, delay=0.5, prior=lambda u: -(u**2) / 2)
+    model = pc.Hierarchy(u=layer)
+    pole = pc.modes(model, state=model.initial_state()).poles[0]
+    assert pole == pytest.approx(1 + lambertw(-4 / np.e), rel=1e-5)
 
 
 def test_a_light_layer_hides_no_slow_oscillator():
