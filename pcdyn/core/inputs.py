@@ -94,7 +94,7 @@ class AbstractInput(Component):
     # What every run uses.
 
     def probe(self) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         return self(jnp.zeros(())), self.edges(), self.max_step, self._probe_sampler()
 
     def _probe_sampler(self) -> Any:

@@ -177,7 +177,7 @@ class AbstractModel(Component):
         return jax.tree.map(lambda x: jnp.zeros_like(x, float), self.initial_flow())
 
     def probe(self, drive: Any) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         flow = jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow())
         lags = self.lags()
         if lags:
@@ -215,7 +215,7 @@ class AbstractSteppedModel(Component):
 
     @abc.abstractmethod
     def probe(self) -> Any:
-        """Call every method that users can define, so that a change in any shows in a trace."""
+        """Call all that users may define, so that `trace_hash` sees any change in it."""
 
     @abc.abstractmethod
     def needs_masks(self) -> str | None:

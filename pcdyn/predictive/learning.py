@@ -183,7 +183,7 @@ def weights_of(model: Hierarchy) -> Weights:
 
 
 def probe_optimizer(optimizer: optax.GradientTransformation, weights: PyTree) -> Any:
-    """Call an optimiser, so that a change in a schedule that it holds shows in a trace."""
+    """Call an optimiser, so that `trace_hash` sees any change in a schedule that it holds."""
     update = update_rule(optimizer)
     state = optimizer.init(weights)
     # Only the shapes matter, so the weights serve as their own gradient.
@@ -227,7 +227,7 @@ class _Report(NamedTuple):
 
 
 def _probe_user_code(model: Hierarchy, optimizer: optax.GradientTransformation) -> Any:
-    """Call all that a user may have written, so that a change in any of it shows in a trace."""
+    """Call all that a user may have written, so that `trace_hash` sees any change in it."""
     return model.probe(0.0), probe_optimizer(optimizer, weights_of(model))
 
 

@@ -71,7 +71,8 @@ def dense_hierarchy(
 
     Args:
         sizes: The widths from the top down, as predictions flow. The last is the bottom's.
-        activation: Applied to every state but the top layer's. None gives a linear network.
+        activation: Applied to every state but the top layer's, which is where a classifier is
+            given its data. None gives a linear network.
         seed: Seeds the weights.
 
     Example:

@@ -3,8 +3,8 @@
 The method is traced on arrays of a symbolic length n. It is elementwise if that axis runs through
 every operation whole, and nothing moves along it.
 
-This is the only test of that. The kernel could not make it: it traces a method on scalars, of which
-a mean or a sort looks like any elementwise function.
+The kernel relies on this test, and cannot tell for itself: it traces a method on scalars, where a
+mean or a sort looks like any elementwise function.
 """
 
 import gc
@@ -52,8 +52,12 @@ def is_elementwise(method: Callable[..., Any], *args: Any) -> bool:
 def _cycles_collected() -> Iterator[None]:
     """With symbolic shapes JAX leaves its traces in reference cycles, which are freed here.
 
-    They would keep its copies of users' arrays alive, and so hide a change in place. While the
-    collector is off they all stay young, which spares a pass over everything in memory.
+    JAX reuses its copy of a NumPy array for as long as any trace holds it. If this one lingered,
+    and the user then changed such an array in place, the next run would get the old values. See
+    `core/isolation.py`.
+
+    While the collector is off, all new objects stay in its youngest generation. So collecting that
+    one is enough, which spares a pass over everything in memory.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -66,7 +70,11 @@ def _cycles_collected() -> Iterator[None]:
 
 
 def depends_on_argument(function: Callable[[Array], Any]) -> bool:
-    """Whether a function of one number computes its result from that number."""
+    """Whether a function of one number computes its result from that number.
+
+    This judges its code and not its values, so ``0 * x`` depends on x. It tells a conductance from
+    a current, and nonlinear equations from linear ones, even while their parameters are traced.
+    """
     try:  # `vmap` refuses to leave out an axis that the result has.
         jax.eval_shape(jax.vmap(function, out_axes=None), jnp.ones(2))
     except ValueError:
@@ -95,7 +103,7 @@ def _keeps_axis(equation: jex.JaxprEqn, n: Any) -> bool:
     if not any(argument_axes):
         # Only a broadcast may make the axis. Anything else, such as `arange`, tells entries apart.
         return name == "broadcast_in_dim" or not any(result_axes)
-    if name.startswith("cum"):
+    if name.startswith("cum"):  # Such as `cumsum`, which may run along any other axis.
         running_axis = _shape(equation.outvars[0])[equation.params["axis"]]
         return not export.is_symbolic_dim(running_axis)
     reduces = not all(result_axes)

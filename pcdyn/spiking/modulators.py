@@ -203,7 +203,7 @@ class AbstractModulator(Component):
         return shapes
 
     def probe(self) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         flow = self.first_flow()
         heard = [jnp.zeros(reading.shape) for reading in self.readings()]
         with holding(self):  # This refuses a model inside it whose delays or noise would be lost.

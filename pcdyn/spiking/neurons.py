@@ -141,7 +141,7 @@ class AbstractNeuron(AbstractPopulation):
         return neuron, flow
 
     def probe(self) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         neuron, flow = self.flattened()
         _check_variable_names(self, flow)
         is_exponential = [name in self.exponential for name in flow]

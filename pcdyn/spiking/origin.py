@@ -35,7 +35,8 @@ A modulator has "learned": the names of its variables that learn, as the keys of
 def lags_of(name: str, parts: Mapping[str, Any], dt: float) -> tuple[int, ...]:
     """For each of a projection's delays, the steps from a spike to its arrival."""
     synapses = parts[name]
-    # Jumps land before neurons fire, so a neuron's spike can only make one a step later.
+    # Within a step, spike sources emit, then voltage jumps land, and then neurons fire. So a
+    # neuron's spike comes too late for this step's jumps, and waits for the next.
     is_jump = synapses.filter is None
     wait = 1 if is_jump and isinstance(parts[synapses.source], AbstractNeuron) else 0
     return tuple(wait + whole_steps(delay, dt, f"{name}.delay") for delay in synapses.delays)

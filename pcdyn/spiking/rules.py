@@ -16,6 +16,7 @@ Changes = dict[str, ArrayLike]
 """New values for a rule's variables, and the change in weight under "change"."""
 
 # A `Synapse` or its projection has these already, so a rule's traces and variables cannot.
+# "target" is allowed: it only hides the neuron's variables from the rule that takes the name.
 _RESERVED_NAMES = {"weight", "change", "count", "time", "current", "activation"}
 
 
@@ -85,7 +86,7 @@ class AbstractRule(Component):
         return jnp.inf
 
     def probe(self, of_target: tuple[str, ...], value: Any) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace.
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it.
 
         Args:
             of_target: The names of the postsynaptic neuron's variables.

@@ -35,7 +35,7 @@ class AbstractSynapse(Component):
         """The current into a target whose potential is `v`."""
 
     def probe(self, v: Any) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         kind = type(self).__name__
         taus = returned_dict(self.time_constants)
         _check_variable_names(self, taus)
@@ -123,7 +123,7 @@ class AbstractShortTerm(Component):
         """The factor on the weight, from the variables at the spike."""
 
     def probe(self, gap: Any) -> Any:
-        """Call all that a subclass may define, so that a change in any of it shows in a trace."""
+        """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         first = returned_dict(self.initial_flow)
         _check_variable_names(self, first)
         flow = dict.fromkeys(first, gap)

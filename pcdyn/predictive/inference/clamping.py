@@ -95,7 +95,8 @@ class ClampedHierarchy(eqx.Module):
             precisions = [layers[term.layer].sigma ** -2 for term in terms]
             mean = sum(map(jnp.multiply, predictions, precisions)) / sum(precisions)
 
-        # Under a cross-entropy, all the predictors of an input are categorical.
+        # The weighted sum of Kullback-Leibler divergences is least at the softmax of the mean
+        # logits. Under a cross-entropy all of an input's predictors are categorical, so ask one.
         if predicts_logits(layers[terms[0].layer]):
             return jax.nn.softmax(mean)
         return mean
@@ -138,7 +139,10 @@ class ClampedHierarchy(eqx.Module):
         return {name: layer.at_rest(states[name]) for name, layer in self.free_layers.items()}
 
     def vector_field(self, flow: dict[str, Motion], drive: None) -> dict[str, Motion]:
-        """The time derivative of the free layers' variables."""
+        """The time derivative of the free layers' variables.
+
+        The data are in the clamps, so `drive` is unused. It lets a solver take this for a model.
+        """
         forces = self.forces(states_of(flow))
         return {
             name: layer.vector_field(flow[name], forces[name])
@@ -146,22 +150,11 @@ class ClampedHierarchy(eqx.Module):
         }
 
     def precondition(self, forces: States) -> States:
-        """Each unit's force over the summed precisions of its errors: about how far it has to go.
+        """Each unit's force over its stiffness: about how far it has to go.
 
-        This is a diagonal preconditioner, which takes every prediction to have a slope of 1.
+        This is a diagonal preconditioner. A unit that has no stiffness keeps its force.
         """
-        below = self.model.below
-        stiffness = {
-            name: len(below[name]) * jnp.mean(layer.sigma**-2)
-            for name, layer in self.free_layers.items()
-        }
-        for name, layer in self.model.parts.items():
-            if name in stiffness and layer.prior is not None:
-                total = prior_curvature(layer, jnp.zeros(layer.size), jnp.ones(layer.size))
-                stiffness[name] += total / np.prod(layer.size)
-            for level in below[name]:
-                if level in stiffness:
-                    stiffness[level] += layer.sigma**-2
+        stiffness = {name: self._stiffness(name) for name in self.free_layers}
         return {name: forces[name] / jnp.where(k > 0, k, 1) for name, k in stiffness.items()}
 
     def residual(self, states: States, forces: States | None = None) -> Scalar:
@@ -175,6 +168,21 @@ class ClampedHierarchy(eqx.Module):
     def rounding_residual(self, states: States) -> Scalar:
         """The residual that rounding errors alone can give near `states`."""
         return _ROUNDING_ULPS * float_info().eps * norm((states, self.bottom(states)))
+
+    def _stiffness(self, name: str) -> Array:
+        """About ∂²F/∂u² for the units of a layer, if every prediction had a slope of 1."""
+        layer = self.model.parts[name]
+        # Its own sigma belongs to the values that it predicts, so every unit gets the mean.
+        stiffness = len(self.model.below[name]) * jnp.mean(layer.sigma**-2)
+
+        if layer.prior is not None:
+            # The curvature at 0 as all units move together, shared out among them.
+            total = prior_curvature(layer, jnp.zeros(layer.size), jnp.ones(layer.size))
+            stiffness += total / np.prod(layer.size)
+
+        for term in self.predictors(name):
+            stiffness += self.model.parts[term.layer].sigma ** -2
+        return stiffness
 
     def _input_value(self, name: str, all_states: States) -> Array:
         if self.clamps.is_fully_clamped(name):

@@ -52,7 +52,8 @@ def _categorical_layers(model: Hierarchy, clamps: Clamps) -> dict[str, Categoric
         has_data = inputs[0] in clamps.bottom
         sigma = layer.sigma
         if not has_data and sigma.ndim > 0:
-            # Classes weigh data. Unequal weights would make a free input pull on its logits.
+            # A sigma for each class is meant to weigh data. A free input follows its prediction and
+            # should exert no force, which holds only if all classes have one precision: the mean.
             sigma = jnp.mean(sigma**-2, axis=-1, keepdims=True) ** -0.5
         categorical[name] = CategoricalLayer(layer, sigma, has_data)
     return categorical

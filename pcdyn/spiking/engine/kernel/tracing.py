@@ -78,6 +78,7 @@ class ScalarContext(AbstractContext):
         assert spikes is not None
         if self.loop.kind == "units":  # It visits silent units too, so it must look.
             return self._value(Operand("step_unit", spikes.key, self.loop.lags[0])).astype(float)
+        # Other loops visit only where a spike arrives, and a neuron has at most one in a step.
         return self._value(Operand("spike", spikes.key)) if spikes.has_counts else jnp.ones(())
 
     def exists(self) -> Array:
@@ -185,7 +186,11 @@ class TracedStage(NamedTuple):
 
 
 def trace_stage(stage: Stage, inventory: Inventory) -> TracedStage:
-    """Trace a stage. The parameters that it reads are added to the inventory."""
+    """Trace a stage. The parameters that it reads are added to the inventory.
+
+    A jaxpr needs its arguments in advance, but a stage asks for them as it goes. So its function is
+    called twice: once to find out what it reads and stores, and once for the trace.
+    """
     arguments: list[Argument] = []
     stores: list[Store] = []
 
@@ -212,7 +217,11 @@ def trace_stage(stage: Stage, inventory: Inventory) -> TracedStage:
 
 
 def _operand_or_number(constant: Any, inventory: Inventory) -> Any:
-    """A parameter that a stage closes over becomes an operand, so new values need no new code."""
+    """A parameter that a stage closes over becomes an operand, so new values need no new code.
+
+    Stages are traced under a `jit` of the whole circuit. So its parameters are the constants that
+    are tracers, and any other is a number that is fixed in the code.
+    """
     if not is_traced(constant):
         return constant
     is_switch = constant.dtype == bool and constant.ndim == 0

@@ -194,6 +194,7 @@ class Schedule:
 
         logs = {}
         if self.stepping.records_raster:
+            # The run is to be replayed, which needs only a bit for each neuron and step.
             recordings = Recordings(sampled={}, listed={})
             for name, neurons in self.neurons.items():
                 recordings.sampled[name] = Sampled(neurons.raster)
@@ -212,7 +213,7 @@ class Schedule:
         return recordings, logs
 
     def _all_spike_buffers(self) -> list[SpikeBuffer]:
-        """Those of the populations, and any other that a loop follows."""
+        """Those of the populations, and any that a part makes, as `OutgoingNormalised` does."""
         buffers = [population.spikes for population in self.populations.values()]
         buffers += [stage.loop.spikes for stage in self.stages if stage.loop.spikes]
         return list(dict.fromkeys(buffers))
@@ -228,9 +229,10 @@ class Schedule:
         return values
 
     def settle_dither(self) -> None:
-        """Work out which parts need dither. An engine calls this before it traces any stage.
+        """Work out which parts need dither, the stochastic rounding of `spiking/rounding.py`.
 
-        It traces users' equations, so a schedule that runs no stage is spared it.
+        An engine calls this before it traces any stage. It is not part of `__init__`, because it
+        traces users' equations, and some schedules are made only for their tables or their state.
         """
         if self.is_dithered:
             for part in self.parts.values():
@@ -269,6 +271,6 @@ def _with_suitable_loop(solver: diffrax.AbstractSolver, masked: bool) -> diffrax
     """A solver whose loop over its Runge-Kutta stages suits the engine."""
     if not isinstance(solver, diffrax.AbstractRungeKutta):
         return solver
-    # JAX differentiates the first kind of loop both ways, and the kernel unrolls the other.
+    # JAX differentiates a "bounded" loop forwards and in reverse. The kernel unrolls a "lax" one.
     kind = "bounded" if masked else "lax"
     return eqx.tree_at(lambda x: x.scan_kind, solver, kind, is_leaf=lambda x: x is None)

@@ -12,7 +12,8 @@ from pcdyn.spiking.engine.step.part import Part
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, Stage
 from pcdyn.spiking.synapses import AbstractShortTerm
 
-# The most spikes of one unit in one step that are followed. Each is written out in the stage.
+# The most spikes of one unit in one step that are followed. The loop over them is unrolled,
+# so each one adds to the stage's code.
 _MAX_SIMULTANEOUS = 6
 
 
@@ -71,7 +72,8 @@ class ShortTermStage:
             occurs = count > spike
             changed = returned_dict(self.kind.on_spike, flow, interval)
             efficacy = self.kind.efficacy(flow | changed)
-            # The first counts even in silence, where a surrogate gradient asks what it would do.
+            # The masked engine visits silent sources too. Their count of 0 has a surrogate
+            # derivative, which must be scaled by the efficacy that a first spike would have.
             total += efficacy if spike == 0 else jnp.where(occurs, efficacy, 0)
             for name, value in changed.items():
                 flow = flow | {name: jnp.where(occurs, value, flow[name])}
@@ -80,7 +82,9 @@ class ShortTermStage:
         for name, value in flow.items():
             at.unit[self.keys[name]] = value
         at.unit[self.last_spike] = jnp.where(count > 0, at.clock(), last_spike)
-        at.unit[self.efficacy] = total / jnp.maximum(jnp.ceil(count), 1)
+        # An input may give a fractional count. For 1.5, the loop above has added up two spikes.
+        n_added = jnp.maximum(jnp.ceil(count), 1)
+        at.unit[self.efficacy] = total / n_added
         at.unit[self.had_too_many] |= count > _MAX_SIMULTANEOUS
 
     def faults(self, variables: Arrays) -> list[Fault]:
