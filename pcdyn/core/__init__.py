@@ -6,6 +6,7 @@ Read the first four groups in order. The others can wait until a name leads ther
    their fields, `paths` names those, and `slices` names part of a population.
 2. What drives it. `inputs` has the protocol, and `edges` the handling of discontinuities. `steps`,
    `noise` and `events` have the built-in kinds. The last uses `bisection` and `hashing`.
+   `jets` adds time derivatives to a signal.
 3. How it runs. `simulate` gathers its arguments (`run_times`), and hands a hierarchy to the package
    `continuous` and a circuit to `stepping`. `faults` carries a failure out of compiled code.
    `progress` shows how far any work is, and `run_progress` how far a run is.

@@ -112,6 +112,11 @@ class Recalled(NamedTuple):
     past: dict[str, tuple[dict[str, Array], Any]]
 
 
+def as_level(values: Mapping[str, Any]) -> Any:
+    """The inputs' values by name, as a model takes them: bare if there is only the usual one."""
+    return values[INPUT] if list(values) == [INPUT] else dict(values)
+
+
 def instantly(lags: Mapping[str, Lag], flow: PyTree[Array], level: Any) -> dict[str, Any]:
     """The `Recalled.past` of a model whose variables and input had always had these values."""
     variables = leaves_by_path(flow)
@@ -157,6 +162,14 @@ class AbstractModel(Component):
 
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each input by name, or under "input". A circuit assumes scalars without."""
+        return {}
+
+    def input_orders(self) -> dict[str, int]:
+        """For each input whose time derivatives it reads, the number of terms of its `Jet`."""
+        return {}
+
+    def own_inputs(self) -> dict[str, AbstractInput]:
+        """Inputs that the model holds, by path. A run gives it their values beside the others'."""
         return {}
 
     def adapting_paths(self) -> tuple[str, ...]:

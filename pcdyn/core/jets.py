@@ -1,0 +1,44 @@
+"""Signals that carry their time derivatives, for models that read those."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jaxtyping import Array, PyTree
+
+from pcdyn.core.errors import InputError
+
+T = TypeVar("T")
+
+
+class Jet(NamedTuple):
+    """A signal at one moment: its value, and then its first, second, … time derivatives."""
+
+    terms: tuple[Array, ...]
+
+
+def terms_of(signal: Jet | Array, order: int, name: str) -> tuple[Array, ...]:
+    """The first `order` terms of the input of this name. A plain value has only one."""
+    terms = signal.terms if isinstance(signal, Jet) else (signal,)
+    if len(terms) < order:
+        raise InputError(
+            f"This model reads the time derivatives of {name}, but was given only its value, as "
+            "happens inside a model of your own. Join the two with a System."
+        )
+    return terms[:order]
+
+
+def derivative_along(function: Callable[[Any], T], motion: Sequence[PyTree[Array]]) -> T:
+    """A time derivative of ``function(x(t))``, by the chain rule.
+
+    `motion` is x and its first k derivatives, and the result is the k-th derivative.
+    """
+    if len(motion) == 1:
+        return function(motion[0])
+
+    def one_lower(motion: list[Any]) -> T:
+        return derivative_along(function, motion)
+
+    # Each term of the motion changes at the rate of the next.
+    _, derivative = jax.jvp(one_lower, (list(motion[:-1]),), (list(motion[1:]),))
+    return derivative
