@@ -179,6 +179,38 @@ def test_units_are_read_from_names_or_from_their_own_row(read):
         assert (found.stimulus_unit, found.response_unit) == ("", "mV")
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Time (ms),Current (pA),Voltage (mV)",
+        "time_ms,current_pA,voltage_mV",
+        "Time,Current,Voltage\nms,pA,mV",
+        "t (ms),I (n A),Vm / mV",
+        "time (µs),current (µA/cm2),EEG (µV)",
+        "time_s,stimulus_Hz,rate_spikes_per_s",
+        "time_s,conductance_mS,response_nS",
+        "time (s),sound pressure (Pa),slope (mV/ms)",
+        "time (s),light (a.u.),lifetime (ns)",
+        "time (s),command (V),resistance (MOhm)",
+        "time_s,command_uV,I_Na",
+    ],
+)
+def test_a_header_in_capitals_gives_the_same_units(read, header):
+    clean = read(f"{header}\n{BODY}", stimulus=2, response=3)
+    found = read(f"{header.upper()}\n{BODY}", stimulus=2, response=3)
+    assert clean.stimulus_unit
+    assert (found.stimulus_unit, found.response_unit) == (clean.stimulus_unit, clean.response_unit)
+    np.testing.assert_array_equal(found.time, clean.time)
+
+
+@pytest.mark.parametrize(
+    "name, unit",
+    [("VM (µV)", "µV"), ("RESPONSE (MM)", "MM"), ("RESPONSE (MS)", "MS"), ("Beam (MV)", "MV")],
+)
+def test_a_unit_in_doubt_or_in_a_name_with_small_letters_stays_as_written(read, name, unit):
+    assert read(f"TIME_S,STIM,{name}\n{BODY}").response_unit == unit
+
+
 def test_more_trials_than_samples_stay_columns(read):
     values = np.arange(360).reshape(12, 30)
     lines = [["time_s", *range(1, 31)], *([n, *row] for n, row in enumerate(values))]

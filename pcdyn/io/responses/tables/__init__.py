@@ -5,5 +5,5 @@
    `matlab_variables.py` makes a table from vectors and matrices.
 2. From a `Table` to trials, in `to_trials.py`. `columns.py` decides which column is which, from the
    options and from what `column_names.py` reads in the names. `long_format.py` splits the rows by
-   subject, condition and trial.
+   subject, condition and trial. `capital_units.py` restores the letter case of a unit in capitals.
 """

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pcdyn.core.errors import option_error
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
+from pcdyn.io.responses.tables.capital_units import usual_spelling
 
 Role = Literal["time", "stimulus", "response"]
 
@@ -23,6 +24,8 @@ _SI_UNIT = re.compile(r"[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)")
 _BRACKETS_AT_END = re.compile(r"[(\[（]([^()\[\]]*)[)\]）]$")
 # The space in "Vm (m V)", between a prefix and its unit.
 _SPACE_INSIDE_UNIT = re.compile(r"(?<=[ (\[][pnuµmkPNUMK]) (?=[VAS][)\]]?$)")
+# Sodium's current, conductance or reversal potential. "I_NA" may stand for I_Na as well as I_nA.
+_SODIUM = re.compile(r"[IGE][\s_]NA")
 
 
 def role_of(name: str) -> Role | None:
@@ -52,17 +55,26 @@ def are_repeats(names: list[str]) -> bool:
 
 
 def unit_of(name: str) -> str:
-    """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or ""."""
+    """The unit in a name such as "Vm (mV)", "Vm / mV" or "rate_spikes_per_s", or "".
+
+    A name in capitals gives its unit's usual spelling, so "VM (MV)" gives "mV" too.
+    """
     name = _SPACE_INSIDE_UNIT.sub("", name)
+    is_in_capitals = name.replace("µ", "").isupper()  # Some programs leave a µ as it is.
+
+    def spelt(unit: str) -> str:
+        return usual_spelling(unit, _words(name)) if is_in_capitals else unit
+
     bracketed = _BRACKETS_AT_END.search(name)
     if bracketed:
-        return bracketed[1].strip()
+        return spelt(bracketed[1].strip())
 
     words = re.split(r"[\s_/]+", name)
     if len(words) > 3 and words[-2].lower() == "per":
-        return f"{words[-3]}/{words[-1]}"
-    if len(words) > 1 and _SI_UNIT.fullmatch(words[-1]):
-        return words[-1]
+        return spelt(f"{words[-3]}/{words[-1]}")
+    last_word = spelt(words[-1])
+    if len(words) > 1 and _SI_UNIT.fullmatch(last_word) and not _SODIUM.fullmatch(name):
+        return last_word
     return ""
 
 
