@@ -18,10 +18,6 @@ _FILTER_KINDS = "butterworth|causal|bessel|fir|unknown"
 _GROUPS_PER_JOB = 12  # Starting a worker takes about as long as fitting half as many.
 _TEXT_WIDTH = 90
 
-_MEANING_OF_DEEPER = (
-    '"Deeper" means more stages without mass than were fitted. These data rule out neither those '
-    "nor mass, so the mass below is no evidence of inertia, however narrow its interval."
-)
 _HOW_TO_STATE_HIGHPASS = "To state a high-pass filter or AC coupling, give --highpass HZ."
 
 
@@ -216,15 +212,8 @@ def _title(files: list[Path]) -> str:
 
 def _describe(result: "pc.Comparison | pc.Pooled", data: "pc.io.Response") -> list[str]:
     """The paragraphs to print: the verdict, the estimates and the notes."""
-    verdict, rest = result.summary(time_unit="s").split("\n\n", 1)
-    if result.verdict != "massive-or-deeper":
-        return [verdict, rest]
-
-    # The verdict says that the massive model wins, and the table gives its mass. A reader who
-    # stopped there would take that for a finding, so the caveat goes between them.
-    caveat = textwrap.fill(f"{result.headline} {_MEANING_OF_DEEPER}", _TEXT_WIDTH)
-    paragraphs = [verdict, caveat, rest]
-    if data.highpass is None:
+    paragraphs = [result.summary(time_unit="s")]
+    if result.verdict == "massive-or-deeper" and data.highpass is None:
         paragraphs.append(_HOW_TO_STATE_HIGHPASS)
     return paragraphs
 

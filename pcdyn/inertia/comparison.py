@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 Readout = Literal["mixed", "state", "rectified"]
 _POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_time": ""}
+_MEANING_OF_DEEPER = (
+    '"Deeper" means more stages without mass than were fitted. These data rule out neither those '
+    "nor mass, so the mass below is no evidence of inertia, however narrow its interval."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +70,9 @@ class Judgement(abc.ABC):
     @property
     def reason(self) -> str:
         """What was ruled out, or what stands in the way."""
-        return self._judge()[1]
+        # An interval is slow to work out, and only this verdict's reason depends on it.
+        is_overdamped = self.verdict == "massive-or-deeper" and self._damping_interval()[0] > 1
+        return self._judge(is_overdamped)[1]
 
     @property
     def notes(self) -> list[str]:
@@ -96,14 +102,28 @@ class Judgement(abc.ABC):
     def summary(self, time_unit: str = "") -> str:
         """The verdict, the table and the notes, as text."""
         verdict = f"Verdict: {self.verdict}{', but a poor fit' * self.poor_fit}. {self.reason}"
-        table = aligned(self.table(time_unit))
-        return "\n\n".join([paragraph(verdict), table, *map(paragraph, self.notes)])
+        opening = [verdict]
+        if self.verdict == "massive-or-deeper":
+            # The verdict says that the massive model wins, and the table gives its mass. A reader
+            # who stopped there would take that for a finding, so the caveat goes between them.
+            opening.append(f"{self.headline} {_MEANING_OF_DEEPER}")
+
+        tables = [aligned(rows) for rows in self._summary_tables(time_unit)]
+        return "\n\n".join([*map(paragraph, opening), *tables, *map(paragraph, self.notes)])
 
     def __repr__(self) -> str:
         return self.summary()
 
-    def _judge(self) -> tuple[verdicts.Verdict, str]:
-        return self.evidence.judge()
+    def _judge(self, is_overdamped: bool = False) -> tuple[verdicts.Verdict, str]:
+        return self.evidence.judge(is_overdamped)
+
+    def _summary_tables(self, time_unit: str) -> list[list[list[str]]]:
+        """The tables that `summary` shows, in order."""
+        return [self.table(time_unit)]
+
+    @abc.abstractmethod
+    def _damping_interval(self) -> tuple[float, float]:
+        """The interval of the massive model's ζ, as the table gives it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -180,6 +200,9 @@ class Comparison(Judgement):
                 interval = with_interval(value, *fit.intervals[name])
                 rows.append([*first, labelled(name, time_unit), interval])
         return rows
+
+    def _damping_interval(self) -> tuple[float, float]:
+        return self.massive.intervals["damping_ratio"]
 
 
 def filter_notes(filters: Iterable[LowPass | HighPass | None]) -> list[str]:

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import special
 
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.core.printing import aligned
 from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.core.workers import in_parallel
 from pcdyn.fitting.disturbance import LEVEL
@@ -57,8 +56,9 @@ class Pooled(Judgement):
         filters = [x for group in self.groups.values() for x in (group.lowpass, group.highpass)]
         return super().notes + filter_notes(filters)
 
-    def _judge(self) -> tuple[Any, str]:
-        (verdict, reason), counts = super()._judge(), Counter(self.counts)
+    def _judge(self, is_overdamped: bool = False) -> tuple[Any, str]:
+        verdict, reason = super()._judge(is_overdamped)
+        counts = Counter(self.counts)
         alone = ", ".join(f"{count} {name}" for name, count in counts.items())
         if any(min(counts[a], counts[b]) > max(len(self.groups) / 5, 1) for a, b in _CLASHES):
             return "undecided", f"The groups disagree: {alone}."
@@ -105,9 +105,11 @@ class Pooled(Judgement):
             )
         return rows
 
-    def summary(self, time_unit: str = "") -> str:
-        verdict, rest = super().summary(time_unit).split("\n\n", 1)
-        return "\n\n".join([verdict, aligned(self.group_table()), rest])
+    def _summary_tables(self, time_unit: str) -> list[list[list[str]]]:
+        return [self.group_table(), self.table(time_unit)]
+
+    def _damping_interval(self) -> tuple[float, float]:
+        return self.intervals["massive"]["damping_ratio"]
 
 
 def compare_groups(

@@ -135,8 +135,13 @@ class Evidence:
         derived = "z", "effect", "fastest", "negligible", "rings"
         return {name: getattr(self, name) for name in derived} | vars(self)
 
-    def judge(self) -> tuple[Verdict, str]:
-        """The verdict, and in plain words what was ruled out or what stands in the way."""
+    def judge(self, is_overdamped: bool = False) -> tuple[Verdict, str]:
+        """The verdict, and in plain words what was ruled out or what stands in the way.
+
+        Args:
+            is_overdamped: Whether the whole interval of ζ is known to lie above 1. This changes
+                only the words.
+        """
         own = [name for name in self.scores if name not in BUILT_IN]
         helping = [name for name in BUILT_IN[1:] if self.beats(name, "massless")]
         standing = [a for a in helping if not any(self.beats(b, a) for b in helping if b != a)]
@@ -145,7 +150,7 @@ class Evidence:
         first, second = sorted(BUILT_IN[1:], key=lambda name: name not in standing)
         lead = f"{_named(first)} beats {self._against(first, 'massless')}"
         if first == "massive" and not self.beats("delayed", "massive"):
-            verdict, reason = self._judge_massive()
+            verdict, reason = self._judge_massive(is_overdamped)
         elif self.beats(first, second):
             verdict = "delayed"
             reason = f"{lead} and {self._against(first, second)}: both are ruled out."
@@ -199,7 +204,7 @@ class Evidence:
                 said.append(f"Slow noise leaves room for a gain of {self.gain_limit:.2g} in R².")
         return said
 
-    def _judge_massive(self) -> tuple[Verdict, str]:
+    def _judge_massive(self, is_overdamped: bool) -> tuple[Verdict, str]:
         """For a massive model that beats the massless one, and does not lose to the loop."""
         lead = f"The massive model beats {self._against('massive', 'massless')}"
         loop = self._against("massive", "delayed")
@@ -209,7 +214,9 @@ class Evidence:
         if self.rings:
             verdict = "massive" if beats_loop else "massive-or-delayed"
             return verdict, f"{lead} The response rings: ζ is below 1, and mass beats {cascade}."
-        if self.damping_limit >= 1:
+        if is_overdamped:
+            doubt = "the whole interval of ζ lies above 1"
+        elif self.damping_limit >= 1:
             doubt = "ζ may be 1 or more"
         elif self.cascade_z > self.ringing_above:
             doubt = f"mass differs from {cascade} by only {self.cascade_gap:.2%} of the range"

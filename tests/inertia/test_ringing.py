@@ -33,6 +33,27 @@ def test_a_second_decay_is_not_called_mass(system):
     assert "It does not show mass" in result.notes[0]
 
 
+def test_the_printed_caveat_precedes_the_estimates_of_a_clearly_overdamped_response():
+    groups = {
+        f"ζ = {zeta}": (TIME, PULSE, respond(([1], [1, 2 * zeta, 1]))) for zeta in (1.4, 1.45, 1.5)
+    }
+    pooled = pc.compare_groups(groups)
+    for result in pooled, *pooled.groups.values():
+        text = " ".join(str(result).split())
+        assert text.startswith("Verdict: massive-or-deeper.")
+        assert text.count("no evidence of inertia") == 1
+        assert text.index("no evidence of inertia") < text.index("damping ratio")
+        assert "since the whole interval of ζ lies above 1." in text
+        assert "may be 1 or more" not in text
+
+
+def test_a_critically_damped_response_leaves_the_damping_in_doubt():
+    result = pc.compare(TIME, PULSE, respond(([1], [1, 2, 1])))
+    low, high = result.massive.intervals["damping_ratio"]
+    assert low < 1 < high
+    assert "since ζ may be 1 or more." in result.reason
+
+
 @pytest.mark.parametrize(
     "stages, velocity_gain, readout", [(4, 0, "mixed"), (8, 0, "mixed"), (4, 2.5, "state")]
 )
