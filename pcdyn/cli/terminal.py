@@ -23,7 +23,7 @@ def progress_bar(label: str) -> Iterator[Callable[[float, float | None], None]]:
         *columns,
         console=console,
         transient=True,
-        redirect_stdout=False,
+        redirect_stdout=False,  # Rich would send whatever is printed meanwhile to stderr.
         disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task(escape(printable(label)), total=None)

@@ -22,7 +22,9 @@ _MAX_RESONANCES = 3
 # Where a peak is sampled, in half-widths from its top: closely there, and well down its flanks.
 _ACROSS_PEAK = np.sinh(np.linspace(-5, 5, 61))
 
-_TINY_GAIN = 1e-30  # At θ = 0 every gain is 0, and their ratios must still be defined.
+# With the slider θ at 0, nothing predicts the stimulus and every gain is 0. Their ratios must still
+# be defined.
+_TINY_GAIN = 1e-30
 _TINY_WEIGHT = 1e-9  # Keeps the running total rising where the gain is flat, as `interp` needs.
 
 
@@ -74,6 +76,7 @@ def _grid_where_gain_changes(model: pc.Hierarchy, grid: Frequencies) -> Frequenc
     changes = abs(np.log(gains[:, 1:] / gains[:, :-1])).max(axis=0)
 
     # Even steps in the running total give each interval of the grid points in line with its weight.
+    # The square gives most of them to the few intervals with a large change.
     weights = changes**2 + _TINY_WEIGHT
     running_total = np.append(0, np.cumsum(weights))
     even_steps = np.linspace(0, running_total[-1], len(grid))

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from jaxtyping import Complex
 from scipy.optimize import least_squares
 
 import pcdyn as pc
@@ -34,7 +35,7 @@ def _fit_rival(settings: Settings) -> dict[str, float]:
     names = list(RIVALS[settings.rival].arguments.values())
     log_low = np.log([SLIDERS[name].low for name in names])
     log_high = np.log([SLIDERS[name].high for name in names])
-    target = transfer_function(settings.model(), LOG_GRID)[0]
+    target = _gain_of_u1(settings.model())
 
     # By Parseval's theorem, the squared gap between two step responses is a weighted sum over
     # frequencies. A step's spectrum falls as 1 / f, and levels off below frequencies too slow to
@@ -49,7 +50,7 @@ def _fit_rival(settings: Settings) -> dict[str, float]:
         return settings._replace(**sliders).rival_model()
 
     def residuals(point: np.ndarray) -> np.ndarray:
-        gain = transfer_function(rival_with(sliders_at(point)), LOG_GRID)[0]
+        gain = _gain_of_u1(rival_with(sliders_at(point)))
         return (weights * (gain - target)).view(float)  # The real and the imaginary parts.
 
     values_by_slider = np.linspace(log_low, log_high, _STARTS_PER_SLIDER).T
@@ -67,7 +68,14 @@ def _fit_rival(settings: Settings) -> dict[str, float]:
         sliders = {name: _rounded(x, _SLIDER_DIGITS) for name, x in sliders_at(point).items()}
         if is_stable(pc.modes(rival_with(sliders)).poles):
             return sliders
-    raise AssertionError("The grid includes the shortest delay with the most friction.")
+    raise AssertionError(
+        "No rival on the grid is stable, not even that with the shortest delay and most friction."
+    )
+
+
+def _gain_of_u1(model: pc.Hierarchy) -> Complex[np.ndarray, " frequencies"]:
+    """The transfer function from the stimulus to the first layer's state, on `LOG_GRID`."""
+    return transfer_function(model, LOG_GRID)[0]
 
 
 def _rounded(value: float, significant_digits: int) -> float:

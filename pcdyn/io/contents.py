@@ -30,6 +30,7 @@ def describe(path: FilePath, **event_options: Any) -> dict[str, Any]:
         kind = _kind_of(path)
     if kind == "model":
         return {"kind": "model", **describe_saved(path)}
+    # A user who gives an option of `read_events` has said that the file holds events.
     if kind == "response" and not event_options:
         from pcdyn.io.responses.contents import describe_response  # It imports pandas.
 
@@ -86,4 +87,4 @@ def _combine(key: str, values: list[Any]) -> Any:
         return known[0] if len(set(values)) == 1 else None
     if key == "first_us":
         return min(known)
-    return max(known)
+    return max(known)  # The last time, and the width and the height that the events cover.

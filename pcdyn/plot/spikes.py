@@ -115,22 +115,25 @@ def _bin_edges(trains: Trains, width: float | None) -> np.ndarray:
     if wanted.ndim or not 0 < wanted < np.inf:
         raise InputError(f"A histogram needs a time above 0 for its bins, not {wanted}.")
 
-    if trains.step is not None:
+    if trains.step is not None:  # Each spike's step is known, so a bin may start at any step.
         first_step = round(start / trains.step)
         last_step = round(stop / trains.step)
-        steps_per_bin = _whole_number(float(wanted / trains.step), at_most=last_step)
+        steps_per_bin = _count_per_bin(float(wanted / trains.step), at_most=last_step)
         bin_starts = np.arange(first_step, last_step, steps_per_bin) * trains.step
-    else:
-        bounds = np.unique(trains.boundaries)
+    else:  # There are only counts in samples, so a bin must start where a sample does.
+        bounds = np.unique(trains.boundaries)  # A sample at the very start has no length.
         interval = np.median(np.diff(bounds))
-        samples_per_bin = _whole_number(float(wanted / interval), at_most=len(bounds))
+        samples_per_bin = _count_per_bin(float(wanted / interval), at_most=len(bounds))
         bin_starts = bounds[:-1:samples_per_bin]
     return np.append(bin_starts, stop)
 
 
-def _whole_number(value: float, at_most: int) -> int:
-    """The nearest whole number from 1 to `at_most`."""
-    return max(round(min(value, at_most)), 1)
+def _count_per_bin(wanted: float, at_most: int) -> int:
+    """The whole number of steps or samples that is nearest to `wanted`, from 1 to `at_most`.
+
+    `at_most` already puts the whole run in one bin. It keeps a huge width from overflowing.
+    """
+    return max(round(min(wanted, at_most)), 1)
 
 
 def _count_in_bins(trains: Trains, bin_edges: np.ndarray) -> np.ndarray:

@@ -95,10 +95,10 @@ def _close_up_window(result: Comparison) -> slice:
     fitted = [fit.fitted for fit in result.fits.values()]
     gaps = np.nan_to_num(np.ptp(fitted, axis=0)).max(axis=0)
     running_total = np.cumsum(gaps[onset:stop] ** 2)
-    disagreeing = np.searchsorted(running_total, _CLOSE_UP_SHARE * running_total[-1])
+    disagreeing_samples = np.searchsorted(running_total, _CLOSE_UP_SHARE * running_total[-1])
 
     # Show half as much again, and a little of the baseline before.
-    after = max(disagreeing * 3 // 2, _MIN_CLOSE_UP_SAMPLES)
+    after = max(disagreeing_samples * 3 // 2, _MIN_CLOSE_UP_SAMPLES)
     before = after // 8
     return slice(max(onset - before, 0), onset + after)
 
@@ -121,7 +121,8 @@ def group_figures(result: "Pooled", data: Response) -> dict[str, Figure]:
 
     figures = {"damping_ratios": _forest(result, groups, "massive", "damping_ratio", "ζ")}
 
-    # The second shows a time constant of the model that the verdict favours, by default mass.
+    # The second shows a time constant of the model that the verdict favours, or else of the massive
+    # one. A friction is in seconds, because these models have a stiffness of 1.
     if result.verdict == "delayed":
         figures["time_constants"] = _forest(result, groups, "delayed", "loop_delay", "(s)")
     elif result.verdict == "massless":
@@ -183,7 +184,10 @@ def _panels(groups: list[_Group], data: Response) -> Figure:
 
 
 def _plain_figure(height: float) -> Figure:
-    """A figure of the page's width, without the constrained layout that `plot.styled` sets."""
+    """A figure of the page's width, without the constrained layout that `plot.styled` sets.
+
+    One column of axes needs none, since the image is cropped to its content, and is drawn sooner.
+    """
     return Figure(figsize=(_WIDTH, height), layout="none")  # pyright: ignore[reportArgumentType]
 
 

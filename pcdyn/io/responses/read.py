@@ -167,10 +167,8 @@ def _assemble_groups(
 
     responses = {}
     for group, members in trials_by_group.items():
-        naming_errors = (
-            contextlib.nullcontext() if group == NO_GROUP else reading(group, file_format)
-        )
-        with naming_errors:
+        # An error then starts with the group's name, after the file's.
+        with contextlib.nullcontext() if group == NO_GROUP else reading(group, file_format):
             chosen = [members[n] for n in choose_sweeps(options.sweep, len(members))]
             responses[group] = assemble(chosen, options)
     return responses
@@ -181,18 +179,18 @@ def _table_or_eeg_trials(
 ) -> list[Trial]:
     """All trials of a table, or of the chosen conditions in EEG and MEG."""
     contents: Table | EegRecording
-    program: str = file_format
+    format_name: str = file_format  # For an error. A MATLAB file's may be "EEGLAB" or the like.
     if file_format == "MNE":
         contents = read_mne(source)
     elif file_format == "MATLAB":
-        program, contents = read_matlab(source, options.time)
+        format_name, contents = read_matlab(source, options.time)
     else:
         find_labels = functools.partial(label_columns, by=by, condition=options.condition)
         contents = read_table(source, options.sheet, find_labels)
 
     if isinstance(contents, Table):
         return table_trials(contents, options, by)
-    _refuse_table_options(program, options, by)
+    _refuse_table_options(format_name, options, by)
     return contents.trials(options)
 
 

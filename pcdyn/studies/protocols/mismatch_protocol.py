@@ -151,9 +151,10 @@ class MismatchProtocol:
         times_by_phase = []
         cells_by_phase = []
         for number, phase in enumerate(phases):
+            # Each cell needs trains of its own, so draw as many stretches as there are cells.
             trains = copied_trains(
-                self.cells,
-                self.fractions[::-1] if phase.is_reversed else self.fractions,
+                samples=self.cells,
+                fractions=self.fractions[::-1] if phase.is_reversed else self.fractions,
                 seed=[*seed, number],
                 rate_hz=self.rate_hz,
                 lag=self.lag,
@@ -161,7 +162,7 @@ class MismatchProtocol:
                 pause=0.0,
             )
 
-            # The samples come one after another. Give each to a cell of its own, and move them
+            # The stretches come one after another. Give each to a cell of its own, and move them
             # all to the start of the phase.
             cell = trains.lead // phase.duration
             all_trains = np.vstack([trains.lead, trains.targets])
@@ -303,6 +304,7 @@ class Mismatch:
 
         history = []
         for _ in range(steps):
+            # With only two parameters, forward mode is cheaper than going back through the run.
             gradient, error = jax.jacfwd(error_at, has_aux=True)(log_gate)
             gain, zeta = np.exp(log_gate).tolist()
             history.append((Gate(gain, zeta), float(error)))

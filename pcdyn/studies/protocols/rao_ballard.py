@@ -85,7 +85,7 @@ class RaoBallard:
             raise pc.InputError(f"Give 1 ≤ batch_size ≤ patches ≤ {_MAX_PATCHES:,}.")
 
     def model(self, seed: int = 0) -> pc.Hierarchy:
-        """The untrained hierarchy. Its F is half the paper's energy."""
+        """The untrained hierarchy. Its free energy F is half the paper's energy."""
         # Each module has two matrices: by one it predicts, and by the other it is predicted.
         keys = iter(jax.random.split(jax.random.key(seed), 2 * len(MODULE_OFFSETS)))
 
@@ -96,7 +96,7 @@ class RaoBallard:
         modules = {}
         for name in MODULE_OFFSETS:
             modules[name] = pc.Massive(
-                1.0,
+                mass=1.0,
                 size=MODULE_UNITS,
                 predict=linear(MODULE_UNITS, PATCH_SIDE**2),
                 below=f"{name}_patch",
@@ -104,7 +104,7 @@ class RaoBallard:
             )
 
         top = pc.Massive(
-            1.0,
+            mass=1.0,
             sigma=_TOP_DOWN_VARIANCE**0.5,
             size=_TOP_UNITS,
             predict=tuple(linear(_TOP_UNITS, MODULE_UNITS) for _ in modules),

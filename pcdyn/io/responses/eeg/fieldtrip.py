@@ -1,4 +1,14 @@
-"""FieldTrip's epochs and averages. MNE reads them, and drops their filters and some times."""
+"""FieldTrip's epochs and averages. MNE reads them, and drops their filters and some times.
+
+These are the fields of FieldTrip's structures that matter here:
+
+- `label`: the names of the channels.
+- `trial`: the epochs, as a cell array or in one array. `avg`: their average.
+- `time`: the times in seconds, for each epoch or for all. `fsample`: the sampling rate.
+- `dimord`: the order of the axes, where the data are in one array.
+- `trialinfo`: a row for each epoch, whose first number is taken for its event code.
+- `hdr`: the amplifier's header. `cfg`: the settings of every step of the analysis so far.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -35,18 +45,22 @@ def read_fieldtrip(path: Path, variable: str, struct: dict[str, Any]) -> Block:
     time = _shared_time(struct, variable)
     # A cell array with a single trial is loaded as that trial, and not as a list.
     is_one_trial = not (is_average or "dimord" in struct or isinstance(struct["trial"], list))
+    # FieldTrip keeps a continuous recording as one trial too. Only an epoch has times before 0.
     if is_one_trial and time[0] >= 0:
         raise InputError(f"{variable!r} is continuous. Cut it with ft_redefinetrial first.")
 
-    if isinstance(struct["label"], str):
+    has_one_channel = isinstance(struct["label"], str)
+    if has_one_channel:
         block = block_of(_single_channel_as_mne(struct, len(time)))
     else:
         block = block_of(_read_with_mne(path, variable, struct))
 
     filters = filters_in_cfg(struct.get("cfg"))
+    # An average has no event code to name its condition, so it takes the variable's name.
+    conditions = {variable: [0]} if block.is_average else block.conditions
     return replace(
         block,
-        conditions={variable: [0]} if block.is_average else block.conditions,
+        conditions=conditions,
         channels=[_with_header(channel, struct.get("hdr")) for channel in block.channels],
         time=time,
         filters=lambda picks: filters,
