@@ -20,8 +20,8 @@ class SimulationError(RuntimeError):
 class Message(str):
     """An error's text that remembers the `str.format` template that it was made from.
 
-    The template names Python's arguments, as `sweep=` or `time_unit="ms"`, and the command line
-    rewords those as its flags. All that may come from a user goes in the values, which it leaves.
+    The template names Python's arguments, such as `sweep=`, and the command line rewrites those as
+    its own flags. It never rewrites the values, so a user's text, such as a file name, goes there.
     """
 
     template: str

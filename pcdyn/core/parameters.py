@@ -67,7 +67,8 @@ def as_floats(value: Any, name: str = "A parameter") -> Numbers:
     numbers = as_numbers(value, name)
     if is_traced(numbers):
         return jnp.asarray(numbers, dtype=float)
-    # Converted in NumPy, a value stays known under the caller's `jit`, so that it can be checked.
+    # Under the caller's `jit`, `jnp.asarray` would give a tracer even for a constant, whose domain
+    # the constructor could then not check. So NumPy does the conversion.
     precision = jax.dtypes.canonicalize_dtype(float)
     return jax.device_put(np.asarray(numbers).astype(precision))
 

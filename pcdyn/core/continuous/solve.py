@@ -44,10 +44,10 @@ class Solution(NamedTuple):
 
 
 def solve(problem: InitialValueProblem) -> Solution:
-    """Take noisy, adaptive or fixed steps."""
+    """Take noisy, adaptive or fixed steps, and gather the recordings and the faults."""
     held = {}
     is_stiff = jnp.array(False)
-    dt = None
+    dt = None  # Adaptive steps have no one length.
     step_faults = []
     if problem.model.is_stochastic:
         path, dt, step_faults, held["noise"] = noisy_path(problem)
@@ -56,6 +56,7 @@ def solve(problem: InitialValueProblem) -> Solution:
     else:
         path, dt, step_faults = fixed_path(problem)
 
+    # Only the first fault is reported, so a step that is too long comes before what it causes.
     faults = []
     if dt is not None:
         faults += problem.drive.step_faults(dt)
@@ -67,7 +68,7 @@ def solve(problem: InitialValueProblem) -> Solution:
     faults += ending_faults(path.controller_state, path.solver_failed)
 
     recordings = path.saved
-    if problem.observes_afterwards:
+    if problem.observes_afterwards:  # The solver saved the variables themselves.
         recordings = jax.vmap(problem.observed)(problem.ts, path.saved)
     stats = {"steps": path.controller_state.steps, "stiff": is_stiff}
     needs = Needs(longer_history=path.history_overflowed, implicit_steps=is_stiff)

@@ -144,6 +144,7 @@ class CursorKeeping(AbstractWrapper):
         solver_state: CursorState,
         made_jump: Any,
     ) -> StepResult:
+        # diffrax passes the same `args` to every step, so its cursor is out of date.
         context = StepContext(solver_state.cursor)
         step = self.inner_step(terms, t0, t1, y0, context, solver_state.inner, made_jump)
         cursor = self.discontinuities.advance(solver_state.cursor, t1)
@@ -162,6 +163,9 @@ class KahanSummed(AbstractWrapper):
 
     The inner solver works with the change since the step's start. What rounding drops when that is
     added to the variables is kept in the state, and the next step's change begins with it.
+
+    Attributes:
+        first_remainder: What rounding had dropped before the first step.
     """
 
     first_remainder: Vector
@@ -189,10 +193,12 @@ class KahanSummed(AbstractWrapper):
     ) -> StepResult:
         remainder, inner_state = solver_state
         context = args._replace(origin=y0)
-        step = self.inner_step(terms, t0, t1, remainder, context, inner_state, made_jump)
+        initial_change = remainder
+        step = self.inner_step(terms, t0, t1, initial_change, context, inner_state, made_jump)
 
         change = step.y1
         y1 = y0 + change
+        # This is 0 but for rounding, so it has no derivative worth computing.
         remainder = jax.lax.stop_gradient(change - (y1 - y0))
         dense = {"origin": y0, "inner": step.dense}
         return step._replace(y1=y1, dense=dense, state=KahanState(remainder, step.state))
@@ -242,4 +248,6 @@ class InterpolatedByStepping(AbstractWrapper):
         made_jump: Any,
     ) -> StepResult:
         step = self.inner_step(terms, t0, t1, y0, args, solver_state, made_jump)
-        return step._replace(dense={"y0": y0, "context": args, "state": solver_state})
+        # All that `interpolation_cls` needs to take the step again, to an earlier end.
+        dense = {"y0": y0, "context": args, "state": solver_state}
+        return step._replace(dense=dense)
