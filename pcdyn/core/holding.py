@@ -35,7 +35,7 @@ class _Holder:
     """The outermost model, and what it has run so far.
 
     Attributes:
-        model: A model or a modulator.
+        model: A continuous model, a circuit or a modulator.
         noisy_models: The noisy inner models whose vector field it has used, by the names of their
             noisy layers. A user's model counts as one layer, with the name of its class.
         running: The classes of the users' inner models whose vector field is under way.
@@ -164,6 +164,11 @@ def _require_own_past(model: Any, arguments: list[Any]) -> None:
     past = {name for argument in arguments for name in getattr(argument, "past", {})}
     if not past.issuperset(model.lags()):
         name = type(model).__name__
+        if _is_in_circuit():
+            raise InputError(
+                f"The delay of {name} would be lost, because a circuit keeps no past for a model "
+                "inside its parts. Leave the delay out, or put it in a Projection."
+            )
         raise InputError(
             f"The delay of {name} would be lost, because another model runs it without its past. "
             f"Give that model a lags() that returns {name}'s, and pass its drive on whole."
@@ -192,7 +197,18 @@ def _refuse_noisy_fields(model: Any) -> None:
             raise _lost_noise_error(model, type(node).__name__)
 
 
+def _is_in_circuit() -> bool:
+    """Whether the holder is a circuit or a part of one, which cannot be given `lags`."""
+    holder = _HOLDER.get()
+    return holder is not None and not _is_model(holder.model)
+
+
 def _lost_delay_error(layer: str) -> InputError:
+    if _is_in_circuit():
+        return InputError(
+            f"The delay of {layer} would be lost, because a circuit keeps no past for a hierarchy "
+            "inside its parts. Use error_time, or hierarchy.instantaneous(), which has no delays."
+        )
     return InputError(
         f"The delay of {layer} would be lost, because its hierarchy is run without its past, as "
         "inside a model of your own. Give that model a lags() that returns the hierarchy's, and "
@@ -202,6 +218,12 @@ def _lost_delay_error(layer: str) -> InputError:
 
 def _lost_noise_error(holder: Any, source: str) -> InputError:
     name = type(holder).__name__
+    if not _is_model(holder):
+        return InputError(
+            f"{name} would lose the temperature or other noise of {source}, because the equations "
+            "of a circuit's parts have no noise. Leave it out, as hierarchy.instantaneous() does, "
+            "and give the circuit Noise as an input."
+        )
     return InputError(
         f"{name} would lose the temperature or other noise of {source}, which it runs. Give "
         f"{name} a diffusion() that calls the inner model's. Or leave the noise out, as "

@@ -17,6 +17,7 @@ from pcdyn.core.compiling import trace_hash
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
+from pcdyn.core.holding import holding
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.parameters import as_floats
@@ -195,7 +196,11 @@ def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:
 
 def probe(model: AbstractSteppedModel, inputs: dict[str, AbstractInput]) -> Any:
     """Call all that users may have defined of a model and its inputs."""
-    return model.probe(), [given.probe() for given in inputs.values()]
+    with holding(
+        model
+    ):  # This refuses a model inside a part, if its delays or noise would be lost.
+        of_model = model.probe()
+    return of_model, [given.probe() for given in inputs.values()]
 
 
 def whole_steps(time: Any, dt: float, name: str) -> Any:

@@ -87,3 +87,53 @@ def test_a_delay_that_is_passed_on_acts():
             return inner.lags()
 
     np.testing.assert_allclose(pc.simulate(Faithful(), ts=[1.0, 2.0])["x"], [0, -0.5], atol=1e-4)
+
+
+def circuit_whose_neuron_runs(slope):
+    class Cell(pc.AbstractNeuron):
+        def initial_flow(self):
+            return {"v": 0.0}
+
+        def vector_field(self, flow, current):
+            return {"v": slope(flow["v"], current)}
+
+        def above_threshold(self, flow):
+            return flow["v"] - 10
+
+        def reset(self, flow):
+            return {"v": 0.0}
+
+    return pc.Circuit(cell=Cell(1))
+
+
+def circuit_with_a_layer_in_its_neuron(**options):
+    brain = pc.Hierarchy(u=pc.Massless(size=1, **options))
+
+    def slope(v, current):
+        return brain.vector_field({"u": pc.Motion(v, None)}, current)["u"].state
+
+    return circuit_whose_neuron_runs(slope)
+
+
+def test_a_neuron_may_run_a_plain_hierarchy():
+    run = pc.simulate(circuit_with_a_layer_in_its_neuron(), 2.0, until=1.0, dt=0.5, engine="masked")
+    np.testing.assert_allclose(run.state["cell.v"], 2 * (1 - 0.5**2))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("temperature", "lose the temperature .* Noise as an input"), ("delay", "keeps no past")],
+)
+def test_a_neuron_that_would_lose_something_of_a_hierarchy_is_refused(option, message):
+    circuit = circuit_with_a_layer_in_its_neuron(**{option: 0.5})
+    with pytest.raises(pc.InputError, match=message):
+        pc.simulate(circuit, 2.0, until=1.0, dt=0.5, engine="masked")
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"), [(Noisy(), "noise of Noisy"), (Delayed(), "Delayed .* keeps no past")]
+)
+def test_a_neuron_that_would_lose_something_of_a_users_model_is_refused(inner, message):
+    circuit = circuit_whose_neuron_runs(lambda v, current: inner.vector_field({"x": v}, 0.0)["x"])
+    with pytest.raises(pc.InputError, match=message):
+        pc.simulate(circuit, until=1.0, dt=0.5, engine="masked")
