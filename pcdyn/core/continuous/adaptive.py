@@ -14,11 +14,16 @@ from pcdyn.core.continuous import stiffness
 from pcdyn.core.continuous.adaptive_control import AdaptiveController
 from pcdyn.core.continuous.branching import only_if
 from pcdyn.core.continuous.control import Ending
-from pcdyn.core.continuous.flat import Scalar, inertial_slope
+from pcdyn.core.continuous.flat import Scalar, Vector, inertial_slope
 from pcdyn.core.continuous.problem import InitialValueProblem, Path
-from pcdyn.core.continuous.stability import resting_step
+from pcdyn.core.continuous.stability import (
+    EXPLICIT_STABILITY_LIMIT,
+    RESTING_STEP_LIMIT,
+    resting_step,
+)
 from pcdyn.core.continuous.stiff import (
     MAX_DENSE_VARIABLES,
+    ImplicitPart,
     LinearlyImplicit,
     fastest_decay,
     implicit_friction,
@@ -61,8 +66,7 @@ def adaptive_path(problem: InitialValueProblem) -> AdaptivePath:
     if isinstance(solver, diffrax.AbstractImplicitSolver):
         return with_this_solver(_for_implicit_steps(problem, controller))
 
-    rate_at = None if problem.is_linear else problem.rate
-    explicit = dataclasses.replace(controller, rate_at=rate_at)
+    explicit = _for_explicit_steps(problem, controller)
     if type(solver) is not diffrax.Tsit5:  # The limit of stability is known only for Tsit5.
         return with_this_solver(explicit)
     decay = fastest_decay(problem.model, problem.flat, problem.drive(problem.start))
@@ -129,7 +133,10 @@ def _implicit_path(
     problem: InitialValueProblem, controller: AdaptiveController, is_wanted: Bool[Array, ""] | bool
 ) -> Path:
     """Step through the run with `LinearlyImplicit`, whose steps must end on every sample."""
-    solver, terms = problem.prepared(_linearly_implicit(problem))
+    implicit = _linearly_implicit(problem)
+    if implicit.implicit_part is not None:
+        controller = _for_partly_implicit_steps(problem, controller, implicit.implicit_part)
+    solver, terms = problem.prepared(implicit)
     if problem.delays is not None:
         solver = InterpolatedByStepping(solver, terms)
     controller = _skipped_unless(is_wanted, controller, problem.start)
@@ -195,6 +202,45 @@ def _default_max_steps(problem: InitialValueProblem) -> int:
     budget = max(_SMALL_MODEL_STEPS // relative_cost, _WIDE_MODEL_STEPS)
     stops = problem.discontinuities.times.size + problem.ts.size
     return budget + _STEPS_PER_STOP * stops
+
+
+def _for_explicit_steps(
+    problem: InitialValueProblem, controller: AdaptiveController
+) -> AdaptiveController:
+    """Keep the steps of a differentiated run stable.
+
+    The control of errors lets steps pass that limit once a fast motion has died away. Its
+    derivative would then grow without bound, and nothing would show that.
+    """
+    if not problem.is_linear:
+        return dataclasses.replace(controller, rate_at=problem.rate)
+    # The resting step is a share of the shortest time scale, or infinite without a derivative.
+    stable_step = controller.resting_step * (EXPLICIT_STABILITY_LIMIT / RESTING_STEP_LIMIT)
+    longest_step = jnp.minimum(controller.longest_step, stable_step)
+    return dataclasses.replace(controller, longest_step=longest_step)
+
+
+def _for_partly_implicit_steps(
+    problem: InitialValueProblem, controller: AdaptiveController, implicit_part: ImplicitPart
+) -> AdaptiveController:
+    """As `_for_explicit_steps`, for the forces of a wide model, which stay explicit."""
+
+    def stable_at_start() -> Scalar:
+        return problem.partly_implicit_step(problem.start, problem.flat.y, implicit_part)
+
+    unlimited = jnp.asarray(jnp.inf, float)
+    stable_step = only_if(controller.is_differentiated, stable_at_start, unlimited)
+    if problem.is_linear:
+        longest_step = jnp.minimum(controller.longest_step, stable_step)
+        return dataclasses.replace(controller, longest_step=longest_step)
+
+    def rate_at(t: Scalar, y: Vector) -> Scalar:
+        return EXPLICIT_STABILITY_LIMIT / problem.partly_implicit_step(t, y, implicit_part)
+
+    first_step = jnp.minimum(controller.first_step, stable_step)
+    return dataclasses.replace(
+        controller, first_step=first_step, rate_at=rate_at, is_partly_implicit=True
+    )
 
 
 def _for_implicit_steps(

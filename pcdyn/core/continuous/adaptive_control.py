@@ -98,7 +98,9 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
             differentiated. See `stability.resting_step`.
         samples: The sample times.
         steps_to_samples: Whether a step must end on each sample.
-        rate_at: Given for explicit steps of a nonlinear model, whose limits then follow its rate.
+        rate_at: Given for a nonlinear model whose steps can be unstable. Their limits follow it.
+        is_partly_implicit: Whether `rate_at` gives only the rate that would limit explicit steps
+            as these are limited, and not the model's own.
         implicit_cost: What the run would cost with implicit steps, counted in explicit ones. Once
             it has taken more than that, it may end as `STIFF`.
     """
@@ -112,6 +114,7 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
     samples: Float[Array, " samples"]
     steps_to_samples: bool = False
     rate_at: RateAt | None = None
+    is_partly_implicit: bool = False
     implicit_cost: Scalar | float = jnp.inf
     norm: ClassVar = staticmethod(optx.max_norm)
 
@@ -127,10 +130,10 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
         )
 
         # At this age, the rate is renewed at the very first discontinuity.
-        first_estimate = _RateEstimate(
-            rate=RESTING_STEP_LIMIT / self.resting_step,
-            age=jnp.int32(_RATE_LIFETIME_AT_DISCONTINUITY),
-        )
+        age = _RATE_LIFETIME_AT_DISCONTINUITY
+        if self.is_partly_implicit:
+            age = _RATE_LIFETIME  # Its resting step tells nothing of the rate, so that is due now.
+        first_estimate = _RateEstimate(RESTING_STEP_LIMIT / self.resting_step, jnp.int32(age))
         own = _AdaptiveState(
             error_control=jax.tree.map(jnp.asarray, error_control),
             estimate=first_estimate,
@@ -162,8 +165,9 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
             estimate = self._renewed_estimate(self.rate_at, step, state, keep)
             # The error shows no instability in a variable at rest, but its derivative would grow.
             # Without a derivative, the rate of 0 makes both limits infinite.
-            rate = jnp.where(self._is_differentiated & (estimate.rate > 0), estimate.rate, 0)
-            resting_step = RESTING_STEP_LIMIT / rate
+            rate = jnp.where(self.is_differentiated & (estimate.rate > 0), estimate.rate, 0)
+            if not self.is_partly_implicit:
+                resting_step = RESTING_STEP_LIMIT / rate
             length = jnp.minimum(length, EXPLICIT_STABILITY_LIMIT / rate)
             is_stiff = (estimate.age == 0) & has_become_stiff(
                 rate=estimate.rate,
@@ -203,7 +207,8 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
         return jnp.where(limit < stop, limit, stop)
 
     @property
-    def _is_differentiated(self) -> Bool[Array, ""]:
+    def is_differentiated(self) -> Bool[Array, ""]:
+        """Whether a derivative of the run is being taken."""
         return self.resting_step < jnp.inf
 
     def _test_error(self, step: TrialStep, error_control: Any) -> _ErrorTest:
@@ -237,7 +242,7 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
         old: _RateEstimate = state.own.estimate
         is_at_discontinuity = self.discontinuities.is_reached(state.cursor, step.t1)
         lifetime = jnp.where(is_at_discontinuity, _RATE_LIFETIME_AT_DISCONTINUITY, _RATE_LIFETIME)
-        lifetime = jnp.where(self._is_differentiated, lifetime, _RATE_LIFETIME_WITHOUT_DERIVATIVE)
+        lifetime = jnp.where(self.is_differentiated, lifetime, _RATE_LIFETIME_WITHOUT_DERIVATIVE)
 
         is_due = keep & (old.age >= lifetime)
         rate = only_if(is_due, lambda: rate_at(step.t1, step.y1), old.rate)

@@ -17,7 +17,8 @@ from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
 from pcdyn.core.continuous.history import History
 from pcdyn.core.continuous.method import MAX_STEPS, ContinuousOptions
 from pcdyn.core.continuous.solvers import with_terms
-from pcdyn.core.continuous.stability import USUAL_ITERATIONS, fastest_rate
+from pcdyn.core.continuous.stability import USUAL_ITERATIONS, fastest_rate, partly_implicit_step
+from pcdyn.core.continuous.stiff import ImplicitPart
 from pcdyn.core.continuous.structure import has_constant_jacobian
 from pcdyn.core.continuous.wrappers import CursorKeeping, StepContext, compensated
 from pcdyn.core.derivatives import constant
@@ -151,6 +152,15 @@ class InitialValueProblem:
             return self.flat.slope(y, self.drive(t))
 
         return constant(lambda: fastest_rate(field, self._unpadded(y), iterations))
+
+    def partly_implicit_step(self, t: Scalar, y: Vector, implicit_part: ImplicitPart) -> Scalar:
+        """The `partly_implicit_step` at a point of the run, without a derivative."""
+
+        def field(y: Vector) -> Vector:
+            return self.flat.slope(y, self.drive(t))
+
+        y = self._unpadded(y)
+        return constant(lambda: partly_implicit_step(field, y, implicit_part, self.duration))
 
     def prepared(
         self, solver: diffrax.AbstractSolver

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float, PyTree
+from jaxtyping import Array, Bool, Complex, Float, PyTree
 
 from pcdyn.core.continuous.flat import Field, Scalar, Vector, flatten
-from pcdyn.core.continuous.stiff import MAX_DENSE_VARIABLES
+from pcdyn.core.continuous.stiff import MAX_DENSE_VARIABLES, ImplicitPart
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel
@@ -32,6 +32,11 @@ USUAL_ITERATIONS = 16
 
 ROUGH_ITERATIONS = 4
 """So many give a rate that is mostly within a factor of 2."""
+
+# A partly implicit step is sought among so many halvings of the run, by so many bisections. That
+# finds it to within 14 %.
+_STEP_OCTAVES = 24
+_STEP_BISECTIONS = 7
 
 # A wide model is projected on the last few of so many power iterates of its step.
 _SUBSPACE_ITERATIONS = 32
@@ -89,6 +94,34 @@ def fastest_rate(field: Field, y: Vector, iterations: int = USUAL_ITERATIONS) ->
     # two values, so an even number are averaged.
     skipped = max(iterations // 4, 2)
     return jnp.exp(log_growths[skipped:].mean())
+
+
+def partly_implicit_step(
+    field: Field, y: Vector, implicit_part: ImplicitPart, duration: Scalar
+) -> Scalar:
+    """About the longest stable step near `y`, if it takes only a part of the Jacobian implicitly.
+
+    The rest of the Jacobian acts on the variables as they were before the step. That is stable
+    while it moves none by more than its distance from balance, so that nothing overshoots.
+    """
+    _, jacobian_product = jax.linearize(field, y)
+
+    def overshoots(dt: Scalar) -> Bool[Array, ""]:
+        def explicit_move(displacement: Vector) -> Vector:
+            slope = jacobian_product(displacement) - implicit_part.multiply(displacement)
+            return implicit_part.inverse(dt)(dt * slope)
+
+        return fastest_rate(explicit_move, y) > 1
+
+    def bisect(_: int, bounds: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        stable, unstable = bounds
+        middle = jnp.sqrt(stable) * jnp.sqrt(unstable)
+        is_unstable = overshoots(middle)
+        return jnp.where(is_unstable, stable, middle), jnp.where(is_unstable, middle, unstable)
+
+    shortest = duration / 2**_STEP_OCTAVES
+    stable, _ = jax.lax.fori_loop(0, _STEP_BISECTIONS, bisect, (shortest, duration))
+    return stable
 
 
 class Growth(NamedTuple):
