@@ -26,6 +26,7 @@ from .core.model import Lag as Lag
 from .core.model import Recalled as Recalled
 from .core.model import State as State
 from .core.noise import Noise as Noise
+from .core.outputs import Output as Output
 from .core.parameters import parameter as parameter
 from .core.parameters import parameters as parameters
 from .core.parameters import replace as replace
@@ -79,7 +80,6 @@ from .spiking.connectivity import FixedTotal as FixedTotal
 from .spiking.connectivity import OneToOne as OneToOne
 from .spiking.connectivity import Random as Random
 from .spiking.coupled import Coupled as Coupled
-from .spiking.coupled import Output as Output
 from .spiking.modulators import AbstractModulator as AbstractModulator
 from .spiking.modulators import Reading as Reading
 from .spiking.modulators import Surprise as Surprise
@@ -102,3 +102,4 @@ from .spiking.synapses import AbstractShortTerm as AbstractShortTerm
 from .spiking.synapses import AbstractSynapse as AbstractSynapse
 from .spiking.synapses import Stepwise as Stepwise
 from .spiking.synapses import TsodyksMarkram as TsodyksMarkram
+from .systems.system import System as System

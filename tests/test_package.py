@@ -78,6 +78,7 @@ def test_the_constructors_in_core_show_only_what_a_user_gives():
         "Function": ["function", "edges", "max_step"],
         "Lag": ["time", "paths", "reads_input"],
         "Noise": ["mean", "std", "seed", "interval", "size"],
+        "Output": ["path", "gain", "offset", "through", "delay"],
         "Poisson": ["rate_hz", "size", "seed"],
         "Pulses": ["onsets", "width", "amplitude"],
         "Recalled": ["now", "past"],

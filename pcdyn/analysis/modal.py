@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Complex, Float, PyTree
+from jaxtyping import Array, Bool, Complex, Float, PyTree
 
 from pcdyn.analysis.linear import Level, Linear, Linearisable, checked_input, trace_hash_of
 from pcdyn.analysis.poles import poles_of
 from pcdyn.core.continuous.equilibrium import input_level
+from pcdyn.core.continuous.flat import ravel
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, diagnose, is_traced
-from pcdyn.core.model import AbstractModel, State
-from pcdyn.core.paths import leaves_by_path
+from pcdyn.core.model import AbstractDampedModel, AbstractModel, State
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.neurons import AbstractNeuron
 
@@ -92,11 +92,11 @@ def modes(
 ) -> Modes:
     """The poles of a model, and its modal damping ratios where they exist.
 
-    They exist for a hierarchy whose units all have mass and share γ/m, and for a neuron or a
+    They exist for hierarchies whose units all have mass and share γ/m, and for a neuron or a
     model with two variables. ``modes(Izhikevich(1))`` gives a cell's effective mass and friction.
 
     Args:
-        model: A hierarchy, a population of neurons, or your own model.
+        model: A hierarchy, a system, a population of neurons, or your own model.
         inputs: The constant input at whose equilibrium to linearise.
         state: Linearise at this state instead. `inputs` may then vary in time.
     """
@@ -155,8 +155,10 @@ def _as_oscillators(
     """The motion ẏ = jacobian y as independent oscillators, or None if it does not split so."""
     rounding = _ROUNDING_UNITS * np.finfo(jacobian.dtype).eps
     jacobian = jacobian.astype(float)
-    if isinstance(model, Hierarchy):
-        return _normal_modes(model, flow, jacobian, rounding)
+    if isinstance(model, AbstractDampedModel):
+        is_position = np.asarray(ravel(model.positions())) > 0
+        if is_position.any() or isinstance(model, Hierarchy):
+            return _normal_modes(is_position, jacobian, rounding)
 
     is_one_pair = len(jacobian) == 2
     is_pair_per_neuron = isinstance(model, AbstractNeuron) and len(jax.tree.leaves(flow)) == 2
@@ -166,29 +168,26 @@ def _as_oscillators(
 
 
 def _normal_modes(
-    model: Hierarchy, flow: PyTree[Array], jacobian: Float[np.ndarray, "n n"], rounding: float
+    is_position: Bool[np.ndarray, " n"], jacobian: Float[np.ndarray, "n n"], rounding: float
 ) -> _Oscillators | None:
-    """A hierarchy's normal modes, if every unit has mass and all have the same γ/m.
+    """The normal modes of positions and their velocities, if all have the same γ/m.
 
     The damping is then proportional to the mass, so the eigenvectors of the stiffness decouple
     the damped motion too.
     """
-    variables = leaves_by_path(flow)
-    is_velocity = np.repeat(
-        [path.endswith(".velocity") for path in variables],
-        [variable.size for variable in variables.values()],
-    )
-    damping = -np.diag(jacobian)[is_velocity]
-
-    all_have_mass = 2 * damping.size == is_velocity.size
-    has_variables_outside_layers = len(flow) > len(model.parts)
-    if not all_have_mass or has_variables_outside_layers:
-        return None
-    if np.ptp(damping) > rounding * damping.max():
+    units = is_position.sum()
+    if 2 * units != is_position.size:  # Some variables have no mass.
         return None
 
-    stiffness = -jacobian[is_velocity][:, ~is_velocity]
-    return _Oscillators(damping, _squared_frequencies(stiffness, rounding / 2))
+    by_velocities = jacobian[~is_position][:, ~is_position]
+    damping = -np.diag(by_velocities)
+    excess = by_velocities + damping.max() * np.eye(units)
+    if abs(excess).max() > rounding * damping.max():
+        return None
+
+    stiffness = -jacobian[~is_position][:, is_position]
+    squared_frequencies = _squared_frequencies(stiffness, rounding / 2)
+    return None if squared_frequencies is None else _Oscillators(damping, squared_frequencies)
 
 
 def _pairs_as_oscillators(jacobian: Float[np.ndarray, "n n"], rounding: float) -> _Oscillators:
@@ -207,8 +206,8 @@ def _pairs_as_oscillators(jacobian: Float[np.ndarray, "n n"], rounding: float) -
     return _Oscillators(-trace, np.where(is_only_rounding, 0, determinant))
 
 
-def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -> PerMode:
-    """The eigenvalues of the stiffness per unit mass, highest first.
+def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -> PerMode | None:
+    """The eigenvalues of the stiffness per unit mass, highest first, or None if any is complex.
 
     A direction in which the energy is flat comes out a little either side of 0, and is set to 0.
 
@@ -218,6 +217,11 @@ def _squared_frequencies(stiffness: Float[np.ndarray, "n n"], rounding: float) -
     """
     eigenvalues, right_vectors = np.linalg.eig(stiffness)
     errors = np.full(len(eigenvalues), rounding * abs(eigenvalues).max())
+
+    # The forces in a loop need not come from an energy. Rounding splits a double eigenvalue by the
+    # square root of its own size.
+    if (abs(np.imag(eigenvalues)) > np.sqrt(rounding) * abs(eigenvalues).max()).any():
+        return None
 
     if (abs(eigenvalues) < errors).any():
         # That bound is set by the largest entries, so a light unit would hide a slow mode of the

@@ -47,9 +47,10 @@ def is_forward_mode_refusal(error: TypeError) -> bool:
     return "forward-mode autodiff" in str(error)
 
 
-def used_arguments(jaxpr: jex.Jaxpr) -> list[bool]:
-    """For each argument of a traced function, whether any result depends on it."""
-    _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+def used_arguments(jaxpr: jex.Jaxpr, result: int | None = None) -> list[bool]:
+    """For each argument of a traced function, whether this result depends on it, or else any."""
+    is_wanted = [result in (None, number) for number in range(len(jaxpr.outvars))]
+    _, is_used = dce_jaxpr(jaxpr, is_wanted)
     return is_used
 
 

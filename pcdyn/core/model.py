@@ -176,6 +176,13 @@ class AbstractModel(Component):
         """The variables that are parameters being learned, by path."""
         return ()
 
+    def algebraic_paths(self) -> tuple[str, ...]:
+        """The variables that follow the others at once, and that only a lag may read.
+
+        For each, the vector field gives its true value minus the one in `flow`.
+        """
+        return ()
+
     def lags(self) -> dict[str, Lag]:
         """The earlier moments that the model reads, by name. With any, its drive is `Recalled`."""
         return {}

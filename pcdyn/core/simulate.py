@@ -48,7 +48,7 @@ def simulate(
     """Run a hierarchy or a circuit. This works under `jit`, `vmap`, `grad` and `jacfwd`.
 
     Args:
-        model: A `Hierarchy`, a `Circuit`, or your own `AbstractModel`.
+        model: A `Hierarchy`, a `System`, a `Circuit`, or your own `AbstractModel`.
         inputs: An input, a function of time or a constant. A circuit takes a dictionary of them
             by population name, and a hierarchy one by the names that its layers predict. A bare
             input goes to the first population, or to a hierarchy's only input.

@@ -12,7 +12,7 @@ from pcdyn.core.faults import collected
 from pcdyn.core.printing import brief
 from pcdyn.fitting.posing import Posed
 from pcdyn.fitting.problem import Conditions, Problem, Values
-from pcdyn.predictive.damping import is_quadratic, massive_layers
+from pcdyn.systems.damping import has_constant_ratios, massive_paths
 
 # A ratio that changes by no more than this share over the inputs is reported as one number.
 MAX_CHANGE = 0.01
@@ -40,11 +40,11 @@ def damping_ratios(posed: Posed, values: np.ndarray, places: Any) -> Ratios:
     """The ratios of the model whose own values lie at `places`, or of one for each row of those."""
     problem = posed.problem
     inputs = next(posed.each())[-1].inputs
-    levels = [0.0] if is_quadratic(problem.model) else _extreme_levels(posed, values)
+    levels = [0.0] if has_constant_ratios(problem.model) else _extreme_levels(posed, values)
     try:
         at_levels = [_at(problem, values, places, inputs, level)[0] for level in levels]
     except InputError as error:  # The model is too large for its equilibrium to be found.
-        paths = [f"{name}.damping_ratio" for name in massive_layers(problem.model)]
+        paths = [f"{name}.damping_ratio" for name in massive_paths(problem.model)]
         return Ratios({}, {}, {}, {path: f"There is no {path}. {error}" for path in paths})
     near, gradients = _at(problem, off_zero(values), places, inputs, levels[0])
 

@@ -18,8 +18,7 @@ from pcdyn.fitting.problem import INPUTS, READOUT, Problem
 from pcdyn.fitting.ratios import Ratios, damping_ratios, off_zero
 from pcdyn.fitting.table import paragraph, with_interval
 from pcdyn.fitting.uncertainty import Uncertainty, interval
-from pcdyn.predictive.damping import massive_layers
-from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.systems.damping import massive_paths
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -230,8 +229,7 @@ class Fit:
     def _ratios(self) -> Ratios:
         model = self._problem.model
         values = self._optimum.values
-        has_ratios = isinstance(model, Hierarchy) and massive_layers(model)
-        if not has_ratios or values.size > MAX_COORDINATES:
+        if not massive_paths(model) or values.size > MAX_COORDINATES:
             return Ratios({}, {}, {}, {})
         each = [one.places for *_, one in self._posed.each()]
         places = np.array([each[n] for n in self._distinct.values()]) if self._differs else each[0]

@@ -8,6 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.model import AbstractModel
+from pcdyn.core.outputs import Output
+from pcdyn.core.paths import leaves_by_path
+from pcdyn.core.printing import brief
 from pcdyn.plot.style import BLUE, GREEN, GREY
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
@@ -17,6 +21,10 @@ from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.projection import Synapses
+from pcdyn.systems.ports import find_ports
+from pcdyn.systems.system import System
+
+_MAX_LINES_OF_PART = 6
 
 
 class Node(NamedTuple):
@@ -54,13 +62,76 @@ class Diagram(NamedTuple):
     legend: str
 
 
-def diagram_of(model: Hierarchy | Circuit) -> Diagram:
-    """The diagram of a hierarchy or a circuit. Any other model is refused."""
+def diagram_of(model: Hierarchy | System | Circuit) -> Diagram:
+    """The diagram of a hierarchy, a system or a circuit. Any other model is refused."""
     if isinstance(model, Circuit):
         return _circuit_diagram(model)
     if isinstance(model, Hierarchy):
         return _hierarchy_diagram(model)
-    raise InputError(f"graph draws a Hierarchy or a Circuit, not a {type(model).__name__}.")
+    if isinstance(model, System):
+        return _system_diagram(model)
+    raise InputError(
+        f"graph draws a Hierarchy, a System or a Circuit, not a {type(model).__name__}."
+    )
+
+
+def _system_diagram(system: System) -> Diagram:
+    """A node for each input and part, and an arrow for each term of each connection."""
+    shapes = system.input_shapes()
+    nodes = {}
+    arrows = []
+    for port in find_ports(system.parts, system.connect).values():
+        # Only a part with several inputs needs to be told which one an arrow enters.
+        entered = [] if port.path == port.part else [f"to {port.name}"]
+        if port.path in shapes:
+            # The input has the part's own name, which one node already takes.
+            name = f"input.{port.path}"
+            nodes[name] = Node([_counted(shapes[port.path], "value")], colour=None)
+            arrows.append(Arrow(name, port.part, "\n".join(entered)))
+        for term in port.terms:
+            source, _, observable = term.path.partition(".")
+            if source not in system.parts:
+                nodes[source] = Node([_counted(shapes[source], "value")], colour=None)
+            lines = [observable, *_output_lines(term), *entered]
+            arrows.append(Arrow(source, port.part, "\n".join(filter(None, lines))))
+
+    nodes |= {name: _part_node(part) for name, part in system.parts.items()}
+    return Diagram(nodes, arrows, "Arrows carry outputs")
+
+
+def _part_node(part: AbstractModel) -> Node:
+    """A part of a system: its class, and a line for each of its layers, parts or variables."""
+    colour = GREEN
+    if isinstance(part, Hierarchy):
+        layers = {name: _layer_node(layer, adapting=[]) for name, layer in part.parts.items()}
+        lines = [f"{name}: {node.details[0]}" for name, node in layers.items()]
+        colour = BLUE if any(node.colour == BLUE for node in layers.values()) else GREY
+    elif isinstance(part, System):
+        lines = [f"{name}: {type(inner).__name__}" for name, inner in part.parts.items()]
+    else:
+        variables = leaves_by_path(part.initial_flow()).items()
+        lines = [f"{path or 'flow'}: {_counted(np.shape(x), 'value')}" for path, x in variables]
+
+    if len(lines) > _MAX_LINES_OF_PART:
+        shown = _MAX_LINES_OF_PART - 1
+        lines = [*lines[:shown], f"and {len(lines) - shown} more"]
+    return Node([type(part).__name__, *lines], colour)
+
+
+def _output_lines(output: Output) -> list[str]:
+    """Lines on what a connection does to its signal, in the order in which it does them."""
+    lines = []
+    if output.delay is not None:
+        lines.append(f"delay {_value_range(output.delay)}")
+    if output.through is not None:
+        lines.append(f"through {brief(output.through)}")
+    if output.gain.ndim > 1:
+        lines.append(_counted(output.gain.shape, "gain"))
+    elif np.any(output.gain != 1):
+        lines.append(f"gain {_value_range(output.gain)}")
+    if np.any(output.offset):
+        lines.append(f"offset {_value_range(output.offset)}")
+    return lines
 
 
 def _hierarchy_diagram(hierarchy: Hierarchy) -> Diagram:
@@ -150,8 +221,9 @@ def _modulator_arrows(name: str, modulator: AbstractModulator) -> list[Arrow]:
     """An arrow from each population that a modulator reads, and to each that it sends a current."""
     arrows = []
     for reading in modulator.readings():
-        if reading.path:
+        if reading.path:  # Without one, it reads the signal that `simulate` is given.
             arrows.append(Arrow(reading.population, name, reading.variable))
+    # Only the keys matter here, so the currents of any moment will do.
     for population in modulator.currents(modulator.first_flow()):
         arrows.append(Arrow(name, population, "current"))
     return arrows
@@ -160,7 +232,7 @@ def _modulator_arrows(name: str, modulator: AbstractModulator) -> list[Arrow]:
 def _slice_lines(synapses: Synapses) -> list[str]:
     """Lines such as "from cells[:800]", for each end of a projection that leaves out some cells."""
     wiring = synapses.wiring
-    if wiring.kernels is not None:
+    if wiring.kernels is not None:  # A cell outside all receptive fields was not sliced off.
         return []
 
     # `by_source` has a row of synapses for each pair of a source cell and a lag.
@@ -192,6 +264,7 @@ def _connected_slice(synapse_counts: np.ndarray) -> str | None:
 
 def _synapse_lines(synapses: Synapses) -> list[str]:
     """Lines on a projection's synapses: their number and kind, delays and plasticity."""
+    # Without a filter, a spike makes the target's voltage jump.
     kind = type(synapses.filter).__name__.lower() if synapses.filter else "jump"
     if synapses.sign is None:
         kind = f"signed {kind}"
@@ -199,7 +272,7 @@ def _synapse_lines(synapses: Synapses) -> list[str]:
     lines = [_counted((synapses.wiring.synapses.size,), kind)]
     if synapses.reversal is not None:
         lines.append(f"reversal {_value_range(synapses.reversal)} mV")
-    if synapses.delay:
+    if any(synapses.delays):
         lines.append(f"delay {_value_range(synapses.delays)} ms")
     if synapses.short_term:
         lines.append(type(synapses.short_term).__name__)

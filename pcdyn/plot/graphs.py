@@ -21,6 +21,7 @@ from pcdyn.plot.layout import GAP, Box, Link, Point, Size, arrange
 from pcdyn.plot.style import GREY, INK, axes_or_new
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
+from pcdyn.systems.system import System
 
 _MAX_NODES = 200
 _MAX_ARROWS = 400
@@ -41,18 +42,20 @@ _NAME_FONT = _Font(10, "bold")
 _DETAIL_FONT = _Font(8)
 
 
-def graph(model: Hierarchy | Circuit, ax: Axes | None = None) -> Axes:
-    """A hierarchy's layers and what each predicts, or a circuit's populations and projections.
+def graph(model: Hierarchy | System | Circuit, ax: Axes | None = None) -> Axes:
+    """A hierarchy's layers, a system's parts or a circuit's populations, and what joins them.
 
     Layers with mass are blue. Each box gives its size, prior, error neurons, temperature and what
     adapts, and each arrow its delay. A long chain is folded into columns.
+
+    A system has a box for each part, and an arrow for each `Output` with its delay and its gain.
 
     Neurons are blue and modulators green. Each projection gives its synapses, delays and
     plasticity, and ends in a dot if its sign is -1. One whose synapses lie within a slice of a
     population names the smallest such slice.
 
     Args:
-        model: A hierarchy or a circuit of up to 200 boxes and 400 arrows.
+        model: A hierarchy, a system or a circuit of up to 200 boxes and 400 arrows.
         ax: Where to draw. The text shrinks or grows to fit. By default, a figure of the right size.
     """
     nodes, arrows, legend = diagram_of(model)

@@ -26,7 +26,8 @@ def response(
         run: A hierarchy's run. What it did not record is left out.
         twin: The run of its massless twin, which is drawn dashed.
         axes: Where to draw, one for each quantity.
-        layer: The layer's name. By default, the first in alphabetical order.
+        layer: The layer's name, or in a system its path, such as "brain.u". By default, the first
+            in alphabetical order.
     """
     layers = _recorded_layers(run)
     if not layers or run.ts.ndim != 1:
@@ -72,9 +73,11 @@ def _recorded_layers(run: Result) -> list[str]:
     """The names of the layers with a recorded state, velocity or error, in alphabetical order."""
     layers = set()
     for path in run.recordings:
-        name, *rest = path.split(".")
-        if rest and rest[0] in QUANTITIES:
-            layers.add(name)
+        # In a system, the names of parts come before the layer's.
+        names = path.split(".")
+        places = [place for place, name in enumerate(names) if place and name in QUANTITIES]
+        if places:
+            layers.add(".".join(names[: places[0]]))
     return sorted(layers)
 
 

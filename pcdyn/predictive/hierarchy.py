@@ -58,6 +58,8 @@ class Hierarchy(AbstractDampedModel):
         # The order has a meaning, and JAX would sort the keys of a plain dictionary.
         self.parts = OrderedDict(layers)
         self.adaptation = {}
+        # This is not part of `check`, since a saved model with such names must still open.
+        wiring.refuse_slips_of_case(layers)
 
     def check(self) -> None:
         if not self.parts:

@@ -4,7 +4,6 @@ A *level* is anything that a layer predicts: another layer's state, or an input.
 """
 
 import difflib
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.faults import is_traced
-from pcdyn.core.inputs import AbstractInput, Combined, Constant, as_input
+from pcdyn.core.errors import InputError
+from pcdyn.core.inputs import AbstractInput, Combined
 from pcdyn.core.model import INPUT
+from pcdyn.core.named_inputs import named_inputs, refuse_other_case
 from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 
 Layers = Mapping[str, AbstractLayer]
@@ -65,33 +64,18 @@ def input_shapes(layers: Layers) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def refuse_slips_of_case(layers: Layers) -> None:
+    """Refuse an input in any `below` whose name is a layer's but for its letter case."""
+    for layer in layers.values():
+        for level in getattr(layer, "below", None) or ():  # `check` refuses what is no layer.
+            if level not in layers:
+                refuse_other_case(level, list(layers), "layer", "below={}")
+
+
 def as_inputs(layers: Layers, inputs: Any) -> AbstractInput:
     """The user's inputs as one, whose value is a dictionary unless there is only the default."""
     names = input_names(layers)
-    if not isinstance(inputs, Mapping):
-        single = as_input(inputs)
-        is_already_combined = isinstance(single, Combined) and single.operation == "named"
-        if is_already_combined:
-            return single
-        # A plain 0 is the default of many functions, and serves for any number of inputs.
-        if len(names) != 1 and not _is_zero(single):
-            raise InputError(f"This model takes a dictionary of inputs. {_hint(layers, names)}")
-        inputs = dict.fromkeys(names, single)
-
-    for name in inputs:
-        if name not in names:
-            raise unknown("input", name, names)
-    for name in names:
-        if name not in inputs:
-            raise InputError(f"No input is given for {name}. {_hint(layers, names)}")
-
-    parts = OrderedDict((name, as_input(inputs[name])) for name in names)
-    if any(part.is_random for part in parts.values()):
-        # Each unit, and each of several inputs, gets draws of its own.
-        for name, shape in input_shapes(layers).items():
-            stream = None if len(names) == 1 else name
-            parts[name] = parts[name].aimed(stream, shape)
-
+    parts = named_inputs(inputs, names, lambda: input_shapes(layers), lambda: _hint(layers, names))
     if has_only_default_input(layers):
         return parts[names[0]]
     return Combined(parts, "named")
@@ -138,10 +122,6 @@ def _check_predicts_layer(
         f"{name} predicts shape {shape}, but {level} below it has size "
         f"{layers[level].size}. Give {name} a predict=... that {remedy}."
     )
-
-
-def _is_zero(drive: AbstractInput) -> bool:
-    return isinstance(drive, Constant) and not is_traced(drive) and not np.any(drive.value)
 
 
 def _hint(layers: Layers, names: list[str]) -> str:

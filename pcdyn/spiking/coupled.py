@@ -9,7 +9,7 @@ A `Coupled` part has three kinds of variable, whose names are part of the file f
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,11 @@ from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.continuous.flat import Field, flatten, starting_flow
 from pcdyn.core.continuous.stability import excess_growth, instability
-from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.isolation import isolated
-from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel
-from pcdyn.core.parameters import Component, Numbers, components, parameter, parameters
+from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, as_level
+from pcdyn.core.outputs import AbstractOutput, as_output
+from pcdyn.core.parameters import Numbers, components, parameter, parameters
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.modulators import AbstractModulator, Reading
@@ -42,56 +42,15 @@ Reads = tuple[tuple[str, str | None], ...]
 """Pairs of a model's input and the path that it follows. Unlike a dictionary, it can be hashed."""
 
 
-class Output(Component):
-    """What a circuit takes from a `Coupled` model: offset + gain × through(observable).
-
-    Args:
-        path: The observable, such as "u1.error".
-        gain: The factor on it.
-        offset: The value when it is 0.
-        through: A function to apply first, such as `jnp.abs`. It may map an array of units to
-            one value, or to one for each cell.
-    """
-
-    path: str = eqx.field(static=True)
-    gain: Float[Numbers, "*#cells"] = parameter(1.0)
-    offset: Float[Numbers, "*#cells"] = parameter(0.0)
-    through: Callable[[Array], Array] | None = None
-
-    def check(self) -> None:
-        is_function = self.through is None or callable(self.through)
-        if not (isinstance(self.path, str) and is_function):
-            raise InputError('Give a path, as in Output("u.error", through=jnp.abs).')
-
-    def __call__(self, observables: Mapping[str, Array]) -> Array:
-        if self.path not in observables:
-            raise unknown("observable", self.path, observables)
-        value = observables[self.path]
-        if self.through is not None:
-            value = isolated(self.through)(value)
-
-        array_shapes = {jnp.shape(x) for x in (value, self.gain, self.offset) if jnp.size(x) > 1}
-        if len(array_shapes) > 1:
-            raise InputError(
-                f'The gain and offset for "{self.path}" must each be one number, or have its '
-                f"shape, {jnp.shape(value)}."
-            )
-        return self.offset + self.gain * value
+def _as_gate(given: AbstractOutput | str | None) -> AbstractOutput | None:
+    return None if given is None else as_output(given)
 
 
-def _as_output(given: Output | str) -> Output:
-    return given if isinstance(given, Output) else Output(given)
-
-
-def _as_gate(given: Output | str | None) -> Output | None:
-    return None if given is None else _as_output(given)
-
-
-def _as_drives(given: Mapping[str, Output | str]) -> dict[str, Output]:
+def _as_drives(given: Mapping[str, AbstractOutput | str]) -> dict[str, AbstractOutput]:
     if not isinstance(given, Mapping):
         raise InputError('drives takes an output for each population: {"cells": "u1.state"}.')
     # A missing output becomes an empty path, whose error lists the observables to choose from.
-    return {population: _as_output(output or "") for population, output in given.items()}
+    return {population: as_output(output or "") for population, output in given.items()}
 
 
 def _as_reads(given: Mapping[str, str | None] | Reads | str | None) -> Reads:
@@ -138,8 +97,8 @@ class Coupled(AbstractModulator):
 
     model: AbstractModel
     _: dataclasses.KW_ONLY
-    gate: Output | None = eqx.field(default=None, converter=_as_gate)
-    drives: dict[str, Output] = eqx.field(default_factory=dict, converter=_as_drives)
+    gate: AbstractOutput | None = eqx.field(default=None, converter=_as_gate)
+    drives: dict[str, AbstractOutput] = eqx.field(default_factory=dict, converter=_as_drives)
     reads: Reads = eqx.field(static=True, default=(), converter=_as_reads)
     smoothing: Float[Numbers, ""] = parameter(20.0, above=0)
     frozen: bool = eqx.field(static=True, default=False)
@@ -147,6 +106,9 @@ class Coupled(AbstractModulator):
     def check(self) -> None:
         if not isinstance(self.model, AbstractModel):
             raise InputError('Give a population and a model: Coupled("cells", Hierarchy(...)).')
+        outputs = [output for output in (self.gate, *self.drives.values()) if output is not None]
+        if any(term.delay is not None for output in outputs for term in output.terms):
+            raise InputError("A circuit keeps no history of a model, so its Output takes no delay.")
         if self.model.lags():
             raise InputError("A model in a circuit keeps no history. Use error_time, not a delay.")
         if self.model.is_stochastic:
@@ -271,7 +233,11 @@ class Coupled(AbstractModulator):
 
     def _input_paths(self) -> dict[str, str | None]:
         """The path that each input of the model follows. By default, its population's rate."""
-        return dict(self.reads) or {INPUT: self.population}
+        paths = dict(self.reads) or {INPUT: self.population}
+        names = list(self.model.input_shapes())
+        if list(paths) == [INPUT] and len(names) == 1:  # The only input need not be named.
+            return {names[0]: paths[INPUT]}
+        return paths
 
     def _readings_by_input(self) -> dict[str, Reading]:
         shapes = self.model.input_shapes()
@@ -295,8 +261,7 @@ class Coupled(AbstractModulator):
 
     def _model_input(self, flow: Flow) -> Array | dict[str, Array]:
         """What it has heard, as the model takes it: bare if that has one unnamed input."""
-        heard = {name: flow[_HEARD + name] for name in self._input_paths()}
-        return heard[INPUT] if list(heard) == [INPUT] else heard
+        return as_level({name: flow[_HEARD + name] for name in self._input_paths()})
 
     def _model_paths(self) -> tuple[str, ...]:
         return tuple(leaves_by_path(self.model.initial_flow()))

@@ -97,16 +97,20 @@ def _vector_field(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
         return model.vector_field(flow, as_drive(model, flow, level))
 
 
-def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
-    """Flatten a tree with an entry for each variable. One number may stand for a whole array."""
+def slopes_like(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> PyTree[Array]:
+    """What a vector field gave, in the variables' shapes. One number may stand for an array."""
     try:
-        slopes = jax.tree.map(lambda x, slope: jnp.broadcast_to(slope, x.shape), flow, slopes)
+        return jax.tree.map(lambda x, slope: jnp.broadcast_to(slope, x.shape), flow, slopes)
     except ValueError:
         raise InputError(
             f"{type(model).__name__}'s vector_field gives {_shapes(slopes)}, but its variables "
             f"are {_shapes(flow)}. Give one derivative for each, in the same container."
         ) from None
-    return ravel(slopes).astype(ravel(flow).dtype)
+
+
+def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
+    """Flatten a tree with an entry for each variable."""
+    return ravel(slopes_like(model, flow, slopes)).astype(ravel(flow).dtype)
 
 
 def _shapes(tree: PyTree[Array]) -> dict[str, tuple[int, ...]]:

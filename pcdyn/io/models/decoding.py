@@ -17,6 +17,7 @@ from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.wiring import Wiring
+from pcdyn.systems.system import System
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +95,10 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Any:
     if cls is Hierarchy:
         adaptations = fields.get("adaptation", {})
         rates = {path: adaptation.rate for path, adaptation in adaptations.items()}
-        return Hierarchy(**fields["parts"]).adapting(rates)
+        # Its constructor refuses some names of inputs, which a file may have from before that.
+        return _construct_without_init(cls, {"parts": OrderedDict(fields["parts"])}).adapting(rates)
+    if cls is System:
+        return System(**fields["parts"], connect=fields["connect"])
     if cls is eqx.nn.WeightNorm:
         gain = fields.pop("g")  # The constructor would set it to the norm of the weights.
         return eqx.tree_at(lambda layer: layer.g, cls(**fields), gain)

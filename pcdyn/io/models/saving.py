@@ -22,6 +22,7 @@ from pcdyn.io.models.vocabulary import loadable_names
 from pcdyn.io.reading import FilePath
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
+from pcdyn.systems.system import System
 
 
 class Saved(NamedTuple):
@@ -44,8 +45,8 @@ def save(
 
     Args:
         path: The file, by custom with the suffix ".pcdyn".
-        model: A `Hierarchy`, a `Circuit`, or any other equinox module. Your own classes and
-            functions in it are saved by name, and must be given to `load`.
+        model: A `Hierarchy`, a `System`, a `Circuit`, or any other equinox module. Your own
+            classes and functions in it are saved by name, and must be given to `load`.
         state: A run's state. A circuit's learned weights are there, not in the model.
         notes: Anything that fits in JSON. `pcdyn.io.describe` and `pcdyn info` show it.
     """
@@ -122,7 +123,7 @@ def _as_json(notes: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _summary(model: eqx.Module, state: State | None) -> dict[str, Any]:
     """What `describe` shows of a file without building its model."""
-    parts = model.parts if isinstance(model, Circuit | Hierarchy) else {}
+    parts = model.parts if isinstance(model, Circuit | Hierarchy | System) else {}
     return {
         "pcdyn": importlib.metadata.version("pcdyn"),
         "model": type(model).__name__,

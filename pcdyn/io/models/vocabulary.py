@@ -18,6 +18,7 @@ from pcdyn.core.events import Poisson
 from pcdyn.core.inputs import Combined, Constant
 from pcdyn.core.model import State
 from pcdyn.core.noise import Noise
+from pcdyn.core.outputs import Output, OutputSum
 from pcdyn.core.steps import Sampled, Step
 from pcdyn.predictive.adaptation import Adaptation
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -26,13 +27,14 @@ from pcdyn.predictive.networks import Dense
 from pcdyn.predictive.predictions import Gain
 from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
-from pcdyn.spiking.coupled import Coupled, Output
+from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import LIF, IntegrateAndFire, Izhikevich, SpikeSource
 from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram
 from pcdyn.spiking.wiring import Wiring
+from pcdyn.systems.system import System
 
 PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Adaptation": Adaptation,
@@ -53,6 +55,7 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Motion": Motion,
     "pcdyn.Noise": Noise,
     "pcdyn.Output": Output,
+    "pcdyn.OutputSum": OutputSum,
     "pcdyn.PCL": PCL,
     "pcdyn.Poisson": Poisson,
     "pcdyn.STDP": STDP,
@@ -63,6 +66,7 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Step": Step,
     "pcdyn.Surprise": Surprise,
     "pcdyn.Synapses": Synapses,
+    "pcdyn.System": System,
     "pcdyn.Thinning": Thinning,
     "pcdyn.Trace": Trace,
     "pcdyn.TsodyksMarkram": TsodyksMarkram,

@@ -1,0 +1,326 @@
+"""Continuous models that drive each other, as one model."""
+
+import functools
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from pcdyn.core import holding
+from pcdyn.core.continuous.flat import slopes_like
+from pcdyn.core.errors import InputError
+from pcdyn.core.faults import is_traced
+from pcdyn.core.inputs import AbstractInput, Combined
+from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, Lag, State, as_state
+from pcdyn.core.named_inputs import named_inputs
+from pcdyn.core.outputs import AbstractOutput, as_output
+from pcdyn.core.parameters import parameters, replace
+from pcdyn.core.paths import leaves_by_path
+from pcdyn.predictive.hierarchy import Hierarchy
+from pcdyn.systems import damping
+from pcdyn.systems.moment import Moment
+from pcdyn.systems.network import Network
+from pcdyn.systems.plan import Plan, echo_path, make_plan
+from pcdyn.systems.ports import Shape, joined, prefixed
+from pcdyn.systems.signals import RUNNING, Running, input_signal, lag_name
+
+Flow = OrderedDict[str, PyTree[Array]]
+"""Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
+
+
+class System(AbstractDampedModel):
+    """Continuous models that drive each other. Each keeps its delays, noise and adaptation.
+
+    A part's parameters, variables and observables have its name in front of their paths, as in
+    "brain.u.mass". The numbers of a connection have paths such as "connect.brain.1.delay".
+
+    Args:
+        connect: For a part, or "part.input" if it has several, what it takes: a path, an `Output`,
+            or a sum or difference of them. A name that is no part is an input of the system. A part
+            with no entry takes the input under its own name.
+        **parts: Hierarchies, other systems, or your own `AbstractModel`s.
+
+    Example:
+        >>> loop = System(
+        ...     brain=Hierarchy(u=Massive(0.02, friction=0.4)),
+        ...     arm=Hierarchy(x=Massless()),
+        ...     connect={
+        ...         "brain": Output("goal") - Output("arm.x.state", delay=0.2),
+        ...         "arm": Output("brain.u.state", gain=2.0),
+        ...     },
+        ... )
+    """
+
+    parts: OrderedDict[str, AbstractModel]
+    connect: dict[str, AbstractOutput]
+
+    def __init__(
+        self, *, connect: Mapping[str, AbstractOutput | str] | None = None, **parts: AbstractModel
+    ) -> None:
+        # The order is the user's, and JAX would sort the keys of a plain dictionary.
+        self.parts = OrderedDict(parts)
+        self.connect = _as_connections({} if connect is None else connect)
+
+    def check(self) -> None:
+        if not self.parts:
+            raise InputError("A System needs a part, as in System(brain=Hierarchy(...)).")
+        for name, part in self.parts.items():
+            if not isinstance(part, AbstractModel):
+                raise InputError(
+                    f"{name} must be a Hierarchy, a System or an instance of your own "
+                    f"AbstractModel, not {part!r}. To join a circuit and a model, use Coupled."
+                )
+            if not name.isidentifier() or name == INPUT:
+                raise InputError(
+                    f'Name parts with letters, digits and underscores, and not "input": {name!r}.'
+                )
+        self._network.check()
+        self._refuse_rough_derivatives()
+        if self._plan.echoes:
+            # A loop that has a delay is still refused if that is 0.
+            times = self._network.delay_times()
+            instant = [name for name, x in times.items() if not is_traced(x) and np.all(x == 0)]
+            make_plan(self._network, instant)
+
+    # The inputs.
+
+    def as_input(self, inputs: Any) -> AbstractInput:
+        names = self._network.input_names()
+        if isinstance(inputs, Mapping):
+            inputs = self._by_input_name(inputs)
+
+        def hint() -> str:
+            return (
+                f"It takes {names}, which nothing is connected to." if names else "It takes none."
+            )
+
+        by_name = named_inputs(inputs, names, self.input_shapes, hint)
+        return by_name[INPUT] if names == [INPUT] else Combined(by_name, "named")
+
+    def input_shapes(self) -> dict[str, Shape]:
+        network = self._network
+        return {name: network.shape(input_signal(name)) for name in network.input_names()}
+
+    def input_orders(self) -> dict[str, int]:
+        return {name: order for name, order in self._plan.input_orders.items() if order > 1}
+
+    def own_inputs(self) -> dict[str, AbstractInput]:
+        own = self._gathered(lambda part: part.own_inputs())
+        if RUNNING.name in self._plan.input_orders:
+            own[RUNNING.name] = Running()
+        return own
+
+    def lags(self) -> dict[str, Lag]:
+        if not self._plan.past:
+            return {}
+        times = self._network.delay_times()
+        lags = {}
+        for delays, needs in self._plan.past.items():
+            first, *others = [times[delay] for delay in delays]
+            lags[lag_name(delays)] = Lag(sum(others, first), needs.paths, needs.reads_input)
+        return lags
+
+    # The equations.
+
+    def initial_state(self) -> State:
+        """Each part as it starts, at time 0. Change it with `replace` to start elsewhere."""
+        return State(jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow()))
+
+    def initial_flow(self) -> Flow:
+        flow = OrderedDict((name, part.initial_flow()) for name, part in self.parts.items())
+        for echo in self._plan.echoes:
+            flow[echo_path(echo)] = jnp.zeros(self._network.shape(echo))
+        return flow
+
+    def vector_field(self, flow: Flow, drive: Any) -> Flow:
+        now = self.moment(flow, drive)
+        slopes = OrderedDict()
+        for name, part in self.parts.items():
+            own_flow, own_drive = now.arguments(name)
+            slopes[name] = slopes_like(part, own_flow, part.vector_field(own_flow, own_drive))
+        for echo in self._plan.echoes:
+            slopes[echo_path(echo)] = now.value(echo) - flow[echo_path(echo)]
+        return slopes
+
+    def observables(self, flow: Flow, drive: Any) -> dict[str, Array]:
+        """The system's inputs, and the observables of every part."""
+        now = self.moment(flow, drive)
+        observed = {}
+        for name in self._network.input_names():
+            observed[INPUT if name == INPUT else f"{INPUT}.{name}"] = now.value(input_signal(name))
+        for name, part in self.parts.items():
+            observed |= prefixed(name, part.observables(*now.arguments(name)))
+        return observed
+
+    @property
+    def default_record(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """The inputs, and what each part records by default."""
+        if all(part.default_record == ("*",) for part in self.parts.values()):
+            return ("*",)
+        patterns = [
+            joined(name, x) for name, part in self.parts.items() for x in part.default_record
+        ]
+        inputs = [INPUT if x == INPUT else f"{INPUT}.{x}" for x in self._network.input_names()]
+        return (*inputs, *patterns)
+
+    def moment(self, flow: Flow, drive: Any) -> Moment:
+        """What passes between the parts, given the system's variables and its drive."""
+        holding.require_past(map(lag_name, self._plan.past), drive)
+        return Moment(self._network, self._plan, flow, drive)
+
+    def adapting_paths(self) -> tuple[str, ...]:
+        return tuple(self._gathered(lambda part: dict.fromkeys(part.adapting_paths())))
+
+    def algebraic_paths(self) -> tuple[str, ...]:
+        of_parts = self._gathered(lambda part: dict.fromkeys(part.algebraic_paths()))
+        return (*of_parts, *map(echo_path, self._plan.echoes))
+
+    # Noise. The solver gives each variable its own, so that of the parts is independent.
+
+    @property
+    def is_stochastic(self) -> bool:
+        has_own_noise = type(self).diffusion is not System.diffusion
+        return has_own_noise or any(part.is_stochastic for part in self.parts.values())
+
+    def diffusion(self) -> Flow:
+        noise = self._zeros()
+        for name, part in self.parts.items():
+            if part.is_stochastic:
+                noise[name] = part.diffusion()
+        return noise
+
+    # Friction, for tiny masses. A part that declares none coasts without any change.
+
+    def positions(self) -> Flow:
+        return self._with_damped(self._zeros(), lambda name, part: part.positions())
+
+    def coasting(self, flow: Flow) -> Flow:
+        return self._with_damped(self._zeros(), lambda name, part: part.coasting(flow[name]))
+
+    def coast(self, flow: Flow, dt: Float[Array, ""]) -> Flow:
+        return self._with_damped(flow, lambda name, part: part.coast(flow[name], dt))
+
+    def fastest_decay(self) -> Float[Array, ""]:
+        decays = self._with_damped(OrderedDict(), lambda name, part: part.fastest_decay())
+        return jnp.array([0.0, *decays.values()]).max()
+
+    # Its hierarchies.
+
+    def hierarchies(self) -> dict[str, Hierarchy]:
+        """The hierarchies in it and in the systems that it holds, by path."""
+        found = {}
+        for name, part in self.parts.items():
+            if isinstance(part, Hierarchy):
+                found[name] = part
+            elif isinstance(part, System):
+                found |= prefixed(name, part.hierarchies())
+        return found
+
+    def damping_ratios(self, inputs: Any = 0.0, *, state: State | None = None) -> dict[str, Array]:
+        """The local ζ of each massive layer by path, as `Hierarchy.damping_ratios` defines it.
+
+        Each hierarchy's input counts as held still, so a loop through other parts adds no
+        stiffness. `modes` gives the poles of the whole.
+
+        Args:
+            inputs: The constant inputs at whose equilibrium to take them.
+            state: Take them at this state instead. `inputs` may then vary in time.
+        """
+        return damping.damping_ratios(self, inputs, state)
+
+    def learned(self, state: State) -> Self:
+        """A copy with the values that adapted in the run that gave `state`."""
+        variables = as_state(state).variables()
+        known = [
+            path for name, x in self.hierarchies().items() for path in prefixed(name, parameters(x))
+        ]
+        values = {path: variables[path] for path in known if path in variables}
+        if not values:
+            raise InputError(
+                "Nothing adapted in that run. Give the system hierarchy.adapting(...)."
+            )
+        return replace(self, values)
+
+    def __repr__(self) -> str:
+        lines = [f"{name}={part!r}," for name, part in self.parts.items()]
+        if self.connect:
+            entries = [f"    {key!r}: {output!r}," for key, output in self.connect.items()]
+            lines += ["connect={", *entries, "},"]
+        return "System(\n" + textwrap.indent("\n".join(lines), "    ") + "\n)"
+
+    # These two are no fields. So a copy, such as JAX makes for each trace, works them out anew.
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        return Network(self.parts, self.connect)
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return make_plan(self._network)
+
+    def _gathered(self, of_part: Callable[[AbstractModel], Mapping[str, Any]]) -> dict[str, Any]:
+        """What each part gives by path, under its paths within the system."""
+        gathered = {}
+        for name, part in self.parts.items():
+            gathered |= prefixed(name, of_part(part))
+        return gathered
+
+    def _zeros(self) -> Flow:
+        return OrderedDict(AbstractModel.diffusion(self))
+
+    def _with_damped(self, flow: Flow, of_part: Callable[[str, AbstractDampedModel], Any]) -> Flow:
+        """A copy of a flow, with a new entry for each part that has friction."""
+        changed = OrderedDict(flow)
+        for name, part in self.parts.items():
+            if isinstance(part, AbstractDampedModel):
+                changed[name] = of_part(name, part)
+        return changed
+
+    def _by_input_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """A user's inputs under the system's names. A part's may be a dictionary of their own."""
+        network = self._network
+        in_full = {joined(port.part, port.name): port.path for port in network.ports.values()}
+        given = _flattened(inputs)
+        by_name = {in_full.get(name, name): value for name, value in given.items()}
+        if len(by_name) < len(given):
+            raise InputError(f"Two of the inputs {list(given)} name the same one. Give it once.")
+        return {name: x for name, x in by_name.items() if name not in network.ignored_inputs}
+
+    def _refuse_rough_derivatives(self) -> None:
+        """Refuse a connection that takes the time derivative of a variable which has none."""
+        for variable in self._plan.differentiated:
+            part = self.parts[variable.part]
+            noise = leaves_by_path(part.diffusion())[variable.name] if part.is_stochastic else 0
+            has_noise = not is_traced(noise) and np.any(noise)
+            if has_noise or variable.name in part.algebraic_paths():
+                cause = "White noise drives it" if has_noise else "It jumps"
+                raise InputError(
+                    f"A generalised layer reads the time derivative of {variable.path}. {cause}, "
+                    "so it has none. Use a lower order, or connect a smoother variable."
+                )
+
+
+def _flattened(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys."""
+    flat = {}
+    for name, value in inputs.items():
+        flat |= prefixed(name, _flattened(value)) if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def _as_connections(connect: Any) -> dict[str, AbstractOutput]:
+    if not isinstance(connect, Mapping) or not all(isinstance(key, str) for key in connect):
+        raise InputError('connect says what each part takes, as in {"arm": "brain.u.state"}.')
+    for key, given in connect.items():
+        if not isinstance(given, AbstractOutput | str):
+            raise InputError(
+                f"{key} must be connected to a path, an Output or a sum of them, not a "
+                f"{type(given).__name__}. To give it an input, name that here, and pass it to "
+                "simulate."
+            )
+    return {key: as_output(given) for key, given in connect.items()}
