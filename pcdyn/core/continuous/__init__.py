@@ -14,7 +14,7 @@ Read in this order:
 4. Stiff models. `stiffness` chooses between explicit and implicit steps, and `stiff` takes the
    implicit ones, with what `structure` reads from the trace of the equations.
 5. The test of a fixed step. `roughness` finds where to test it, and `stability` does so.
-6. Delays (`history`, then `delays`) and noise (`brownian`).
+6. Delays (`history`, `memory`, `delays`, then `delay_solver`) and noise (`brownian`).
 
 `equilibrium` finds where a model rests, for analysis. `branching` has a `cond` for use in `vmap`.
 """

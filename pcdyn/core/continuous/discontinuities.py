@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pcdyn.core.continuous.flat import Scalar
@@ -69,13 +70,13 @@ class Discontinuities(NamedTuple):
         times: When the model meets each.
         successors: For each, the index of the next to step to.
         first: The index of the first to step to.
-        intervals: The smooth intervals of each source.
+        intervals: The smooth intervals, with a row for each source.
     """
 
     times: Times
     successors: Int[Array, " times"]
     first: Cursor
-    intervals: list[SmoothIntervals]
+    intervals: SmoothIntervals
 
     @classmethod
     def of(cls, sources: Sequence[EdgeSource], kinks: Times, start: Scalar) -> "Discontinuities":
@@ -98,7 +99,8 @@ class Discontinuities(NamedTuple):
         for source in sources:
             intervals.append(_smooth_intervals(source.edges, order - offset))
             offset += source.edges.size
-        return cls(times, successors, jnp.sum(has_passed), intervals)
+        stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *intervals)
+        return cls(times, successors, jnp.sum(has_passed), stacked)
 
     def advance(self, cursor: Cursor, t: Scalar) -> Cursor:
         """The cursor after a step that ends at `t`."""
@@ -108,16 +110,18 @@ class Discontinuities(NamedTuple):
         """Whether a step that ends at `t` ends on the discontinuity at `cursor`."""
         return self.times[cursor] <= t
 
-    def position(self, source: int, cursor: Cursor, t: Scalar) -> InputPosition:
+    def position(self, source: int | np.ndarray, cursor: Cursor, t: Array) -> InputPosition:
         """Where a source reads the input for the time `t`, kept within its smooth interval.
 
         A Runge-Kutta stage at the very end of a step would otherwise read the level beyond an edge,
         which cuts any solver to first order. The time keeps its derivative.
+
+        `source` may be an array, with a time for each.
         """
-        intervals = self.intervals[source]
-        clipped = jnp.maximum(jnp.minimum(t, intervals.latest[cursor]), intervals.earliest[cursor])
+        interval = jax.tree.map(lambda field: field[:, cursor][source], self.intervals)
+        clipped = jnp.maximum(jnp.minimum(t, interval.latest), interval.earliest)
         time = t + jax.lax.stop_gradient(clipped - t)
-        return InputPosition(time, intervals.last_edge[cursor])
+        return InputPosition(time, interval.last_edge)
 
 
 def _smooth_intervals(edges: Times, edge_indices: Int[Array, " times"]) -> SmoothIntervals:

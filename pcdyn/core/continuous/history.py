@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from pcdyn.core.continuous.branching import where_tree
 from pcdyn.core.continuous.flat import Scalar
 
 MIN_HISTORY = 2
@@ -28,8 +27,8 @@ NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
 # that is 1 there and 0 at the others.
 _LAGRANGE_COEFFICIENTS = np.linalg.inv(np.vander(2 * NODES - 1))[:, 1:]
 
-# Each step copies the history, so by default it holds about so many numbers for each node, within
-# limits on its steps.
+# Reverse mode and `vmap` pass over the whole history at each step. So by default it holds about so
+# many numbers for each node, within limits on its steps.
 _DEFAULT_NUMBERS = 2**13
 _MIN_DEFAULT_STEPS = 64
 _MAX_DEFAULT_STEPS = 512
@@ -55,27 +54,6 @@ class History(NamedTuple):
         """The number of steps that it holds."""
         return len(self.starts)
 
-    def at(self, t: Scalar) -> "Moment":
-        """The past at one time."""
-        later = jnp.searchsorted(
-            self.starts, jax.lax.stop_gradient(t), "right", method="scan_unrolled"
-        )
-        step = jnp.maximum(later - 1, 0)
-        share = (t - self.starts[step]) / (self.ends[step] - self.starts[step])
-        weights = jnp.polyval(jnp.asarray(_LAGRANGE_COEFFICIENTS, t.dtype), 2 * share - 1)
-        return Moment(self, step, weights)
-
-    def with_step(
-        self, start: Scalar, end: Scalar, values: Float[Array, "5 remembered"], jumped: Array
-    ) -> "History":
-        """The history with this step in place of its oldest. A step of no length is left out."""
-
-        def shifted(rows: Array, new_row: Array) -> Array:
-            return jnp.concatenate([rows[1:], new_row[None]])
-
-        longer = jax.tree.map(shifted, self, History(start, end, values, jumped))
-        return where_tree(end > start, longer, self)
-
     def grown_to(self, capacity: int) -> "History":
         """The history with at least this capacity. The steps that it gains repeat its oldest."""
         missing = max(capacity - self.capacity, 0)
@@ -83,21 +61,116 @@ class History(NamedTuple):
         return jax.tree.map(lambda field: jnp.asarray(field)[rows], self)
 
 
-class Moment(NamedTuple):
-    """A time in a history: its step, and the weight of each of that step's nodes but the first."""
+class Ring(NamedTuple):
+    """A history during a run, as a ring buffer: each new step overwrites the oldest.
 
-    history: History
-    step: Array
-    weights: Float[Array, " 4"]
+    Attributes:
+        slots: The steps. They are in order from `oldest` to the last slot, and on from the first.
+        oldest: The slot of the oldest step.
+        earliest: When that step began.
+    """
 
-    def read(self, columns: slice) -> Float[Array, " columns"]:
-        """Some of what is remembered, at this time."""
-        corner = self.step, jnp.zeros_like(self.step), jnp.full_like(self.step, columns.start)
-        shape = 1, NODES.size, columns.stop - columns.start
-        (at_nodes,) = jax.lax.dynamic_slice(self.history.values, corner, shape)
-        # In this form, a constant is read back exactly.
-        changes = at_nodes[1:] - at_nodes[0]
-        return at_nodes[0] + jnp.sum(self.weights[:, None] * changes, axis=0)
+    slots: History
+    oldest: Int[Array, ""]
+    earliest: Scalar
+
+    @classmethod
+    def of(cls, history: History) -> "Ring":
+        """A ring that holds this history."""
+        return cls(history, oldest=jnp.int32(0), earliest=jax.lax.stop_gradient(history.starts[0]))
+
+    def in_order(self) -> History:
+        """The history that it holds."""
+        order = self._slot(jnp.arange(self.slots.capacity, dtype=jnp.int32))
+        return jax.tree.map(lambda field: _take(field, order), self.slots)
+
+    def with_step(
+        self, start: Scalar, end: Scalar, values: Float[Array, "5 remembered"], jumped: Array
+    ) -> "Ring":
+        """The ring with this step in place of its oldest. A step of no length is left out.
+
+        diffrax then selects between the result and this ring, by whether it keeps the step. XLA
+        turns that into a write of one slot, but only if nothing else reads the result's `slots`.
+        """
+        has_length = end > start
+        two_oldest = self._slot(jnp.arange(2, dtype=jnp.int32))
+        old = jax.tree.map(lambda field: _take(field, two_oldest), self.slots)
+
+        def overwritten(field: Array, old_rows: Array, new_row: Array) -> Array:
+            row = jnp.where(has_length, new_row, old_rows[0]).astype(field.dtype)
+            return jax.lax.dynamic_update_index_in_dim(field, row, self.oldest, axis=0)
+
+        slots = jax.tree.map(overwritten, self.slots, old, History(start, end, values, jumped))
+        rank = jnp.where(has_length, 1, 0)
+        return Ring(slots, two_oldest[rank], jax.lax.stop_gradient(old.starts[rank]))
+
+    def at(self, times: Float[Array, " moments"]) -> "Moments":
+        """The past at several times."""
+        slots = self._slot(self._rank_at(jax.lax.stop_gradient(times)))
+        starts = _take(self.slots.starts, slots)
+        ends = _take(self.slots.ends, slots)
+        return Moments(self.slots.values, slots, shares=(times - starts) / (ends - starts))
+
+    def _rank_at(self, times: Float[Array, " moments"]) -> Int[Array, " moments"]:
+        """The rank of the last step that began by each time, or else 0, by binary search.
+
+        `jnp.searchsorted` would need the starts copied into order.
+        """
+        rank = jnp.zeros(times.shape, jnp.int32)
+        candidates = self.slots.capacity
+        while candidates > 1:
+            half = candidates // 2
+            middle = _take(self.slots.starts, self._slot(rank + half))
+            rank = jnp.where(middle <= times, rank + half, rank)
+            candidates -= half
+        return rank
+
+    def _slot(self, rank: Int[Array, " steps"]) -> Int[Array, " steps"]:
+        """The slots of some steps, given their ranks from the oldest, whose rank is 0."""
+        return jax.lax.rem(self.oldest + rank, jnp.int32(self.slots.capacity))
+
+
+class Moments(NamedTuple):
+    """Times in a ring: its `values`, each time's slot, and its share of that step."""
+
+    values: Float[Array, "steps 5 remembered"]
+    slots: Int[Array, " moments"]
+    shares: Float[Array, " moments"]
+
+    def read(
+        self, moments: Int[np.ndarray, " reads"], columns: Int[np.ndarray, " reads"], size: int
+    ) -> Float[Array, "reads size"]:
+        """At each of these `moments`, `size` remembered numbers from its entry in `columns` on."""
+
+        def read_one(slot: Array, share: Scalar, column: Array) -> Float[Array, " size"]:
+            corner = slot, jnp.zeros_like(slot), column
+            shape = 1, NODES.size, size
+            (at_nodes,) = jax.lax.dynamic_slice(
+                self.values, corner, shape, allow_negative_indices=False
+            )
+            return _quartic(at_nodes, share)
+
+        slots = _take(self.slots, moments)
+        return jax.vmap(read_one)(
+            slots, _take(self.shares, moments), jnp.asarray(columns, slots.dtype)
+        )
+
+
+def _quartic(at_nodes: Float[Array, "5 size"], share: Scalar) -> Float[Array, " size"]:
+    """The polynomial with these values at the `NODES`, at a share of its step."""
+    first, *others = at_nodes
+    x = 2 * share - 1
+    # In this form, a constant is read back exactly. XLA fuses these few terms into one loop, which
+    # it would not do with a sum over an axis.
+    change = jnp.zeros_like(first)
+    for value, coefficients in zip(others, _LAGRANGE_COEFFICIENTS.T, strict=True):
+        change += jnp.polyval(jnp.asarray(coefficients, x.dtype), x) * (value - first)
+    return first + change
+
+
+def _take(rows: Array, indices: Array | np.ndarray) -> Array:
+    """`rows[indices]`, without checks of indices that are known to be in range."""
+    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def default_capacity(remembered: int) -> int:

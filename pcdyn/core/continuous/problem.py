@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from pcdyn.core.continuous.control import AbstractController, ControllerState
-from pcdyn.core.continuous.delays import HISTORY_OVERFLOW, Delays, DelaySolver
+from pcdyn.core.continuous.delay_solver import HISTORY_OVERFLOW, DelaySolver
+from pcdyn.core.continuous.delays import Delays
 from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Discontinuities, EdgeSource
 from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
 from pcdyn.core.continuous.history import History
@@ -121,6 +122,11 @@ class InitialValueProblem:
         """Whether the model's rates are the same throughout, so that the first tell all."""
         return has_constant_jacobian(self.flat.slope, self.flat.y, self.drive(self.start))
 
+    @functools.cached_property
+    def is_past_observed(self) -> bool:
+        """Whether any recording depends on what the delays read, as an error does."""
+        return self.delays is not None and self.delays.is_read_by(self.observe)
+
     @property
     def duration(self) -> Scalar:
         """The length of the run, without a derivative."""
@@ -140,8 +146,8 @@ class InitialValueProblem:
 
     def observed(self, t: Scalar, y: Vector) -> dict[str, Array]:
         """The recordings at a sample, from the solver's variables there."""
-        if self.delays is None:
-            return self.observe(y, self.drive(t))
+        if self.delays is None or not self.is_past_observed:
+            return self.observe(self._unpadded(y), self.drive(t))
         y, past = self.delays.unpadded(y)
         return self.observe(y, Recalled(self.drive(t), past))
 
@@ -179,14 +185,18 @@ class InitialValueProblem:
         y0 = self.flat.y
         checkpoint_size = y0.size
         if self.delays is not None:
-            solver = DelaySolver(solver, terms, self.delays, self.discontinuities)
+            solver = DelaySolver(
+                solver, terms, self.delays, self.discontinuities, self.is_past_observed
+            )
             terms = diffrax.ODETerm(lambda t, y, context: 0.0)  # A DelaySolver uses its own.
             y0 = self.delays.padded(y0)
             checkpoint_size = y0.size + self.delays.first_history.values.size
         adjoint, max_steps = self.options.differentiation(checkpoint_size)
 
         def saved_at_sample(t: Any, y: Vector, context: StepContext) -> PyTree[Array]:
-            return y if self.observes_afterwards else self.observed(t, y)
+            if not self.observes_afterwards:
+                return self.observed(t, y)
+            return y if self.is_past_observed else self._unpadded(y)
 
         at_samples = diffrax.SubSaveAt(ts=self.ts, fn=saved_at_sample)
         at_end = diffrax.SubSaveAt(t1=True)
@@ -215,7 +225,7 @@ class InitialValueProblem:
         history = None
         solver_state = solution.solver_state.inner
         if self.delays is not None:
-            history = solver_state.history
+            history = solver_state.history.in_order()
             solver_state = solver_state.inner
 
         # Running out of steps shows in the controller's state.

@@ -1,7 +1,7 @@
 # pyright: reportIncompatibleMethodOverride=false
 """Solvers that wrap another, each to add one thing to its steps.
 
-From the outside in, a run's solver is `CursorKeeping`, then any `delays.DelaySolver`, then any
+From the outside in, a run's solver is `CursorKeeping`, then any `DelaySolver`, then any
 `InterpolatedByStepping` or `noisy_control.PinnedToPath`, then in float32 `KahanSummed`.
 
 In diffrax, a step returns a dictionary of *dense* information. The solver's `interpolation_cls` is
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from pcdyn.core.continuous.discontinuities import Cursor, Discontinuities
 from pcdyn.core.continuous.flat import Scalar, Vector
-from pcdyn.core.continuous.history import History
+from pcdyn.core.continuous.history import Ring
 
 
 class StepContext(NamedTuple):
@@ -31,7 +31,7 @@ class StepContext(NamedTuple):
     """
 
     cursor: Cursor
-    history: History | None = None
+    history: Ring | None = None
     origin: Vector | None = None
 
     def variables(self, y: Vector) -> Vector:
