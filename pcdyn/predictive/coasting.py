@@ -26,7 +26,9 @@ def slopes(
         if key in layers:
             result[key] = _without_force(layers[key], layers[key].vector_field, value)
         else:
-            result[key] = -value * _decay_rate(layers, adapting, key)
+            # As in the vector field, the last operation divides by the time. See `with_inertia`.
+            time = _error_time(layers, adapting, key)
+            result[key] = jnp.zeros_like(value) if time is None else -value / time
     return result
 
 
@@ -41,7 +43,8 @@ def implicit_step(
             step = partial(layer.step_about, jnp.zeros(layer.size), dt=dt)
             result[key] = _without_force(layer, step, value)
         else:
-            result[key] = value / (1 + dt * _decay_rate(layers, adapting, key))
+            time = _error_time(layers, adapting, key)
+            result[key] = value if time is None else value / (1 + dt * (1 / time))
     return result
 
 
@@ -54,13 +57,12 @@ def _without_force(
     return moved
 
 
-def _decay_rate(layers: Layers, adapting: Collection[str], path: str) -> Any:
-    """How fast a variable that is no layer's motion decays, per unit of the model's time.
+def _error_time(layers: Layers, adapting: Collection[str], path: str) -> Array | None:
+    """The time constant of a variable that is no layer's motion, or None if it does not decay.
 
     Only error neurons decay by themselves.
     """
     if path in adapting:
-        return 0
+        return None
     name, _, _ = path.partition(".")
-    error_time = layers[name].error_time
-    return 0 if error_time is None else 1 / error_time
+    return layers[name].error_time

@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from pcdyn.core.continuous.flat import Field, flatten, starting_flow
+from pcdyn.core.continuous.damped_step import damped_change
+from pcdyn.core.continuous.flat import Field, flatten, slopes_like, slopes_of, starting_flow
 from pcdyn.core.continuous.stability import excess_growth, instability
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
@@ -147,9 +148,9 @@ class Coupled(AbstractModulator):
 
         `rate` is unused, since what the model has heard is among the variables.
         """
-        flat = flatten(self.model, self._model_flow(flow))
-        slope = flat.slope(flat.y, self._model_input(flow))
-        slopes = leaves_by_path(flat.unravel(slope))
+        variables = self._model_flow(flow)
+        slopes = slopes_of(self.model, variables, self._model_input(flow))
+        slopes = leaves_by_path(slopes_like(self.model, variables, slopes))
         if self.frozen:
             for path in self.adapting_paths():
                 slopes[path] = jnp.zeros_like(slopes[path])
@@ -159,7 +160,7 @@ class Coupled(AbstractModulator):
         flow = flow | self._next_heard(flow, heard, dt, noise)
 
         # Kahan's compensated sum, since a slow model moves by less than float32 resolves in a step.
-        for path, change in self._step_changes(self.vector_field(flow), dt).items():
+        for path, change in self._differentiable_changes(flow, dt).items():
             old = flow[path]
             compensated = change + flow[_ROUNDING + path]
             flow[path] = old + compensated
@@ -278,6 +279,16 @@ class Coupled(AbstractModulator):
             damped = self.model.coast(self._model_flow(slopes), jnp.asarray(dt, float))
             slopes = leaves_by_path(damped)
         return {path: dt * slope for path, slope in slopes.items()}
+
+    def _differentiable_changes(self, flow: Flow, dt: float) -> Flow:
+        """The `_step_changes` from `flow`, with a derivative that holds for a tiny mass."""
+        if not isinstance(self.model, AbstractDampedModel):
+            return self._step_changes(self.vector_field(flow), dt)
+
+        def vector_field(flow: Flow) -> PyTree[Array]:
+            return self._model_flow(self.vector_field(flow))
+
+        return leaves_by_path(damped_change(self.model, vector_field, flow, dt=dt))
 
     def _is_linear(self) -> bool:
         """Whether the model's Jacobian is the same everywhere.

@@ -281,3 +281,40 @@ def test_a_modulator_that_is_too_fast_for_its_step_is_refused(per_cell):
         last(Fading("cells", 0.24, per_cell=per_cell))
     with pytest.raises(pc.InputError, match="Surprise is shorter than a step"):
         last(pc.Surprise("cells", tau_fast=0.3, per_cell=per_cell))
+
+
+class Weighted(pc.Massive):
+    """Its acceleration does not end in the division by its mass."""
+
+    def vector_field(self, motion, force):
+        slope = super().vector_field(motion, force)
+        return pc.Motion(slope.state, slope.velocity - 0.5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "mass", "gravity", "derivative"),
+    [
+        (pc.Massive, 1e-8, 0.0, jax.jacfwd),
+        (pc.Massive, 1e-8, 0.0, jax.grad),
+        (Weighted, 0.1, 0.5, jax.jacfwd),
+    ],
+)
+def test_the_derivative_by_a_mass_is_that_of_the_steps(layer, mass, gravity, derivative):
+    def final_state(numbers):
+        part = pc.Coupled("cells", pc.Hierarchy(u=layer(*numbers)), reads=None)
+        circuit = pc.Circuit(cells=integrators(1), part=part)
+        return pc.simulate(circuit, {"part": 1.0}, until=1.0, dt=DT).state["part.u.state"]
+
+    def by_hand(mass, friction):
+        state = velocity = 0
+        for _ in range(round(1.0 / DT)):
+            velocity = (mass * velocity + DT * (1 - state - mass * gravity)) / (
+                mass + DT * friction
+            )
+            state += DT * velocity
+        return state
+
+    # The complex step gives derivatives without a difference.
+    expected = np.imag([by_hand(mass + 1e-20j, 1.0), by_hand(mass, 1.0 + 1e-20j)]) / 1e-20
+    found = derivative(final_state)((mass, 1.0))
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)

@@ -16,5 +16,6 @@ Read in this order:
 5. The test of a fixed step. `roughness` finds where to test it, and `stability` does so.
 6. Delays (`history`, `memory`, `delays`, then `delay_solver`) and noise (`brownian`).
 
-`equilibrium` finds where a model rests, for analysis. `branching` has a `cond` for use in `vmap`.
+`equilibrium` finds where a model rests, for analysis. `damped_step` is the step of a model inside
+a circuit. `branching` has a `cond` for use in `vmap`.
 """

@@ -36,7 +36,7 @@ def flatten(model: Any, flow: PyTree[Array]) -> Flat:
     y0, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> Vector:
-        slopes = _vector_field(model, unravel(y), level)
+        slopes = slopes_of(model, unravel(y), level)
         return _as_vector(model, flow, slopes)
 
     return Flat(y0, unravel, slope)
@@ -55,7 +55,7 @@ def inertial_slope(
     _, unravel = ravel_pytree(flow)
 
     def slope(y: Vector, level: Any) -> tuple[Vector, Vector]:
-        slopes, inertias = with_inertia(partial(_vector_field, model), unravel(y), level)
+        slopes, inertias = with_inertia(partial(slopes_of, model), unravel(y), level)
         return _as_vector(model, flow, slopes), _as_vector(model, flow, inertias)
 
     return slope
@@ -90,7 +90,8 @@ def starting_flow(model: Any, state: State | None) -> PyTree[Array]:
     return jax.tree.unflatten(jax.tree.structure(flow), variables)
 
 
-def _vector_field(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
+def slopes_of(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
+    """What a model's vector field gives at a level of input."""
     if not isinstance(model, AbstractModel):
         return model.vector_field(flow, level)
     with holding(model):

@@ -13,11 +13,16 @@ from pcdyn.core.internals import used_arguments
 T = TypeVar("T")
 
 
-class _Quotient(NamedTuple):
+class Quotient(NamedTuple):
     """A result of the equations as a quotient, in a trace or as arrays. The divisor may be None."""
 
     numerator: Any
     divisor: Any
+
+    @property
+    def value(self) -> Array:
+        """The result itself."""
+        return self.numerator if self.divisor is None else self.numerator / self.divisor
 
 
 def has_constant_jacobian(slope: Callable[[Array, Any], Array], y: Array, level: Any) -> bool:
@@ -46,7 +51,7 @@ def with_inertia(equations: Callable[..., T], *variables: Any) -> tuple[T, T]:
     Returns:
         f and M. A result is its own f unless it is a quotient by what no variable changes.
     """
-    quotients, layout = _evaluate_as_quotients(equations, variables)
+    quotients, layout = as_quotients(equations, variables)
     slopes = []
     inertias = []
     for numerator, divisor in quotients:
@@ -59,17 +64,17 @@ def with_inertia(equations: Callable[..., T], *variables: Any) -> tuple[T, T]:
     return layout.unflatten(slopes), layout.unflatten(inertias)
 
 
-def _evaluate_as_quotients(
+def as_quotients(
     equations: Callable[..., Any], variables: tuple[Any, ...]
-) -> tuple[list[_Quotient], Any]:
+) -> tuple[list[Quotient], Any]:
     """Each result of the equations before its last division, and the structure of their tree."""
     traced, shapes = jax.make_jaxpr(equations, return_shape=True)(*variables)
     by_result = _quotients_by_constants(traced.jaxpr)
 
-    def as_quotient(result: Any) -> _Quotient:
+    def as_quotient(result: Any) -> Quotient:
         if isinstance(result, jex.Var) and result in by_result:  # A literal cannot be looked up.
             return by_result[result]
-        return _Quotient(result, divisor=None)
+        return Quotient(result, divisor=None)
 
     # Evaluate the same trace, with the operands of those divisions as its results.
     operands, structure = jax.tree.flatten([as_quotient(x) for x in traced.jaxpr.outvars])
@@ -78,7 +83,7 @@ def _evaluate_as_quotients(
     return jax.tree.unflatten(structure, values), jax.tree.structure(shapes)
 
 
-def _quotients_by_constants(jaxpr: jex.Jaxpr) -> dict[jex.Var, _Quotient]:
+def _quotients_by_constants(jaxpr: jex.Jaxpr) -> dict[jex.Var, Quotient]:
     """Each division whose divisor does not depend on the trace's arguments, by its result."""
     varying = set(jaxpr.invars)
 
@@ -90,7 +95,7 @@ def _quotients_by_constants(jaxpr: jex.Jaxpr) -> dict[jex.Var, _Quotient]:
         if equation.primitive is jex.primitives.div_p:
             numerator, divisor = equation.invars
             if not varies(divisor):
-                quotients[equation.outvars[0]] = _Quotient(numerator, divisor)
+                quotients[equation.outvars[0]] = Quotient(numerator, divisor)
         if any(varies(operand) for operand in equation.invars):
             varying.update(equation.outvars)
     return quotients
