@@ -388,6 +388,8 @@ class Combined(AbstractInput):
 
     def _map_parts(self, change: Callable[[AbstractInput], AbstractInput]) -> "Combined":
         parts = OrderedDict((name, change(part)) for name, part in self.parts.items())
+        if all(parts[name] is part for name, part in self.parts.items()):
+            return self  # Building a module takes a noticeable share of a short run.
         return Combined(parts, self.operation)
 
 

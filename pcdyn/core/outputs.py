@@ -52,10 +52,10 @@ class AbstractOutput(Component):
                 "An Output can be multiplied only by one number. Give an array or a matrix as its "
                 "gain=, and write a product of signals in the model that takes them."
             )
-        scaled = [
-            dataclasses.replace(term, gain=factor * term.gain, offset=factor * term.offset)
-            for term in self.terms
-        ]
+        scaled = []
+        for term in self.terms:
+            offset = factor * term.offset + 0.0  # The sum turns −0 into 0, which prints better.
+            scaled.append(dataclasses.replace(term, gain=factor * term.gain, offset=offset))
         return _sum_of(*scaled)
 
     def __rmul__(self, other: Any) -> "AbstractOutput":

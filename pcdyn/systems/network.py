@@ -153,6 +153,10 @@ class Network:
             raise unknown("observable", signal.path, known)
         return shapes[signal.name]
 
+    def zeros(self, signal: Signal) -> Array:
+        """A stand-in for a signal whose value does not matter."""
+        return jnp.zeros(self.shape(signal))
+
     def trace(self, equations: Equations, part: str) -> Dependence:
         """The shapes of a part's observables or slopes, and what they read."""
         arguments = jax.tree.map(lambda signal: _abstract(self.shape(signal)), self.arguments[part])
@@ -245,14 +249,18 @@ class Network:
             self._connected_shape(port)
         for name in self.parts:
             # Where no shape is declared, only the part's equations can tell whether one fits.
-            undeclared = [port for port in self._ports_of(name) if port.shape is None]
-            if undeclared and all(map(self._has_known_shape, undeclared)):
+            is_undeclared = any(port.shape is None for port in self._ports_of(name))
+            if is_undeclared and self.has_known_shapes(name):
                 self.trace(slopes, name)
 
-    def _has_known_shape(self, port: Port) -> bool:
-        """Whether a port's shape is certain before any input of the system is seen."""
-        kinds = {self.source(term).kind for term in port.terms}
-        return kinds == {Kind.OBSERVABLE} or self._port_shapes[port.path] != ()
+    def has_known_shapes(self, part: str) -> bool:
+        """Whether the shapes of a part's ports are certain before any input is seen."""
+        for port in self._ports_of(part):
+            is_from_parts = {source.kind for source in self.sources(port)} == {Kind.OBSERVABLE}
+            is_guessed_scalar = port.shape is None and self._port_shapes[port.path] == ()
+            if is_guessed_scalar and not is_from_parts:
+                return False
+        return True
 
     @functools.cached_property
     def ignored_inputs(self) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from pcdyn.systems.dependence import observables, slopes
@@ -67,7 +66,7 @@ def _result_of_part(signal: Signal, network: Network) -> Rule:
 
     def result(values: Sequence[Array]) -> Array:
         # The other arguments only feed results that are dropped, and may not be known yet.
-        leaves = [jnp.zeros(network.shape(argument)) for argument in arguments]
+        leaves = [network.zeros(argument) for argument in arguments]
         for place, value in zip(places, values, strict=True):
             leaves[place] = value
         flow, drive = jax.tree.unflatten(structure, leaves)

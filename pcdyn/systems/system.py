@@ -12,13 +12,14 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core import holding
-from pcdyn.core.continuous.flat import slopes_like
+from pcdyn.core.continuous.flat import as_drive, slopes_like, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import is_traced
 from pcdyn.core.inputs import AbstractInput, Combined
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, Lag, State, as_state
 from pcdyn.core.named_inputs import named_inputs
 from pcdyn.core.outputs import AbstractOutput, as_output
+from pcdyn.core.own_code import is_from_library, own_code
 from pcdyn.core.parameters import parameters, replace
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -27,7 +28,7 @@ from pcdyn.systems.moment import Moment
 from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path, make_plan
 from pcdyn.systems.ports import Shape, joined, prefixed
-from pcdyn.systems.signals import RUNNING, Running, input_signal, lag_name
+from pcdyn.systems.signals import RUNNING, Kind, Running, input_signal, lag_name
 
 Flow = OrderedDict[str, PyTree[Array]]
 """Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
@@ -129,7 +130,7 @@ class System(AbstractDampedModel):
 
     def initial_state(self) -> State:
         """Each part as it starts, at time 0. Change it with `replace` to start elsewhere."""
-        return State(jax.tree.map(lambda x: jnp.asarray(x, float), self.initial_flow()))
+        return State(starting_flow(self, None))
 
     def initial_flow(self) -> Flow:
         flow = OrderedDict((name, part.initial_flow()) for name, part in self.parts.items())
@@ -172,6 +173,28 @@ class System(AbstractDampedModel):
         """What passes between the parts, given the system's variables and its drive."""
         holding.require_past(map(lag_name, self._plan.past), drive)
         return Moment(self._network, self._plan, flow, drive)
+
+    def probe(self, drive: Any) -> Any:
+        """Call users' code alone. This is traced at every run, and a hierarchy's trace is slow."""
+        if not is_from_library(type(self)):
+            return super().probe(drive)
+        network = self._network
+        flow = starting_flow(self, None)
+        now = self.moment(flow, as_drive(self, flow, drive))
+
+        # Zeros save tracing the sources of a signal. But only a run tells the shape of an input.
+        results = []
+        for name, part in self.parts.items():
+            if own_code(part):
+                read = network.zeros if network.has_known_shapes(name) else now.value
+                _, own_drive = jax.tree.map(read, network.arguments[name])
+                results.append(part.probe(own_drive.now if part.lags() else own_drive))
+        for port in network.ports.values():
+            for term in filter(own_code, port.terms):
+                source = network.source(term)
+                read = now.value if source.kind is Kind.INPUT else network.zeros
+                results.append(term.of(read(source)))
+        return results
 
     def adapting_paths(self) -> tuple[str, ...]:
         return tuple(self._gathered(lambda part: dict.fromkeys(part.adapting_paths())))

@@ -281,3 +281,12 @@ def test_a_saved_hierarchy_whose_names_differ_only_in_case_still_opens(tmp_path)
     hierarchy = pc.Hierarchy(X=pc.Massless()).with_layers({"X": pc.Massless(below="x")})
     pc.save(tmp_path / "old.pcdyn", hierarchy)
     assert pc.load(tmp_path / "old.pcdyn").model.below == {"X": ("x",)}
+
+
+def test_a_part_without_declared_shapes_takes_an_array_from_outside():
+    run = pc.simulate(
+        pc.System(mixer=Mixer(), connect={"mixer.pair": "pair", "mixer.scale": "scale"}),
+        {"pair": [2.0, 5.0], "scale": 3.0},
+        ts=[1.0],
+    )
+    assert run["mixer.x"][0] == pytest.approx(6.0)
