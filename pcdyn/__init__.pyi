@@ -53,6 +53,7 @@ from .io import read_events as read_events
 from .io import read_groups as read_groups
 from .io import read_response as read_response
 from .io import save as save
+from .predictive.generalised import Generalised as Generalised
 from .predictive.hierarchy import Hierarchy as Hierarchy
 from .predictive.layers import AbstractLayer as AbstractLayer
 from .predictive.layers import Massive as Massive

@@ -10,18 +10,22 @@ from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
-from pcdyn.core.continuous.flat import flatten, inertial_slope, starting_flow
+from pcdyn.core.continuous.flat import as_drive, flatten, inertial_slope, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.model import AbstractModel, Recalled, State, instantly
+from pcdyn.core.model_input import complete_input
 from pcdyn.core.parameters import parameters
 from pcdyn.spiking.neurons import AbstractNeuron
 
 Linearisable = AbstractModel | AbstractNeuron
 
 Level = Any
-"""The value of an input at one moment: an array or, for named inputs, a dictionary of arrays."""
+"""The value of an input at one moment: an array or, for named inputs, a dictionary of arrays.
+
+Where the model reads an input's time derivatives, a `Jet` takes the place of the array.
+"""
 
 Vector = Float[Array, " variables"]
 
@@ -41,7 +45,7 @@ class History(NamedTuple):
 def checked_input(model: Linearisable, inputs: Any) -> AbstractInput:
     """`inputs` as the input of a model or a population. Any other kind of `model` is refused."""
     if isinstance(model, AbstractModel):
-        return model.as_input(inputs)
+        return complete_input(model, model.as_input(inputs))
     if isinstance(model, AbstractNeuron):
         return as_input(inputs)
     raise InputError(
@@ -89,6 +93,8 @@ class Linear:
         size = sum(variable.size for variable in jax.tree.leaves(flow))
         check_linearisable(size, "Analyse a smaller model.")
 
+        if isinstance(model, AbstractModel):
+            self.faults += model.drive_faults(flow, as_drive(model, flow, level))
         if state is None:
             flow, no_equilibrium = equilibrium(model, flow, level)
             self.faults.append(no_equilibrium)

@@ -16,6 +16,7 @@ from pcdyn.core.continuous.structure import with_inertia
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, Fault, diagnose
 from pcdyn.core.inputs import AbstractInput, Constant
+from pcdyn.core.jets import Jet, values_of
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.noise import Noise
 from pcdyn.core.parameters import as_floats
@@ -58,7 +59,7 @@ def frequency_response(
     response, diagnosis = _response(
         model,
         level,
-        _as_direction(direction, level),
+        _as_direction(direction, level, model),
         _as_frequencies(frequencies),
         state,
         record=tuple(listed(record)),
@@ -111,12 +112,15 @@ def _as_frequencies(given: ArrayLike | list[float]) -> Frequencies:
     return frequencies
 
 
-def _as_direction(given: Any, level: Level) -> Level:
-    """The user's `direction` in the form of `level`. Named inputs that it leaves out get 0."""
+def _as_direction(given: Any, level: Level, model: Linearisable) -> Level:
+    """The user's `direction` for each value in `level`. Named inputs that it leaves out get 0."""
     if not isinstance(level, Mapping):
         return as_floats(given, "direction")
 
-    by_name = given if isinstance(given, Mapping) else dict.fromkeys(level, given)
+    by_name = given
+    if not isinstance(given, Mapping):
+        own = model.own_inputs() if isinstance(model, AbstractModel) else {}
+        by_name = {name: given for name in level if name not in own}
     for name in by_name:
         if name not in level:
             raise unknown("input", name, level)
@@ -134,8 +138,10 @@ def _response(
     code_hash: Hashable,
 ) -> tuple[Amplitudes, Diagnosis]:
     """The compiled part of `frequency_response`. `code_hash` is only a key in its cache."""
-    level = jax.tree.map(_broadcast_level, level, direction)
-    direction = jax.tree.map(lambda x, dx: jnp.broadcast_to(dx, x.shape), level, direction)
+    level = jax.tree.map(_broadcast_level, direction, level)
+    direction = jax.tree.map(
+        lambda x, dx: jnp.broadcast_to(dx, x.shape), values_of(level), direction
+    )
 
     linear = Linear(model, level, state)
     transfer = _transfer_function(linear, record)
@@ -144,8 +150,10 @@ def _response(
     return response, diagnose([*linear.faults, _not_finite_fault(response)])
 
 
-def _broadcast_level(level: Array, direction: Array) -> Array:
+def _broadcast_level(direction: Array, level: Array | Jet) -> Any:
     """One input's level, with a value for each channel that `direction` tells apart."""
+    if isinstance(level, Jet):
+        return Jet(tuple(_broadcast_level(direction, term) for term in level.terms))
     if level.ndim > 0 and not broadcasts_to(direction.shape, level.shape):
         raise InputError(f"direction has shape {direction.shape}, but the input {level.shape}.")
     return jnp.broadcast_to(level, jnp.broadcast_shapes(level.shape, direction.shape))
@@ -185,7 +193,7 @@ def _spectrum(
     # exert no force. Then comes a thermal force on each variable, which leaves the input alone.
     channels = means.size
     sources = channels + len(thermal_forces)
-    directions = jax.vmap(change_in_level)(jnp.eye(sources, channels))
+    directions = values_of(jax.vmap(change_in_level)(jnp.eye(sources, channels)))
     forces = jnp.pad(thermal_forces, [(channels, 0), (0, 0)])
     transfer_from_each = jax.vmap(transfer, in_axes=(None, 0, 0))
 
@@ -219,8 +227,11 @@ def _thermal_force_sizes(linear: Linear) -> Float[Array, " variables"]:
     assert isinstance(model, AbstractModel)
     sizes, _ = with_inertia(model.diffusion)
 
-    # A mass divides both the noise and the slope. Its two derivatives cancel exactly only if they
-    # are added up on their own, which a call of jit ensures.
+    # This quotient is 1, since M and the divisors are. It is here only for its derivative, which
+    # `sizes` lacks. A mass divides both the slope and the noise, so M and the noise's divisor each
+    # have the derivative 1 / mass, and in the quotient those two cancel. For a tiny mass both are
+    # huge. Reverse mode would add them to the gradient one at a time, and the rest of that would be
+    # lost in rounding. Inside a call of jit they are added to each other first, and give exactly 0.
     @jax.jit
     def inertia_over_divisors() -> Array:
         _, inertia = linear.inertial_slope(*linear.point)
@@ -259,7 +270,8 @@ def _transfer_function(
     def transfer(frequency: Array, direction: Level, force: ArrayLike) -> Amplitudes:
         # A lag only turns the phase of a sinusoid.
         phase_factors = jnp.exp(-2j * jnp.pi * frequency * linear.times)
-        input_history = jax.tree.map(lambda x: jnp.tensordot(phase_factors, x, 0), direction)
+        amplitudes = _with_derivatives(direction, 2j * jnp.pi * frequency, like=linear.point.levels)
+        input_history = jax.tree.map(lambda x: jnp.tensordot(phase_factors, x, 0), amplitudes)
         no_motion = 0j * linear.point.ys
         forcing = change_in_slope(no_motion, input_history) + force
 
@@ -269,6 +281,17 @@ def _transfer_function(
         return change_in_observables(jnp.outer(phase_factors, motion), input_history)
 
     return transfer
+
+
+def _with_derivatives(amplitudes: Level, s: Array, like: Level) -> Level:
+    """The amplitudes of exp(s t) in each input, as a `Jet` wherever `like` has one."""
+
+    def as_signal(amplitude: Array, signal: Array | Jet) -> Array | Jet:
+        if not isinstance(signal, Jet):
+            return amplitude
+        return Jet(tuple(amplitude * s**order for order in range(len(signal.terms))))
+
+    return jax.tree.map(as_signal, amplitudes, like)
 
 
 def _extended_to_complex(linear_map: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ families of models read it in different ways:
 
 import abc
 import contextlib
+import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -390,7 +391,7 @@ class Combined(AbstractInput):
         parts = OrderedDict((name, change(part)) for name, part in self.parts.items())
         if all(parts[name] is part for name, part in self.parts.items()):
             return self  # Building a module takes a noticeable share of a short run.
-        return Combined(parts, self.operation)
+        return dataclasses.replace(self, parts=parts)
 
 
 def is_term(node: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from pcdyn.core.errors import InputError
@@ -15,6 +16,26 @@ class Jet(NamedTuple):
     """A signal at one moment: its value, and then its first, second, … time derivatives."""
 
     terms: tuple[Array, ...]
+
+
+def is_jet(node: object) -> bool:
+    """Whether a node of a pytree is a `Jet`."""
+    return isinstance(node, Jet)
+
+
+def values_of(tree: PyTree) -> PyTree:
+    """The tree with each `Jet` replaced by its value."""
+    return jax.tree.map(lambda x: x.terms[0] if is_jet(x) else x, tree, is_leaf=is_jet)
+
+
+def held_still(tree: PyTree) -> PyTree:
+    """The tree with 0 for every derivative of each `Jet`."""
+
+    def still(jet: Jet) -> Jet:
+        value, *derivatives = jet.terms
+        return Jet((value, *map(jnp.zeros_like, derivatives)))
+
+    return jax.tree.map(lambda x: still(x) if is_jet(x) else x, tree, is_leaf=is_jet)
 
 
 def terms_of(signal: Jet | Array, order: int, name: str) -> tuple[Array, ...]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Fault
 from pcdyn.core.holding import add_reports
 from pcdyn.core.inputs import AbstractInput, as_input
 from pcdyn.core.parameters import Component, internal_fields
@@ -171,6 +172,10 @@ class AbstractModel(Component):
     def own_inputs(self) -> dict[str, AbstractInput]:
         """Inputs that the model holds, by path. A run gives it their values beside the others'."""
         return {}
+
+    def drive_faults(self, flow: PyTree[Array], drive: Any) -> list[Fault]:
+        """The limits that a drive must keep to. Beyond them, the equations must give NaN."""
+        return []
 
     def adapting_paths(self) -> tuple[str, ...]:
         """The variables that are parameters being learned, by path."""

@@ -146,7 +146,8 @@ class Component(eqx.Module):
             value = getattr(self, field.name)
             if value is None and not _is_optional(field):
                 raise InputError(f"{name} must be a number, not None.")
-            _require_in_domain(name, value, domain)
+            if not isinstance(value, eqx.Module):  # A sigma may be an input.
+                _require_in_domain(name, value, domain)
         self.check()
 
     def check(self) -> None:

@@ -11,6 +11,7 @@ from pcdyn.core.continuous import run as continuous
 from pcdyn.core.continuous.method import ContinuousOptions
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State, as_state
+from pcdyn.core.model_input import complete_input
 from pcdyn.core.paths import listed
 from pcdyn.core.progress import ProgressOption, check_progress
 from pcdyn.core.result import Result
@@ -158,7 +159,7 @@ def probe(model: AbstractModel | AbstractSteppedModel, inputs: Any) -> Any:
     """Call all that users may have defined of a model and its inputs, for `trace_hash`."""
     if isinstance(model, AbstractSteppedModel):
         return stepping.probe(model, inputs)
-    return continuous.probe(model, inputs)
+    return continuous.probe(model, complete_input(model, inputs))
 
 
 def _as_paths(record: str | Iterable[str] | None) -> tuple[str, ...] | None:

@@ -128,7 +128,9 @@ class Sampled(AbstractInput):
 
         before = jnp.minimum(before, last - 1)
         after = before + 1
-        share = jnp.clip((t - ts[before]) / (ts[after] - ts[before]), 0, 1)
+        share = (t - ts[before]) / (ts[after] - ts[before])
+        # On a sample, `clip` would give half of the slope, in place of the slope just after it.
+        share = jnp.where(t < ts[0], 0, jnp.where(t >= ts[last], 1, share))
         return (1 - share) * self.values[before] + share * self.values[after]
 
     def edges(self) -> Float[Array, " samples"]:

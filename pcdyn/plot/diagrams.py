@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractModel
 from pcdyn.core.outputs import Output
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.printing import brief
 from pcdyn.plot.style import BLUE, GREEN, GREY
+from pcdyn.predictive.attention import InputName
+from pcdyn.predictive.generalised import Generalised
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
 from pcdyn.predictive.priors import Cauchy, Gaussian
@@ -146,6 +149,8 @@ def _hierarchy_diagram(hierarchy: Hierarchy) -> Diagram:
         nodes[name] = _layer_node(layer, _adapting_parameters(hierarchy, name))
         label = "" if layer.delay is None else f"delay {_value_range(layer.delay)}"
         arrows += [Arrow(name, level, label) for level in levels_below]
+        if isinstance(layer.sigma, InputName):
+            arrows.append(Arrow(layer.sigma.name, name, "sets sigma"))
     return Diagram(nodes, arrows, "Arrows carry predictions")
 
 
@@ -161,7 +166,9 @@ def _layer_node(layer: AbstractLayer, adapting: list[str]) -> Node:
     at_rest = jax.eval_shape(layer.at_rest, jax.ShapeDtypeStruct(layer.size, "float32"))
     has_inertia = at_rest.velocity is not None
     mass = getattr(layer, "mass", None)
-    if not has_inertia:
+    if isinstance(layer, Generalised):
+        motion = f"generalised, order {layer.order}"
+    elif not has_inertia:
         motion = "massless"
     elif mass is None:
         motion = "with mass"
@@ -169,6 +176,10 @@ def _layer_node(layer: AbstractLayer, adapting: list[str]) -> Node:
         motion = f"mass {_value_range(mass)}"
 
     details = [f"{_counted(layer.size, 'unit')}, {motion}"]
+    if layer.has_dynamics:
+        details.append("dynamics with a cause" if layer.takes_cause else "dynamics")
+    if isinstance(layer.sigma, AbstractInput):
+        details.append(f"sigma {type(layer.sigma).__name__}")
     if layer.prior is not None:
         details.append(f"prior {_prior_name(layer.prior)}")
     if layer.error_time is not None:

@@ -3,9 +3,11 @@
 The model:
 
 - `layers`: one layer's energy and motion, with `predictions` and `priors` as its parts.
-- `wiring`: which layer predicts what.
+- `generalised`: a layer that also holds the time derivatives of its state.
+- `wiring`: which layer predicts what. `coordinates`: which of those derivatives meet.
 - `hierarchy`: the free energy of all layers, and the equations that `simulate` solves.
-- `error_signals` (delays and error neurons), `adaptation` and `damping`: its further features.
+- `error_signals` (delays and error neurons), `adaptation`, `attention` (a sigma that is an input)
+  and `damping`: its further features.
 - `coasting`: its motion under friction alone, which the solver for tiny masses needs.
 - `wrappers`: layers with one thing changed, which let that one free energy serve every purpose.
 - `networks`: dense predictions, and stacks of them.

@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.core.paths import path_of, select
+from pcdyn.predictive.coordinates import error_counts
 from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 from pcdyn.predictive.priors import Cauchy, Gaussian
 
 T = TypeVar("T")
 
 # The fields of a layer that F depends on. The others only shape its motion.
-_FIELDS_IN_ENERGY = ("predict", "sigma", "prior")
+_FIELDS_IN_ENERGY = ("predict", "sigma", "prior", "dynamics", "dynamics_sigma")
 
 
 class Adaptation(Component):
@@ -64,11 +65,17 @@ def log_normalisers(layers: Mapping[str, AbstractLayer], paths: Iterable[str]) -
     total = jnp.zeros(())
     for path in paths:
         name, _, field = path.partition(".")
-        layer = layers[name]
+        layer: Any = layers[name]
+        # Each term of an error in generalised coordinates counts as an error of its own.
+        state_shapes = [layer.size] * layer.term_count
         if field == "sigma":
-            total += _summed_log(layer.sigma, layer.prediction_shapes())
+            counts = error_counts(layers)[name].values()
+            for shape, count in zip(layer.prediction_shapes(), counts, strict=True):
+                total += _summed_log(layer.sigma, [shape] * count)
+        elif field == "dynamics_sigma":
+            total += _summed_log(layer.dynamics_sigma, state_shapes)
         elif field == "prior.sigma" and isinstance(layer.prior, Gaussian):
-            total += _summed_log(layer.prior.sigma, [layer.size])
+            total += _summed_log(layer.prior.sigma, state_shapes)
         elif field == "prior.scale" and isinstance(layer.prior, Cauchy):
             total += _summed_log(layer.prior.scale, [layer.size])
     return total
@@ -77,13 +84,27 @@ def log_normalisers(layers: Mapping[str, AbstractLayer], paths: Iterable[str]) -
 def _paths_in_energy(pattern: str, known: Iterable[str]) -> list[str]:
     """The parameters of F that a pattern matches. There must be at least one."""
     matches = select([pattern], known, "parameter")
-    paths = [path for path in matches if path.split(".")[1] in _FIELDS_IN_ENERGY]
+    paths = [path for path in matches if _can_adapt(path)]
     if not paths:
+        _, field, *_ = matches[0].split(".")
+        if field == "sigma":
+            raise InputError(
+                f"{matches[0]} belongs to a sigma that is an input, so it cannot adapt. Give that "
+                "layer a number for its sigma."
+            )
+        if field == "smoothness":
+            raise InputError(f"{matches[0]} cannot adapt. Predictions, sigmas and priors can.")
         raise InputError(
             f"{matches[0]} is not in the free energy, so it cannot descend it. "
             "Predictions, sigmas and priors can."
         )
     return paths
+
+
+def _can_adapt(path: str) -> bool:
+    _, field, *inner = path.split(".")
+    is_inside_an_input = field == "sigma" and bool(inner)
+    return field in _FIELDS_IN_ENERGY and not is_inside_an_input
 
 
 def _summed_log(width: Numbers, shapes: Iterable[tuple[int, ...]]) -> Float[Array, ""] | int:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pcdyn.predictive.coordinates import derivative_paths
 from pcdyn.predictive.layers import AbstractLayer, Motion, Units
 from pcdyn.predictive.wiring import Layers
 
@@ -62,7 +63,7 @@ def _error_time(layers: Layers, adapting: Collection[str], path: str) -> Array |
 
     Only error neurons decay by themselves.
     """
-    if path in adapting:
-        return None
     name, _, _ = path.partition(".")
+    if path in adapting or path in derivative_paths(name, layers[name].term_count):
+        return None
     return layers[name].error_time

@@ -16,8 +16,10 @@ from pcdyn.core.continuous.flat import starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.model import State
+from pcdyn.core.model_input import complete_input
 from pcdyn.core.parameters import Domain, as_floats
 from pcdyn.predictive.adaptation import with_values
+from pcdyn.predictive.attention import sigma_input
 from pcdyn.predictive.layers import Massive, Units, broadcasts_to
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ def critical_friction(model: "Hierarchy", inputs: Any, state: State | None) -> d
 
     The stiffness k is taken at `state`, or without one at the equilibrium under `inputs`.
     """
-    level = input_level(model.as_input(inputs), state)
+    level = input_level(complete_input(model, model.as_input(inputs)), state)
     if not massive_layers(model):
         return {}
     code_hash = trace_hash(type(model).probe, model, level)
@@ -47,6 +49,8 @@ def massive_layers(model: "Hierarchy") -> list[str]:
 
 def is_quadratic(model: "Hierarchy") -> bool:
     """Whether a hierarchy's classes show that its F curves alike at every state and input."""
+    if any(sigma_input(name, layer) for name, layer in model.parts.items()):
+        return False
     return model.is_plain and all(layer.is_elementwise for layer in model.parts.values())
 
 
@@ -70,9 +74,9 @@ def _critical_friction(
     # Keep what has adapted, and drop all variables but the layers' own.
     variables = starting_flow(model, state)
     model = with_values(model, variables).instantaneous()
-    flow = OrderedDict((name, variables[name]) for name in model.parts)
+    flow = OrderedDict((key, variables[key]) for key in model.initial_flow())
 
-    faults = []
+    faults = model.drive_faults(flow, level)
     if state is None and not is_quadratic(model):
         flow, unsettled = equilibrium(model, flow, level)
         faults.append(unsettled)

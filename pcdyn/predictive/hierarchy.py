@@ -12,19 +12,23 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core import holding
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import INPUT, AbstractDampedModel, Lag, Recalled, State, as_state
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.printing import brief
-from pcdyn.predictive import coasting, error_signals, wiring
+from pcdyn.predictive import attention, coasting, coordinates, error_signals, wiring
 from pcdyn.predictive.adaptation import Adaptation, adaptations, log_normalisers, with_values
 from pcdyn.predictive.damping import as_ratio, critical_friction
-from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Units
+from pcdyn.predictive.error_signals import error_paths
+from pcdyn.predictive.generalised import Generalised
+from pcdyn.predictive.layers import AbstractLayer, Massive, Massless, Motion, Terms, Units
 from pcdyn.predictive.wrappers import ExternalErrorLayer, unwrapped
 
 Flow = Mapping[str, Any]
-"""Each layer's `Motion` by name, then any error neurons and adapting parameters by path."""
+"""Each layer's `Motion` by name, then by path its derivatives, error neurons and what adapts."""
 States = Mapping[str, Units]
+"""Each layer's state by name, and by path any derivatives of those. See `coordinates`."""
 
 
 class _Instant(NamedTuple):
@@ -66,10 +70,14 @@ class Hierarchy(AbstractDampedModel):
             raise InputError("A Hierarchy needs a layer, as in Hierarchy(u1=Massive(mass=0.1)).")
         for name, layer in self.parts.items():
             if not isinstance(layer, AbstractLayer):
-                raise InputError(f"{name} must be a Massive or a Massless layer, not {layer!r}.")
+                raise InputError(
+                    f"{name} must be a Massive or a Massless layer, or a Generalised one, not "
+                    f"{layer!r}."
+                )
             if not name.isidentifier():
                 raise InputError(f"Name layers with letters, digits and underscores, not {name!r}.")
         wiring.input_shapes(self.parts)  # It refuses predictions that do not fit their levels.
+        coordinates.check(self.parts)
 
     @property
     def below(self) -> dict[str, tuple[str, ...]]:
@@ -85,28 +93,33 @@ class Hierarchy(AbstractDampedModel):
         )
 
         states = _as_arrays(states)
+        attending = self._with_sigmas(drive)
         levels = self.levels(states, drive)
-        first, *others = [layer.term(states[name], levels[name]) for name, layer in layers]
+        first, *others = [x.term(states[name], levels[name]) for name, x in attending.items()]
+        if any(layer.is_generalised for layer in attending.values()):
+            others += self._generalised_energies(attending, states, drive)
         return sum(others, first)
 
     def forces(self, states: States, drive: Any) -> dict[str, Units]:
         """−∂F/∂u for each layer."""
         return jax.grad(lambda u: -self.free_energy(u, drive))(_as_arrays(states))
 
-    def errors(self, states: States, drive: Any) -> dict[str, tuple[Array, ...]]:
-        """Each layer's precision-weighted errors about the levels below it."""
-        states = _as_arrays(states)
-        levels = self.levels(states, drive)
+    def errors(self, states: States, drive: Any) -> dict[str, tuple[Any, ...]]:
+        """Each layer's precision-weighted errors of order 0 about the levels below it.
+
+        A prediction that is a cause has None for its error.
+        """
         return {
-            name: error_signals.errors(layer, states[name], levels[name])
-            for name, layer in self.parts.items()
+            name: tuple(terms[0] if terms else None for terms in errors)
+            for name, errors in self._error_terms(_as_arrays(states), drive).items()
         }
 
-    def levels(self, states: States, drive: Any) -> dict[str, list[Array]]:
-        """For each layer, the values that it predicts."""
+    def levels(self, states: States, drive: Any) -> dict[str, list[Any]]:
+        """For each layer, the values that it predicts, or None where it gives a cause."""
         inputs = wiring.inputs_by_name(self.parts, drive)
         wiring.check_input_values(self.parts, inputs)
-        values = {**inputs, **states}
+        caused = [name for name, layer in self.parts.items() if layer.takes_cause]
+        values = {**inputs, **states, **dict.fromkeys(caused)}
         return {name: [values[level] for level in below] for name, below in self.below.items()}
 
     def initial_state(self) -> State:
@@ -117,8 +130,11 @@ class Hierarchy(AbstractDampedModel):
         flow: OrderedDict[str, Any] = OrderedDict()
         for name, layer in self.parts.items():
             flow[name] = layer.at_rest(jnp.zeros(layer.size))
-        for name, below in self.below.items():
-            flow.update(error_signals.initial_error_neurons(name, self.parts[name], below))
+        for name, layer in self.parts.items():
+            for path in coordinates.derivative_paths(name, layer.term_count):
+                flow[path] = jnp.zeros(layer.size)
+        for name, counts in coordinates.error_counts(self.parts).items():
+            flow.update(error_signals.initial_error_neurons(name, self.parts[name], counts))
         if self.adaptation:
             values = parameters(self.parts)
             flow.update((path, values[path]) for path in sorted(self.adaptation))
@@ -129,9 +145,7 @@ class Hierarchy(AbstractDampedModel):
         now = self._instant(flow, drive)
         forces = now.acting.forces(now.states, now.inputs)
 
-        slopes: dict[str, Any] = dict(now.neuron_slopes)
-        for name, layer in self.parts.items():
-            slopes[name] = layer.vector_field(flow[name], forces[name])
+        slopes = now.neuron_slopes | self._layer_slopes(flow, now.states, forces)
         if self.adaptation:
             slopes |= self._adaptation_slopes(flow, now)
         return OrderedDict((key, slopes[key]) for key in flow)
@@ -140,23 +154,29 @@ class Hierarchy(AbstractDampedModel):
         """The inputs, two energies, each layer's motion, errors and force, and all that adapts."""
         now = self._instant(flow, drive)
         forces = now.acting.forces(now.states, now.inputs)
-        errors = now.adapted.errors(now.states, now.inputs)
+        slopes = self._layer_slopes(flow, now.states, forces)
+        errors = now.adapted._error_terms(now.states, now.inputs)
 
         inputs = wiring.inputs_by_name(self.parts, now.inputs)
+        names = wiring.input_names(self.parts)
         if wiring.has_only_default_input(self.parts):
-            observed = {INPUT: next(iter(inputs.values()))}
+            observed = {INPUT: inputs[names[0]]}
         else:
-            observed = {f"{INPUT}.{name}": value for name, value in inputs.items()}
+            observed = {f"{INPUT}.{name}": inputs[name] for name in sorted(names)}
 
-        for name, below in self.below.items():
+        for name, counts in coordinates.error_counts(self.parts).items():
             acting = now.acting.parts[name]
             if isinstance(acting, ExternalErrorLayer):
                 errors[name] = acting.errors_below
-            slope = self.parts[name].vector_field(flow[name], forces[name])
             observed[f"{name}.state"] = now.states[name]
-            observed[f"{name}.velocity"] = slope.state
-            observed.update(zip(error_signals.error_paths(name, below), errors[name], strict=True))
+            observed[f"{name}.velocity"] = slopes[name].state
+            for paths, error in zip(error_paths(name, counts), errors[name], strict=True):
+                observed.update(zip(paths, error, strict=True))
             observed[f"{name}.force"] = forces[name]
+            sigma = attention.sigma_value(name, self.parts[name], inputs)
+            if sigma is not None:
+                observed[f"{name}.sigma"] = sigma
+        observed |= coordinates.dynamics_errors(now.adapted.parts, now.states)
 
         kinetic = sum(layer.kinetic_energy(flow[name]) for name, layer in self.parts.items())
         observed["free_energy"] = now.adapted._normalised_energy(now.states, now.inputs)
@@ -172,10 +192,32 @@ class Hierarchy(AbstractDampedModel):
             return {INPUT: next(iter(shapes.values()))}
         return shapes
 
+    def input_orders(self) -> dict[str, int]:
+        orders = coordinates.input_orders(self.parts)
+        if orders and wiring.has_only_default_input(self.parts):
+            return {INPUT: next(iter(orders.values()))}
+        return orders
+
+    def own_inputs(self) -> dict[str, AbstractInput]:
+        return attention.own_sigmas(self.parts)
+
+    def drive_faults(self, flow: Flow, drive: Any) -> list[Fault]:
+        present, past = drive if isinstance(drive, Recalled) else (drive, {})
+        inputs = wiring.inputs_by_name(self.parts, present)
+        faults = []
+        for name, layer in self.parts.items():
+            faults += attention.sigma_faults(name, layer, inputs)
+            earlier = error_signals.past_inputs(self.parts, name, past)
+            if earlier is not None:
+                faults += attention.sigma_faults(name, layer, earlier)
+        return faults
+
     def lags(self) -> dict[str, Lag]:
+        if all(layer.delay is None for layer in self.parts.values()):
+            return {}  # Every run asks, so this case is kept quick.
         lags = {}
-        for name, below in self.below.items():
-            lags |= error_signals.layer_lags(self.parts, name, below, sorted(self.adaptation))
+        for name, counts in coordinates.error_counts(self.parts).items():
+            lags |= error_signals.layer_lags(self.parts, name, counts, sorted(self.adaptation))
         return lags
 
     @property
@@ -187,6 +229,8 @@ class Hierarchy(AbstractDampedModel):
         noise = OrderedDict(super().diffusion())  # It is 0 for every variable.
         for name, layer in self.parts.items():
             noise[name] = layer.diffusion()
+            for path in coordinates.derivative_paths(name, layer.term_count):
+                noise[path] = noise[name].state
         return noise
 
     def positions(self) -> Flow:
@@ -211,7 +255,9 @@ class Hierarchy(AbstractDampedModel):
 
     @property
     def is_plain(self) -> bool:
-        """Whether F and the motion are those of the built-in classes, whatever the predictions."""
+        """Whether F and the motion are built in and have no dynamics, whatever is predicted."""
+        if any(layer.has_dynamics for layer in self.parts.values()):
+            return False
         methods = [type(self).free_energy, type(self).forces, type(self).vector_field]
         for layer in self.parts.values():
             kind = type(unwrapped(layer))
@@ -246,13 +292,18 @@ class Hierarchy(AbstractDampedModel):
         return replace(self, values)
 
     def massless(self) -> Self:
-        """The twin of this model that keeps its friction and has no mass."""
+        """The twin of this model that keeps its friction, and has no mass and no derivatives.
+
+        A `Generalised` layer with dynamics keeps those, at order 1. Any other becomes `Massless`.
+        """
         layers = self.parts.copy()
         for name, layer in self.parts.items():
-            if type(layer) is Massive:
+            if type(layer) is Generalised and layer.has_dynamics:
+                layers[name] = dataclasses.replace(layer, order=1)
+            elif type(layer) in (Massive, Generalised):
                 shared = [field.name for field in dataclasses.fields(Massless)]
                 layers[name] = Massless(**{field: getattr(layer, field) for field in shared})
-            elif layer.at_rest(jnp.zeros(layer.size)).velocity is not None:
+            elif layer.has_velocity or layer.term_count > 1:
                 raise InputError(f"{name} is a {type(layer).__name__}, whose twin is not known.")
         return self.with_layers(layers)
 
@@ -330,13 +381,91 @@ class Hierarchy(AbstractDampedModel):
     def _instant(self, flow: Flow, drive: Any) -> _Instant:
         holding.require_past(self.lags(), drive)
         inputs, past = drive if isinstance(drive, Recalled) else (drive, {})
-        states = {name: flow[name].state for name in self.parts}
-
         adapted = with_values(self, {path: flow[path] for path in self.adaptation})
-        levels = self.levels(states, inputs)
-        signals = error_signals.signals_at(adapted.parts, flow, levels, past)
-        acting = adapted.with_layers(signals.layers)
-        return _Instant(states, inputs, adapted, acting, signals.neuron_slopes)
+
+        def instant_of(states: dict[str, Units]) -> _Instant:
+            signals = error_signals.signals_at(
+                adapted.parts,
+                flow,
+                states=self._state_terms(states),
+                levels=self._level_terms(states, inputs),
+                inputs=wiring.inputs_by_name(self.parts, inputs),
+                past=past,
+            )
+            acting = adapted.with_layers(signals.layers)
+            return _Instant(states, inputs, adapted, acting, signals.neuron_slopes)
+
+        states = {name: flow[name].state for name in self.parts}
+        for name, layer in self.parts.items():
+            states |= {x: flow[x] for x in coordinates.derivative_paths(name, layer.term_count)}
+        velocity_paths = coordinates.offered_velocities(self.parts)
+        if not velocity_paths:
+            return instant_of(states)
+
+        # A plain layer's velocity needs its force. That comes from errors of order 0, which no
+        # velocity enters, so it can be found first, with 0 in place of each.
+        still = {path: jnp.zeros_like(states[name]) for name, path in velocity_paths.items()}
+        first = instant_of(states | still)
+        forces = first.acting.forces(first.states, inputs)
+        for name, path in velocity_paths.items():
+            states[path] = self.parts[name].vector_field(flow[name], forces[name]).state
+        return instant_of(states)
+
+    def _layer_slopes(self, flow: Flow, states: States, forces: States) -> dict[str, Any]:
+        """The time derivative of each layer's `Motion` by name, and of its derivatives by path."""
+        slopes: dict[str, Any] = {}
+        for name, layer in self.parts.items():
+            if not isinstance(layer, Generalised):
+                slopes[name] = layer.vector_field(flow[name], forces[name])
+                continue
+            first, *others = layer.term_slopes(
+                coordinates.state_terms(states, name, layer.order),
+                coordinates.state_terms(forces, name, layer.order),
+            )
+            slopes[name] = Motion(first)
+            slopes.update(zip(coordinates.derivative_paths(name, layer.order), others, strict=True))
+        return slopes
+
+    def _with_sigmas(self, drive: Any) -> dict[str, AbstractLayer]:
+        """The layers, with the present value of each sigma that is an input."""
+        inputs = wiring.inputs_by_name(self.parts, drive)
+        return {name: attention.with_sigma(name, x, inputs) for name, x in self.parts.items()}
+
+    def _state_terms(self, states: States) -> dict[str, Terms]:
+        """Each layer's state, with the derivatives that it holds itself."""
+        return {
+            name: coordinates.state_terms(states, name, layer.term_count)
+            for name, layer in self.parts.items()
+        }
+
+    def _level_terms(self, states: States, drive: Any) -> dict[str, list[Terms]]:
+        """The `levels`, each with the derivatives that are predicted of it."""
+        signals = wiring.signals_by_name(self.parts, drive)
+        return coordinates.level_terms(self.parts, self.levels(states, drive), states, signals)
+
+    def _error_terms(self, states: States, drive: Any) -> dict[str, tuple[Terms, ...]]:
+        """The `errors`, each with all of its orders."""
+        own = self._state_terms(states)
+        levels = self._level_terms(states, drive)
+        return {
+            name: error_signals.errors(layer, own[name], levels[name])
+            for name, layer in self._with_sigmas(drive).items()
+        }
+
+    def _generalised_energies(
+        self, layers: Mapping[str, Any], states: States, drive: Any
+    ) -> list[Float[Array, ""]]:
+        """What generalised coordinates add to F: the orders above 0, and the dynamics."""
+        own = self._state_terms(states)
+        levels = self._level_terms(states, drive)
+        energies = [
+            layer.higher_term(own[name], levels[name])
+            for name, layer in layers.items()
+            if layer.is_generalised
+        ]
+        for name, residuals in coordinates.dynamics_residuals(layers, states).items():
+            energies.append(layers[name].dynamics_energy(residuals))
+        return energies
 
     def _adaptation_slopes(self, flow: Flow, now: _Instant) -> dict[str, Array]:
         """−rate ∂F/∂θ for each parameter θ that adapts, by path."""
@@ -358,7 +487,7 @@ class Hierarchy(AbstractDampedModel):
         for name, layer in self.parts.items():
             if layer.temperature is not None:
                 sources[name] = layer.temperature
-            elif type(layer).diffusion is not AbstractLayer.diffusion:
+            elif layer.is_noisy:
                 sources[name] = type(layer)
         return sources
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,15 +13,19 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.isolation import isolated
 from pcdyn.core.parameters import Component, Numbers, parameter, parameters
 from pcdyn.core.paths import listed
 from pcdyn.core.printing import brief
-from pcdyn.predictive.predictions import Gain, Prediction, as_prediction
+from pcdyn.predictive.attention import InputName, sigma_parameter
+from pcdyn.predictive.predictions import Gain, Prediction, as_prediction, linearised
 from pcdyn.predictive.priors import Cauchy, Gaussian
 
 Units = Float[Array, "*units"]
 Below = Float[Array, "*below"]
+Terms = tuple[Array, ...]
+"""A value and then its time derivatives, of which only a `Generalised` layer has any."""
 
 
 class Motion(NamedTuple):
@@ -55,7 +59,7 @@ def _field_text(value: Any) -> str:
     """How a layer's `repr` shows the value of a field."""
     if isinstance(value, tuple) and any(map(callable, value)):
         return f"({', '.join(map(brief, value))})"
-    if isinstance(value, Gaussian | Cauchy):
+    if isinstance(value, Gaussian | Cauchy | AbstractInput | InputName):
         return repr(value)
     return brief(value)
 
@@ -128,9 +132,20 @@ class AbstractLayer(Component, _Fields):
                 )
         return tuple(predicted)
 
-    def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
-        """This layer's part of the free energy: that of its errors, and of its prior."""
-        energies = list(map(self.energy, below, self.predictions(state)))
+    def predicted_terms(self, state: Terms) -> list[Terms]:
+        """For each level below, its prediction and as many derivatives of that as `state` has."""
+        by_order = linearised(self.predictions, state)
+        return list(zip(*by_order, strict=True))
+
+    def term(self, state: Units, below: Sequence[Below | None]) -> Float[Array, ""]:
+        """This layer's part of the free energy: that of its errors, and of its prior.
+
+        A level is None if it takes the prediction as the cause in its dynamics, with no error.
+        """
+        pairs = zip(below, self.predictions(state), strict=True)
+        energies = [
+            self.energy(level, predicted) for level, predicted in pairs if level is not None
+        ]
         return sum(energies, self.prior_energy(state))
 
     def prior_energy(self, state: Units) -> Float[Array, ""]:
@@ -223,6 +238,47 @@ class AbstractLayer(Component, _Fields):
         return response
 
     @property
+    def is_noisy(self) -> bool:
+        """Whether it has a temperature, or noise that a subclass defines."""
+        return self.temperature is not None or type(self).diffusion is not AbstractLayer.diffusion
+
+    @property
+    def has_velocity(self) -> bool:
+        """Whether a velocity is among its variables, as with mass."""
+        return self.at_rest(jnp.zeros(self.size)).velocity is not None
+
+    # What a hierarchy asks of every layer, and only a `Generalised` one answers otherwise.
+
+    is_generalised: ClassVar[bool] = False
+
+    @property
+    def term_count(self) -> int:
+        """How many `Terms` its state has."""
+        return 1
+
+    @property
+    def has_dynamics(self) -> bool:
+        """Whether it holds a belief about its own motion."""
+        return False
+
+    @property
+    def takes_cause(self) -> bool:
+        """Whether that belief reads the layer above."""
+        return False
+
+    def decorrelated(self, terms: Terms) -> Terms:
+        """Mixtures of the terms whose errors are independent, and have the same spread."""
+        return terms
+
+    def higher_prior_energy(self, state: Terms) -> Float[Array, ""]:
+        """What the derivatives of the state add to `prior_energy`."""
+        return jnp.zeros((), state[0].dtype)
+
+    def higher_term(self, state: Terms, below: Sequence[Terms]) -> Float[Array, ""]:
+        """What the derivatives of the state and of the levels below add to `term`."""
+        return jnp.zeros((), state[0].dtype)
+
+    @property
     def is_elementwise(self) -> bool:
         """Whether each unit predicts only the unit below it, with an energy that is quadratic."""
         predicts_by_gain = self.predict is None or type(self.predict) is Gain
@@ -246,6 +302,8 @@ class AbstractLayer(Component, _Fields):
         values = {field.name: getattr(self, field.name) for field in fields}
         if isinstance(self.predict, Gain):
             values["predict"] = self.predict.theta
+        if isinstance(values.get("dynamics"), Gain):
+            values["dynamics"] = values["dynamics"].theta
         if self.size == ():
             values["size"] = None
 
@@ -272,11 +330,16 @@ class AbstractLayer(Component, _Fields):
         for time in self.delay, self.error_time:
             if time is not None and np.ndim(time) > 0:
                 raise InputError("A layer has one delay and one error_time. Use several layers.")
+        # The shape of a sigma that is an input is checked when it has a value.
+        self.check_sigma_shape(() if isinstance(self.sigma, eqx.Module) else self.sigma.shape)
+
+    def check_sigma_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse a sigma of this shape unless it suits every prediction."""
         for below in self.prediction_shapes():
-            if not broadcasts_to(self.sigma.shape, below):
+            if not broadcasts_to(shape, below):
                 raise InputError(
                     f"A layer that predicts shape {below} cannot take a sigma of shape "
-                    f"{self.sigma.shape}. Give one number, or one per predicted value."
+                    f"{shape}. Give one number, or one per predicted value."
                 )
 
     @property
@@ -314,7 +377,8 @@ class Massless(AbstractLayer):
     Args:
         friction: γ, as one number or one per unit.
         sigma: The standard deviation of the layer's prediction, as one number or one per value
-            that it predicts.
+            that it predicts. It may change in time: give an input such as a `Step`, a function of
+            time, or a name under which `simulate` will get one.
         size: The number of units, or their shape. By default the state is a scalar.
         predict: g, which maps the state to the level below: a gain θ, an equinox module or a
             function. By default, the identity.
@@ -322,7 +386,7 @@ class Massless(AbstractLayer):
     """
 
     friction: Float[Numbers, "*#units"] = parameter(1.0, above=0)
-    sigma: Float[Numbers, "*#below"] = parameter(1.0, above=0)
+    sigma: Float[Numbers, "*#below"] = sigma_parameter()
     size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 
@@ -343,7 +407,7 @@ class Massive(AbstractLayer):
         mass: m, as one number or one per unit. For no mass at all, use `Massless`.
         friction: γ, as one number or one per unit.
         sigma: The standard deviation of the layer's prediction, as one number or one per value
-            that it predicts.
+            that it predicts. It may be an input, as for `Massless`.
         size: The number of units, or their shape. By default the state is a scalar.
         predict: g, which maps the state to the level below: a gain θ, an equinox module or a
             function. By default, the identity.
@@ -352,7 +416,7 @@ class Massive(AbstractLayer):
 
     mass: Float[Numbers, "*#units"] = parameter(above=0)
     friction: Float[Numbers, "*#units"] = parameter(1.0, at_least=0)
-    sigma: Float[Numbers, "*#below"] = parameter(1.0, above=0)
+    sigma: Float[Numbers, "*#below"] = sigma_parameter()
     size: tuple[int, ...] = eqx.field(static=True, default=(), converter=as_shape)
     predict: Prediction | None = eqx.field(default=None, converter=as_prediction)
 

@@ -17,6 +17,7 @@ from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_traced
 from pcdyn.core.isolation import isolated
+from pcdyn.core.model_input import resting_level
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.inference.batches import (
     Data,
@@ -228,7 +229,7 @@ class _Report(NamedTuple):
 
 def _probe_user_code(model: Hierarchy, optimizer: optax.GradientTransformation) -> Any:
     """Call all that a user may have written, so that `trace_hash` sees any change in it."""
-    return model.probe(0.0), probe_optimizer(optimizer, weights_of(model))
+    return model.probe(resting_level(model)), probe_optimizer(optimizer, weights_of(model))
 
 
 def _with_weights(model: Hierarchy, weights: Weights) -> Hierarchy:

@@ -1,10 +1,11 @@
 """The simplest prediction that a layer can make. Any other equinox module serves too."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
@@ -35,3 +36,10 @@ def as_prediction(predict: Any) -> Prediction | None:
     raise InputError(
         f"predict must be a gain, an equinox module or a function of the state, not {predict!r}."
     )
+
+
+def linearised(function: Callable[[Any], Any], terms: Sequence[Any]) -> list[Any]:
+    """A function's value and time derivatives from its argument's, with its curvature left out."""
+    value, *derivatives = terms
+    changes = [jax.jvp(function, (value,), (derivative,))[1] for derivative in derivatives]
+    return [function(value), *changes]

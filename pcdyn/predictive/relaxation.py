@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pcdyn.core.compiling import trace_hash
 from pcdyn.core.faults import Diagnosis, diagnose
+from pcdyn.core.model_input import resting_level
 from pcdyn.core.printing import brief
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.inference.batches import Data, as_batch, as_floating, data_fault, is_finite
@@ -130,7 +131,7 @@ def relax(
     )
     method.check(model)
 
-    code_hash = trace_hash(lambda model: model.probe(0.0), model)
+    code_hash = trace_hash(lambda model: model.probe(resting_level(model)), model)
     model = with_loss(model, loss, clamps)
     relaxed, diagnosis = _relax_batch(model, clamps, method, had_batch_axis, bool(throw), code_hash)
     return diagnosis.enforce(relaxed)

@@ -13,8 +13,10 @@ from jaxtyping import Array
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.inputs import AbstractInput, Combined
+from pcdyn.core.jets import Jet, values_of
 from pcdyn.core.model import INPUT
 from pcdyn.core.named_inputs import named_inputs, refuse_other_case
+from pcdyn.predictive.attention import InputName, sigma_shape
 from pcdyn.predictive.layers import AbstractLayer, broadcasts_to
 
 Layers = Mapping[str, AbstractLayer]
@@ -34,9 +36,10 @@ def levels_below(layers: Layers) -> dict[str, tuple[str, ...]]:
 
 
 def input_names(layers: Layers) -> list[str]:
-    """The levels that are predicted and are no layers, in the order of their first mention."""
+    """The levels that are no layers, in the order of their first mention. Then any named sigmas."""
     predicted = [level for below in levels_below(layers).values() for level in below]
-    return [level for level in dict.fromkeys(predicted) if level not in layers]
+    names = dict.fromkeys([*predicted, *_named_sigmas(layers)])
+    return [name for name in names if name not in layers]
 
 
 def has_only_default_input(layers: Layers) -> bool:
@@ -51,7 +54,8 @@ def input_shapes(layers: Layers) -> dict[str, tuple[int, ...]]:
     for name, below in levels_below(layers).items():
         for level, shape in zip(below, layers[name].prediction_shapes(), strict=True):
             if level in layers:
-                _check_predicts_layer(layers, name, below, level, shape)
+                if not layers[level].takes_cause:  # A cause may have any shape.
+                    _check_predicts_layer(layers, name, below, level, shape)
             elif level not in shapes:
                 shapes[level] = shape
                 first_predictor[level] = name
@@ -61,6 +65,14 @@ def input_shapes(layers: Layers) -> dict[str, tuple[int, ...]]:
                     f"{first_predictor[level]} predicts {shapes[level]}. Give them the same shape, "
                     "or an input each."
                 )
+
+    for sigma, users in _named_sigmas(layers).items():
+        if sigma in layers:
+            raise InputError(
+                f"The sigma of {users[0]} names the layer {sigma}, but must name an input. To let "
+                "a layer set a sigma, connect it to that input in a System."
+            )
+        shapes.setdefault(sigma, sigma_shape(layers[user] for user in users))
     return shapes
 
 
@@ -81,11 +93,21 @@ def as_inputs(layers: Layers, inputs: Any) -> AbstractInput:
     return Combined(parts, "named")
 
 
-def inputs_by_name(layers: Layers, drive: Any) -> dict[str, Array]:
-    """The value of each input, from a dictionary of them or from one value for all."""
+def signals_by_name(layers: Layers, drive: Any) -> dict[str, Any]:
+    """The value or the `Jet` of each input, from a dictionary of them or from one for all."""
     if not isinstance(drive, Mapping):
         drive = dict.fromkeys(input_names(layers), drive)
-    return {name: jnp.asarray(value) for name, value in drive.items()}
+    # Beside the model's own inputs, the unnamed one is under the name that it has in any model.
+    default = _default_input(layers)
+    return {
+        default if name == INPUT else name: x if isinstance(x, Jet) else jnp.asarray(x)
+        for name, x in drive.items()
+    }
+
+
+def inputs_by_name(layers: Layers, drive: Any) -> dict[str, Array]:
+    """The value of each input, without any derivatives."""
+    return values_of(signals_by_name(layers, drive))
 
 
 def check_input_values(layers: Layers, values: Mapping[str, Any]) -> None:
@@ -104,6 +126,15 @@ def check_input_values(layers: Layers, values: Mapping[str, Any]) -> None:
                     f"{label} has shape {given}, but {name} predicts {predicted}. Give an input of "
                     "that shape or one number, or change the layer's size."
                 )
+
+
+def _named_sigmas(layers: Layers) -> dict[str, list[str]]:
+    """For each input that a layer names as its sigma, all the layers that do."""
+    users: dict[str, list[str]] = {}
+    for name, layer in layers.items():
+        if isinstance(layer.sigma, InputName):
+            users.setdefault(layer.sigma.name, []).append(name)
+    return users
 
 
 def _default_input(layers: Layers) -> str:
@@ -129,6 +160,8 @@ def _hint(layers: Layers, names: list[str]) -> str:
     if not names:
         return "It takes none."
     hint = f"Its layers predict {names}, which are not layers."
+    if _named_sigmas(layers):
+        hint = f"Its layers predict {names} or take them as a sigma, and they are not layers."
     for name in names:
         close = difflib.get_close_matches(name, layers, n=1, cutoff=_MIN_LIKENESS)
         if close:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pcdyn.predictive.layers import AbstractLayer, Below, Units
+from pcdyn.predictive.layers import AbstractLayer, Below, Terms, Units
 
 
 class LayerWrapper(eqx.Module):
@@ -24,7 +24,7 @@ class LayerWrapper(eqx.Module):
     # each method that calls a changed one is bound to the wrapper instead.
     predictions = AbstractLayer.predictions
 
-    def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
+    def term(self, state: Units, below: Sequence[Below | None]) -> Float[Array, ""]:
         """The `term` of the layer's own class, which calls this wrapper's methods."""
         return type(unwrapped(self)).term(self, state, below)  # pyright: ignore[reportArgumentType]
 
@@ -74,7 +74,8 @@ class ExternalErrorLayer(LayerWrapper):
     """A layer whose errors are given, because they come late or from error neurons.
 
     Its `term` is no energy. It is linear in the levels below and in the predictions, with the given
-    errors as coefficients, so that its gradient gives the forces that those errors exert.
+    errors as coefficients, so that its gradient gives the forces that those errors exert. The same
+    holds for its `higher_term`, with the errors of the orders above 0.
 
     Attributes:
         errors_below: The errors as they reach the levels below.
@@ -84,22 +85,40 @@ class ExternalErrorLayer(LayerWrapper):
             the energy depends on more than the difference of level and prediction.
     """
 
-    errors_below: tuple[Below, ...]
-    errors_here: tuple[Below, ...]
-    prior_error: Units | None
-    corrections: tuple[Below | float, ...]
+    errors_below: tuple[Terms, ...]
+    errors_here: tuple[Terms, ...]
+    prior_error: Terms | None
+    corrections: tuple[tuple[Below | float, ...], ...]
 
-    def term(self, state: Units, below: Sequence[Below]) -> Float[Array, ""]:
+    def term(self, state: Units, below: Sequence[Any]) -> Float[Array, ""]:
         predictions = self.predictions(state)
         if self.prior_error is None:
             total = self.prior_energy(state)
         else:
-            total = jnp.sum(self.prior_error * state)
+            total = jnp.sum(self.prior_error[0] * state)
 
         for index, level in enumerate(below):
-            level_slope = self.errors_below[index] + self.corrections[index]
-            total += jnp.sum(level_slope * level - self.errors_here[index] * predictions[index])
+            total += self._linear_term(index, 0, level, predictions[index])
         return total
+
+    def higher_term(self, state: Terms, below: Sequence[Terms]) -> Float[Array, ""]:
+        """What the orders above 0 add to `term`."""
+        predictions = self.predicted_terms(state)
+        if self.prior_error is None:
+            total = self.higher_prior_energy(state)
+        else:
+            products = map(jnp.multiply, self.prior_error[1:], state[1:])
+            total = sum(map(jnp.sum, products), jnp.zeros(()))
+
+        for index, level in enumerate(below):
+            for order in range(1, len(level)):
+                total += self._linear_term(index, order, level[order], predictions[index][order])
+        return total
+
+    def _linear_term(self, index: int, order: int, level: Below, prediction: Below) -> Array:
+        """The part that belongs to one order of one level's error."""
+        level_slope = self.errors_below[index][order] + self.corrections[index][order]
+        return jnp.sum(level_slope * level - self.errors_here[index][order] * prediction)
 
 
 def unwrapped(layer: AbstractLayer | LayerWrapper) -> AbstractLayer:

@@ -116,6 +116,17 @@ class Coupled(AbstractModulator):
             raise InputError(
                 "A model in a circuit has no temperature. Use reads=None, and give it Noise."
             )
+        if self.model.input_orders():
+            raise InputError(
+                "A circuit gives a model no time derivatives of what it hears, and a Generalised "
+                "layer needs those of its input. Put a Massless or a Massive layer below it."
+            )
+        if self.model.own_inputs():
+            raise InputError(
+                f"A model in a circuit has no clock, so {next(iter(self.model.own_inputs()))} "
+                'cannot be an input that it holds. Name it, as in sigma="attention", and give that '
+                "name to reads."
+            )
         if "" in leaves_by_path(self.model.initial_flow()):
             raise InputError('A model in a circuit needs named variables, as in {"x": ...}.')
         if self.smoothing.ndim:

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -12,8 +11,9 @@ from pcdyn.core.compiling import trace_hash
 from pcdyn.core.continuous.equilibrium import equilibrium, input_level
 from pcdyn.core.continuous.flat import as_drive, starting_flow
 from pcdyn.core.faults import Diagnosis, diagnose
-from pcdyn.core.jets import Jet
+from pcdyn.core.jets import values_of
 from pcdyn.core.model import Recalled, State
+from pcdyn.core.model_input import complete_input
 from pcdyn.predictive.damping import is_quadratic, massive_layers
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.systems.ports import joined, prefixed
@@ -46,7 +46,7 @@ def _hierarchies_in(model: Any) -> dict[str, Hierarchy]:
 
 def damping_ratios(system: "System", inputs: Any, state: State | None) -> dict[str, Array]:
     """The ratios by the path of each massive layer. `System.damping_ratios` has the arguments."""
-    level = input_level(system.as_input(inputs), state)
+    level = input_level(complete_input(system, system.as_input(inputs)), state)
     code_hash = trace_hash(type(system).probe, system, level)
     points, diagnosis = _operating_points(system, level, state, code_hash)
     points = diagnosis.enforce(points)
@@ -90,11 +90,7 @@ def _points_within(system: "System", flow: Any, drive: Any) -> Iterator[tuple[st
 def _input_values(hierarchy: Hierarchy, drive: Any) -> Any:
     """A hierarchy's drive as a user would give it: without past, derivatives or own inputs."""
     level = drive.now if isinstance(drive, Recalled) else drive
-    values = jax.tree.map(lambda x: x.terms[0] if isinstance(x, Jet) else x, level, is_leaf=_is_jet)
+    values = values_of(level)
     if not isinstance(values, dict):
         return values
     return {name: values[name] for name in hierarchy.input_shapes()}
-
-
-def _is_jet(node: object) -> bool:
-    return isinstance(node, Jet)

@@ -1,5 +1,6 @@
 """Continuous models that drive each other, as one model."""
 
+import dataclasses
 import functools
 import textwrap
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 from pcdyn.core import holding
 from pcdyn.core.continuous.flat import as_drive, slopes_like, starting_flow
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import is_traced
+from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput, Combined
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, Lag, State, as_state
 from pcdyn.core.named_inputs import named_inputs
@@ -115,6 +116,14 @@ class System(AbstractDampedModel):
         if RUNNING.name in self._plan.input_orders:
             own[RUNNING.name] = Running()
         return own
+
+    def drive_faults(self, flow: Flow, drive: Any) -> list[Fault]:
+        now = self.moment(flow, drive)
+        return [
+            dataclasses.replace(fault, cause=f"In {name}: {fault.cause}")
+            for name, part in self.parts.items()
+            for fault in part.drive_faults(*now.arguments(name))
+        ]
 
     def lags(self) -> dict[str, Lag]:
         if not self._plan.past:

@@ -32,9 +32,11 @@ from pcdyn.core.continuous.wrappers import (
 from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import AbstractInput, Constant, is_term
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.internals import used_arguments
+from pcdyn.core.jets import held_still
 from pcdyn.core.model import Lag, Recalled, instantly
+from pcdyn.core.model_input import without_earlier_draws
 
 Past = dict[str, tuple[dict[str, Array], Any]]
 """For each lag by name, the variables that it reads by path, and the input's level or None."""
@@ -221,7 +223,7 @@ class Delays:
         arrives as late as any other. The oldest step is constant, and has lasted for ever.
         """
         start = jax.lax.stop_gradient(self.start)
-        drive = _without_earlier_draws(self.drive, self.start)
+        drive = without_earlier_draws(self.drive, self.start)
         edges = drive.edges() if self.memory.input_lags.size else jnp.zeros(0)
         edges = jax.lax.stop_gradient(edges).astype(start.dtype)
 
@@ -239,8 +241,15 @@ class Delays:
         nodes = jnp.where(starts_on_edge[:, None], nodes, jnp.inf)
         nodes = jnp.minimum(nodes, just_before(ends)[:, None])
 
+        def remembered(t: Scalar, follows_input: Array) -> Array:
+            level = drive(t)
+            level = where_tree(follows_input, level, held_still(level))
+            return self.memory.remembered(self.flat.y, level)
+
+        def values_at(times: Array) -> Array:
+            return jax.vmap(jax.vmap(remembered, in_axes=(0, None)))(times, starts_on_edge)
+
         # A function such as a square root has no value before the start, so it keeps its first.
-        values_at = jax.vmap(jax.vmap(lambda t: self.memory.remembered(self.flat.y, drive(t))))
         is_defined = jnp.isfinite(jax.lax.stop_gradient(values_at(nodes))).all(axis=-1)
         values = values_at(jnp.where(is_defined, nodes, start))
         return History(starts, ends, values, jumps=starts_on_edge)
@@ -254,12 +263,3 @@ def _checked_history(fields: Mapping[str, Array], width: int) -> History:
             "the state of the same model, and inputs of the same shapes."
         )
     return History(**fields)
-
-
-def _without_earlier_draws(drive: AbstractInput, start: Scalar) -> AbstractInput:
-    """The input before a run. A random term begins with the run, and has its first value there."""
-
-    def with_first_draw(term: Any) -> Any:
-        return Constant(term(start)) if is_term(term) and term.is_random else term
-
-    return jax.tree.map(with_first_draw, drive, is_leaf=is_term)

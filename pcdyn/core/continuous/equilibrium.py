@@ -39,8 +39,8 @@ def input_level(drive: AbstractInput, state: State | None) -> Any:
         return drive(jnp.zeros(()))
     if state is None:
         raise InputError(
-            "An equilibrium needs a constant input. Give its level as a number, or give the "
-            "state=... of a run to linearise there."
+            "An equilibrium needs a constant input. Give its level, and any sigma, as a number, "
+            "or give the state=... of a run to linearise there."
         )
     return drive(state.time)
 

@@ -16,6 +16,7 @@ from pcdyn.core.continuous.delays import Delays
 from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Discontinuities, EdgeSource
 from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
 from pcdyn.core.continuous.history import History
+from pcdyn.core.continuous.impulses import Impulses, ImpulseSolver, Refusal
 from pcdyn.core.continuous.method import MAX_STEPS, ContinuousOptions
 from pcdyn.core.continuous.solvers import with_terms
 from pcdyn.core.continuous.stability import USUAL_ITERATIONS, fastest_rate, partly_implicit_step
@@ -24,7 +25,9 @@ from pcdyn.core.continuous.structure import has_constant_jacobian
 from pcdyn.core.continuous.wrappers import CursorKeeping, StepContext, compensated
 from pcdyn.core.derivatives import constant
 from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.jets import values_of
 from pcdyn.core.model import AbstractModel, Recalled
+from pcdyn.core.model_input import differentiated_parts
 
 T = TypeVar("T")
 
@@ -48,6 +51,7 @@ class Path(NamedTuple):
         solver_state: The solver's last state.
         solver_failed: Whether the solver gave up.
         history_overflowed: Whether the history was too short for the delays.
+        refusal: The first jump that could not be taken, if the drive has jets.
     """
 
     saved: PyTree[Array]
@@ -57,6 +61,7 @@ class Path(NamedTuple):
     solver_state: Any
     solver_failed: Bool[Array, ""]
     history_overflowed: Bool[Array, ""]
+    refusal: Refusal | None
 
 
 @dataclasses.dataclass
@@ -106,6 +111,7 @@ class InitialValueProblem:
                 is_noisy=self.model.is_stochastic,
             )
         self.discontinuities = self._find_discontinuities()
+        self.impulses = Impulses(self) if differentiated_parts(self.drive) else None
 
     def _find_discontinuities(self) -> Discontinuities:
         input_edges = self.options.edges(self.drive)
@@ -191,6 +197,8 @@ class InitialValueProblem:
             terms = diffrax.ODETerm(lambda t, y, context: 0.0)  # A DelaySolver uses its own.
             y0 = self.delays.padded(y0)
             checkpoint_size = y0.size + self.delays.first_history.values.size
+        if self.impulses is not None:
+            solver = ImpulseSolver(solver, self.impulses)
         adjoint, max_steps = self.options.differentiation(checkpoint_size)
 
         def saved_at_sample(t: Any, y: Vector, context: StepContext) -> PyTree[Array]:
@@ -223,7 +231,11 @@ class InitialValueProblem:
         """Take diffrax's solution out of the wrappers that `path` put around the solver."""
         saved, (last_y,) = solution.ys
         history = None
+        refusal = None
         solver_state = solution.solver_state.inner
+        if self.impulses is not None:
+            refusal = solver_state.refusal
+            solver_state = solver_state.inner
         if self.delays is not None:
             history = solver_state.history.in_order()
             solver_state = solver_state.inner
@@ -238,6 +250,7 @@ class InitialValueProblem:
             solver_state=solver_state,
             solver_failed=~diffrax.is_okay(solution.result) & ~is_out_of_steps,
             history_overflowed=solution.result == HISTORY_OVERFLOW,
+            refusal=refusal,
         )
 
     def _unpadded(self, y: Vector) -> Vector:
@@ -265,5 +278,8 @@ class InitialValueProblem:
         upcoming = self.discontinuities.first + jnp.arange(_INPUT_PROBES)
         first_edges = self.discontinuities.times.at[upcoming].get(mode="clip")
         times = jnp.append(jnp.linspace(self.start, self.end, _INPUT_PROBES), first_edges)
-        levels = jax.vmap(self.drive)(jnp.clip(times, self.start, self.end))
+        levels = values_of(jax.vmap(self.drive)(jnp.clip(times, self.start, self.end)))
+        # An input of the model's own, such as a sigma, need not be in the units of the signal.
+        for name in self.model.own_inputs():
+            del levels[name]
         return abs(ravel((self.flat.y, levels))).max()

@@ -22,6 +22,7 @@ from pcdyn.core.faults import Diagnosis, Fault, diagnose, is_staged, is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.internals import is_forward_mode_refusal
 from pcdyn.core.model import AbstractModel, State
+from pcdyn.core.model_input import complete_input
 from pcdyn.core.parameters import domain_faults
 from pcdyn.core.paths import select
 from pcdyn.core.result import Result, check_size
@@ -54,7 +55,7 @@ def integrate(
     Implicit steps and a long history are costly, so a run starts without them if it can see how
     it went. It is then repeated with whatever it needed.
     """
-    drive = model.as_input(inputs)
+    drive = complete_input(model, model.as_input(inputs))
     timing, span = read_times(times, state, drive)
     drive = drive.over(span.start, span.length)
     code = trace_hash(probe, model, drive)

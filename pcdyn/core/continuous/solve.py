@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from pcdyn.core.continuous.adaptive import adaptive_path
-from pcdyn.core.continuous.control import ending_faults
+from pcdyn.core.continuous.control import Ending, ending_faults
+from pcdyn.core.continuous.drive_checks import faults_before_run, faults_of_failed_run
 from pcdyn.core.continuous.fixed import fixed_path
 from pcdyn.core.continuous.flat import Vector
 from pcdyn.core.continuous.history import HISTORY_GROWTH, History
 from pcdyn.core.continuous.noisy import noisy_path
 from pcdyn.core.continuous.problem import InitialValueProblem
-from pcdyn.core.faults import Fault
+from pcdyn.core.faults import Fault, diagnose
 
 
 class Needs(NamedTuple):
@@ -45,6 +46,11 @@ class Solution(NamedTuple):
 
 def solve(problem: InitialValueProblem) -> Solution:
     """Take noisy, adaptive or fixed steps, and gather the recordings and the faults."""
+    # A run whose drive is at fault could take very many steps before it failed.
+    faults = faults_before_run(problem)
+    if faults:
+        problem.end = jnp.where(diagnose(faults).index < 0, problem.end, problem.start)
+
     held = {}
     is_stiff = jnp.array(False)
     dt = None  # Adaptive steps have no one length.
@@ -57,13 +63,16 @@ def solve(problem: InitialValueProblem) -> Solution:
         path, dt, step_faults = fixed_path(problem)
 
     # Only the first fault is reported, so a step that is too long comes before what it causes.
-    faults = []
     if dt is not None:
         faults += problem.drive.step_faults(dt)
     if problem.delays is not None and path.history is not None:
         held["past"] = path.history._asdict()
         faults += problem.delays.faults(dt)
         faults.append(_overflow_fault(path.history, path.history_overflowed))
+    if problem.impulses is not None and path.refusal is not None:
+        held["jets"] = problem.impulses.last_jets()
+        faults += path.refusal.faults()
+    faults += faults_of_failed_run(problem, path, path.controller_state.ending != Ending.FINISHED)
     faults += step_faults
     faults += ending_faults(path.controller_state, path.solver_failed)
 

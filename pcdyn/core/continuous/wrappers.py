@@ -1,8 +1,9 @@
 # pyright: reportIncompatibleMethodOverride=false
 """Solvers that wrap another, each to add one thing to its steps.
 
-From the outside in, a run's solver is `CursorKeeping`, then any `DelaySolver`, then any
-`InterpolatedByStepping` or `noisy_control.PinnedToPath`, then in float32 `KahanSummed`.
+From the outside in, a run's solver is `CursorKeeping`, then any `ImpulseSolver`, then any
+`DelaySolver`, then any `InterpolatedByStepping` or `noisy_control.PinnedToPath`, then in float32
+`KahanSummed`.
 
 In diffrax, a step returns a dictionary of *dense* information. The solver's `interpolation_cls` is
 called with its items and the step's times, and gives the variables between those.

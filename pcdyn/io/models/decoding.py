@@ -119,7 +119,9 @@ def _construct_without_init(cls: Any, saved: dict[str, Any]) -> Any:
     for field in dataclasses.fields(cls):
         value = values[field.name]
         is_parameter = "domain" in field.metadata
-        if is_parameter and not isinstance(value, jax.Array):
+        if is_parameter and not isinstance(
+            value, jax.Array | eqx.Module
+        ):  # A sigma may be an input.
             value = as_floats(value)
         object.__setattr__(instance, field.name, value)
 

@@ -21,6 +21,8 @@ from pcdyn.core.noise import Noise
 from pcdyn.core.outputs import Output, OutputSum
 from pcdyn.core.steps import Sampled, Step
 from pcdyn.predictive.adaptation import Adaptation
+from pcdyn.predictive.attention import InputName
+from pcdyn.predictive.generalised import Generalised
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import Massive, Massless, Motion
 from pcdyn.predictive.networks import Dense
@@ -46,7 +48,9 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Dense": Dense,
     "pcdyn.Gain": Gain,
     "pcdyn.Gaussian": Gaussian,
+    "pcdyn.Generalised": Generalised,
     "pcdyn.Hierarchy": Hierarchy,
+    "pcdyn.InputName": InputName,
     "pcdyn.IntegrateAndFire": IntegrateAndFire,
     "pcdyn.Izhikevich": Izhikevich,
     "pcdyn.LIF": LIF,

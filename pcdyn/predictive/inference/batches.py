@@ -12,6 +12,8 @@ from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.predictive import wiring
+from pcdyn.predictive.attention import sigma_input
+from pcdyn.predictive.coordinates import rests_as_its_values_do
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.inference.clamping import Clamps
 from pcdyn.predictive.inference.starts import prior_mean
@@ -125,6 +127,23 @@ def _check_can_be_clamped(model: Any) -> None:
         raise InputError(
             f"{type(model).__name__} has a vector_field of its own, which cannot be clamped. "
             "Put the change in its free_energy, or in a layer's vector_field."
+        )
+    for name, layer in model.parts.items():
+        if sigma_input(name, layer) is not None:
+            raise InputError(
+                f"The sigma of {name} is an input, and clamped data have no time. Give it a "
+                "number, or use simulate."
+            )
+        if layer.has_dynamics:
+            raise InputError(
+                f"{name} has dynamics, a belief about motion, and clamped data have none. Use "
+                "simulate, with model.adapting(...) to learn."
+            )
+    if not rests_as_its_values_do(model.parts):
+        raise InputError(
+            "Relaxation compares only values. From order 3 on, derivatives move the point of rest "
+            "too, unless all layers have one order and smoothness, and any priors are Gaussian. "
+            "Pass model.massless(), or use simulate."
         )
 
 

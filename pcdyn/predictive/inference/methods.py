@@ -102,6 +102,11 @@ class AbstractRelaxation(eqx.Module):
                 "path in time is not this model's. Leave out dt, duration and solver, pass "
                 "model.instantaneous(), or use simulate."
             )
+        if self.follows_time and any(layer.term_count > 1 for layer in model.parts.values()):
+            raise InputError(
+                "Relaxation leaves out the derivatives that a Generalised layer holds, so its path "
+                "in time is not this model's. Leave out dt, duration and solver, or use simulate."
+            )
 
     def run(self, problem: ClampedHierarchy) -> Outcome:
         """Relax one sample."""
