@@ -2,7 +2,8 @@
 
 Compiled code returns a `Diagnosis` beside its result. Called eagerly, that becomes an ordinary
 exception that quotes the offending values. Under the caller's own `jit` or `vmap` it becomes a
-run-time error with the same cause and remedy.
+run-time error with the same cause and remedy. With ``throw=False``, it goes into the `Result`
+instead: see `containment`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pcdyn.core.errors import SimulationError
 from pcdyn.core.internals import is_tracer
@@ -55,6 +56,7 @@ class Fault:
         detail: A format string for `values`. It is left out under the caller's `jit`.
         values: Up to two scalars.
         error: The class of the exception.
+        is_fatal: Whether it is raised even with ``throw=False``, since no value is to blame.
     """
 
     occurred: ArrayLike
@@ -63,6 +65,7 @@ class Fault:
     detail: str = ""
     values: tuple[ArrayLike, ...] = ()
     error: type[Exception] = SimulationError
+    is_fatal: bool = False
 
 
 class _Wording(NamedTuple):
@@ -72,6 +75,7 @@ class _Wording(NamedTuple):
     detail: str
     remedy: str
     error: type[Exception]
+    is_fatal: bool
 
 
 @jax.tree_util.register_dataclass
@@ -89,6 +93,23 @@ class Diagnosis:
     values: Float[Array, " values"]
     messages: tuple[_Wording, ...] = eqx.field(static=True)
 
+    @property
+    def succeeded(self) -> Bool[Array, ""]:
+        """Whether no fault occurred."""
+        return jnp.equal(self.index, _NO_FAULT)
+
+    def exception(self) -> Exception | None:
+        """The error for the fault that occurred, if one did. Nothing may be traced."""
+        index = int(self.index)
+        if index == _NO_FAULT:
+            return None
+        message = self.messages[index]
+        detail = ""
+        if message.detail:
+            values = np.asarray(self.values).tolist()
+            detail = f" ({message.detail.format(*values)})"
+        return message.error(f"{message.cause}{detail}. {message.remedy}")
+
     def enforce(self, result: T) -> T:
         """Return `result`, or raise the fault. Inside `collected`, the fault is only noted."""
         collection = _COLLECTION.get()
@@ -98,15 +119,18 @@ class Diagnosis:
         if is_traced(self.index):
             return self._checked_at_run_time(result)
 
-        index = int(self.index)
-        if index < 0:
+        exception = self.exception()
+        if exception is not None:
+            raise exception
+        return result
+
+    def enforce_if_fatal(self, result: T) -> T:
+        """As `enforce`, but only for a fault that `is_fatal`."""
+        fatal = [index for index, message in enumerate(self.messages) if message.is_fatal]
+        if not fatal:
             return result
-        message = self.messages[index]
-        detail = ""
-        if message.detail:
-            values = np.asarray(self.values).tolist()
-            detail = f" ({message.detail.format(*values)})"
-        raise message.error(f"{message.cause}{detail}. {message.remedy}")
+        index = jnp.where(jnp.isin(self.index, np.array(fatal)), self.index, _NO_FAULT)
+        return Diagnosis(index, self.values, self.messages).enforce(result)
 
     def _checked_at_run_time(self, result: T) -> T:
         """`result`, such that compiled code which uses it fails if a fault occurred."""
@@ -127,7 +151,7 @@ def diagnose(faults: Sequence[Fault]) -> Diagnosis:
         for place, value in enumerate(jax.lax.stop_gradient(fault.values)):
             quoted[place] = jnp.where(occurred, value, quoted[place])
 
-    messages = tuple(_Wording(x.cause, x.detail, x.remedy, x.error) for x in faults)
+    messages = tuple(_Wording(x.cause, x.detail, x.remedy, x.error, x.is_fatal) for x in faults)
     return Diagnosis(first, jnp.stack(quoted), messages)
 
 

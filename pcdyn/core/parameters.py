@@ -231,14 +231,17 @@ def components(node: Any) -> Iterator[Component]:
         yield node
 
 
-def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
+def replace(model: T, values: Mapping[str, ArrayLike | list[Any]], *, throw: bool = True) -> T:
     """A copy of a model, an input or a state with new values at the given paths.
 
     `*` in a path is a wildcard: ``replace(model, {"*.mass": 0.5})``.
+
+    With ``throw=False``, only names and shapes are checked here. The values are left to `simulate`,
+    as they are under `jit`. That is for values which a sampler or a search proposes.
     """
     if not isinstance(values, Mapping):
         raise InputError('replace takes a dictionary of values by path, such as {"u1.mass": 0.5}.')
-    new_values = _checked_values(model, values)
+    new_values = _checked_values(model, values, checks_domains=throw)
 
     def replaced(keys: KeyPath, old: Any) -> Any:
         path = path_of(keys)
@@ -246,13 +249,20 @@ def replace(model: T, values: Mapping[str, ArrayLike | list[Any]]) -> T:
 
     changed = jax.tree.map_with_path(replaced, model)
     # JAX builds the copy without calling any constructor, and so without their checks.
-    for component in components(changed):
-        component.check()
+    if throw:
+        _check_components(changed)
+    else:
+        eqx.filter_eval_shape(_check_components, changed)  # This hides the values from them.
     return changed
 
 
-def _checked_values(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The new value of each parameter that a pattern matches, as an array inside its domain."""
+def _check_components(model: Any) -> None:
+    for component in components(model):
+        component.check()
+
+
+def _checked_values(model: Any, values: Mapping[str, Any], checks_domains: bool) -> dict[str, Any]:
+    """The new value of each parameter that a pattern matches, as an array."""
     domain_of = domains(model)
     present = parameters(model)
     checked = {}
@@ -262,7 +272,8 @@ def _checked_values(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
             array = as_times(value, path) if is_time else as_floats(value, path)
             if array is None:
                 raise InputError(f"{path} needs a number. To unset it, build the model again.")
-            _require_in_domain(path, array, domain_of[path])
+            if checks_domains:
+                _require_in_domain(path, array, domain_of[path])
             checked[path] = array
     return checked
 

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pcdyn.core import exports
 from pcdyn.core.errors import InputError, unknown
+from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.model import State
 from pcdyn.core.parameters import internal_fields
-from pcdyn.core.trains import TIMES, SpikeList, listed_spikes
+from pcdyn.core.trains import TIMES, SpikeList, listed_spikes, require_success
 
 if TYPE_CHECKING:
     import neo
@@ -23,7 +27,7 @@ _GIB = 2**30
 MAX_RECORDING_BYTES = 4 * _GIB
 
 
-@internal_fields("spikes")
+@internal_fields("spikes", "diagnosis")
 class Result(eqx.Module):
     """The recordings of one run. Index it by path: ``run["u1.state"]``.
 
@@ -33,6 +37,7 @@ class Result(eqx.Module):
         state: The final state. Pass it to `simulate` to continue.
         stats: What the solver did.
         spikes: The recordings of "spike_times", which `spike_times` reads.
+        diagnosis: With ``throw=False``, what `succeeded` and `failure` read.
     """
 
     ts: Float[Array | np.ndarray, " samples"]
@@ -40,6 +45,33 @@ class Result(eqx.Module):
     state: State
     stats: dict[str, Any]
     spikes: dict[str, SpikeList] = eqx.field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def succeeded(self) -> Bool[Array, "*batch"]:
+        """Whether the run reached its end without a fault. Only ``throw=False`` lets it not."""
+        if self.diagnosis is None:
+            return jnp.ones(self.ts.shape[:-1], bool)
+        return self.diagnosis.succeeded
+
+    @property
+    def failure(self) -> Any:
+        """The cause of a failed run and its remedy, as text. It is None if the run succeeded.
+
+        A batch from `vmap` gives an array of these, with one for each member.
+        """
+        if is_traced(self.diagnosis):
+            raise InputError(
+                "failure is text, so it needs a finished run. Return the run from jit or vmap "
+                "first. Inside them, use succeeded."
+            )
+        succeeded = np.asarray(self.succeeded)
+        messages = np.full(succeeded.shape, None, object)
+        diagnoses = jax.device_get(self.diagnosis)
+        for member in map(tuple, np.argwhere(~succeeded)):
+            diagnosis = jax.tree.map(itemgetter(member), diagnoses)
+            messages[member] = str(diagnosis.exception())
+        return messages if messages.ndim else messages.item()
 
     def __getitem__(self, path: str) -> Array:
         if path in self.recordings:
@@ -60,6 +92,7 @@ class Result(eqx.Module):
 
         It needs ``record="name.spike_times"``. In a slice, neurons count from its first.
         """
+        require_success(self)
         return listed_spikes(self, name)
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -98,6 +131,8 @@ class Result(eqx.Module):
         lines += [f"  {path}: {x.dtype}{list(x.shape)}" for path, x in self.recordings.items()]
         lines += [f"  {path}: a list" for path in self.spikes]
         lines += [f"  {name} = {value}" for name, value in self.stats.items()]
+        if self.diagnosis is not None and eqx.is_array(self.diagnosis.index):
+            lines.append(f"  succeeded = {self.succeeded}")
         return "\n".join(lines)
 
 

@@ -45,6 +45,7 @@ def simulate(
     engine: Literal["auto", "events", "masked"] = "auto",
     progress: ProgressOption = False,
     max_spikes: int | None = None,
+    throw: bool = True,
 ) -> Result:
     """Run a hierarchy or a circuit. This works under `jit`, `vmap`, `grad` and `jacfwd`.
 
@@ -87,13 +88,16 @@ def simulate(
             total. A circuit reports as it runs. A hierarchy reports once, at its end.
         max_spikes: Circuits: the room in each "spike_times" under a JAX transformation or on the
             masked engine. By default enough for 100 Hz. Elsewhere a list grows as needed.
+        throw: If False, a run that fails, or has a parameter outside its domain, raises nothing.
+            Its recordings and variables are NaN, its derivatives are 0, `succeeded` is False and
+            `failure` says why. The other members of a `vmap` are not affected.
 
     Returns:
         The recordings, their times, the final state and the solver's statistics.
 
     Raises:
         InputError: If an argument cannot be used.
-        SimulationError: If the solve fails or becomes unstable.
+        SimulationError: If the solve fails or becomes unstable, unless `throw` is False.
     """
     times = RunTimes(until, duration, ts, every)
     times.check()
@@ -103,6 +107,8 @@ def simulate(
     if state is not None:
         state = as_state(state)
     check_progress(progress)
+    if not isinstance(throw, bool):
+        raise InputError(f"throw must be True or False, not {throw!r}.")
 
     if isinstance(model, AbstractSteppedModel):
         _refuse_if_given(
@@ -123,6 +129,7 @@ def simulate(
             engine=engine,
             max_spikes=max_spikes,
             progress=progress,
+            throw=throw,
         )
         return stepping.integrate(model, inputs, state, times, paths, stepped_options)
 
@@ -144,6 +151,7 @@ def simulate(
             max_steps=max_steps,
             seed=seed,
             history=history,
+            throw=throw,
         ).checked(model, mode)
         result = continuous.integrate(model, inputs, state, times, paths, continuous_options)
         report_finished(progress, result.stats["steps"])

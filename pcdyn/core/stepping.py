@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.compiling import trace_hash
+from pcdyn.core.containment import blanked
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
@@ -51,6 +52,7 @@ class SteppedOptions(NamedTuple):
     engine: str
     max_spikes: int | None
     progress: ProgressOption
+    throw: bool
 
 
 @jax.tree_util.register_static
@@ -101,6 +103,7 @@ class Plan:
         needs_kernel: Whether to refuse what only the masked engine can run.
         max_spikes: The room in a list of spikes whose length must be fixed in advance, if given.
         report: To be called with each number of steps that have just been taken.
+        throw: Whether a failure will be raised. If not, its derivatives must be 0.
     """
 
     stepping: Stepping
@@ -111,6 +114,7 @@ class Plan:
     needs_kernel: bool
     max_spikes: int | None
     report: StepCounter
+    throw: bool
 
     @property
     def rows(self) -> int:
@@ -173,14 +177,22 @@ def integrate(
             needs_kernel=options.engine == "events",
             max_spikes=max_spikes,
             report=counter,
+            throw=options.throw,
         )
         outcome, engine = model.advance(inputs, state, as_floats(options.surrogate), plan)
         unchecked = outcome.recordings, outcome.spikes, outcome.state
-        recordings, spikes, last_state = outcome.diagnosis.enforce(unchecked)
+        diagnosis = outcome.diagnosis
+        if options.throw:
+            recordings, spikes, last_state = diagnosis.enforce(unchecked)
+        else:
+            # All that such a run returns depends on its diagnosis, so that carries the check.
+            diagnosis = diagnosis.enforce_if_fatal(diagnosis)
+            recordings, spikes, last_state = unchecked
 
     ts = (first_step + plan.samples()) * dt
     stats = {"steps": extent.steps, "engine": Engine(engine)}
-    return Result(ts, recordings, last_state, stats, spikes)
+    result = Result(ts, recordings, last_state, stats, spikes)
+    return result if options.throw else blanked(result, diagnosis)
 
 
 def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:

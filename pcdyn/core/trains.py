@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pcdyn.core.errors import InputError
-from pcdyn.core.faults import is_traced
+from pcdyn.core.errors import InputError, SimulationError
+from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.model import State
 from pcdyn.core.slices import population_of, units_of
 
@@ -40,6 +40,7 @@ class Run(Protocol):
     state: State
     stats: dict[str, Any]
     spikes: dict[str, SpikeList]
+    diagnosis: Diagnosis | None
 
 
 RunT = TypeVar("RunT", bound=Run)
@@ -102,6 +103,15 @@ def members(run: RunT) -> list[RunT]:
     return [member(index) for index in np.ndindex(batch.ts.shape[:-1])]
 
 
+def require_success(run: Run) -> None:
+    """Refuse to read the spikes of one failed run, which would pass for silence."""
+    diagnosis = run.diagnosis
+    if diagnosis is None or is_traced(diagnosis) or diagnosis.index.ndim:
+        return
+    if not diagnosis.succeeded:
+        raise SimulationError(f"This run failed, so it has no spikes. {diagnosis.exception()}")
+
+
 def populations(run: Run) -> list[str]:
     """The populations and slices whose spikes were recorded. There must be one."""
     paths = list(run.spikes)
@@ -145,6 +155,7 @@ def trains_of(run: Run, name: str) -> Trains:
         raise InputError(f"The run has the spikes of {known}, and not of {name!r}.")
     if members(run)[0] is not run:
         raise InputError("This is a batch of runs. Pick one: jax.tree.map(lambda x: x[0], runs).")
+    require_success(run)
 
     recorded = name if name in known else population_of(name)
     if recorded + TIMES in run.spikes:

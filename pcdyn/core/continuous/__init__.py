@@ -9,7 +9,7 @@ Read in this order:
    makes the model's variables one vector, and `problem` makes the call to diffrax. `solve` picks
    `adaptive`, `fixed` or `noisy` steps.
 2. Where steps end. `discontinuities` sorts the times that no step may cross. The controllers of
-   `control`, `adaptive_control` and `noisy_control` step to each.
+   `control`, `adaptive_control` and `noisy_control` step to each. `pace` says when to give up.
 3. What a step does. `solvers` says which of diffrax's suit a model, and `wrappers` adapts them.
 4. Stiff models. `stiffness` chooses between explicit and implicit steps, and `stiff` takes the
    implicit ones, with what `structure` reads from the trace of the equations.

@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Int
 
 from pcdyn.core.continuous.discontinuities import Cursor, Discontinuities
 from pcdyn.core.continuous.flat import Scalar, Vector
+from pcdyn.core.continuous.pace import Pace
 from pcdyn.core.continuous.roughness import RoughnessTracker
 from pcdyn.core.faults import Fault
 
@@ -36,6 +37,7 @@ class Ending(enum.IntEnum):
     STALLED = 3  # The steps became shorter than the clock can resolve.
     TOO_MANY_STEPS = 4
     STIFF = 5  # Explicit steps gave up, so that implicit ones can start again.
+    HOPELESS = 6  # At its pace, it would have come to TOO_MANY_STEPS.
 
 
 class ControllerState(NamedTuple):
@@ -48,6 +50,7 @@ class ControllerState(NamedTuple):
         steps: The number of steps tried, with those that were rejected.
         ending: An `Ending`.
         own: What only one kind of controller keeps.
+        pace: How fast the run advances, if it is to give up early.
     """
 
     time: Scalar
@@ -56,6 +59,7 @@ class ControllerState(NamedTuple):
     steps: Int[Array, ""]
     ending: Int[Array, ""]
     own: Any
+    pace: Pace | None
 
 
 class TrialStep(NamedTuple):
@@ -71,7 +75,7 @@ class TrialStep(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """What a controller makes of a trial step. The last three are as in `ControllerState`."""
+    """What a controller makes of a trial step. Its other fields are as in `ControllerState`."""
 
     keep: Bool[Array, ""]
     target: Scalar
@@ -83,11 +87,13 @@ class AbstractController(diffrax.AbstractStepSizeController):
     """Cuts steps short at discontinuities, and stops the solve at `end` or after `max_steps`.
 
     A subclass says where it would like each step to end, in `begin` and `decide`.
+    With `gives_up_early`, it also stops a solve whose `Pace` is hopeless.
     """
 
     discontinuities: Discontinuities
     end: Scalar
     max_steps: Int[Array, ""]
+    gives_up_early: bool = eqx.field(static=True, default=False, kw_only=True)
 
     @abc.abstractmethod
     def begin(self, terms: diffrax.AbstractTerm, t0: Scalar, y0: Vector) -> tuple[Scalar, Any]:
@@ -119,6 +125,7 @@ class AbstractController(diffrax.AbstractStepSizeController):
             steps=jnp.zeros((), jnp.int32),
             ending=jnp.full((), Ending.RUNNING, jnp.int32),
             own=own,
+            pace=Pace.starting(t0, self.discontinuities.first) if self.gives_up_early else None,
         )
         return self.next_stop(state, jumped=True), state
 
@@ -141,8 +148,14 @@ class AbstractController(diffrax.AbstractStepSizeController):
         cursor = jnp.where(decision.keep, advanced, before.cursor)
         jumped = cursor != before.cursor
 
+        ending = Ending.RUNNING
+        pace = before.pace
+        if pace is not None:
+            pace = pace.after_step(time, cursor, steps, self.end, self.max_steps)
+            ending = jnp.where(pace.is_hopeless, Ending.HOPELESS, ending)
+
         # Each line overrides those before it.
-        ending = jnp.where(steps >= self.max_steps, Ending.TOO_MANY_STEPS, Ending.RUNNING)
+        ending = jnp.where(steps >= self.max_steps, Ending.TOO_MANY_STEPS, ending)
         ending = jnp.where(time >= self.end, Ending.FINISHED, ending)
         ending = jnp.where(decision.ending != Ending.RUNNING, decision.ending, ending)
         ending = ending.astype(jnp.int32)
@@ -153,7 +166,7 @@ class AbstractController(diffrax.AbstractStepSizeController):
 
         # Under vmap, a member that has ended is stepped on until all have. Its time stays where it
         # is, so that those steps are finite: NaN in them would reach its gradient.
-        state = ControllerState(time, decision.target, cursor, steps, ending, decision.own)
+        state = ControllerState(time, decision.target, cursor, steps, ending, decision.own, pace)
         return decision.keep, time, self.next_stop(state, jumped), jumped, state, result
 
 
@@ -234,6 +247,11 @@ def ending_faults(state: ControllerState, solver_failed: Bool[Array, ""]) -> lis
             state.ending == Ending.STALLED,
             f"The model diverges, or moves faster than a {precision} clock can follow",
             stall_remedy,
+        ),
+        fault(
+            state.ending == Ending.HOPELESS,
+            "The steps are so short that the solver would run out of them",
+            "Raise max_steps or loosen rtol. If they are short only for a while, use throw=True.",
         ),
         fault(
             state.ending != Ending.FINISHED,

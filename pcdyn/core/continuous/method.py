@@ -82,6 +82,7 @@ class ContinuousOptions:
     max_steps: Any
     seed: Int[Array, ""] | None
     history: int | None
+    throw: bool = True
     step_kinds: stiffness.StepKinds = stiffness.StepKinds.BOTH
 
     def checked(self, model: AbstractModel, mode: str) -> "ContinuousOptions":
@@ -98,6 +99,7 @@ class ContinuousOptions:
             max_steps=as_number("max_steps", self.max_steps),
             seed=None if self.seed is None else as_seed(self.seed),
             history=_as_history(self.history),
+            throw=self.throw,
         )
         if not model.is_stochastic:
             checked._check_controller()

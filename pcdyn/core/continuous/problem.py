@@ -80,6 +80,7 @@ class InitialValueProblem:
         observes_afterwards: Whether to save every variable at each sample, and observe all samples
             together after the solve. That is faster, but takes more memory.
         options: How to step.
+        is_valid: Whether every parameter is in its domain.
     """
 
     model: AbstractModel
@@ -92,6 +93,7 @@ class InitialValueProblem:
     observe: Observe
     observes_afterwards: bool
     options: ContinuousOptions
+    is_valid: Bool[Array, ""]
 
     def __post_init__(self) -> None:
         # The equations are called from many places, and `jit` has them traced only once.
@@ -188,6 +190,10 @@ class InitialValueProblem:
         controller: AbstractController,
     ) -> Path:
         """Solve the problem once."""
+        if not self.options.throw:
+            # The other members of a vmap wait for this one, so it stops once it is bound to fail.
+            limit = jnp.where(self.is_valid, controller.max_steps, 0)
+            controller = dataclasses.replace(controller, max_steps=limit, gives_up_early=True)
         y0 = self.flat.y
         checkpoint_size = y0.size
         if self.delays is not None:

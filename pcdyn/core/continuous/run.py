@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from pcdyn.core.compiling import trace_hash
+from pcdyn.core.containment import Diagnosed, batched_like, blanked, contained
 from pcdyn.core.continuous.flat import Vector, as_drive, ravel, starting_flow
 from pcdyn.core.continuous.history import HISTORY_GROWTH, MAX_HISTORY, History
 from pcdyn.core.continuous.method import ContinuousOptions
@@ -64,10 +66,11 @@ def integrate(
     if is_open and not is_staged(model, drive, options, state, timing):
         options = dataclasses.replace(options, step_kinds=StepKinds.EXPLICIT)
     may_grow_history = options.history is None
+    compiled = _attempt if options.throw else _contained_attempt
 
     def run_with(options: ContinuousOptions) -> _Attempt:
         try:
-            return _attempt(model, drive, options, state, record, timing, code)
+            return compiled(model, drive, options, state, record, timing, code)
         except TypeError as error:
             if is_forward_mode_refusal(error):
                 error.add_note('Pass mode="forward" to simulate.')
@@ -80,7 +83,7 @@ def integrate(
             break
         options = better
         attempt = run_with(options)
-    return attempt.diagnosis.enforce(attempt.result)
+    return attempt.diagnosis.enforce(attempt.result) if options.throw else attempt.result
 
 
 def probe(model: AbstractModel, drive: AbstractInput) -> Any:
@@ -142,6 +145,7 @@ def _attempt(
     can_save_all = y0.size <= 2 * recorded_size or y0.size * timing.samples < _FEW_NUMBERS
 
     end, ts, timing_faults = sampled_run(start, timing, options.dt)
+    faults = domain_faults(model) + domain_faults(drive, "The input's ") + domain_faults(flow)
     problem = InitialValueProblem(
         model=model,
         drive=drive,
@@ -153,6 +157,7 @@ def _attempt(
         observe=observe,
         observes_afterwards=can_save_all,
         options=options,
+        is_valid=diagnose(faults).succeeded,
     )
     solution = solve(problem)
 
@@ -161,9 +166,34 @@ def _attempt(
         "A recording holds NaN or infinity",
         "Check that the input is finite at every sample, and of a size that can be squared.",
     )
-    faults = domain_faults(model) + domain_faults(drive, "The input's ") + domain_faults(flow)
     faults += [*timing_faults, *solution.faults, overflow]
 
     last_state = State(unravel(solution.y), solution.held or None, end)
     result = Result(ts, solution.recordings, last_state, solution.stats)
     return _Attempt(result, diagnose(faults), solution.needs)
+
+
+@eqx.filter_jit
+def _contained_attempt(
+    model: AbstractModel, drive: AbstractInput, options: ContinuousOptions, *others: Any
+) -> _Attempt:
+    """`_attempt` for ``throw=False``: a failure gives NaN, and derivatives of 0."""
+
+    def run() -> Diagnosed[tuple[Result, Needs]]:
+        result, diagnosis, needs = _attempt(model, drive, options, *others)
+        found = (result, needs), diagnosis
+        (batched, needs), diagnosis = batched_like((model, drive, options, others, found), found)
+        # The times stay as they are, so that a continued run may count its samples.
+        batched = eqx.tree_at(_times_of, batched, _times_of(result))
+        return (batched, needs), diagnosis
+
+    if isinstance(options.adjoint, diffrax.ForwardMode):
+        (result, needs), diagnosis = run()
+    else:
+        allows_forward_mode = isinstance(options.adjoint, diffrax.DirectAdjoint)
+        (result, needs), diagnosis = contained(run, allows_forward_mode)
+    return _Attempt(blanked(result, diagnosis), diagnosis, needs)
+
+
+def _times_of(result: Result) -> tuple[Any, Any]:
+    return result.ts, result.state.clock

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
+from pcdyn.core.containment import batched_like
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose
 from pcdyn.core.inputs import AbstractInput
@@ -131,15 +130,8 @@ def _overflow_faults(ending: Ending) -> list[Fault]:
 
 
 def batched_with(simulation: Simulation, outcome: Outcome) -> Outcome:
-    """The outcome, which `vmap` then batches along its first axis if it batches anything given.
-
-    JAX assumes that a function and its custom derivative batch their outputs alike. The two
-    engines do not, so `grad` of `vmap` would mix up axes. So every output is selected by a value
-    that is always True, and is batched whenever any input is. XLA removes these selects.
-    """
-    arrays = jax.lax.stop_gradient(eqx.filter(simulation, eqx.is_array))
-    true = sequential_vmap(lambda _: jnp.array(True))(jax.tree.leaves(arrays))
-    batched = jax.tree.map(lambda x: jax.lax.select(true, x, x), outcome)
+    """The outcome, `batched_like` the simulation, since the two engines would batch it unalike."""
+    batched = batched_like(simulation, outcome)
     # The members of a batch keep one clock.
     state = dataclasses.replace(batched.state, clock=outcome.state.clock)
     return batched._replace(state=state)

@@ -16,6 +16,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from pcdyn.core.containment import zero_unless
 from pcdyn.core.derivatives import tangent_by_mode, undefined_tangent, without_derivatives
 from pcdyn.core.faults import is_traced
 from pcdyn.core.progress import QUIET
@@ -71,13 +72,19 @@ def _run_with_tangents(
 ) -> tuple[Outcome, Outcome]:
     (simulation,) = primals
     (tangent,) = tangents
+    quiet = dataclasses.replace(plan, report=QUIET)  # Only the run itself shows its progress.
     if _needs_tangents_of_spikes(simulation, tangent) or _prepare_kernel(simulation, plan) is None:
         note_engine("masked")
-        outcome, outcome_tangent = eqx.filter_jvp(partial(run_masked, plan=plan), primals, tangents)
+        if not plan.throw:
+            trial = run_masked(without_derivatives(simulation), quiet)
+            tangent = zero_unless(trial.diagnosis.succeeded, tangent)
+        run = partial(run_masked, plan=plan)
+        outcome, outcome_tangent = eqx.filter_jvp(run, primals, (tangent,))
     else:
         outcome, engine = advance(simulation, plan)
         note_engine(engine)
-        quiet = dataclasses.replace(plan, report=QUIET)  # The run itself has shown its progress.
+        if not plan.throw:
+            tangent = zero_unless(outcome.diagnosis.succeeded, tangent)
         forward = partial(_run, plan=quiet)
         reverse = partial(_replay, plan=quiet)
         outcome_tangent = tangent_by_mode(forward, reverse, simulation, tangent, outcome)

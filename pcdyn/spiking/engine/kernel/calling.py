@@ -1,6 +1,7 @@
 """Calling the kernel from JAX: eagerly, under `jit` and `vmap`, and in forward mode."""
 
 import enum
+import functools
 import logging
 from typing import Any
 
@@ -122,10 +123,12 @@ def _without_raising(call: host.Call, arrays: HostArrays, batch: tuple[int, ...]
 def failures(variables: Arrays) -> list[Fault]:
     """What stopped the kernel in a callback, as the last variables show."""
     failure = variables[FAILURE]
+    # Each stops a whole batch, and none is the failure of one member.
+    fatal = functools.partial(Fault, is_fatal=True)
     return [
-        Fault(failure == _Failure.DAMAGED, OUT_OF_BOUNDS, "Build it again.", error=InputError),
-        Fault(failure == _Failure.INTERRUPTED, "The run was interrupted", "Start it again."),
-        Fault(
+        fatal(failure == _Failure.DAMAGED, OUT_OF_BOUNDS, "Build it again.", error=InputError),
+        fatal(failure == _Failure.INTERRUPTED, "The run was interrupted", "Start it again."),
+        fatal(
             failure == _Failure.CRASHED,
             "The kernel failed",
             'The log has the cause. Try engine="masked".',
