@@ -47,12 +47,15 @@ def require_resolved(starts: Any, ends: Any, importance: Any = 1.0) -> None:
     """
     precision = np.dtype(jax.dtypes.canonicalize_dtype(float))
     starts, ends = np.broadcast_arrays(np.asarray(starts, float), np.asarray(ends, float))
-    lengths = ends - starts
-    rounded = ends.astype(precision).astype(float) - starts.astype(precision)
+    # `replace` may have let through edges that are not finite, for the run to report.
+    with np.errstate(invalid="ignore"):
+        lengths = ends - starts
+        rounded = ends.astype(precision).astype(float) - starts.astype(precision)
+        error = importance * abs(rounded - lengths)
 
-    is_distorted = importance * abs(rounded - lengths) > MAX_BLUR * lengths
-    vanishes = (rounded == 0) & (lengths > 0)
-    is_bad = is_distorted | vanishes
+    is_distorted = error > MAX_BLUR * lengths
+    vanishes = rounded == 0
+    is_bad = (lengths > 0) & (is_distorted | vanishes)
     if is_bad.any():
         raise InputError(
             f"The input has edges {lengths[is_bad][0]:g} apart at t = {starts[is_bad][0]:g}, which "

@@ -254,14 +254,19 @@ class Poisson(AbstractEventInput):
 
     def aimed(self, name: str | None, shape: tuple[int, ...]) -> AbstractInput:
         varying = None if self.varying is None else self.varying.aimed(name, shape)
-        return dataclasses.replace(self, seed=seed_for(self.seed, name), varying=varying)
+        # The constructor would refuse a rate that `replace` has left for the run to report.
+        values = as_seed(seed_for(self.seed, name)), varying
+        return eqx.tree_at(lambda x: (x.seed, x.varying), self, values, is_leaf=lambda x: x is None)
 
     def counted(self, dt: float) -> AbstractInput:
         if self.varying is not None:
             return dataclasses.replace(self, varying=self.varying.counted(dt))
         if is_traced(self.rate_hz):
             return self
-        largest_mean = np.max(np.asarray(self.rate_hz)) * dt / _MS_PER_SECOND
+        rates = np.asarray(self.rate_hz)
+        if not Domain(low=0).contains(rates).all():
+            return self  # `replace` let it through, and the run reports it.
+        largest_mean = np.max(rates) * dt / _MS_PER_SECOND
         return dataclasses.replace(self, most=largest_count(largest_mean))
 
     def counts(self, rate_hz: Array, step: Array, unit: Array, dt: float) -> Float[Array, "..."]:

@@ -211,6 +211,9 @@ class AdaptiveController(AbstractController, diffrax.AbstractAdaptiveStepSizeCon
         """Whether a derivative of the run is being taken."""
         return self.resting_step < jnp.inf
 
+    def fewest_steps(self, time: Scalar) -> Scalar:
+        return (self.end - time) / self.longest_step
+
     def _test_error(self, step: TrialStep, error_control: Any) -> _ErrorTest:
         """Put a step to diffrax's controller, without the part of its error that is rounding."""
         t0, t1 = jax.lax.stop_gradient((step.t0, step.t1))

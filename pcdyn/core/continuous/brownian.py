@@ -73,7 +73,11 @@ class BlockBrownianPath(diffrax.AbstractBrownianPath):
         def part() -> _Increment:
             return self._part_of_block(key, whole, a, b, length)
 
-        increment = only_if(b - a <= _NEARLY_WHOLE, part, whole)
+        # Under vmap, a member that has ended takes steps of no length. They must not make all the
+        # others pay for a tree at every step.
+        has_length = b > a
+        whole_or_none = jax.tree.map(lambda x: jnp.where(has_length, x, 0), whole)
+        increment = only_if(has_length & (b - a <= _NEARLY_WHOLE), part, whole_or_none)
         change = jnp.sqrt(length) * increment.change
         area = jnp.sqrt(length) * increment.area
         return diffrax.SpaceTimeLevyArea(t1 - t0, change, area) if use_levy else change

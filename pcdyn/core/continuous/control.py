@@ -110,6 +110,10 @@ class AbstractController(diffrax.AbstractStepSizeController):
         stop = jnp.where(discontinuity <= state.target, discontinuity, state.target)
         return jnp.where(self.end <= stop, self.end, stop)
 
+    def fewest_steps(self, time: Scalar) -> Scalar | float:
+        """A lower bound on the number of steps from `time` to the end."""
+        return 0.0
+
     def wrap(self, direction: Any) -> "AbstractController":
         """diffrax reverses a controller here, but these runs only go forwards."""
         return self
@@ -152,7 +156,8 @@ class AbstractController(diffrax.AbstractStepSizeController):
         pace = before.pace
         if pace is not None:
             pace = pace.after_step(time, cursor, steps, self.end, self.max_steps)
-            ending = jnp.where(pace.is_hopeless, Ending.HOPELESS, ending)
+            is_hopeless = pace.is_hopeless | (self.fewest_steps(time) > self.max_steps)
+            ending = jnp.where(is_hopeless, Ending.HOPELESS, ending)
 
         # Each line overrides those before it.
         ending = jnp.where(steps >= self.max_steps, Ending.TOO_MANY_STEPS, ending)

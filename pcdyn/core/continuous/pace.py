@@ -18,7 +18,7 @@ from pcdyn.core.continuous.flat import Scalar
 # steps for the pace of the run.
 _LAPS_PER_RUN = 256
 _MIN_LAP_STEPS = 2**10
-_MAX_LAP_STEPS = 2**15
+_MAX_LAP_STEPS = 2**13
 
 
 class Pace(NamedTuple):
