@@ -19,7 +19,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, uniform
 from pcdyn.core.inputs import NEVER, AbstractInput, Constant, Sampler, as_input
-from pcdyn.core.parameters import Numbers, as_floats, internal_fields, parameter
+from pcdyn.core.parameters import Domain, Numbers, as_floats, internal_fields, parameter
 
 _MS_PER_SECOND = 1000
 # An event less than this share of a step before the step's start is taken to be rounding error.
