@@ -24,6 +24,7 @@ from pcdyn.core.continuous.stiff import ImplicitPart
 from pcdyn.core.continuous.structure import has_constant_jacobian
 from pcdyn.core.continuous.wrappers import CursorKeeping, StepContext, compensated
 from pcdyn.core.derivatives import constant
+from pcdyn.core.faults import Fault, diagnose
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.jets import values_of
 from pcdyn.core.model import AbstractModel, Recalled
@@ -80,7 +81,7 @@ class InitialValueProblem:
         observes_afterwards: Whether to save every variable at each sample, and observe all samples
             together after the solve. That is faster, but takes more memory.
         options: How to step.
-        is_valid: Whether every parameter is in its domain.
+        domain_faults: Whether each parameter is outside its domain.
     """
 
     model: AbstractModel
@@ -93,7 +94,7 @@ class InitialValueProblem:
     observe: Observe
     observes_afterwards: bool
     options: ContinuousOptions
-    is_valid: Bool[Array, ""]
+    domain_faults: list[Fault]
 
     def __post_init__(self) -> None:
         # The equations are called from many places, and `jit` has them traced only once.
@@ -192,7 +193,7 @@ class InitialValueProblem:
         """Solve the problem once."""
         if not self.options.throw:
             # The other members of a vmap wait for this one, so it stops once it is bound to fail.
-            limit = jnp.where(self.is_valid, controller.max_steps, 0)
+            limit = jnp.where(diagnose(self.domain_faults).succeeded, controller.max_steps, 0)
             controller = dataclasses.replace(controller, max_steps=limit, gives_up_early=True)
         y0 = self.flat.y
         checkpoint_size = y0.size

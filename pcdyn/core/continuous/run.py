@@ -157,7 +157,7 @@ def _attempt(
         observe=observe,
         observes_afterwards=can_save_all,
         options=options,
-        is_valid=diagnose(faults).succeeded,
+        domain_faults=list(faults),
     )
     solution = solve(problem)
 
