@@ -6,6 +6,7 @@ Each contender gives the states every ms for a second, at the loosest tolerance 
 
 import json
 import math
+import subprocess
 from functools import partial
 
 import jax
@@ -17,6 +18,8 @@ from benchmarks import harness
 
 PEERS = "delays", ["jitcdde==1.8.3", "ddeint==0.3.0", "sympy", "setuptools"], "delay_solvers.py"
 TAU, LEAK, DELAY, TARGET = 0.025, 0.2, 0.012, 1e-6
+# ddeint's Python takes seconds for this many levels, and its time grows with them.
+MAX_DDEINT_LEVELS = 8
 
 
 def chain(levels, delay=DELAY):
@@ -41,10 +44,15 @@ def against_peers(levels):
     description.parent.mkdir(exist_ok=True)
     spec = {"levels": levels, "tau": TAU, "leak": LEAK, "delay": DELAY, "target": TARGET}
     spec |= {"ts": ts.tolist(), "truth": np.transpose(truth).tolist()}
+    spec["peers"] = ["jitcdde", "ddeint"] if levels <= MAX_DDEINT_LEVELS else ["jitcdde"]
     description.write_text(json.dumps(spec))
-    peers = harness.run_peer(*PEERS, [description])
     rows = {"pcdyn": {"error": error, "cold_s": cold, "warm_ms": 1e3 * warm}}
-    return rows | {name: peers[name] for name in ("jitcdde", "ddeint")}
+    try:
+        peers = harness.run_peer(*PEERS, [description])
+    except (subprocess.CalledProcessError, RuntimeError) as failure:
+        print(f"Peers skipped: {failure}. They need pip's index, and jitcdde needs a C compiler.")
+        return rows
+    return rows | {name: peers[name] for name in spec["peers"]}
 
 
 def growth():
@@ -65,7 +73,7 @@ def growth():
 
 def run(quick: bool = False) -> dict:
     with jax.enable_x64():
-        results = {f"{n} levels": against_peers(n) for n in ((1,) if quick else (1, 8))}
+        results = {f"{n} levels": against_peers(n) for n in ((1,) if quick else (1, 8, 80))}
         results |= {} if quick else {"growth": growth()}
     for title, rows in results.items():
         print(f"{title}\n{pd.DataFrame(rows).T.to_string(float_format='{:.3g}'.format)}\n")

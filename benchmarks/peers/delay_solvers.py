@@ -28,8 +28,12 @@ def with_jitcdde(spec, ts):
     def y(level, at):
         return 1 if level < 0 else jitcdde.y(level) if at == jitcdde.t else jitcdde.y(level, at)
 
-    equation = jitcdde.jitcdde(slopes(y, jitcdde.t, spec), verbose=False)
+    # With these helpers it looks each delay up once, and not once for each variable that has it.
+    equation = jitcdde.jitcdde(
+        slopes(y, jitcdde.t, spec), automatic_anchor_helpers=True, verbose=False
+    )
     equation.compile_C(simplify=False)
+    times = ts.tolist()  # Its loop in Python is slower with NumPy's scalars.
 
     def solve(tolerance):
         equation.purge_past()
@@ -37,7 +41,7 @@ def with_jitcdde(spec, ts):
         step = spec["delay"]
         equation.set_integration_parameters(tolerance, tolerance, step / 100, max_step=step)
         equation.adjust_diff(1e-8)
-        return [equation.integrate(t) for t in ts]
+        return [equation.integrate(t) for t in times]
 
     return solve, np.logspace(-5, -13, 17)
 
@@ -66,7 +70,7 @@ def measure(peer, spec):
         if (error := abs(np.reshape(solve(setting), truth.shape) - truth).max()) <= spec["target"]:
             break
     seconds = []
-    for _ in range(5 if error <= spec["target"] else 1):
+    for _ in range(20 if error <= spec["target"] else 1):
         start = time.perf_counter()
         solve(setting)
         seconds.append(time.perf_counter() - start)
@@ -79,4 +83,4 @@ if __name__ == "__main__":
     peers = {"jitcdde": with_jitcdde, "ddeint": with_ddeint}
     # jitcdde compiles with setuptools, which would try to package the folder that it runs in.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        print(json.dumps({name: measure(peer, spec) for name, peer in peers.items()}))
+        print(json.dumps({name: measure(peers[name], spec) for name in spec["peers"]}))
