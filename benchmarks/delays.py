@@ -39,7 +39,7 @@ def against_peers(levels):
     for rtol in np.logspace(-5, -13, 17).tolist():
         if (error := abs(np.subtract(ours(rtol), truth)).max()) <= TARGET:
             break
-    warm = harness.timed(partial(ours, rtol), 20)[1]
+    warm = harness.timed(partial(ours, rtol), 100)[1]
     description = harness.CACHE / "delays.json"
     description.parent.mkdir(exist_ok=True)
     spec = {"levels": levels, "tau": TAU, "leak": LEAK, "delay": DELAY, "target": TARGET}

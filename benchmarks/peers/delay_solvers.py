@@ -70,7 +70,7 @@ def measure(peer, spec):
         if (error := abs(np.reshape(solve(setting), truth.shape) - truth).max()) <= spec["target"]:
             break
     seconds = []
-    for _ in range(20 if error <= spec["target"] else 1):
+    for _ in range(100 if error <= spec["target"] else 1):
         start = time.perf_counter()
         solve(setting)
         seconds.append(time.perf_counter() - start)

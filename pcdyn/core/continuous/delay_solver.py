@@ -46,6 +46,8 @@ class DelaySolver(AbstractWrapper):
 
     Attributes:
         is_past_observed: Whether any recording depends on the past. If not, the room stays empty.
+            If so, XLA copies the history at each step: diffrax's loop over the samples reads it,
+            and nothing makes the write wait for that loop.
     """
 
     terms: diffrax.AbstractTerm

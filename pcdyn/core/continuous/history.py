@@ -27,8 +27,8 @@ NODES = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
 # that is 1 there and 0 at the others.
 _LAGRANGE_COEFFICIENTS = np.linalg.inv(np.vander(2 * NODES - 1))[:, 1:]
 
-# Reverse mode and `vmap` pass over the whole history at each step. So by default it holds about so
-# many numbers for each node, within limits on its steps.
+# Each step passes over the whole history in reverse mode, under `vmap`, and if samples read it. So
+# by default it holds about so many numbers for each node, within limits on its steps.
 _DEFAULT_NUMBERS = 2**13
 _MIN_DEFAULT_STEPS = 64
 _MAX_DEFAULT_STEPS = 512
@@ -93,6 +93,8 @@ class Ring(NamedTuple):
         turns that into a write of one slot, but only if nothing else reads the result's `slots`.
         """
         has_length = end > start
+        # XLA copies an array if a read of it might come after the write. So what becomes the oldest
+        # step is read together with the one to be overwritten, for which the write has to wait.
         two_oldest = self._slot(jnp.arange(2, dtype=jnp.int32))
         old = jax.tree.map(lambda field: _take(field, two_oldest), self.slots)
 
@@ -151,9 +153,8 @@ class Moments(NamedTuple):
             return _quartic(at_nodes, share)
 
         slots = _take(self.slots, moments)
-        return jax.vmap(read_one)(
-            slots, _take(self.shares, moments), jnp.asarray(columns, slots.dtype)
-        )
+        shares = _take(self.shares, moments)
+        return jax.vmap(read_one)(slots, shares, jnp.asarray(columns, slots.dtype))
 
 
 def _quartic(at_nodes: Float[Array, "5 size"], share: Scalar) -> Float[Array, " size"]:
