@@ -14,6 +14,7 @@ from pcdyn.core.inputs import AbstractInput, Combined, Constant, Function, is_te
 from pcdyn.core.jets import Jet
 from pcdyn.core.model import INPUT, AbstractModel, as_level
 from pcdyn.core.own_code import is_from_library
+from pcdyn.core.paths import path_of
 
 Time = Float[Array, ""]
 
@@ -40,7 +41,7 @@ def complete_input(model: AbstractModel, given: AbstractInput) -> AbstractInput:
         if name not in parts:
             raise unknown("input", name, parts)
         if order > 1:
-            parts[name] = Differentiated(OrderedDict({"0": parts[name]}), "sum", order)
+            parts[name] = differentiated(parts[name], order)
     return parts[INPUT] if list(parts) == [INPUT] else Combined(parts, "named")
 
 
@@ -48,6 +49,17 @@ def resting_level(model: AbstractModel) -> Any:
     """The level at time 0, with 0 for each input in the model's `input_shapes`."""
     zeros = as_level(dict.fromkeys(model.input_shapes(), 0.0))
     return complete_input(model, model.as_input(zeros))(jnp.zeros(()))
+
+
+def with_own_inputs_over(model: AbstractModel, start: float, duration: float) -> AbstractModel:
+    """The model with its own inputs ready for any run within this span, even one that is traced."""
+    own = model.own_inputs()
+
+    def ready(keys: tuple[Any, ...], node: Any) -> Any:
+        path = path_of(keys)
+        return own[path].over(start, duration) if path in own else node
+
+    return jax.tree.map_with_path(ready, model, is_leaf=lambda x: isinstance(x, AbstractInput))
 
 
 class Differentiated(Combined):
@@ -89,6 +101,11 @@ class Differentiated(Combined):
         margin = edge_margin(nearest)
         clear = jnp.where(t >= nearest, nearest + margin, nearest - margin)
         return t + jax.lax.stop_gradient(jnp.where(abs(t - nearest) < margin, clear - t, 0))
+
+
+def differentiated(source: AbstractInput, order: int) -> Differentiated:
+    """The input whose value is so many terms of another."""
+    return Differentiated(OrderedDict({"0": source}), "sum", order)
 
 
 def differentiated_parts(drive: AbstractInput) -> list[Differentiated]:

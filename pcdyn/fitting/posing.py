@@ -147,8 +147,21 @@ def pose(
         free,
         tuple(map(shapes, members)),
         tuple(trace_hash(probe, model, conditions[own[0]].inputs) for own in members),
+        _span_of_own_draws(model, conditions, options.get("state")),
     )
     return Posed(problem, coordinates, conditions, members, places, levels)
+
+
+def _span_of_own_draws(
+    model: Any, conditions: list[Condition], state: State | None
+) -> tuple[float, float] | None:
+    """The `Problem.span`."""
+    own = model.own_inputs() if isinstance(model, AbstractModel) else {}
+    if not any(given.is_random for given in own.values()):
+        return None
+    start = min(float(span(state, None, None, one.ts).start) for one in conditions)
+    end = max(float(one.ts[-1]) for one in conditions)
+    return start, end - start
 
 
 def free_parameters(

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import collected
 from pcdyn.core.isolation import isolated
+from pcdyn.core.model_input import with_own_inputs_over
 from pcdyn.core.parameters import Numbers, replace
 from pcdyn.core.simulate import simulate
 from pcdyn.fitting.temperature import without_noise
@@ -76,6 +77,8 @@ class Problem(eqx.Module):
     Attributes:
         shapes: For each stack, each path with the shapes of its data and their counts of samples.
         code: The trace hash of any code of the user's.
+        span: The start and the length of a time that holds all runs, if the model has random
+            inputs of its own. Those need to know it, and the times of a run are traced.
     """
 
     model: Any
@@ -85,6 +88,7 @@ class Problem(eqx.Module):
     free: tuple[Free, ...] = eqx.field(static=True)
     shapes: tuple[frozenset[tuple[str, tuple[int, ...], int]], ...] = eqx.field(static=True)
     code: Hashable = eqx.field(static=True)
+    span: tuple[float, float] | None = eqx.field(static=True, default=None)
 
     def having(self, own: Any, inputs: Any) -> tuple[Any, Any]:
         """The model and the inputs of a condition, given its own values of the free parameters."""
@@ -94,6 +98,8 @@ class Problem(eqx.Module):
 
     def as_run(self, model: Any) -> Any:
         """The model to simulate. Only a seed says that its noise is the noise in the data."""
+        if self.span is not None:
+            model = with_own_inputs_over(model, *self.span)
         return without_noise(model) if self.options.get("seed") is None else model
 
     def run(self, own: Any, one: Conditions, mode: str = "forward") -> tuple[Signals, Any]:

@@ -20,6 +20,7 @@ from scipy.linalg import get_blas_funcs
 
 from pcdyn.analysis.linear import Linear
 from pcdyn.core.model import State
+from pcdyn.core.model_input import resting_level
 from pcdyn.inertia.recording import Protocol
 
 Modal = Inexact[np.ndarray, "batch poles"]
@@ -36,8 +37,12 @@ def linearise(build: Callable[[Array], Any], values: Any, at: Any, code: Hashabl
     def system(values: Array) -> Array:
         model = build(values)
         flow = jax.tree.map(lambda x: x + at, model.initial_flow())
-        linear = Linear(model, model.as_input(0.0)(at), State(flow))
-        (pushes,) = jax.tree.leaves(jax.jacfwd(linear.slope, 1)(*linear.point))
+        linear = Linear(model, resting_level(model), State(flow))
+        pushes, *kicks = jax.tree.leaves(jax.jacfwd(linear.slope, 1)(*linear.point))
+        if kicks:
+            # The model reads the input's slope, and has no delay. A step then kicks the variables,
+            # but not the first, which moves as it would under a steady push of A times the kick.
+            pushes += linear.jacobians[0] @ kicks[0]
         return jnp.dstack(
             [linear.jacobians, pushes.T, jnp.ones_like(pushes.T) * linear.times[:, None]]
         )

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from pcdyn.analysis.linear import trace_hash_of
 from pcdyn.core.errors import InputError
+from pcdyn.core.model_input import resting_level
 from pcdyn.core.parameters import parameters, replace
 from pcdyn.core.paths import select
 from pcdyn.inertia.propagator import Modal, Systems, linearise, poles
@@ -158,6 +159,7 @@ def users_rivals(rivals: Rivals) -> dict[str, Rival]:
 def _own(name: str, model: Any, free: Any) -> Rival:
     if not isinstance(model, Hierarchy) or any(layer.size for layer in model.parts.values()):
         raise InputError(f"The rival {name!r} must be a Hierarchy whose layers have one unit each.")
+    _check_inputs(name, model)
     known = {path: float(value) for path, value in parameters(model).items() if not value.ndim}
     powers = {path: _POWERS_OF_TIME.get(path.partition(".")[2], 0) for path in known}
     paths = select([p for p in known if powers[p]] if free is None else free, known, "parameter")
@@ -179,10 +181,8 @@ def _own(name: str, model: Any, free: Any) -> Rival:
         np.where(stretch, np.log(100) * stretch, start + 7),
         [],
         starts=[start],
-        code=trace_hash_of(model, model.as_input(0.0)(jax.numpy.zeros(()))),
+        code=trace_hash_of(model, resting_level(model)),
     )
-    if _inputs(model) != 1:
-        raise InputError(f"The rival {name!r} must take one input, which is the stimulus.")
     at_rest, moved = (rival.systems(start[None], at) for at in (0.0, 0.7))
     if not np.allclose(at_rest, moved, rtol=1e-9, atol=0):
         raise InputError(f"The rival {name!r} is not linear. Fit it with pcdyn.fit.")
@@ -203,8 +203,16 @@ def pace(rates: Modal, amplitudes: Modal) -> Float[np.ndarray, " batch"]:
     return np.where(sizes >= 0.1 * sizes.max(1, keepdims=True), abs(rates), 0).max(1)
 
 
-def _inputs(model: Hierarchy) -> int:
-    return len({x for below in model.below.values() for x in below} - {*model.parts})
+def _check_inputs(name: str, model: Hierarchy) -> None:
+    """Refuse a rival whose response to a step is not a sum over its poles."""
+    if len(model.input_shapes()) != 1 or model.own_inputs():
+        raise InputError(f"The rival {name!r} must take one input, which is the stimulus.")
+    order = max(model.input_orders().values(), default=1)
+    if order > 2 or (order == 2 and model.lags()):
+        raise InputError(
+            f"The rival {name!r} reads the derivatives of the stimulus, so it must be of order 2 "
+            "and have no delay. Fit it with pcdyn.fit."
+        )
 
 
 def _in_float64(leaf: Any) -> Any:

@@ -124,8 +124,8 @@ class Coupled(AbstractModulator):
         if self.model.own_inputs():
             raise InputError(
                 f"A model in a circuit has no clock, so {next(iter(self.model.own_inputs()))} "
-                'cannot be an input that it holds. Name it, as in sigma="attention", and give that '
-                "name to reads."
+                'cannot be an input that it holds. Name it, as in sigma="attention", and connect '
+                "that name in a System."
             )
         if "" in leaves_by_path(self.model.initial_flow()):
             raise InputError('A model in a circuit needs named variables, as in {"x": ...}.')
@@ -233,7 +233,20 @@ class Coupled(AbstractModulator):
             remedy="Its time is in ms. Use a smaller dt, or a slower model.",
             values=(jnp.exp(growths.max()), dt),
         )
-        return [fault]
+        return [*self._input_faults(first, last), fault]
+
+    def _input_faults(self, first: Flow, last: Flow) -> list[Fault]:
+        """Whether what the model had heard at either end of a run is beyond its limits."""
+
+        def faults_at(flow: Flow) -> list[Fault]:
+            return self.model.drive_faults(self._model_flow(flow), self._model_input(flow))
+
+        remedy = (
+            "What a model in a circuit has heard starts at 0. Put it in a System, and connect that "
+            "input through an Output with an offset."
+        )
+        at_start = [dataclasses.replace(fault, remedy=remedy) for fault in faults_at(first)]
+        return at_start + faults_at(last)
 
     def _adapting_endings(self) -> list[str]:
         """The adapting paths of the model and of each model in it, as that one knows them.

@@ -171,3 +171,13 @@ def test_a_jump_without_a_limit_is_refused(cause, build):
     with pytest.raises(pc.SimulationError, match=rf"{cause}.* \(at t = 1\)"):
         state_of(build(), pc.Step(on=1.0))
     assert np.isfinite(state_of(build(), pc.Step(on=1.0, amplitude=0.0, baseline=0.5))).all()
+
+
+def test_an_undeclared_kink_is_refused_only_where_it_is_an_impulse():
+    def ramp(t):
+        return jnp.maximum(t - 0.3, 0)
+
+    expected = np.exp(-2 * ramp(TS)) - np.exp(-ramp(TS)) + ramp(TS)
+    np.testing.assert_allclose(state_of(tracker(), ramp), expected, atol=1e-7)
+    with pytest.raises(pc.InputError, match="not among its edges"):
+        state_of(tracker(order=3), ramp)

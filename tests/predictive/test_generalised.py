@@ -306,3 +306,42 @@ def test_uses_that_would_leave_out_the_derivatives_are_refused():
         pc.relax(tracker(), 1.0, duration=1.0)
     with pytest.raises(pc.InputError, match="no time derivatives"):
         pc.Coupled("cells", tracker())
+
+
+def test_compare_finds_the_equivalent_mass_and_cannot_tell_the_two_apart():
+    ts = np.linspace(0, 8, 201)
+    age = np.maximum(ts - 1, 0)
+    noise = 0.01 * np.random.default_rng(0).standard_normal((10, ts.size))
+    response = 1 + np.exp(-age) - 2 * np.exp(-2 * age) + noise
+    rival = pc.Hierarchy(u=pc.Generalised(friction=0.4, smoothness=0.4))
+    rivals = {"generalised": (rival, ["u.friction", "u.smoothness"])}
+    result = pc.compare(ts, 1.0 * (ts >= 1), response, rivals=rivals)
+
+    assert result.verdict == "undecided"
+    massive, generalised = result.fits["massive"], result.fits["generalised"]
+    np.testing.assert_allclose([massive.values["mass"], massive.values["friction"]], [0.5, 1.5], 0.05)
+    friction, smoothness = generalised.values.values()
+    rates = sorted([1 / friction, 2 * smoothness**2 / friction])
+    np.testing.assert_allclose(rates, [1, 2], rtol=0.1)
+    assert generalised.gains["velocity"] == pytest.approx(0, abs=0.02)
+    with pytest.raises(pc.InputError, match="must be of order 2"):
+        pc.compare(ts, 1.0 * (ts >= 1), response, rivals={"deep": tracker(order=3)})
+
+
+def test_an_action_that_descends_the_errors_is_a_pid_controller():
+    class Plant(pc.AbstractModel):
+        def initial_flow(self):
+            return {"x": jnp.zeros(()), "action": jnp.zeros(())}
+
+        def vector_field(self, flow, error):
+            return {"x": -flow["x"] + flow["action"] + 1.0, "action": -error}
+
+    # A layer that cannot move keeps its belief of 0, so its errors are π₀ x and π₁ ẋ.
+    belief = pc.Generalised(friction=1e12, sigma=0.5, smoothness=8**-0.5)
+    errors = pc.Output("brain.u.error") + pc.Output("brain.u.error_1")
+    loop = pc.System(
+        brain=pc.Hierarchy(u=belief), plant=Plant(), connect={"brain": "plant.x", "plant": errors}
+    )
+    # ë + 2 ė + 4 e = 0, from e = 0 and ė = 1.
+    expected = np.exp(-TS) * np.sin(3**0.5 * TS) / 3**0.5
+    np.testing.assert_allclose(pc.simulate(loop, ts=TS)["plant.x"], expected, atol=1e-7)

@@ -16,7 +16,7 @@ Read in this order:
 5. The test of a fixed step. `roughness` finds where to test it, and `stability` does so.
 6. Delays (`history`, `memory`, `delays`, then `delay_solver`) and noise (`brownian`).
 7. Models that read an input's derivatives. `jumps` says what a jump in the input does to them, and
-   `impulses` applies that. `drive_checks` finds what is wrong with an input.
+   `impulses` applies that. `drive_checks` and `undeclared_jumps` find what is wrong with an input.
 
 `equilibrium` finds where a model rests, for analysis. `damped_step` is the step of a model inside
 a circuit. `branching` has a `cond` for use in `vmap`.
