@@ -65,6 +65,13 @@ def test_error_neurons_are_a_mass(results):
     assert linear < 1e-8 and nonlinear > 0.3
 
 
+@pytest.mark.slow
+def test_deconvolution(results):
+    cause = np.exp(-((results.ts - 12) ** 2) / 4)
+    np.testing.assert_allclose(results["brain.v.state"], cause, atol=0.1)
+    np.testing.assert_allclose(results["brain.x.state"], results["world.x"], atol=0.03)
+
+
 def test_alpha_rhythm(results):
     frequency, decay, deep = results
     assert (frequency, decay) == pytest.approx((10.456, 4.607), rel=1e-3)

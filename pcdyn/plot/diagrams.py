@@ -15,6 +15,7 @@ from pcdyn.core.paths import leaves_by_path
 from pcdyn.core.printing import brief
 from pcdyn.plot.style import BLUE, GREEN, GREY
 from pcdyn.predictive.attention import InputName
+from pcdyn.predictive.coordinates import source_of_cause
 from pcdyn.predictive.generalised import Generalised
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.predictive.layers import AbstractLayer
@@ -149,6 +150,10 @@ def _hierarchy_diagram(hierarchy: Hierarchy) -> Diagram:
         nodes[name] = _layer_node(layer, _adapting_parameters(hierarchy, name))
         label = "" if layer.delay is None else f"delay {_value_range(layer.delay)}"
         arrows += [Arrow(name, level, label) for level in levels_below]
+        if layer.takes_cause:
+            source, place = source_of_cause(hierarchy.parts, name)
+            if place is None:  # No prediction carries it.
+                arrows.append(Arrow(source, name, "cause"))
         if isinstance(layer.sigma, InputName):
             arrows.append(Arrow(layer.sigma.name, name, "sets sigma"))
     return Diagram(nodes, arrows, "Arrows carry predictions")

@@ -136,12 +136,12 @@ def dynamics_residuals(layers: Mapping[str, Any], states: Mapping[str, Array]) -
 
 
 def _cause_terms(layers: Layers, name: str, states: Mapping[str, Array]) -> Terms:
-    source, place = _source_of_cause(layers, name)
+    source, place = source_of_cause(layers, name)
     state = state_terms(states, source, layers[source].term_count)
     return state if place is None else layers[source].predicted_terms(state)[place]
 
 
-def _source_of_cause(layers: Layers, name: str) -> tuple[str, int | None]:
+def source_of_cause(layers: Layers, name: str) -> tuple[str, int | None]:
     """The layer that gives another its cause, and which prediction that is. None is its state."""
     below = wiring.levels_below(layers)
     predictors = [other for other in layers if name in below[other]]
@@ -193,7 +193,7 @@ def check(layers: Layers) -> None:
 
 
 def _check_cause(layers: Layers, name: str) -> None:
-    source, place = _source_of_cause(layers, name)
+    source, place = source_of_cause(layers, name)
     above = layers[source]
     if above.delay is not None or above.error_time is not None:
         raise InputError(

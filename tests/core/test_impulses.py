@@ -90,6 +90,7 @@ def test_a_nonlinear_model_of_order_3_takes_a_kink():
     np.testing.assert_allclose(state_of(model, kinked), state_of(model, rounded), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_jump_arrives_through_a_delay():
     model = tracker(delay=0.2)
     found = state_of(model, pc.Step(on=0.1))

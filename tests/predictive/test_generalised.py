@@ -248,6 +248,7 @@ def test_relaxation_rests_where_a_run_does():
         np.testing.assert_allclose(relaxed.states[name], rest[f"{name}.state"], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_it_learns_as_its_massless_twin():
     model = pc.Hierarchy(u=pc.Generalised(predict=0.5, prior=pc.Gaussian()))
     data = np.linspace(-3, 3, 8)
@@ -319,7 +320,9 @@ def test_compare_finds_the_equivalent_mass_and_cannot_tell_the_two_apart():
 
     assert result.verdict == "undecided"
     massive, generalised = result.fits["massive"], result.fits["generalised"]
-    np.testing.assert_allclose([massive.values["mass"], massive.values["friction"]], [0.5, 1.5], 0.05)
+    np.testing.assert_allclose(
+        [massive.values["mass"], massive.values["friction"]], [0.5, 1.5], 0.05
+    )
     friction, smoothness = generalised.values.values()
     rates = sorted([1 / friction, 2 * smoothness**2 / friction])
     np.testing.assert_allclose(rates, [1, 2], rtol=0.1)
