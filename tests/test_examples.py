@@ -67,7 +67,7 @@ def test_error_neurons_are_a_mass(results):
 
 @pytest.mark.slow
 def test_deconvolution(results):
-    cause = np.exp(-((results.ts - 12) ** 2) / 4)
+    cause = np.exp(-((np.asarray(results.ts) - 12) ** 2) / 4)
     np.testing.assert_allclose(results["brain.v.state"], cause, atol=0.1)
     np.testing.assert_allclose(results["brain.x.state"], results["world.x"], atol=0.03)
 

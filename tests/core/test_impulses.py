@@ -182,3 +182,12 @@ def test_an_undeclared_kink_is_refused_only_where_it_is_an_impulse():
     np.testing.assert_allclose(state_of(tracker(), ramp), expected, atol=1e-7)
     with pytest.raises(pc.InputError, match="not among its edges"):
         state_of(tracker(order=3), ramp)
+
+
+@pytest.mark.slow
+def test_a_refused_jump_fails_only_its_own_member_of_a_batch():
+    def run(amplitude):
+        step = pc.Step(on=1.0, amplitude=amplitude, baseline=0.5)
+        return pc.simulate(tracker(order=3, predict=jnp.tanh), step, ts=TS, throw=False)
+
+    assert jax.vmap(run)(jnp.array([0.0, 1.0])).succeeded.tolist() == [True, False]

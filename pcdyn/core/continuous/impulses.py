@@ -5,8 +5,9 @@ Only a model with a `Jet` in its drive has any. The variables at a discontinuity
 kick, just as the input there is the one after its edge.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
@@ -14,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pcdyn.core.continuous.branching import only_if, where_tree
-from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Cursor
-from pcdyn.core.continuous.flat import Scalar, Vector, as_drive
+from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Cursor, Discontinuities
+from pcdyn.core.continuous.flat import Flat, Scalar, Vector
 from pcdyn.core.continuous.jumps import (
     Accuracy,
     JumpRule,
@@ -28,13 +29,11 @@ from pcdyn.core.continuous.jumps import (
 from pcdyn.core.continuous.wrappers import AbstractWrapper, Interpolant, StepContext, StepResult
 from pcdyn.core.derivatives import constant
 from pcdyn.core.faults import Fault
+from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.jets import is_jet
-from pcdyn.core.model import Recalled, instantly
+from pcdyn.core.model import Lag, Recalled, instantly
 from pcdyn.core.model_input import are_values_stepwise, without_earlier_draws
 from pcdyn.core.paths import leaves_by_path
-
-if TYPE_CHECKING:
-    from pcdyn.core.continuous.problem import InitialValueProblem
 
 # The size of each term of an input is judged at so many even times.
 _SIZE_PROBES = 32
@@ -83,24 +82,43 @@ class Refusal(NamedTuple):
         ]
 
 
+@dataclasses.dataclass(eq=False)
 class Impulses:
-    """The kicks of one run."""
+    """The kicks of one run.
 
-    def __init__(self, problem: "InitialValueProblem") -> None:
-        self.problem = problem
-        self.discontinuities = problem.discontinuities
-        self.lags = problem.model.lags()
-        self._example = as_drive(problem.model, problem.flow, _largest_level(problem))
+    Attributes:
+        flat: The model's first variables, and its vector field.
+        lags: Its lags.
+        drive: Its input.
+        drive_at: All that the model takes beside its variables, at a point that a solver asks for.
+        discontinuities: Those of the run.
+        start: The first time.
+        end: The last.
+        earlier_jets: The `last_jets` of the run that this one continues, if any.
+        accuracy: That of the run.
+    """
 
-        adjoint = problem.options.adjoint or diffrax.RecursiveCheckpointAdjoint()
-        self.accuracy = Accuracy(*problem.tolerances(), adjoint)
+    flat: Flat
+    lags: Mapping[str, Lag]
+    drive: AbstractInput
+    drive_at: Callable[[Scalar, Vector, StepContext], Any]
+    discontinuities: Discontinuities
+    start: Scalar
+    end: Scalar
+    earlier_jets: Mapping[str, Array] | None
+    accuracy: Accuracy
+
+    def __post_init__(self) -> None:
+        level = _largest_level(self.drive, self.start, self.end)
+        past = instantly(self.lags, self.flat.unravel(self.flat.y), level)
+        self._example = Recalled(level, past) if self.lags else level
         rule = JumpRule(
             self._slope,
-            problem.flat.y,
+            self.flat.y,
             parted(self._example),
             self.accuracy,
             has_lags=bool(self.lags),
-            are_others_stepwise=are_values_stepwise(problem.drive),
+            are_others_stepwise=are_values_stepwise(self.drive),
         )
         self._kick = jax.jit(rule.kick)  # It is called from several places.
 
@@ -110,19 +128,18 @@ class Impulses:
         A new run begins with the input as it was just before. A continued one begins with the jets
         that the earlier run ended with.
         """
-        problem = self.problem
-        start = problem.start
-        held = problem.held.get("jets")
+        start = self.start
+        held = self.earlier_jets
         # An earlier run has had the kicks of all that happens at this very time.
         cursor = self._cursor_at(start, "left" if held is None else "right")
-        before = self._drive(start, problem.flat.y, StepContext(cursor, history))
+        before = self.drive_at(start, self.flat.y, StepContext(cursor, history))
 
         time, _ = self.discontinuities.position(PRESENT_INPUT, cursor, start)
-        level = without_earlier_draws(problem.drive, start)(time)
+        level = without_earlier_draws(self.drive, start)(time)
         if held is not None:
             level = _with_jets(level, held)
         before = before._replace(now=level) if self.lags else level
-        return self._kicks_from(before, start, problem.flat.y, self.discontinuities.first, history)
+        return self._kicks_from(before, start, self.flat.y, self.discontinuities.first, history)
 
     def kicks(self, t: Scalar, y: Vector, cursor: Cursor, history: Any) -> Kick:
         """The kick of the discontinuity at `cursor`, and that of all which are left at its time.
@@ -130,18 +147,18 @@ class Impulses:
         They are stacked along a first axis. They differ where ties are passed one by one, which a
         derivative by their times needs.
         """
-        before = self._drive(t, y, StepContext(cursor, history))
+        before = self.drive_at(t, y, StepContext(cursor, history))
         return self._kicks_from(before, t, y, self.discontinuities.successors[cursor], history)
 
     def last_jets(self) -> dict[str, Array]:
         """The terms of the jets at the end of the run by path, for a run that continues it."""
-        return _jet_terms(self.problem.drive(self.problem.end))
+        return _jet_terms(self.drive(self.end))
 
     def _kicks_from(self, before: Any, t: Scalar, y: Vector, cursor: Cursor, history: Any) -> Kick:
         """The kicks that lead from a drive to `cursor`, and to the end of the ties at `t`."""
 
         def kick_to(cursor: Cursor) -> Kick:
-            after = self._drive(t, y, StepContext(cursor, history))
+            after = self.drive_at(t, y, StepContext(cursor, history))
             # A function such as a square root has no value before the start, and so no jump.
             known = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), before, after)
             after = jax.tree.map(lambda a, b: jnp.broadcast_to(b, a.shape), known, after)
@@ -155,11 +172,8 @@ class Impulses:
         cursor = jnp.searchsorted(times, t, side, method="scan_unrolled")
         return cursor.astype(self.discontinuities.first.dtype)
 
-    def _drive(self, t: Scalar, y: Vector, context: StepContext) -> Any:
-        return self.problem.evaluate(lambda y, drive: drive, t, y, context)
-
     def _slope(self, y: Vector, parts: Parted) -> Vector:
-        flat = self.problem.flat
+        flat = self.flat
         drive = rejoined(parts, like=self._example)
         if not self.lags:
             return flat.slope(y, drive)
@@ -173,14 +187,14 @@ class Impulses:
         return flat.slope(y, Recalled(drive.now, past))
 
 
-def _largest_level(problem: "InitialValueProblem") -> Any:
+def _largest_level(drive: AbstractInput, start: Scalar, end: Scalar) -> Any:
     """A level with about the largest size that each of its arrays has in the run."""
 
     def largest(values: Array) -> Array:
         return jnp.max(abs(values), axis=0, where=jnp.isfinite(values), initial=0)
 
-    times = jnp.linspace(problem.start, problem.end, _SIZE_PROBES)
-    return constant(lambda: jax.tree.map(largest, jax.vmap(problem.drive)(times)))
+    times = jnp.linspace(start, end, _SIZE_PROBES)
+    return constant(lambda: jax.tree.map(largest, jax.vmap(drive)(times)))
 
 
 def _jet_terms(level: Any) -> dict[str, Array]:
@@ -249,26 +263,26 @@ class ImpulseSolver(AbstractWrapper):
         y0 = y0 + solver_state.pending
         step = self.inner_step(terms, t0, t1, y0, args, solver_state.inner, made_jump)
 
-        problem = self.impulses.problem
-        y = step.y1[: problem.flat.y.size]
+        impulses = self.impulses
+        y = step.y1[: impulses.flat.y.size]
 
         def kicks_at_end() -> Kick:
-            return self.impulses.kicks(t1, y, args.cursor, self._history(step.state))
+            return impulses.kicks(t1, y, args.cursor, self._history(step.state))
 
         no_kicks = Kick(jnp.zeros((2, y.size), y.dtype), jnp.zeros(2, "int32"))
-        is_reached = problem.discontinuities.is_reached(args.cursor, t1)
+        is_reached = impulses.discontinuities.is_reached(args.cursor, t1)
         kicks = only_if(is_reached, kicks_at_end, no_kicks)
         own, all_ties = _padded(kicks.change, like=y0)
 
         # A step of no length leads to the next of several ties. One by one, they must come to the
         # same as all at once, or a derivative would change the result.
         settled = jax.lax.stop_gradient(step.y1 + all_ties)
-        order_matters = (t1 == t0) & self.impulses.accuracy.differ(settled, solver_state.settled)
+        order_matters = (t1 == t0) & impulses.accuracy.differ(settled, solver_state.settled)
         objection = jnp.where(order_matters, Objection.COINCIDES, kicks.objection.max())
         refusal = solver_state.refusal.then(objection.astype("int32"), t1)
 
         return step._replace(
-            y1=step.y1 + jnp.where(t1 < problem.end, own, all_ties),  # No step follows the last.
+            y1=step.y1 + jnp.where(t1 < impulses.end, own, all_ties),  # No step follows the last.
             dense={"inner": step.dense, "kick": all_ties},
             state=ImpulseState(jnp.zeros_like(y0), settled, refusal, step.state),
         )

@@ -17,6 +17,7 @@ from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Discontinuities
 from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
 from pcdyn.core.continuous.history import History
 from pcdyn.core.continuous.impulses import Impulses, ImpulseSolver, Refusal
+from pcdyn.core.continuous.jumps import Accuracy
 from pcdyn.core.continuous.method import MAX_STEPS, ContinuousOptions
 from pcdyn.core.continuous.solvers import with_terms
 from pcdyn.core.continuous.stability import USUAL_ITERATIONS, fastest_rate, partly_implicit_step
@@ -114,7 +115,22 @@ class InitialValueProblem:
                 is_noisy=self.model.is_stochastic,
             )
         self.discontinuities = self._find_discontinuities()
-        self.impulses = Impulses(self) if differentiated_parts(self.drive) else None
+        self.impulses = self._impulses() if differentiated_parts(self.drive) else None
+
+    def _impulses(self) -> Impulses:
+        rtol, atol = self.tolerances()
+        adjoint = self.options.adjoint or diffrax.RecursiveCheckpointAdjoint()
+        return Impulses(
+            flat=self.flat,
+            lags=self.model.lags(),
+            drive=self.drive,
+            drive_at=functools.partial(self.evaluate, lambda y, drive: drive),
+            discontinuities=self.discontinuities,
+            start=self.start,
+            end=self.end,
+            earlier_jets=self.held.get("jets"),
+            accuracy=Accuracy(rtol, atol, adjoint),
+        )
 
     def _find_discontinuities(self) -> Discontinuities:
         input_edges = self.options.edges(self.drive)
