@@ -23,6 +23,7 @@ class LayerWrapper(eqx.Module):
     # A forwarded method is bound to the inner layer, and would miss this wrapper's changes. So
     # each method that calls a changed one is bound to the wrapper instead.
     predictions = AbstractLayer.predictions
+    predicted_terms = AbstractLayer.predicted_terms
 
     def term(self, state: Units, below: Sequence[Below | None]) -> Float[Array, ""]:
         """The `term` of the layer's own class, which calls this wrapper's methods."""
