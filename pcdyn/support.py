@@ -3,13 +3,11 @@
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import import_extra, unknown
 from pcdyn.core.files import atomic_write, output_folder
-from pcdyn.core.jsonable import to_json, to_jsonable
+from pcdyn.core.jsonable import to_json
+from pcdyn.core.jsonable import to_jsonable as plain
 from pcdyn.core.printing import aligned
 from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.core.workers import in_parallel
-
-plain = to_jsonable
-"""Another name for `to_jsonable`."""
 
 __all__ = [
     "ProgressOption",
@@ -22,6 +20,5 @@ __all__ = [
     "plain",
     "reporting",
     "to_json",
-    "to_jsonable",
     "unknown",
 ]

@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 from pcdyn import InputError
 from pcdyn.studies.formatting import MAX_SEEDS_LISTED, distinguishing_digits, format_value
 from pcdyn.studies.study import Measure, Run, Study
-from pcdyn.support import to_jsonable
+from pcdyn.support import plain
 
 _UPPER_QUANTILE = 0.975  # Of a two-sided 95 % interval.
 _CONSTANT_DIGITS = 5  # Significant digits of a value that is the same in every seed.
@@ -42,7 +42,7 @@ def summarise_study(study: Study, runs: Sequence[Run]) -> dict[str, Any]:
         raise InputError(f"The answer of study {study.name!r} must be text, not {answer!r}.")
 
     # A setting may be any object, such as a function. What JSON cannot hold becomes its repr.
-    settings = json.loads(json.dumps(to_jsonable(study.settings), default=repr))
+    settings = json.loads(json.dumps(plain(study.settings), default=repr))
     return {
         "name": study.name,
         "title": study.title or study.name,

@@ -12,7 +12,7 @@ from pcdyn.studies.formatting import (
     format_value,
 )
 from pcdyn.studies.study import Criterion, Run, Study
-from pcdyn.support import to_jsonable, unknown
+from pcdyn.support import plain, unknown
 
 _MAX_SEED_ROWS = 10  # With more seeds, a table gives only the first that fail, and the extremes.
 _DECIMAL_NUMBER = re.compile(r"\b\d+(?:\.\d+)?\b")
@@ -99,10 +99,10 @@ def _labelled_keys_read(study: Study, recorders: Sequence[_KeyRecorder]) -> dict
 def _value_in_each_run(source: str | Callable[[Run], Any], runs: Sequence[Run]) -> list[Any]:
     """One of `Criterion.numbers`, which is a key or a function of the run, in each seed."""
     if callable(source):
-        return [to_jsonable(source(run)) for run in runs]
+        return [plain(source(run)) for run in runs]
     if not any(source in run for run in runs):
         raise unknown("key of a run", source, runs[0])
-    return [to_jsonable(run.get(source)) for run in runs]
+    return [plain(run.get(source)) for run in runs]
 
 
 def _table(
