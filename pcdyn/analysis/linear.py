@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.compiling import trace_hash
+from pcdyn.core.continuous.algebraic import Algebraic
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
 from pcdyn.core.continuous.flat import as_drive, flatten, inertial_slope, starting_flow
 from pcdyn.core.errors import InputError
@@ -28,6 +29,9 @@ Where the model reads an input's time derivatives, a `Jet` takes the place of th
 """
 
 Vector = Float[Array, " variables"]
+
+# How fast an algebraic variable is taken to follow the others, times the longest lag.
+_ALGEBRAIC_RATE = 1e12
 
 
 class History(NamedTuple):
@@ -107,6 +111,11 @@ class Linear:
 
         derivative = jax.jacfwd(self.slope)(*self.point)  # As [variables, times, variables].
         self.jacobians = jnp.moveaxis(derivative, 1, 0)
+        self.algebraic = Algebraic.of(model, self.flat)
+        if self.algebraic is not None:
+            # To the search for poles, following at once is the same as following very fast.
+            rates = jnp.where(self.algebraic.mask, _ALGEBRAIC_RATE / self.times.max(), 1)
+            self.jacobians *= rates[:, None]
         not_finite = Fault(
             ~jnp.isfinite(self.jacobians),
             "The model has no finite derivative at this point",
@@ -126,7 +135,10 @@ class Linear:
         In this form, the derivative by a tiny mass stays accurate.
         """
         equations = inertial_slope(self.model, self.flow)
-        return equations(ys[0], self._drive(ys, levels))
+        slope, inertia = equations(ys[0], self._drive(ys, levels))
+        if self.algebraic is not None:
+            inertia = jnp.where(self.algebraic.mask, 0, inertia)
+        return slope, inertia
 
     def observables(
         self, ys: Float[Array, "times variables"], levels: Level

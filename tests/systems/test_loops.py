@@ -161,3 +161,115 @@ def test_a_fit_recovers_a_delay_and_a_gain_and_reports_the_damping():
     np.testing.assert_allclose(found, [0.2, 2.0, 0.4], rtol=0.02)
     zeta = 0.4 / (2 * np.sqrt(0.02))
     assert fit["brain.u.damping_ratio"] == pytest.approx(zeta, rel=0.02)
+
+
+def echoing(delay=0.25, gain=0.6):
+    """A layer's error is added to its own input, after a delay."""
+    return pc.System(
+        area=pc.Hierarchy(u=pc.Massless(0.5)),
+        connect={"area": "signal" + pc.Output("area.u.error", gain=gain, delay=delay)},
+    )
+
+
+def echoing_by_scipy(delay, on=ON):
+    def error(t, u, past):
+        if t < on:
+            return 0.0
+        return 1 + 0.6 * error(t - delay, past(t - delay)[0], past) - u
+
+    breaks = on + delay * np.arange(14)
+    solution = by_steps(lambda t, y, past: [error(t, y[0], past) / 0.5], 1, breaks)
+    return np.array([[solution(t)[0], error(t, solution(t)[0], solution)] for t in TS])
+
+
+def state_and_error(delay, on=ON, mode="forward"):
+    run = pc.simulate(echoing(delay), pc.Step(on=on), ts=TS, mode=mode, **PRECISE)
+    return jnp.stack([run["area.u.state"], run["area.u.error"]], axis=1)
+
+
+def test_a_delayed_loop_of_errors_and_its_gradients_match_scipy(x64):
+    # The onset is two delays after the start, so that two series of echoes coincide.
+    np.testing.assert_allclose(state_and_error(0.25), echoing_by_scipy(0.25), atol=1e-8)
+
+    by_delay, by_onset = jax.jacfwd(state_and_error, (0, 1))(0.25, ON)
+    expected = central_difference(echoing_by_scipy, 0.25)
+    np.testing.assert_allclose(by_delay, expected, atol=5e-5)
+    expected = central_difference(lambda on: echoing_by_scipy(0.25, on), ON)
+    np.testing.assert_allclose(by_onset, expected, atol=5e-5)
+
+
+@pytest.mark.slow
+def test_the_reverse_gradient_through_echoes_holds_in_float32():
+    def total(delay):
+        return pc.simulate(echoing(delay), pc.Step(on=ON), ts=TS)["area.u.state"].sum()
+
+    expected = central_difference(echoing_by_scipy, 0.25)[:, 0].sum()
+    assert jax.grad(total)(0.25) == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_split_loop_of_errors_keeps_its_echoes():
+    first = pc.simulate(echoing(), pc.Step(on=ON), ts=TS[:12])
+    second = pc.simulate(echoing(), pc.Step(on=ON), ts=TS[12:24], state=first.state)
+    expected = echoing_by_scipy(0.25)
+    np.testing.assert_allclose(second["area.u.error"], expected[12:24, 1], atol=1e-4)
+    assert second.state["area.u.error.echo"] == pytest.approx(expected[23, 1], abs=1e-4)
+
+
+def test_a_loop_of_errors_has_the_response_and_the_poles_of_its_equations(x64):
+    def denominator(s):
+        return 0.5 * s * (1 - 0.6 * np.exp(-0.25 * s)) + 1
+
+    frequencies = np.array([0.1, 3.9])
+    response = pc.frequency_response(echoing(), frequencies)["area.u.state"]
+    np.testing.assert_allclose(response, 1 / denominator(2j * np.pi * frequencies))
+
+    poles = pc.modes(echoing()).poles
+    assert len(poles) > 4
+    np.testing.assert_allclose(denominator(poles), 0, atol=1e-4)
+    assert pc.modes(echoing(gain=1.2)).poles[0].real > 0
+
+
+def pursuit(delay):
+    """A generalised layer sees the slip of a target on an eye that it moves, after a delay."""
+
+    class Eye(pc.AbstractModel):
+        def initial_flow(self):
+            return {"angle": 0.0}
+
+        def vector_field(self, flow, command):
+            return {"angle": command + 0.3}  # It drifts from the start on, but not before it.
+
+    return pc.System(
+        brain=pc.Hierarchy(u=pc.Generalised(order=2, friction=0.5)),
+        eye=Eye(),
+        connect={
+            "brain": pc.Output("target", delay=delay) - pc.Output("eye.angle", delay=delay),
+            "eye": pc.Output("brain.u.state") + pc.Output("brain.u.state_1", gain=0.2, delay=0.25),
+        },
+    )
+
+
+def pursuit_by_scipy(delay):
+    # With μ̇ = μ′ + 2 (y − μ) and μ̇′ = ẏ − μ′, the variable z = μ′ − y needs no derivative.
+    def slip(t, past):
+        return (t - delay >= ON) - past(t - delay)[2]
+
+    def field(t, y, past):
+        mu, z, _ = y
+        velocity = z + slip(t, past)
+        earlier_velocity = past(t - 0.25)[1] + slip(t - 0.25, past)
+        return [velocity + 2 * (slip(t, past) - mu), -velocity, mu + 0.2 * earlier_velocity + 0.3]
+
+    sums = np.add.outer(delay * np.arange(18), 0.25 * np.arange(4)).ravel()
+    solution = by_steps(field, 3, [*sums, *(ON + sums)])
+    return np.array([solution(t)[2] for t in TS])
+
+
+def test_a_generalised_layer_in_a_delayed_loop_matches_scipy(x64):
+    def angle(delay):
+        run = pc.simulate(pursuit(delay), pc.Step(on=ON), ts=TS, mode="forward", **PRECISE)
+        return run["eye.angle"]
+
+    found, by_delay = jax.jvp(angle, (0.19,), (1.0,))
+    np.testing.assert_allclose(found, pursuit_by_scipy(0.19), atol=1e-7)
+    np.testing.assert_allclose(by_delay, central_difference(pursuit_by_scipy, 0.19), atol=5e-5)

@@ -229,6 +229,9 @@ class Wrapper(pc.AbstractModel):
         return self.inner.vector_field(flow, drive)
 
 
+SMOOTH = pc.Hierarchy(u=pc.Generalised())
+
+
 def two(connect):
     return pc.System(a=layer(), b=layer(), connect=connect)
 
@@ -241,6 +244,14 @@ def two(connect):
             r"a\.u\.velocity → b → b\.u\.error → a → a\.u\.velocity is a loop with no delay",
         ),
         (lambda: two({"a": pc.Output("a.u.error", delay=0.0)}), "loop with no delay"),
+        (
+            lambda: pc.System(a=layer(temperature=1), b=SMOOTH, connect={"b": "a.u.state"}),
+            "derivative of a.u.state. White noise",
+        ),
+        (
+            lambda: pc.System(a=SMOOTH, connect={"a": pc.Output("a.u.state_1", delay=0.1)}),
+            "its own past time derivatives",
+        ),
         (lambda: two({"a": "b.u.stat"}), r"Did you mean 'b\.u\.state'"),
         (lambda: two({"a": "b"}), "Unknown observable 'b'"),
         (lambda: two({"a": "c.u.state"}), "Unknown part 'c'"),

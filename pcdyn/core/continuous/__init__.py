@@ -17,6 +17,7 @@ Read in this order:
 6. Delays (`history`, `memory`, `delays`, then `delay_solver`) and noise (`brownian`).
 7. Models that read an input's derivatives. `jumps` says what a jump in the input does to them, and
    `impulses` applies that. `drive_checks` and `undeclared_jumps` find what is wrong with an input.
+8. Delayed loops of errors. `algebraic` has their variables, and `echoes` the times of their jumps.
 
 `equilibrium` finds where a model rests, for analysis. `damped_step` is the step of a model inside
 a circuit. `branching` has a `cond` for use in `vmap`.

@@ -3,6 +3,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import diffrax
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pcdyn.core.continuous.algebraic import Algebraic
 from pcdyn.core.continuous.delays import Delays
 from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Cursor, Discontinuities
 from pcdyn.core.continuous.flat import Scalar, Vector, ravel
@@ -21,6 +23,7 @@ from pcdyn.core.continuous.wrappers import (
     StepContext,
     StepResult,
 )
+from pcdyn.core.model import Recalled
 
 HISTORY_OVERFLOW = diffrax.RESULTS.max_steps_rejected
 """The result of a step that pushed out of the history something that will still be read.
@@ -48,12 +51,14 @@ class DelaySolver(AbstractWrapper):
         is_past_observed: Whether any recording depends on the past. If not, the room stays empty.
             If so, XLA copies the history at each step: diffrax's loop over the samples reads it,
             and nothing makes the write wait for that loop.
+        algebraic: The variables that the inner solver holds still, if any.
     """
 
     terms: diffrax.AbstractTerm
     delays: Delays
     discontinuities: Discontinuities
     is_past_observed: bool
+    algebraic: Algebraic | None
 
     @property
     def term_structure(self) -> Any:
@@ -97,7 +102,12 @@ class DelaySolver(AbstractWrapper):
         context = StepContext(args.cursor, solver_state.history)
         step = self.inner_step(self.terms, t0, t1, y0, context, solver_state.inner, made_jump)
 
-        values = self._values_at_nodes(t0, t1, y0, step, args.cursor)
+        times, ys = self._nodes(t0, t1, y0, step)
+        levels = jax.vmap(self._level, (0, None))(times, args.cursor)
+        if self.algebraic is not None:
+            ys = jax.vmap(partial(self._settled, self.algebraic, context))(times, ys, levels)
+            step = step._replace(y1=jnp.where(self.algebraic.mask, ys[-1], step.y1))
+        values = jax.vmap(delays.memory.remembered)(ys, levels)
         history = solver_state.history.with_step(t0, t1, values, made_jump)
         has_overflowed = history.earliest > t1 - delays.times.max()
 
@@ -109,10 +119,10 @@ class DelaySolver(AbstractWrapper):
             result=diffrax.RESULTS.where(has_overflowed, HISTORY_OVERFLOW, step.result),
         )
 
-    def _values_at_nodes(
-        self, t0: Scalar, t1: Scalar, y0: Vector, step: StepResult, cursor: Cursor
-    ) -> Float[Array, "5 remembered"]:
-        """What to remember of a step that the inner solver has just taken."""
+    def _nodes(
+        self, t0: Scalar, t1: Scalar, y0: Vector, step: StepResult
+    ) -> tuple[Float[Array, " 5"], Float[Array, "5 variables"]]:
+        """The times to remember of a step that was just taken, and the variables at those."""
         times = t0 + (t1 - t0) * jnp.asarray(NODES, y0.dtype)
         y1 = step.y1
         if self.delays.is_noisy:
@@ -127,11 +137,15 @@ class DelaySolver(AbstractWrapper):
             inner = dataclasses.replace(inner, terms=self.terms)
         interpolant = inner.interpolation_cls(t0=t0, t1=t1, **step.dense)
         between = jax.vmap(interpolant.evaluate)(times[1:-1])
+        return times, jnp.vstack([y0, between, y1])
 
-        def remembered(t: Scalar, y: Vector) -> Array:
-            time, last_edge = self.discontinuities.position(PRESENT_INPUT, cursor, t)
-            return self.delays.memory.remembered(
-                y, self.delays.drive.between_edges(time, last_edge)
-            )
+    def _level(self, t: Scalar, cursor: Cursor) -> Any:
+        """The input's level at a time within the step."""
+        time, last_edge = self.discontinuities.position(PRESENT_INPUT, cursor, t)
+        return self.delays.drive.between_edges(time, last_edge)
 
-        return jax.vmap(remembered)(times, jnp.vstack([y0, between, y1]))
+    def _settled(
+        self, algebraic: Algebraic, context: StepContext, t: Scalar, y: Vector, level: Any
+    ) -> Vector:
+        past = self.delays.past(self.discontinuities, context, t, y, level)
+        return algebraic.settled(y, Recalled(level, past))

@@ -60,6 +60,7 @@ class Delays:
         earlier_history: The fields of the `History` that an earlier run left, if any.
         capacity: The least number of steps to remember, or None for the default.
         is_noisy: Whether the steps are those of a `PinnedToPath` solver.
+        has_jumping_variables: Whether the model has kicks or algebraic variables.
 
     Attributes:
         times: The length of each lag.
@@ -76,6 +77,7 @@ class Delays:
         earlier_history: Mapping[str, Array] | None,
         capacity: int | None,
         is_noisy: bool,
+        has_jumping_variables: bool,
     ) -> None:
         self.lags = lags
         self.flat = flat
@@ -93,7 +95,8 @@ class Delays:
 
         # The places, among all lags, of those that are an `EdgeSource`. The time that such a lag
         # reads is kept between two edges.
-        self._source_lags = self.memory.input_lags
+        every_lag = np.arange(len(lags))
+        self._source_lags = every_lag if has_jumping_variables else self.memory.input_lags
 
         width = self.memory.width
         capacity = capacity or default_capacity(width)
@@ -154,8 +157,8 @@ class Delays:
             levels[place] = where_tree(self.times[place] == 0, present, level)
         return levels
 
-    def edge_sources(self, input_edges: Times) -> list[EdgeSource]:
-        """The input's edges as each lag reads them, with those that an earlier run left in flight.
+    def edges(self, input_edges: Times) -> Times:
+        """The input's edges, and then those that an earlier run left in flight.
 
         The start of the run counts as an edge, since the input may have been another before it.
         """
@@ -163,7 +166,13 @@ class Delays:
         if self.is_continued:
             history = self.first_history
             edges = jnp.append(edges, jnp.where(history.jumps, history.starts, jnp.inf))
-        return [EdgeSource(edges, self.times[place]) for place in self._source_lags]
+        return edges
+
+    def edge_sources(self, input_edges: Times) -> list[EdgeSource]:
+        """The `edges` as each lag reads them, for a model whose variables do not jump."""
+        return [
+            EdgeSource(self.edges(input_edges), self.times[place]) for place in self._source_lags
+        ]
 
     def kinks(self, input_edges: Times) -> Times:
         """When each lag reads the kinks that the input's edges leave in the variables."""

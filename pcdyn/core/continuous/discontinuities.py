@@ -88,9 +88,11 @@ class Discontinuities(NamedTuple):
         times = unsorted[order]
 
         keeps_ties = is_differentiated(unsorted)
-        is_stepped_to = keeps_ties | (times != jnp.roll(times, 1))
         index = jnp.arange(times.size)
-        at_or_after = jax.lax.cummin(jnp.where(is_stepped_to, index, index[-1]), reverse=True)
+        is_first_of_ties = times != jnp.roll(times, 1)
+        next_first = jax.lax.cummin(jnp.where(is_first_of_ties, index, index[-1]), reverse=True)
+        # Chosen last, or XLA would take seconds to work out the running minimum of a constant.
+        at_or_after = jnp.where(keeps_ties, index, next_first)
         successors = jnp.roll(at_or_after, -1)
         has_passed = jnp.where(keeps_ties, times < start, times <= start)
 

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from pcdyn.core.continuous.algebraic import Algebraic
 from pcdyn.core.continuous.control import AbstractController, ControllerState
 from pcdyn.core.continuous.delay_solver import HISTORY_OVERFLOW, DelaySolver
 from pcdyn.core.continuous.delays import Delays
 from pcdyn.core.continuous.discontinuities import PRESENT_INPUT, Discontinuities, EdgeSource
+from pcdyn.core.continuous.echoes import jump_sources
 from pcdyn.core.continuous.flat import Scalar, Vector, flatten, ravel
 from pcdyn.core.continuous.history import History
 from pcdyn.core.continuous.impulses import Impulses, ImpulseSolver, Refusal
@@ -100,9 +102,14 @@ class InitialValueProblem:
     def __post_init__(self) -> None:
         # The equations are called from many places, and `jit` has them traced only once.
         flat = flatten(self.model, self.flow)
+        self.algebraic = Algebraic.of(self.model, flat)
+        if self.algebraic is not None:
+            flat = flat._replace(slope=self.algebraic.slope_of_others)
         self.flat = flat._replace(slope=jax.jit(flat.slope))
         self.slope = jax.jit(functools.partial(self.evaluate, self.flat.slope))
 
+        has_kicks = bool(differentiated_parts(self.drive))
+        self.has_jumping_variables = has_kicks or self.algebraic is not None
         self.delays = None
         if lags := self.model.lags():
             self.delays = Delays(
@@ -113,9 +120,10 @@ class InitialValueProblem:
                 earlier_history=self.held.get("past"),
                 capacity=self.options.history,
                 is_noisy=self.model.is_stochastic,
+                has_jumping_variables=self.has_jumping_variables,
             )
-        self.discontinuities = self._find_discontinuities()
-        self.impulses = self._impulses() if differentiated_parts(self.drive) else None
+        self.discontinuities, self.edge_faults = self._find_discontinuities()
+        self.impulses = self._impulses() if has_kicks else None
 
     def _impulses(self) -> Impulses:
         rtol, atol = self.tolerances()
@@ -132,15 +140,20 @@ class InitialValueProblem:
             accuracy=Accuracy(rtol, atol, adjoint),
         )
 
-    def _find_discontinuities(self) -> Discontinuities:
+    def _find_discontinuities(self) -> tuple[Discontinuities, list[Fault]]:
         input_edges = self.options.edges(self.drive)
         sources = [EdgeSource(input_edges, delay=0)]
         kinks = jnp.zeros(0)
-        if self.delays is not None:
+        faults = []
+        if self.delays is not None and self.has_jumping_variables:
+            paths = self.model.algebraic_paths()
+            of_lags, faults = jump_sources(self.delays, input_edges, paths, self.end)
+            sources += of_lags
+        elif self.delays is not None:
             sources += self.delays.edge_sources(input_edges)
             if not self.model.is_stochastic:  # Noise has kinks everywhere.
                 kinks = self.delays.kinks(input_edges)
-        return Discontinuities.of(sources, kinks, self.start)
+        return Discontinuities.of(sources, kinks, self.start), faults
 
     @functools.cached_property
     def is_linear(self) -> bool:
@@ -215,7 +228,12 @@ class InitialValueProblem:
         checkpoint_size = y0.size
         if self.delays is not None:
             solver = DelaySolver(
-                solver, terms, self.delays, self.discontinuities, self.is_past_observed
+                solver,
+                terms,
+                self.delays,
+                self.discontinuities,
+                self.is_past_observed,
+                self.algebraic,
             )
             terms = diffrax.ODETerm(lambda t, y, context: 0.0)  # A DelaySolver uses its own.
             y0 = self.delays.padded(y0)

@@ -47,7 +47,7 @@ class Solution(NamedTuple):
 def solve(problem: InitialValueProblem) -> Solution:
     """Take noisy, adaptive or fixed steps, and gather the recordings and the faults."""
     # A run whose drive is at fault could take very many steps before it failed.
-    faults = faults_before_run(problem)
+    faults = problem.edge_faults + faults_before_run(problem)
     if faults:
         problem.end = jnp.where(diagnose(faults).index < 0, problem.end, problem.start)
 
