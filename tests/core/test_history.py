@@ -43,7 +43,9 @@ def test_a_ring_that_has_wrapped_holds_the_latest_steps(capacity):
     # A time on the border of two steps belongs to the later.
     times = np.append(starts[kept], 0.3 * starts[kept] + 0.7 * ends[kept])
     reads = np.arange(times.size)
-    found = ring.at(jnp.asarray(times)).read(reads, np.zeros_like(reads), size=2)
+    found = ring.at(jnp.asarray(times), nearby=jnp.asarray(times)).read(
+        reads, np.zeros_like(reads), size=2
+    )
     np.testing.assert_allclose(found, signal(times, np.tile(kept, 2)), atol=1e-12)
 
 

@@ -203,8 +203,8 @@ def test_the_reverse_gradient_through_echoes_holds_in_float32():
     def total(delay):
         return pc.simulate(echoing(delay), pc.Step(on=ON), ts=TS)["area.u.state"].sum()
 
-    expected = central_difference(echoing_by_scipy, 0.25)[:, 0].sum()
-    assert jax.grad(total)(0.25) == pytest.approx(expected, rel=2e-3)
+    expected = central_difference(echoing_by_scipy, 0.25)[:, 0]
+    assert jax.grad(total)(0.25) == pytest.approx(expected.sum(), abs=1e-3 * abs(expected).sum())
 
 
 def test_a_split_loop_of_errors_keeps_its_echoes():
@@ -273,3 +273,28 @@ def test_a_generalised_layer_in_a_delayed_loop_matches_scipy(x64):
     found, by_delay = jax.jvp(angle, (0.19,), (1.0,))
     np.testing.assert_allclose(found, pursuit_by_scipy(0.19), atol=1e-7)
     np.testing.assert_allclose(by_delay, central_difference(pursuit_by_scipy, 0.19), atol=5e-5)
+
+
+def test_the_gradient_by_round_delays_matches_scipy():
+    # Sums of these fall on each other but for rounding, and so do the kinks that they leave.
+    def response(delays):
+        layers = {name: pc.Massless(0.5, delay=x) for name, x in zip("abc", delays, strict=True)}
+        run = pc.simulate(pc.Hierarchy(**layers), pc.Step(0.2, 0.9), ts=TS[:20], mode="forward")
+        return run["a.state"]
+
+    def by_scipy(delays):
+        def field(t, y, past):
+            def error(level, t):
+                below = past(t)[level - 1] if level else 0.2 <= t < 0.9
+                return below - past(t - delays[level])[level]
+
+            from_above = [y[k] - past(t - delays[k + 1])[k + 1] for k in range(2)] + [0]
+            return [(error(k, t - delays[k]) - from_above[k]) / 0.5 for k in range(3)]
+
+        kinks = np.add.outer([0.2, 0.9], delays[0] * np.arange(1, 12, 2)).ravel()
+        solution = by_steps(field, 3, [*np.arange(49) / 24, *kinks])
+        return np.array([solution(t)[0] for t in TS[:20]])
+
+    expected = central_difference(lambda delay: by_scipy([delay, 0.15, 0.05]), 0.1, h=1e-4)
+    found = jax.jacfwd(response)(jnp.array([0.1, 0.15, 0.05]))
+    np.testing.assert_allclose(found[:, 0], expected, atol=2e-3)

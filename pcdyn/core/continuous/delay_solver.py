@@ -99,7 +99,7 @@ class DelaySolver(AbstractWrapper):
     ) -> StepResult:
         delays = self.delays
         y0 = y0[: delays.flat.y.size]
-        context = StepContext(args.cursor, solver_state.history)
+        context = StepContext(args.cursor, solver_state.history, middle=(t0 + t1) / 2)
         step = self.inner_step(self.terms, t0, t1, y0, context, solver_state.inner, made_jump)
 
         times, ys = self._nodes(t0, t1, y0, step)

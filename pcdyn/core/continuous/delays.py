@@ -47,6 +47,11 @@ _LONG_AGO = -1e30
 _MAX_KINKS = 4096
 # A fixed step may exceed the shortest delay by this share, which is rounding.
 _STEP_MARGIN = 1e-6
+# Sums of times that should be equal lie within so many rounding units of the clock.
+_KINK_WIDTH = 32
+# Ties are moved apart by so many rounding units of the clock, or this share of its reading.
+_TIE_BREAKING_UNITS = 8
+_TIE_BREAKING_SHARE = 1e-11
 
 
 class Delays:
@@ -57,6 +62,7 @@ class Delays:
         flat: Its first variables.
         drive: Its input.
         start: The start of the run.
+        end: Its end.
         earlier_history: The fields of the `History` that an earlier run left, if any.
         capacity: The least number of steps to remember, or None for the default.
         is_noisy: Whether the steps are those of a `PinnedToPath` solver.
@@ -64,6 +70,8 @@ class Delays:
 
     Attributes:
         times: The length of each lag.
+        is_differentiated: Whether a derivative moves any time: a lag, an edge or the start.
+        reading_times: How long ago each lag reads. That is its length, but see `_untied`.
         memory: What is remembered of each time.
         first_history: The past at the start of the run.
     """
@@ -74,6 +82,7 @@ class Delays:
         flat: Flat,
         drive: AbstractInput,
         start: Scalar,
+        end: Scalar,
         earlier_history: Mapping[str, Array] | None,
         capacity: int | None,
         is_noisy: bool,
@@ -86,6 +95,13 @@ class Delays:
         self.is_noisy = is_noisy
         self.is_continued = earlier_history is not None
         self.times = jnp.stack([lag.time for lag in lags.values()])
+
+        all_times = jnp.concatenate([self.times, drive.edges(), start[None]])
+        self.is_differentiated = is_differentiated(all_times)
+        self.reading_times = self.times
+        if has_jumping_variables:
+            untied = _untied(self.times, clock=jnp.maximum(abs(start), abs(end)))
+            self.reading_times = jnp.where(self.is_differentiated, untied, self.times)
 
         first_level = drive(start)
         self.memory = Memory(lags, flat, first_level)
@@ -127,10 +143,25 @@ class Delays:
             ring = ring._replace(slots=ring.slots._replace(starts=starts, ends=ends))
 
         positions = self._positions(discontinuities, context.cursor, t)
-        moments = ring.at(positions.time)
+        nearby = self._positions(discontinuities, context.cursor, self._inside_step(t, context))
+        moments = ring.at(positions.time, nearby.time)
         variables = self.memory.variables(moments, y, is_instant=self.times == 0)
         levels = self._levels(moments, positions, level)
         return {name: (variables[name], levels.get(place)) for place, name in enumerate(self.lags)}
+
+    def _inside_step(self, t: Scalar, context: StepContext) -> Scalar:
+        """`t`, moved a little towards the middle of its step, for the choice of a past step.
+
+        A derivative by a delay reads the slope of the past. Where a step ends on a kink, rounding
+        would decide which side's slope its last stage gets. It might even get that of a step
+        between two nearly equal discontinuities, which is too short to have one.
+        """
+        if context.middle is None:
+            return t
+        clock = jnp.maximum(abs(t), self.times.max())
+        margin = _KINK_WIDTH * jnp.finfo(clock.dtype).eps * clock
+        moved = t + jnp.clip(context.middle - t, -margin, margin)
+        return jnp.where(self.is_differentiated, moved, t)
 
     def _positions(
         self, discontinuities: Discontinuities, cursor: Cursor, t: Scalar
@@ -139,7 +170,7 @@ class Delays:
         # `edge_sources` come after the present input, which stands in for each of the other lags.
         sources = np.full(len(self.lags), PRESENT_INPUT)
         sources[self._source_lags] = PRESENT_INPUT + 1 + np.arange(self._source_lags.size)
-        times = t - self.times
+        times = t - self.reading_times
         kept = discontinuities.position(sources, cursor, times)
         return kept._replace(time=jnp.where(sources == PRESENT_INPUT, times, kept.time))
 
@@ -262,6 +293,18 @@ class Delays:
         is_defined = jnp.isfinite(jax.lax.stop_gradient(values_at(nodes))).all(axis=-1)
         values = values_at(jnp.where(is_defined, nodes, start))
         return History(starts, ends, values, jumps=starts_on_edge)
+
+
+def _untied(delays: Times, clock: Scalar) -> Times:
+    """The delays, each shortened by next to nothing on a clock that reads up to `clock`.
+
+    The history holds one jump for each time, so it cannot give two jumps that meet their separate
+    derivatives. With round numbers they often would meet, as 0 + 5 × 0.1 does an onset at 0.5.
+    """
+    share = max(_TIE_BREAKING_UNITS * float(jnp.finfo(delays.dtype).eps), _TIE_BREAKING_SHARE)
+    # Random factors are in no simple ratio, so no sum of some is a sum of others.
+    factors = np.random.default_rng(0).uniform(1, 2, delays.size).astype(delays.dtype)
+    return jnp.maximum(delays - share * factors * jax.lax.stop_gradient(clock), 0)
 
 
 def _checked_history(fields: Mapping[str, Array], width: int) -> History:

@@ -26,9 +26,6 @@ from pcdyn.core.model_input import differentiated_parts
 _ECHOES_OF_ONE_DELAY = 2**11
 _ECHOES_OF_SEVERAL_DELAYS = 2**14
 _ECHOES_PER_JUMP = 16
-# Ties are moved apart by so many rounding units of the clock, or this share of its reading.
-_TIE_BREAKING_UNITS = 8
-_TIE_BREAKING_SHARE = 1e-11
 
 
 def jump_sources(
@@ -36,9 +33,7 @@ def jump_sources(
 ) -> tuple[list[EdgeSource], list[Fault]]:
     """An `EdgeSource` for every lag, and what may be wrong with those."""
     edges = delays.edges(input_edges)
-    has_derivative = is_differentiated(jnp.append(edges, delays.times))
-    clock = jnp.maximum(abs(delays.start), abs(end))
-    times = jnp.where(has_derivative, _untied(delays.times, clock), delays.times)
+    times = delays.reading_times
 
     # Nothing that came before the longest lag can still arrive.
     recent = jnp.where(edges >= delays.start - delays.times.max(), edges, jnp.inf)
@@ -54,7 +49,7 @@ def jump_sources(
             jnp.concatenate([recent, jumps, kicks]), times[echo_lags], delays.start, end
         )
         jumps = echoes.times
-        faults += _loop_faults(delays.times[echo_lags], echoes, has_derivative)
+        faults += _loop_faults(delays.times[echo_lags], echoes, delays.is_differentiated)
 
     # The input's own edges come first, since `between_edges` knows them by their places.
     return [EdgeSource(jnp.append(edges, jumps), time) for time in times], faults
@@ -97,18 +92,6 @@ def _loop_faults(delays: Times, echoes: "_Echoes", has_derivative: Bool[Array, "
         "Use float64, with jax.enable_x64(), or a shorter run.",
     )
     return [instant, too_many, too_close]
-
-
-def _untied(delays: Times, clock: Scalar) -> Times:
-    """The delays, each shortened by next to nothing on a clock that reads up to `clock`.
-
-    The history holds one jump for each time, so it cannot give two jumps that meet their separate
-    derivatives. With round numbers they often would meet, as 0 + 5 × 0.1 does an onset at 0.5.
-    """
-    share = max(_TIE_BREAKING_UNITS * float(jnp.finfo(delays.dtype).eps), _TIE_BREAKING_SHARE)
-    # Random factors are in no simple ratio, so no sum of some is a sum of others.
-    factors = np.random.default_rng(0).uniform(1, 2, delays.size).astype(delays.dtype)
-    return jnp.maximum(delays - share * factors * jax.lax.stop_gradient(clock), 0)
 
 
 class _Echoes(NamedTuple):

@@ -106,12 +106,15 @@ class Ring(NamedTuple):
         rank = jnp.where(has_length, 1, 0)
         return Ring(slots, two_oldest[rank], jax.lax.stop_gradient(old.starts[rank]))
 
-    def at(self, times: Float[Array, " moments"]) -> "Moments":
-        """The past at several times."""
-        slots = self._slot(self._rank_at(jax.lax.stop_gradient(times)))
+    def at(self, times: Float[Array, " moments"], nearby: Float[Array, " moments"]) -> "Moments":
+        """The past at several times, each from the step that holds its `nearby` time."""
+        slots = self._slot(self._rank_at(jax.lax.stop_gradient(nearby)))
         starts = _take(self.slots.starts, slots)
         ends = _take(self.slots.ends, slots)
-        return Moments(self.slots.values, slots, shares=(times - starts) / (ends - starts))
+        shares = (times - starts) / (ends - starts)
+        # Far outside its step, a polynomial would only enlarge its rounding.
+        shares += jax.lax.stop_gradient(jnp.clip(shares, -1, 2) - shares)
+        return Moments(self.slots.values, slots, shares)
 
     def _rank_at(self, times: Float[Array, " moments"]) -> Int[Array, " moments"]:
         """The rank of the last step that began by each time, or else 0, by binary search.

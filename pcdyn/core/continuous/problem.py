@@ -117,6 +117,7 @@ class InitialValueProblem:
                 self.flat,
                 self.drive,
                 self.start,
+                self.end,
                 earlier_history=self.held.get("past"),
                 capacity=self.options.history,
                 is_noisy=self.model.is_stochastic,

@@ -29,11 +29,13 @@ class StepContext(NamedTuple):
         cursor: The next discontinuity.
         history: The past before the step, if the model has delays.
         origin: The variables at its start, if the solver works with their change since then.
+        middle: The time halfway through it, if the model has delays.
     """
 
     cursor: Cursor
     history: Ring | None = None
     origin: Vector | None = None
+    middle: Scalar | None = None
 
     def variables(self, y: Vector) -> Vector:
         """The model's variables, from the solver's."""
