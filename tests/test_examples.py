@@ -66,6 +66,29 @@ def test_error_neurons_are_a_mass(results):
 
 
 @pytest.mark.slow
+def test_pursuit(results):
+    s = 0.6j * np.pi
+    layers = {
+        "Massless": 1 / (0.1 * s + 1),
+        "Massive": 1 / (0.005 * s**2 + 0.1 * s + 1),
+        "Generalised": (0.15 * s + 1) / (0.005 * s**2 + 0.15 * s + 1),
+    }
+    for name, layer in layers.items():
+        loop = 6 * layer * np.exp(-0.1 * s) / s
+        late = np.asarray(results[name].ts[-50:])
+        swing = 10 * np.imag(loop / (1 + loop) * np.exp(s * (late - 3)))
+        np.testing.assert_allclose(results[name]["eye.angle"][-50:], 5 + swing, atol=0.15)
+
+
+@pytest.mark.slow
+def test_pid_control(results):
+    # With ζ = 0.5, the plant obeys ẍ + 2ẋ + 4x = 0, and the load gives it a speed of 1.
+    since = np.maximum(np.asarray(results[1.0].ts) - 1, 0)
+    expected = np.exp(-since) * np.sin(np.sqrt(3) * since) / np.sqrt(3)
+    np.testing.assert_allclose(results[1.0]["plant.x"], expected, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_deconvolution(results):
     cause = np.exp(-((np.asarray(results.ts) - 12) ** 2) / 4)
     np.testing.assert_allclose(results["brain.v.state"], cause, atol=0.1)

@@ -113,6 +113,10 @@ class System(AbstractDampedModel):
 
     def own_inputs(self) -> dict[str, AbstractInput]:
         own = self._gathered(lambda part: part.own_inputs())
+        if len(self.parts) > 1:  # Two copies of a part would otherwise draw the same numbers.
+            for path, given in own.items():
+                if given.is_random:
+                    own[path] = given.aimed(path, self._network.shape(input_signal(path)))
         if RUNNING.name in self._plan.input_orders:
             own[RUNNING.name] = Running()
         return own

@@ -298,3 +298,14 @@ def test_the_gradient_by_round_delays_matches_scipy():
     expected = central_difference(lambda delay: by_scipy([delay, 0.15, 0.05]), 0.1, h=1e-4)
     found = jax.jacfwd(response)(jnp.array([0.1, 0.15, 0.05]))
     np.testing.assert_allclose(found[:, 0], expected, atol=2e-3)
+
+
+def test_the_gradient_by_an_onset_passes_through_a_delayed_kick(x64):
+    def state(on):
+        model = pc.Hierarchy(u=pc.Generalised(friction=0.5, delay=0.2))
+        run = pc.simulate(model, pc.Step(on=on), ts=[2.03], mode="forward")
+        return run["u.state"][0], run["u.velocity"][0]
+
+    # A later onset only shifts the response.
+    by_onset, slope = jax.jacfwd(state, has_aux=True)(0.2)
+    assert by_onset == pytest.approx(-float(slope), rel=1e-4)

@@ -301,3 +301,25 @@ def test_a_part_without_declared_shapes_takes_an_array_from_outside():
         ts=[1.0],
     )
     assert run["mixer.x"][0] == pytest.approx(6.0)
+
+
+def test_each_part_has_its_own_attention():
+    flickering = layer(sigma=pc.Noise(1.0, 0.1, interval=0.25))
+    system = pc.System(
+        a=flickering, b=flickering, c=layer(sigma="width"), connect={"c.width": "a.u.sigma"}
+    )
+    run = pc.simulate(system, {"a": 1.0, "b": 1.0, "c.input": 1.0}, ts=np.arange(8) / 4 + 0.1)
+    assert (run["a.u.sigma"] != run["b.u.sigma"]).all()
+    np.testing.assert_allclose(run["c.u.state"], run["a.u.state"], rtol=1e-5)
+
+
+def test_a_failed_member_leaves_the_others_of_a_batch():
+    system = two({"a": "x" + pc.Output("a.u.error", gain=0.5, delay=0.1)})
+
+    def run(delay):
+        model = pc.replace(system, {"connect.a.1.delay": delay})
+        return pc.simulate(model, {"x": 1.0, "b": 0.0}, ts=[0.05], throw=False)
+
+    runs = jax.vmap(run)(jnp.array([0.1, 0.0, -1.0, jnp.nan]))
+    assert runs.succeeded.tolist() == [True, False, False, False]
+    assert runs["a.u.state"][0, 0] == pytest.approx(1 - np.exp(-0.05), rel=1e-4)
