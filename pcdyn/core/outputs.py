@@ -49,8 +49,8 @@ class AbstractOutput(Component):
         factor = None if isinstance(other, AbstractOutput) else as_floats(other, "A factor")
         if factor is None or factor.ndim:
             raise InputError(
-                "An Output can be multiplied only by one number. Give an array or a matrix as its "
-                "gain=, and write a product of signals in the model that takes them."
+                "An Output can be multiplied or divided only by one number. Give an array or a "
+                "matrix as its gain=, and write a product of signals in the model that takes them."
             )
         scaled = []
         for term in self.terms:
@@ -60,6 +60,11 @@ class AbstractOutput(Component):
 
     def __rmul__(self, other: Any) -> "AbstractOutput":
         return self * other
+
+    def __truediv__(self, other: Any) -> "AbstractOutput":
+        # A product refuses another Output, and says what to do instead.
+        is_output = isinstance(other, AbstractOutput)
+        return self * (other if is_output else 1 / as_floats(other, "A divisor"))
 
     def __neg__(self) -> "AbstractOutput":
         return self * -1

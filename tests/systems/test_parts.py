@@ -151,6 +151,7 @@ def test_outputs_add_subtract_and_scale():
     a, b, c = 2.0, 5.0, 11.0
     values = {"a": jnp.array(a), "b": jnp.array(b), "c": jnp.array(c)}
     assert output(values) == 1 - 2 * (3 * a + 1 - b) + (c - a) - 4
+    assert ((pc.Output("a") + "b") / 2)(values) == (a + b) / 2
 
 
 def test_damping_ratios_are_taken_where_the_whole_system_rests():
