@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core import holding
-from pcdyn.core.continuous.flat import as_drive, slopes_like, starting_flow
+from pcdyn.core.continuous.flat import as_drive, diffusion_of, slopes_like, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput, Combined
@@ -227,7 +227,7 @@ class System(AbstractDampedModel):
         noise = self._zeros()
         for name, part in self.parts.items():
             if part.is_stochastic:
-                noise[name] = part.diffusion()
+                noise[name] = diffusion_of(part)
         return noise
 
     # Friction, for tiny masses. A part that declares none coasts without any change.
@@ -331,7 +331,7 @@ class System(AbstractDampedModel):
         """Refuse a connection that takes the time derivative of a variable which has none."""
         for variable in self._plan.differentiated:
             part = self.parts[variable.part]
-            noise = leaves_by_path(part.diffusion())[variable.name] if part.is_stochastic else 0
+            noise = leaves_by_path(diffusion_of(part))[variable.name]
             has_noise = not is_traced(noise) and np.any(noise)
             if has_noise or variable.name in part.algebraic_paths():
                 cause = "White noise drives it" if has_noise else "It jumps"

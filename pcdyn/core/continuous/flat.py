@@ -109,6 +109,29 @@ def slopes_like(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> PyTre
         ) from None
 
 
+def diffusion_of(model: AbstractModel) -> PyTree[Array]:
+    """A model's diffusion, laid out as its variables are. One number may stand for an array."""
+    flow = model.initial_flow()
+    shapes = _shapes(flow)
+    diffusion = model.diffusion()
+    given = leaves_by_path(diffusion)
+    if _shapes(diffusion) == {"": ()}:  # A bare number serves for every variable.
+        given = dict.fromkeys(shapes, diffusion)
+
+    mismatch = InputError(
+        f"{type(model).__name__}'s diffusion gives {_shapes(diffusion)}, but its variables are "
+        f"{shapes}. Give the size of the noise on each, with 0 for one that has none."
+    )
+    # They are matched by path, since two kinds of dictionary may order the same keys differently.
+    if given.keys() != shapes.keys():
+        raise mismatch
+    try:
+        sizes = [jnp.broadcast_to(jnp.asarray(given[path], float), shapes[path]) for path in shapes]
+    except ValueError:
+        raise mismatch from None
+    return jax.tree.unflatten(jax.tree.structure(flow), sizes)
+
+
 def _as_vector(model: Any, flow: PyTree[Array], slopes: PyTree[Array]) -> Vector:
     """Flatten a tree with an entry for each variable."""
     return ravel(slopes_like(model, flow, slopes)).astype(ravel(flow).dtype)

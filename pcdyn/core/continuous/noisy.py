@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from pcdyn.core.continuous.branching import only_if
 from pcdyn.core.continuous.brownian import BlockBrownianPath, power_of_two
 from pcdyn.core.continuous.control import AbstractController, FixedController
-from pcdyn.core.continuous.flat import Scalar, Vector, ravel
+from pcdyn.core.continuous.flat import Scalar, Vector, diffusion_of, ravel
 from pcdyn.core.continuous.method import MAX_STEPS
 from pcdyn.core.continuous.noisy_control import (
     MAX_SCALED_STEP,
@@ -113,7 +113,7 @@ def _ringing_step(problem: InitialValueProblem) -> Scalar:
     is_position = ravel(model.positions()) > 0
     unit_velocities = problem.flat.unravel(jnp.where(is_position, 0.0, 1.0))
     decays = -ravel(model.coasting(unit_velocities))
-    is_noisy_velocity = (decays > 0) & (ravel(model.diffusion()) != 0)
+    is_noisy_velocity = (decays > 0) & (ravel(diffusion_of(model)) != 0)
     damping = jnp.min(decays, where=is_noisy_velocity, initial=jnp.inf)
 
     def massive_part(y: Vector) -> Vector:
@@ -202,7 +202,7 @@ def _terms(
     problem: InitialValueProblem, source: _NoiseSource, dt: Scalar, resolution: Scalar
 ) -> diffrax.AbstractTerm:
     """The drift, and additive noise on a Brownian path of this resolution."""
-    diffusion = lx.DiagonalLinearOperator(ravel(problem.model.diffusion()).astype(float))
+    diffusion = lx.DiagonalLinearOperator(ravel(diffusion_of(problem.model)))
     size = problem.flat.y.size
     brownian = BlockBrownianPath(source.seed, source.block, dt, resolution, size)  # pyright: ignore[reportCallIssue]
     noise = diffrax.ControlTerm(lambda t, y, context: diffusion, brownian)
