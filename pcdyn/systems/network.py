@@ -46,6 +46,8 @@ class Network:
         self._port_shapes = {path: port.shape or () for path, port in self.ports.items()}
         self._traces: dict[Any, Dependence] = {}
         self._infer_port_shapes()
+        while self._drop_unwanted_axes():
+            self._infer_port_shapes()
 
     # The wiring.
 
@@ -222,6 +224,30 @@ class Network:
             if self._port_shapes == before:
                 break
 
+    def _drop_unwanted_axes(self) -> bool:
+        """Declare ports without their axes of length 1, where the part fails with those.
+
+        A matrix of one row or one column gives such an axis. Only a part's equations can tell
+        whether it wants one. The result is whether any port has changed.
+        """
+        squeezed = {}
+        for path, port in self.ports.items():
+            shape = self._port_shapes[path]
+            if port.shape is None and 1 in shape and not self._can_trace(port.part):
+                squeezed[path] = tuple(length for length in shape if length != 1)
+        for path, shape in squeezed.items():
+            self.ports[path] = self.ports[path]._replace(shape=shape)
+            self._port_shapes[path] = shape
+        return bool(squeezed)
+
+    def _can_trace(self, part: str) -> bool:
+        """Whether a part's vector field takes its inputs in the shapes that they have so far."""
+        try:
+            self.trace(slopes, part)
+        except InputError:
+            return False
+        return True
+
     def _connected_shape(self, port: Port) -> Shape:
         """The shape of the sum of a port's terms."""
         shapes = []
@@ -249,7 +275,7 @@ class Network:
             self._connected_shape(port)
         for name in self.parts:
             # Where no shape is declared, only the part's equations can tell whether one fits.
-            is_undeclared = any(port.shape is None for port in self._ports_of(name))
+            is_undeclared = not self.parts[name].input_shapes()
             if is_undeclared and self.has_known_shapes(name):
                 self.trace(slopes, name)
 

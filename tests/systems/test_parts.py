@@ -135,6 +135,31 @@ def test_shapes_pass_through_parts_that_declare_none():
     assert run["last.x"][0, 0] == pytest.approx(driven_by_sine, rel=1e-4)
 
 
+def test_a_matrix_of_one_row_or_column_feeds_a_part_that_declares_no_shapes():
+    class Integrator(pc.AbstractModel):
+        start: jax.Array = pc.parameter(0.0)
+
+        def initial_flow(self):
+            return {"x": self.start}
+
+        def vector_field(self, flow, drive):
+            return {"x": drive}
+
+    system = pc.System(
+        pair=Integrator(np.zeros(2)),
+        one=Integrator(),
+        triple=Integrator(np.zeros(3)),
+        connect={
+            "pair": pc.Output("rate", gain=[1.0, 2.0]),
+            "one": pc.Output("pair.x", gain=[[4.0, 1.0]]),
+            "triple": pc.Output("one.x", gain=[[1.0], [2.0], [3.0]]),
+        },
+    )
+    run = pc.simulate(system, 1.0, ts=[1.0])
+    assert run["one.x"][0] == pytest.approx(3.0, rel=1e-4)  # 6t integrates to 3t², and then to t³.
+    np.testing.assert_allclose(run["triple.x"][0], [1.0, 2.0, 3.0], rtol=1e-4)
+
+
 def test_named_inputs_are_given_by_path_or_as_a_dictionary():
     senses = pc.Hierarchy(u=pc.Massless(below=("sight", "sound", "touch")))
     system = pc.System(brain=senses, skin=Leak(), connect={"brain.touch": "skin.x"})
