@@ -20,7 +20,7 @@ from pcdyn.systems.ports import Connections, Parts, Port, Shape, find_ports, joi
 from pcdyn.systems.signals import Kind, Signal, input_signal
 
 # What JAX and NumPy raise when an array has the wrong shape, or a dictionary the wrong keys.
-_SHAPE_ERRORS = (TypeError, ValueError, IndexError, KeyError)
+SHAPE_ERRORS = (TypeError, ValueError, IndexError, KeyError)
 
 
 class Network:
@@ -172,7 +172,7 @@ class Network:
             wanted = frozenset(source.name for source in sources if source.part == part)
         try:
             self._traces[key] = dependence(equations, self.parts[part], arguments, wanted)
-        except _SHAPE_ERRORS as error:
+        except SHAPE_ERRORS as error:
             raise self._untraceable_error(part, error) from error
         return self._traces[key]
 
@@ -260,7 +260,7 @@ class Network:
                 shapes.append(jax.eval_shape(contribution, _abstract(self.shape(source))).shape)
             except InputError:
                 raise
-            except _SHAPE_ERRORS as error:
+            except SHAPE_ERRORS as error:
                 raise InputError(
                     f'through= fails on "{term.path}", of shape {self.shape(source)}: {error}'
                 ) from error

@@ -30,6 +30,7 @@ from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path, make_plan
 from pcdyn.systems.ports import Shape, joined, prefixed
 from pcdyn.systems.signals import RUNNING, Kind, Running, input_signal, lag_name
+from pcdyn.systems.smoothness import refuse_rough_functions
 
 Flow = OrderedDict[str, PyTree[Array]]
 """Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
@@ -328,7 +329,10 @@ class System(AbstractDampedModel):
         return {name: x for name, x in by_name.items() if name not in network.ignored_inputs}
 
     def _refuse_rough_derivatives(self) -> None:
-        """Refuse a connection that takes the time derivative of a variable which has none."""
+        """Refuse a connection that takes the time derivative of a signal which has none."""
+        for path, order in self._plan.port_orders.items():
+            if order > 1:
+                refuse_rough_functions(self._network, self._network.ports[path], order)
         for variable in self._plan.differentiated:
             part = self.parts[variable.part]
             noise = leaves_by_path(diffusion_of(part))[variable.name]

@@ -179,6 +179,27 @@ def test_outputs_add_subtract_and_scale():
     assert ((pc.Output("a") + "b") / 2)(values) == (a + b) / 2
 
 
+def reading_through(function, order):
+    brain = pc.Hierarchy(u=pc.Generalised(order=order))
+    return pc.System(brain=brain, connect={"brain": pc.Output("goal", through=function)})
+
+
+@pytest.mark.parametrize(("function", "order"), [(jnp.sign, 2), (lambda x: x > 40, 2), (abs, 3)])
+def test_a_function_whose_impulses_a_generalised_layer_would_miss_is_refused(function, order):
+    with pytest.raises(pc.InputError, match="jumps or bends too sharply"):
+        reading_through(function, order)
+
+
+def test_the_rounding_of_a_smooth_function_is_not_taken_for_a_jump():
+    assert reading_through(lambda x: jnp.tanh(300 * x - 111), 5).input_orders() == {"goal": 5}
+
+
+def test_a_generalised_layer_takes_a_step_through_a_function_with_a_kink():
+    system = reading_through(lambda x: x * (x > 0), order=2)
+    run = pc.simulate(system, pc.Step(on=1.0, baseline=-1.0, amplitude=3.0), ts=[1.0])
+    assert run["brain.u.state_1"][0] == pytest.approx(1.0, rel=1e-3)  # 2s²/γ times a jump of 2.
+
+
 def test_damping_ratios_are_taken_where_the_whole_system_rests():
     curved = pc.Hierarchy(u=pc.Massive(0.1, predict=jnp.tanh))
     system = pc.System(

@@ -46,14 +46,17 @@ def undeclared_jumps(drive: AbstractInput, start: Scalar, end: Scalar) -> list[F
     ]
 
 
-def _fault(signal: AbstractInput, start: Scalar, end: Scalar) -> Fault:
+def find_jump(signal: AbstractInput, start: Scalar, end: Scalar) -> tuple[Bool[Array, ""], Scalar]:
+    """Whether any term of a jet but the highest jumps away from the signal's edges, and when."""
+
     def table_at(t: Scalar) -> Table:
         return jnp.stack([term.ravel() for term in signal(t).terms])
 
-    def search() -> tuple[Bool[Array, ""], Scalar]:
-        return _search(table_at, _between_edges(signal.edges(), start, end), end - start)
+    return _search(table_at, _between_edges(signal.edges(), start, end), end - start)
 
-    has_jump, time = constant(search)
+
+def _fault(signal: AbstractInput, start: Scalar, end: Scalar) -> Fault:
+    has_jump, time = constant(lambda: find_jump(signal, start, end))
     return Fault(
         has_jump,
         "The model reads the derivatives of an input that jumps or bends sharply at a time which "
@@ -79,22 +82,26 @@ def _search(
         counts = jnp.isfinite(miss) & (interval.end > interval.start)
         return jnp.max(miss, where=counts, initial=0)
 
-    def worse_half(_: int, interval: _Interval) -> _Interval:
+    def worse_half(interval: _Interval, _: None) -> tuple[_Interval, Scalar]:
         middle = (interval.start + interval.end) / 2
         first = _Interval(interval.start, middle)
         second = _Interval(middle, interval.end)
         is_first = unexplained(first) > unexplained(second)
-        return jax.tree.map(lambda a, b: jnp.where(is_first, a, b), first, second)
+        return jax.tree.map(lambda a, b: jnp.where(is_first, a, b), first, second), middle
 
     worst = jax.lax.map(unexplained, intervals, batch_size=TIMES_PER_BATCH).argmax()
     interval = _Interval(intervals.start[worst], intervals.end[worst])
-    interval = jax.lax.fori_loop(0, _BISECTIONS, worse_half, interval)
+    interval, middles = jax.lax.scan(worse_half, interval, length=_BISECTIONS)
+
+    # A steep rise may lie between the even times. Its derivatives, and so their rounding, are then
+    # far larger than those times showed.
+    sizes_seen = jnp.maximum(sizes, _sizes(table_at, middles, duration)[:-1, None])
 
     # Where the function is only steep, its slopes bound its change over a few ticks of the clock.
     first, last = map(table_at, interval)
     span = interval.end - interval.start + edge_margin(interval.end)
     bound = span * jnp.maximum(abs(first[1:]), abs(last[1:]))
-    excess = (abs(last[:-1] - first[:-1]) - bound) / sizes
+    excess = (abs(last[:-1] - first[:-1]) - bound) / sizes_seen
     beyond_rounding = jnp.sqrt(jnp.finfo(excess.dtype).eps)
     return (interval.end > interval.start) & (excess > beyond_rounding).any(), interval.end
 
