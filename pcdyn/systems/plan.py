@@ -35,14 +35,14 @@ class Plan(NamedTuple):
     Attributes:
         past: What it reads of each earlier moment, by the delays that reach back to that.
         input_orders: For each input that it reads, how many of its value and derivatives.
-        port_orders: The same for each port, by its path.
+        orders: The same for each signal that a rule computes.
         differentiated: The variables whose time derivatives a part reads.
         echoes: The observables that it keeps as variables.
     """
 
     past: dict[Delays, PastNeeds]
     input_orders: dict[str, int]
-    port_orders: dict[str, int]
+    orders: dict[Signal, int]
     differentiated: set[Signal]
     echoes: tuple[Signal, ...]
 
@@ -81,9 +81,7 @@ class _Walk:
     ) -> None:
         self.network = network
         self.instant = instant
-        self.plan = Plan(
-            past={}, input_orders={}, port_orders={}, differentiated=set(), echoes=echoes
-        )
+        self.plan = Plan(past={}, input_orders={}, orders={}, differentiated=set(), echoes=echoes)
         self.visited: set[Signal] = set()
         self.trail: list[Signal] = []  # Each of these reads the next.
 
@@ -102,10 +100,8 @@ class _Walk:
         self._check_for_loop(signal)
         if signal.kind is Kind.VARIABLE:
             self.plan.differentiated.add(signal.plain)
-        if signal.kind is Kind.PORT:
-            orders = self.plan.port_orders
-            path = self.network.port_of(signal).path
-            orders[path] = max(orders.get(path, 0), signal.order + 1)
+        orders = self.plan.orders
+        orders[signal.plain] = max(orders.get(signal.plain, 0), signal.order + 1)
         self.trail.append(signal)
         for sources in rule.motion():
             for source in sources:

@@ -64,6 +64,8 @@ def source_part(term: Output, parts: Parts) -> str | None:
     if first in parts:
         return first
     refuse_other_case(first, list(parts), "part", "In an Output, {}")
+    if dot and first == INPUT:  # That is how an input is recorded.
+        raise InputError(f'Leave out the "input." of "{term.path}". An Output takes its bare name.')
     if dot or not first.isidentifier():
         raise unknown("part", first, parts)
     return None

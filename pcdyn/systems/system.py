@@ -30,7 +30,7 @@ from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path, make_plan
 from pcdyn.systems.ports import Shape, joined, prefixed
 from pcdyn.systems.signals import RUNNING, Kind, Running, input_signal, lag_name
-from pcdyn.systems.smoothness import refuse_rough_functions
+from pcdyn.systems.smoothness import refuse_rough_signal
 
 Flow = OrderedDict[str, PyTree[Array]]
 """Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
@@ -73,10 +73,13 @@ class System(AbstractDampedModel):
         if not self.parts:
             raise InputError("A System needs a part, as in System(brain=Hierarchy(...)).")
         for name, part in self.parts.items():
+            if isinstance(part, Mapping):
+                raise InputError(f"{name} is no model. Give the connections as connect={{...}}.")
             if not isinstance(part, AbstractModel):
                 raise InputError(
                     f"{name} must be a Hierarchy, a System or an instance of your own "
-                    f"AbstractModel, not {part!r}. To join a circuit and a model, use Coupled."
+                    f"AbstractModel, not {part!r}. Put layers in a Hierarchy, and join a circuit "
+                    "to a model with Coupled."
                 )
             if not name.isidentifier() or name == INPUT:
                 raise InputError(
@@ -98,9 +101,9 @@ class System(AbstractDampedModel):
             inputs = self._by_input_name(inputs)
 
         def hint() -> str:
-            return (
-                f"It takes {names}, which nothing is connected to." if names else "It takes none."
-            )
+            if names:
+                return f"It takes {names}, which nothing is connected to."
+            return 'It takes none so far. Add one to a connection, as in Output("goal") + ....'
 
         by_name = named_inputs(inputs, names, self.input_shapes, hint)
         return by_name[INPUT] if names == [INPUT] else Combined(by_name, "named")
@@ -330,9 +333,9 @@ class System(AbstractDampedModel):
 
     def _refuse_rough_derivatives(self) -> None:
         """Refuse a connection that takes the time derivative of a signal which has none."""
-        for path, order in self._plan.port_orders.items():
+        for signal, order in self._plan.orders.items():
             if order > 1:
-                refuse_rough_functions(self._network, self._network.ports[path], order)
+                refuse_rough_signal(self._network, signal, order)
         for variable in self._plan.differentiated:
             part = self.parts[variable.part]
             noise = leaves_by_path(diffusion_of(part))[variable.name]

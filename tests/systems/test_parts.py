@@ -190,6 +190,28 @@ def test_a_function_whose_impulses_a_generalised_layer_would_miss_is_refused(fun
         reading_through(function, order)
 
 
+def test_a_switch_in_a_part_is_refused_only_where_it_is_an_impulse():
+    class Sliding(pc.AbstractModel):
+        def initial_flow(self):
+            return {"x": 0.0}
+
+        def vector_field(self, flow, drive):
+            return {"x": drive - jnp.sign(flow["x"] - 0.3)}
+
+        def observables(self, flow, drive):
+            return {"x": flow["x"], "contact": jnp.where(flow["x"] > 0.5, 1.0, 0.0)}
+
+    def reading(path, order):
+        brain = pc.Hierarchy(u=pc.Generalised(order=order))
+        return pc.System(arm=Sliding(), brain=brain, connect={"brain": path})
+
+    reading("arm.x", order=2)
+    with pytest.raises(pc.InputError, match=r"The slope of arm\.x jumps"):
+        reading("arm.x", order=3)
+    with pytest.raises(pc.InputError, match=r"arm\.contact jumps"):
+        reading("arm.contact", order=2)
+
+
 def test_the_rounding_of_a_smooth_function_is_not_taken_for_a_jump():
     assert reading_through(lambda x: jnp.tanh(300 * x - 111), 5).input_orders() == {"goal": 5}
 
@@ -312,6 +334,8 @@ def two(connect):
         (lambda: linear_system(np.ones((3, 2)), np.ones((3, 2)), 1.0), "a column for each"),
         (lambda: linear_system(np.ones((4, 3)), np.ones((3, 2)), 1.0), r"body fails .* \(4,\)"),
         (lambda: pc.System(a=pc.Massless()), "a must be a Hierarchy"),
+        (lambda: pc.System(a=layer(), connections={"a": "x"}), "as connect="),
+        (lambda: two({"a": "input.goal"}), 'Leave out the "input."'),
         (lambda: pc.System(), "needs a part"),
         (lambda: pc.Output("a") * pc.Output("b"), "only by one number"),
         (lambda: pc.Output("a", delay=-1.0), "at least 0"),
