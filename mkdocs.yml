@@ -14,7 +14,7 @@ nav:
       - coming-from.md
   - Gallery: gallery.md
   - Guides:
-      - Rate models: [hierarchies.md, dynamics.md, generalised.md, learning.md, solvers.md, explorer.md]
+      - Rate models: [hierarchies.md, dynamics.md, systems.md, generalised.md, learning.md, solvers.md, explorer.md]
       - Spiking models: [circuits.md, event-cameras.md]
       - Data: [inertia.md, calibration.md, fitting.md, files.md]
       - Research: [gradients.md, extending.md, studies.md, results.md]

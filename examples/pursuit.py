@@ -6,7 +6,6 @@ of that sets the speed of the eye. All three layers have the same friction.
 
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
 
 import pcdyn as pc
 
@@ -42,17 +41,17 @@ def main(quick=False):
 
     runs = {}
     with pc.plot.styled():
-        figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), sharey=True)
+        figure, axes = plt.subplots(1, 3, figsize=(11, 3.2), sharey=True)
         for ax, (name, layer) in zip(axes, LAYERS.items(), strict=True):
             loop = pursuit(layer)
             run = runs[name] = pc.simulate(loop, target, until=8.0)
-            pole = pc.modes(loop).poles[0]
-            zeta = -pole.real / np.abs(pole)
-            print(f"{name}: the slowest motion of the loop has a damping ratio of {zeta:.2f}")
+            decay_time = -1 / pc.modes(loop).poles[0].real
+            title = f"{name}: ringing decays in {decay_time:.2f} s"
+            print(title)
 
             ax.plot(run.ts, run["input.target"], "--", color=pc.plot.INK, lw=1, label="target")
             ax.plot(run.ts, run["eye.angle"], color=pc.plot.BLUE, label="eye")
-            ax.set(title=f"{name}: the loop has ζ = {zeta:.2f}", xlabel="Time (s)")
+            ax.set(title=title, xlabel="Time (s)")
         axes[0].set_ylabel("Angle (degrees)")
         axes[0].legend()
         figure.savefig("pursuit.png", dpi=120)
