@@ -25,23 +25,23 @@ def named_inputs(
         shapes: Gives the shape of each. That takes a trace, and only random inputs need it.
         hint: Gives the sentence with which an error says what the model takes.
     """
-    if not isinstance(inputs, Mapping):
+    if isinstance(inputs, Mapping):
+        for name in inputs:
+            if name not in names:
+                raise unknown("input", name, names)
+        for name in names:
+            if name not in inputs:
+                raise InputError(f"No input is given for {name}. {hint()}")
+        by_name = OrderedDict((name, as_input(inputs[name])) for name in names)
+    else:
         single = as_input(inputs)
         if isinstance(single, Combined) and single.operation == "named":
             return single.parts  # They have been through here before, as a fit's have.
         # A plain 0 is the default of many functions, and serves for any number of inputs.
         if len(names) != 1 and not _is_zero(single):
             raise InputError(f"This model takes a dictionary of inputs. {hint()}")
-        inputs = dict.fromkeys(names, single)
+        by_name = OrderedDict.fromkeys(names, single)
 
-    for name in inputs:
-        if name not in names:
-            raise unknown("input", name, names)
-    for name in names:
-        if name not in inputs:
-            raise InputError(f"No input is given for {name}. {hint()}")
-
-    by_name = OrderedDict((name, as_input(inputs[name])) for name in names)
     if any(given.is_random for given in by_name.values()):
         # Each unit, and each of several inputs, gets draws of its own.
         for name, shape in shapes().items():

@@ -64,12 +64,14 @@ def as_floats(value: Any, name: str = "A parameter") -> Numbers:
     """
     if value is None:
         return cast(Any, None)
+    precision = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(value, jax.Array) and value.dtype == precision and not value.weak_type:
+        return value  # As when a constructor is given a converted value. A copy would be slow.
     numbers = as_numbers(value, name)
     if is_traced(numbers):
         return jnp.asarray(numbers, dtype=float)
     # Under the caller's `jit`, `jnp.asarray` would give a tracer even for a constant, whose domain
     # the constructor could then not check. So NumPy does the conversion.
-    precision = jax.dtypes.canonicalize_dtype(float)
     return jax.device_put(np.asarray(numbers).astype(precision))
 
 

@@ -193,6 +193,8 @@ class Hierarchy(AbstractDampedModel):
         return shapes
 
     def input_orders(self) -> dict[str, int]:
+        if not any(layer.is_generalised for layer in self.parts.values()):
+            return {}  # Every run asks, so this case is kept quick.
         orders = coordinates.input_orders(self.parts)
         if orders and wiring.has_only_default_input(self.parts):
             return {INPUT: next(iter(orders.values()))}

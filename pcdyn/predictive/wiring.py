@@ -88,7 +88,7 @@ def as_inputs(layers: Layers, inputs: Any) -> AbstractInput:
     """The user's inputs as one, whose value is a dictionary unless there is only the default."""
     names = input_names(layers)
     parts = named_inputs(inputs, names, lambda: input_shapes(layers), lambda: _hint(layers, names))
-    if has_only_default_input(layers):
+    if names == [_default_input(layers)]:
         return parts[names[0]]
     return Combined(parts, "named")
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from pcdyn.core.arrays import as_numbers
 from pcdyn.core.continuous.flat import Scalar
 from pcdyn.core.continuous.method import MAX_STEPS, as_number
 from pcdyn.core.edges import MAX_BLUR
@@ -14,7 +15,6 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import State
-from pcdyn.core.parameters import as_floats
 from pcdyn.core.run_times import RunTimes
 
 DEFAULT_SAMPLES = 501
@@ -106,7 +106,9 @@ def sampled_run(start: Scalar, timing: Timing, dt: Scalar | None) -> SampledRun:
 def _as_sample_times(ts: Any) -> Any:
     is_ready = isinstance(ts, jax.Array) and ts.dtype.kind == "f"
     if not is_ready:
-        ts = as_floats(ts, "ts")
+        ts = as_numbers(ts, "ts")
+        # Compiled code takes a NumPy array sooner than one can be converted for it.
+        ts = jnp.asarray(ts, float) if is_traced(ts) else np.array(ts, jnp.result_type(float))
     if ts.ndim != 1 or ts.size == 0:
         raise InputError(f"ts must be a list of times, but has shape {ts.shape}.")
     return ts
