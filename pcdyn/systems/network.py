@@ -53,7 +53,7 @@ class Network:
 
     def port_of(self, signal: Signal) -> Port:
         """The port that a signal of the kind `PORT` enters."""
-        (port,) = (port for port in self._ports_of(signal.part) if port.name == signal.name)
+        (port,) = (port for port in self.ports_of(signal.part) if port.name == signal.name)
         return port
 
     def sources(self, port: Port) -> list[Signal]:
@@ -92,7 +92,8 @@ class Network:
             names += [source.name for source in self.sources(port) if source.kind is Kind.INPUT]
         return list(dict.fromkeys(names))
 
-    def _ports_of(self, part: str) -> list[Port]:
+    def ports_of(self, part: str) -> list[Port]:
+        """The inputs of one part."""
         return [port for port in self.ports.values() if port.part == part]
 
     def _arguments_of(self, name: str) -> tuple[PyTree[Signal], Any]:
@@ -104,7 +105,7 @@ class Network:
         flow = jax.tree.map_with_path(lambda keys, _: variable(path_of(keys)), part.initial_flow())
 
         inputs: dict[str, Any] = {}
-        for port in self._ports_of(name):
+        for port in self.ports_of(name):
             connected = Signal(Kind.PORT, name, port.name)
             inputs[port.name] = connected if port.terms else input_signal(port.path)
         for path in part.own_inputs():
@@ -177,7 +178,7 @@ class Network:
         return self._traces[key]
 
     def _untraceable_error(self, part: str, error: Exception) -> InputError:
-        ports = self._ports_of(part)
+        ports = self.ports_of(part)
         given = ", ".join(f"{port.name} of shape {self._port_shapes[port.path]}" for port in ports)
         remedy = ""
         if any(port.shape is None for port in ports):
@@ -281,7 +282,7 @@ class Network:
 
     def has_known_shapes(self, part: str) -> bool:
         """Whether the shapes of a part's ports are certain before any input is seen."""
-        for port in self._ports_of(part):
+        for port in self.ports_of(part):
             is_from_parts = {source.kind for source in self.sources(port)} == {Kind.OBSERVABLE}
             is_guessed_scalar = port.shape is None and self._port_shapes[port.path] == ()
             if is_guessed_scalar and not is_from_parts:

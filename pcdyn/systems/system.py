@@ -9,28 +9,25 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core import holding
 from pcdyn.core.continuous.flat import as_drive, diffusion_of, slopes_like, starting_flow
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import Fault, is_traced
+from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, Combined
 from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, Lag, State, as_state
 from pcdyn.core.named_inputs import named_inputs
 from pcdyn.core.outputs import AbstractOutput, as_output
 from pcdyn.core.own_code import is_from_library, own_code
 from pcdyn.core.parameters import parameters, replace
-from pcdyn.core.paths import leaves_by_path
 from pcdyn.predictive.hierarchy import Hierarchy
-from pcdyn.systems import damping
+from pcdyn.systems import checks, damping
 from pcdyn.systems.moment import Moment
 from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path, make_plan
 from pcdyn.systems.ports import Shape, joined, prefixed
 from pcdyn.systems.signals import RUNNING, Kind, Running, input_signal, lag_name
-from pcdyn.systems.smoothness import refuse_rough_signal
 
 Flow = OrderedDict[str, PyTree[Array]]
 """Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
@@ -70,28 +67,11 @@ class System(AbstractDampedModel):
         self.connect = _as_connections({} if connect is None else connect)
 
     def check(self) -> None:
-        if not self.parts:
-            raise InputError("A System needs a part, as in System(brain=Hierarchy(...)).")
-        for name, part in self.parts.items():
-            if isinstance(part, Mapping):
-                raise InputError(f"{name} is no model. Give the connections as connect={{...}}.")
-            if not isinstance(part, AbstractModel):
-                raise InputError(
-                    f"{name} must be a Hierarchy, a System or an instance of your own "
-                    f"AbstractModel, not {part!r}. Put layers in a Hierarchy, and join a circuit "
-                    "to a model with Coupled."
-                )
-            if not name.isidentifier() or name == INPUT:
-                raise InputError(
-                    f'Name parts with letters, digits and underscores, and not "input": {name!r}.'
-                )
+        checks.check_parts(self.parts)
         self._network.check()
-        self._refuse_rough_derivatives()
-        if self._plan.echoes:
-            # A loop that has a delay is still refused if that is 0.
-            times = self._network.delay_times()
-            instant = [name for name, x in times.items() if not is_traced(x) and np.all(x == 0)]
-            make_plan(self._network, instant)
+        checks.refuse_changed_inputs(self._network)
+        checks.refuse_rough_derivatives(self._network, self._plan)
+        checks.refuse_instant_loops(self._network, self._plan)
 
     # The inputs.
 
@@ -330,22 +310,6 @@ class System(AbstractDampedModel):
         if len(by_name) < len(given):
             raise InputError(f"Two of the inputs {list(given)} name the same one. Give it once.")
         return {name: x for name, x in by_name.items() if name not in network.ignored_inputs}
-
-    def _refuse_rough_derivatives(self) -> None:
-        """Refuse a connection that takes the time derivative of a signal which has none."""
-        for signal, order in self._plan.orders.items():
-            if order > 1:
-                refuse_rough_signal(self._network, signal, order)
-        for variable in self._plan.differentiated:
-            part = self.parts[variable.part]
-            noise = leaves_by_path(diffusion_of(part))[variable.name]
-            has_noise = not is_traced(noise) and np.any(noise)
-            if has_noise or variable.name in part.algebraic_paths():
-                cause = "White noise drives it" if has_noise else "It jumps"
-                raise InputError(
-                    f"A generalised layer reads the time derivative of {variable.path}. {cause}, "
-                    "so it has none. Use a lower order, or connect a smoother variable."
-                )
 
 
 def _flattened(inputs: Mapping[str, Any]) -> dict[str, Any]:

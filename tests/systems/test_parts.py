@@ -298,6 +298,11 @@ class Wrapper(pc.AbstractModel):
         return self.inner.vector_field(flow, drive)
 
 
+class Doubling(Leak):
+    def as_input(self, inputs):
+        return 2 * super().as_input(inputs)
+
+
 SMOOTH = pc.Hierarchy(u=pc.Generalised())
 
 
@@ -336,6 +341,7 @@ def two(connect):
         (lambda: pc.System(a=pc.Massless()), "a must be a Hierarchy"),
         (lambda: pc.System(a=layer(), connections={"a": "x"}), "as connect="),
         (lambda: two({"a": "input.goal"}), 'Leave out the "input."'),
+        (lambda: pc.System(arm=Doubling()), "as_input of arm changes its input"),
         (lambda: pc.System(), "needs a part"),
         (lambda: pc.Output("a") * pc.Output("b"), "only by one number"),
         (lambda: pc.Output("a", delay=-1.0), "at least 0"),
