@@ -1,6 +1,8 @@
 """What both engines are given, and how both end a run."""
 
 import dataclasses
+import enum
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +21,17 @@ from pcdyn.spiking.engine.step.keys import Arrays, Kind, spike_list_length_key
 from pcdyn.spiking.engine.step.learning import LearningPart
 from pcdyn.spiking.engine.step.schedule import Schedule
 from pcdyn.spiking.engine.step.states import last_state
+
+OUT_OF_BOUNDS = "A synapse or an event lies outside its population"
+
+
+class KernelFailure(enum.IntEnum):
+    """Why the kernel stopped in a callback."""
+
+    NONE = 0
+    DAMAGED = 1
+    INTERRUPTED = 2
+    CRASHED = 3
 
 
 class Simulation(NamedTuple):
@@ -58,7 +71,7 @@ class Ending(NamedTuple):
 
 
 def conclude(
-    simulation: Simulation, schedule: Schedule, ending: Ending, engine_faults: list[Fault]
+    simulation: Simulation, schedule: Schedule, ending: Ending, failure: Array | KernelFailure
 ) -> Outcome:
     """The outcome of a run, but for its spike lists, which each engine adds in its own way."""
     recordings = {path: _unpacked(schedule, path, rows) for path, rows in ending.samples.items()}
@@ -67,7 +80,7 @@ def conclude(
     # The first fault that has occurred is reported, so causes come before their effects.
     faults = domain_faults(simulation.circuit)
     faults += domain_faults(simulation.inputs, "The input's ")
-    faults += engine_faults
+    faults += _kernel_faults(failure)
     faults += _start_faults(schedule, ending.step)
     faults += _stepping_faults(simulation, schedule, ending)
     faults += _overflow_faults(ending)
@@ -83,6 +96,20 @@ def _unpacked(schedule: Schedule, path: str, rows: Array) -> Array:
     if key.kind != Kind.VARIABLE or units is not None:
         return rows
     return schedule.parts[key.part].unpack(key, rows)
+
+
+def _kernel_faults(failure: Array | KernelFailure) -> list[Fault]:
+    """The masked engine lists these too, since a run and its derivative must return alike."""
+    # Each stops a whole batch, and none is the failure of one member.
+    fatal = functools.partial(Fault, is_fatal=True)
+    damaged = failure == KernelFailure.DAMAGED
+    interrupted = failure == KernelFailure.INTERRUPTED
+    crashed = failure == KernelFailure.CRASHED
+    return [
+        fatal(damaged, OUT_OF_BOUNDS, "Build it again.", error=InputError),
+        fatal(interrupted, "The run was interrupted", "Start it again."),
+        fatal(crashed, "The kernel failed", 'The log has the cause. Try engine="masked".'),
+    ]
 
 
 def _start_faults(schedule: Schedule, last_step: Array) -> list[Fault]:

@@ -1,7 +1,5 @@
 """Calling the kernel from JAX: eagerly, under `jit` and `vmap`, and in forward mode."""
 
-import enum
-import functools
 import logging
 from typing import Any
 
@@ -12,19 +10,12 @@ from jax import lax
 from jaxtyping import Array
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.faults import Fault, is_traced
+from pcdyn.core.faults import is_traced
 from pcdyn.spiking.engine.kernel import host
-from pcdyn.spiking.engine.kernel.memory import OUT_OF_BOUNDS, HostArrays
+from pcdyn.spiking.engine.kernel.memory import HostArrays
 from pcdyn.spiking.engine.kernel.program import FAILURE, FIRST_STEP, SAMPLE_STEPS
+from pcdyn.spiking.engine.outcome import KernelFailure
 from pcdyn.spiking.engine.step.keys import Arrays, Kind
-
-
-class _Failure(enum.IntEnum):
-    """Why the kernel stopped in a callback. 0 says that it did not."""
-
-    DAMAGED = 1
-    INTERRUPTED = 2
-    CRASHED = 3
 
 
 def advance(arrays: Arrays, call: host.Call) -> Arrays:
@@ -109,28 +100,12 @@ def _without_raising(call: host.Call, arrays: HostArrays, batch: tuple[int, ...]
         if not failure:
             return host.advance(call, arrays, batch)
     except InputError:
-        failure = _Failure.DAMAGED
+        failure = KernelFailure.DAMAGED
     except KeyboardInterrupt:
-        failure = _Failure.INTERRUPTED
+        failure = KernelFailure.INTERRUPTED
     except Exception:
         logging.getLogger("pcdyn").exception("The kernel failed.")
-        failure = _Failure.CRASHED
+        failure = KernelFailure.CRASHED
     shapes = call.result_shapes(arrays[SAMPLE_STEPS].shape[-1])
     blank = {key: np.zeros((*batch, *x.shape), x.dtype) for key, x in shapes.items()}
     return blank | {FAILURE: np.full(batch, failure, "int32")}
-
-
-def failures(variables: Arrays) -> list[Fault]:
-    """What stopped the kernel in a callback, as the last variables show."""
-    failure = variables[FAILURE]
-    # Each stops a whole batch, and none is the failure of one member.
-    fatal = functools.partial(Fault, is_fatal=True)
-    return [
-        fatal(failure == _Failure.DAMAGED, OUT_OF_BOUNDS, "Build it again.", error=InputError),
-        fatal(failure == _Failure.INTERRUPTED, "The run was interrupted", "Start it again."),
-        fatal(
-            failure == _Failure.CRASHED,
-            "The kernel failed",
-            'The log has the cause. Try engine="masked".',
-        ),
-    ]

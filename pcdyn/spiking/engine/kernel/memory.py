@@ -18,11 +18,11 @@ from pcdyn.spiking.engine.kernel.program import (
 )
 from pcdyn.spiking.engine.kernel.runtime.frames import FIRST_OPERAND, Appending, Copy, Job, Run
 from pcdyn.spiking.engine.kernel.runtime.machine import FLAGS_PER_WORD
+from pcdyn.spiking.engine.outcome import OUT_OF_BOUNDS
 from pcdyn.spiking.engine.step.keys import Key, Kind, recording_key, spike_list_key
 from pcdyn.spiking.engine.step.stages import SPIKE_LIST_COLUMNS, SpikeBuffer
 
 HostArrays = dict[Key, np.ndarray]
-OUT_OF_BOUNDS = "A synapse or an event lies outside its population"
 
 _CACHE_LINE_BYTES = 64
 _BYTES_PER_VISIT = 16  # Copying so many counts as much work as visiting one place.

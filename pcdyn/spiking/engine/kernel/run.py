@@ -179,4 +179,4 @@ def _ending(call: host.Call, results: Arrays, last_step: Array) -> Ending:
 @_jit_without_copies
 def _finish(simulation: Simulation, stepping: Stepping, ending: Ending) -> Outcome:
     schedule = simulation.schedule(stepping)
-    return conclude(simulation, schedule, ending, calling.failures(ending.variables))
+    return conclude(simulation, schedule, ending, ending.variables[FAILURE])

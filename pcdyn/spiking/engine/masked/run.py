@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, UInt32
 from pcdyn.core.result import SpikeList, check_size
 from pcdyn.core.stepping import Outcome, Plan
 from pcdyn.spiking.engine.masked.time_loop import TimeLoop
-from pcdyn.spiking.engine.outcome import Ending, Simulation, batched_with, conclude
+from pcdyn.spiking.engine.outcome import Ending, KernelFailure, Simulation, batched_with, conclude
 from pcdyn.spiking.engine.step.keys import Key, Kind, spike_list_key, spike_list_length_key
 from pcdyn.spiking.engine.step.recording import RASTER_STEPS, list_capacities
 from pcdyn.spiking.engine.step.schedule import Schedule
@@ -59,7 +59,7 @@ def _compiled_run(
     samples = {path: _kept_rows(schedule, path, x, chosen_rows) for path, x in samples.items()}
 
     ending = Ending(variables, samples, schedule.first_step + plan.steps, capacities)
-    outcome = conclude(simulation, schedule, ending, engine_faults=[])
+    outcome = conclude(simulation, schedule, ending, KernelFailure.NONE)
     lists = {
         path: SpikeList(variables[spike_list_key(path)], schedule.first_step, n_units)
         for path, n_units in list_sizes.items()
