@@ -354,7 +354,8 @@ class Combined(AbstractInput):
         return [fault for part in self.parts.values() for fault in part.step_faults(dt)]
 
     def over(self, start: Any, duration: float | None) -> AbstractInput:
-        return self._map_parts(lambda part: part.over(start, duration))
+        # Every run calls this, and equinox takes 20 µs to bind a method.
+        return _map_parts(self, lambda part: type(part).over(part, start, duration))
 
     def between_edges(self, t: Float[Array, ""], edge: Any) -> Any:
         values = []
@@ -369,7 +370,7 @@ class Combined(AbstractInput):
         return jnp.array([jnp.inf, *bounds], duration.dtype).min()
 
     def counted(self, dt: float) -> AbstractInput:
-        return self._map_parts(lambda part: part.counted(dt))
+        return _map_parts(self, lambda part: part.counted(dt))
 
     def sampler(self, dt: float) -> Sampler:
         samplers = [part.sampler(dt) for part in self.parts.values()]
@@ -387,11 +388,12 @@ class Combined(AbstractInput):
             faults += part.sampling_faults(first, last, dt)
         return faults
 
-    def _map_parts(self, change: Callable[[AbstractInput], AbstractInput]) -> "Combined":
-        parts = OrderedDict((name, change(part)) for name, part in self.parts.items())
-        if all(parts[name] is part for name, part in self.parts.items()):
-            return self  # Building a module takes a noticeable share of a short run.
-        return dataclasses.replace(self, parts=parts)
+
+def _map_parts(whole: Combined, change: Callable[[AbstractInput], AbstractInput]) -> Combined:
+    parts = OrderedDict((name, change(part)) for name, part in whole.parts.items())
+    if all(parts[name] is part for name, part in whole.parts.items()):
+        return whole  # Building a module takes a noticeable share of a short run.
+    return dataclasses.replace(whole, parts=parts)
 
 
 def is_term(node: Any) -> bool:

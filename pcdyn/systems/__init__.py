@@ -9,6 +9,6 @@
 7. `plan`: the walk through those rules, which finds loops and the past that is needed.
 8. `moment`: the values of the signals at one time.
 
-`checks` refuses a system that cannot run, with `smoothness` for users' functions. `damping` finds
-the damping ratios of its hierarchies.
+`inputs` takes what a run gives the system. `checks` refuses one that cannot run, with `smoothness`
+for users' functions. `damping` finds the damping ratios of its hierarchies.
 """

@@ -83,6 +83,7 @@ class Network:
                     times[_delay_name(port, number)] = term.delay
         return times
 
+    @functools.cached_property
     def input_names(self) -> list[str]:
         """The inputs that a user gives the system, in the order of their first mention."""
         names = []

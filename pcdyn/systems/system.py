@@ -15,19 +15,19 @@ from pcdyn.core import holding
 from pcdyn.core.continuous.flat import as_drive, diffusion_of, slopes_like, starting_flow
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
-from pcdyn.core.inputs import AbstractInput, Combined
-from pcdyn.core.model import INPUT, AbstractDampedModel, AbstractModel, Lag, State, as_state
-from pcdyn.core.named_inputs import named_inputs
+from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.model import AbstractDampedModel, AbstractModel, Lag, State, as_state
 from pcdyn.core.outputs import AbstractOutput, as_output
 from pcdyn.core.own_code import is_from_library, own_code
 from pcdyn.core.parameters import parameters, replace
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.systems import checks, damping
+from pcdyn.systems.inputs import given_inputs, input_shapes, own_inputs, recorded_path
 from pcdyn.systems.moment import Moment
 from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path, make_plan
 from pcdyn.systems.ports import Shape, joined, prefixed
-from pcdyn.systems.signals import RUNNING, Kind, Running, input_signal, lag_name
+from pcdyn.systems.signals import Kind, input_signal, lag_name
 
 Flow = OrderedDict[str, PyTree[Array]]
 """Each part's own flow by name, and then any echoes by path. See `plan.py` for those."""
@@ -76,34 +76,16 @@ class System(AbstractDampedModel):
     # The inputs.
 
     def as_input(self, inputs: Any) -> AbstractInput:
-        names = self._network.input_names()
-        if isinstance(inputs, Mapping):
-            inputs = self._by_input_name(inputs)
-
-        def hint() -> str:
-            if names:
-                return f"It takes {names}, which nothing is connected to."
-            return 'It takes none so far. Add one to a connection, as in Output("goal") + ....'
-
-        by_name = named_inputs(inputs, names, self.input_shapes, hint)
-        return by_name[INPUT] if names == [INPUT] else Combined(by_name, "named")
+        return given_inputs(self._network, inputs)
 
     def input_shapes(self) -> dict[str, Shape]:
-        network = self._network
-        return {name: network.shape(input_signal(name)) for name in network.input_names()}
+        return input_shapes(self._network)
 
     def input_orders(self) -> dict[str, int]:
         return {name: order for name, order in self._plan.input_orders.items() if order > 1}
 
     def own_inputs(self) -> dict[str, AbstractInput]:
-        own = self._gathered(lambda part: part.own_inputs())
-        if len(self.parts) > 1:  # Two copies of a part would otherwise draw the same numbers.
-            for path, given in own.items():
-                if given.is_random:
-                    own[path] = given.aimed(path, self._network.shape(input_signal(path)))
-        if RUNNING.name in self._plan.input_orders:
-            own[RUNNING.name] = Running()
-        return own
+        return own_inputs(self._network, self._plan)
 
     def drive_faults(self, flow: Flow, drive: Any) -> list[Fault]:
         now = self.moment(flow, drive)
@@ -149,8 +131,8 @@ class System(AbstractDampedModel):
         """The system's inputs, and the observables of every part."""
         now = self.moment(flow, drive)
         observed = {}
-        for name in self._network.input_names():
-            observed[INPUT if name == INPUT else f"{INPUT}.{name}"] = now.value(input_signal(name))
+        for name in self._network.input_names:
+            observed[recorded_path(name)] = now.value(input_signal(name))
         for name, part in self.parts.items():
             observed |= prefixed(name, part.observables(*now.arguments(name)))
         return observed
@@ -163,8 +145,7 @@ class System(AbstractDampedModel):
         patterns = [
             joined(name, x) for name, part in self.parts.items() for x in part.default_record
         ]
-        inputs = [INPUT if x == INPUT else f"{INPUT}.{x}" for x in self._network.input_names()]
-        return (*inputs, *patterns)
+        return (*map(recorded_path, self._network.input_names), *patterns)
 
     def moment(self, flow: Flow, drive: Any) -> Moment:
         """What passes between the parts, given the system's variables and its drive."""
@@ -300,24 +281,6 @@ class System(AbstractDampedModel):
             if isinstance(part, AbstractDampedModel):
                 changed[name] = of_part(name, part)
         return changed
-
-    def _by_input_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """A user's inputs under the system's names. A part's may be a dictionary of their own."""
-        network = self._network
-        in_full = {joined(port.part, port.name): port.path for port in network.ports.values()}
-        given = _flattened(inputs)
-        by_name = {in_full.get(name, name): value for name, value in given.items()}
-        if len(by_name) < len(given):
-            raise InputError(f"Two of the inputs {list(given)} name the same one. Give it once.")
-        return {name: x for name, x in by_name.items() if name not in network.ignored_inputs}
-
-
-def _flattened(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dictionaries as one, with dotted keys."""
-    flat = {}
-    for name, value in inputs.items():
-        flat |= prefixed(name, _flattened(value)) if isinstance(value, Mapping) else {name: value}
-    return flat
 
 
 def _as_connections(connect: Any) -> dict[str, AbstractOutput]:

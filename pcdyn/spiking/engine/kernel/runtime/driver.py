@@ -78,12 +78,16 @@ def run_job(job: Frame, step: int, thread: int, n_threads: int) -> int:
         return 0
 
     n_spikes = count_spikes(job, step)
+    work = n_spikes * job[Job.WORK]
+    if n_spikes == 0:  # In a small circuit, most jobs end here.
+        return work
+
     is_serial = job[Job.IS_SERIAL]
     has_share = thread == 0 or not is_serial
     # Only a serial job goes idle, so no other thread reads that slot while the first writes it.
-    if n_spikes and has_share and step >= job[Job.IDLE_UNTIL]:
+    if has_share and step >= job[Job.IDLE_UNTIL]:
         call(job[Job.FUNCTION], job, step, thread, 1 if is_serial else n_threads)
-    return n_spikes * job[Job.WORK]
+    return work
 
 
 @inlined
