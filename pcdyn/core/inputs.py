@@ -354,7 +354,7 @@ class Combined(AbstractInput):
         return [fault for part in self.parts.values() for fault in part.step_faults(dt)]
 
     def over(self, start: Any, duration: float | None) -> AbstractInput:
-        # Every run calls this, and equinox takes 20 µs to bind a method.
+        # Every run calls this, and equinox is slow to bind a method.
         return _map_parts(self, lambda part: type(part).over(part, start, duration))
 
     def between_edges(self, t: Float[Array, ""], edge: Any) -> Any:

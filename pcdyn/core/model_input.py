@@ -28,8 +28,9 @@ def complete_input(model: AbstractModel, given: AbstractInput) -> AbstractInput:
     It has the model's own inputs too, and a `Jet` wherever the model reads derivatives. For a model
     with neither, it is `given` itself.
     """
-    orders = model.input_orders()
-    own = model.own_inputs()
+    # Every run comes here. To bind a method, equinox would walk through the whole model.
+    orders = type(model).input_orders(model)
+    own = type(model).own_inputs(model)
     if not orders and not own:
         return given
 

@@ -150,7 +150,7 @@ class Component(eqx.Module):
                 raise InputError(f"{name} must be a number, not None.")
             if not isinstance(value, eqx.Module):  # A sigma may be an input.
                 _require_in_domain(name, value, domain)
-        type(self).check(self)  # equinox takes 20 µs to bind a method.
+        type(self).check(self)  # To bind a method, equinox would walk through the whole tree.
 
     def check(self) -> None:
         """Raise `InputError` if the shapes or the structure are inconsistent."""

@@ -1,6 +1,6 @@
 """The inputs of a system: those that a user gives it, and those that its parts hold.
 
-Every run calls these. They are functions, since equinox takes 20 µs to bind each method.
+Every run calls these. They are functions, since equinox is slow to bind a method.
 """
 
 from collections.abc import Mapping

@@ -57,7 +57,8 @@ def integrate(
     Implicit steps and a long history are costly, so a run starts without them if it can see how
     it went. It is then repeated with whatever it needed.
     """
-    drive = complete_input(model, model.as_input(inputs))
+    given = type(model).as_input(model, inputs)  # As in `complete_input`, binding it is slow.
+    drive = complete_input(model, given)
     timing, span = read_times(times, state, drive)
     drive = drive.over(span.start, span.length)
     code = trace_hash(probe, model, drive)
