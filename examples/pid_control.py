@@ -49,7 +49,8 @@ def main(quick=False):
             zeta = (1 + gain) / (2 * np.sqrt(INTEGRAL_GAIN))
             errors.plot(run.ts, run["plant.x"], label=f"π₁ = {gain:g}, so ζ = {zeta:g}")
             actions.plot(run.ts, run["plant.action"])
-        actions.plot(run.ts, -run["input.load"], "--", color=pc.plot.INK, lw=1, label="minus the load")
+        needed = -run["input.load"]
+        actions.plot(run.ts, needed, "--", color=pc.plot.INK, lw=1, label="minus the load")
         errors.set(title="A load at t = 1 leaves no error", ylabel="Plant's state")
         actions.set(title="The action comes to cancel it", ylabel="Action")
         for ax in errors, actions:
