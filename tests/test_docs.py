@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 COMING_FROM = ROOT / "docs" / "coming-from.md"
-SLOW = {"gradients.md"}
+SLOW = {"generalised.md", "gradients.md", "systems.md"}
 PICTURES = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 

@@ -236,6 +236,7 @@ class TestGradients:
 
     @pytest.mark.parametrize("size", [(), pytest.param(50, marks=pytest.mark.slow)])
     @pytest.mark.parametrize("mode", ["reverse", "forward"])
+    @pytest.mark.slow
     def test_against_finite_differences(self, size, mode):
         def loss(point):
             state = respond(*point, size=size, mode=mode, record="u1.state")["u1.state"]

@@ -78,6 +78,7 @@ def test_ringing_that_dies_away_is_not_given_up(x64):
     assert layer(1.0, 0.01, ts=[20_000.0], **options)["u.state"].item() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_tiny_delay_fails_at_once_and_a_long_one_gets_its_history():
     def run(delay, **options):
         model = pc.Hierarchy(u=pc.Massive(0.3, friction=2.0, delay=delay))
@@ -107,6 +108,7 @@ def test_an_eager_run_still_turns_to_implicit_steps():
     ],
     ids=["reverse", "forward", "direct"],
 )
+@pytest.mark.slow
 def test_failed_members_add_nothing_to_a_gradient(differentiate, options):
     def loss(point):
         masses, friction, gain = point

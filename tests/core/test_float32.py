@@ -64,6 +64,7 @@ def test_the_gradient_by_a_tiny_mass(build, path, mode):
     np.testing.assert_allclose(gradients(build, path, mode=mode), expected, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_fast_rate_that_is_no_quotient():
     expected = np.sum((SINCE - 1) * np.exp(-SINCE) * (TS > ON))
     found = gradients(lambda m: Lagging(m, is_quotient=False), "u", jnp.array([1e-6, 1e-9]))

@@ -83,6 +83,7 @@ class Echoes(pc.AbstractModel):
         return observed
 
 
+@pytest.mark.slow
 def test_lags_read_their_own_variables_whatever_the_shapes():
     model = Echoes()
     ts = np.linspace(0.025, 1.975, 40)

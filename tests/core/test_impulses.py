@@ -51,6 +51,7 @@ def test_a_constant_has_always_been_on():
 @pytest.mark.parametrize(
     ("model", "options"), [({}, {"dt": 0.02}), ({"temperature": 0.0}, {"dt": 2e-4})]
 )
+@pytest.mark.slow
 def test_fixed_and_noisy_steps_take_the_kick(model, options):
     found = state_of(tracker(**model), pc.Step(on=0.333), **options)
     np.testing.assert_allclose(found, step_response(TS - 0.333), atol=1e-6)
@@ -72,6 +73,7 @@ def test_a_linear_model_takes_a_step_at_any_order():
         np.testing.assert_allclose(run[path], limit[path], atol=1e-5, err_msg=path)
 
 
+@pytest.mark.slow
 def test_a_nonlinear_model_follows_the_flow_of_the_impulse():
     model = tracker(predict=jnp.tanh)
     stimulus = 0.5 + pc.Step(on=0.6, amplitude=-1.2)
@@ -125,6 +127,7 @@ def test_held_noise_is_a_series_of_steps_that_starts_without_one():
 
 
 @pytest.mark.parametrize("mode", ["reverse", pytest.param("forward", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_gradients_by_onsets_and_amplitudes_match_finite_differences(mode):
     def loss(values):
         first, second, amplitude, friction = values
@@ -174,6 +177,7 @@ def test_a_jump_without_a_limit_is_refused(cause, build):
     assert np.isfinite(state_of(build(), pc.Step(on=1.0, amplitude=0.0, baseline=0.5))).all()
 
 
+@pytest.mark.slow
 def test_an_undeclared_kink_is_refused_only_where_it_is_an_impulse():
     def ramp(t):
         return jnp.maximum(t - 0.3, 0)

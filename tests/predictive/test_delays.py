@@ -78,6 +78,7 @@ def test_a_jump_at_or_before_the_start_arrives_one_delay_later(drive, on):
     np.testing.assert_allclose(run["y.state"], np.maximum(ts - on - 0.5, 0), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_trace_from_before_the_start_is_in_flight_and_survives_a_split():
     times = np.linspace(-1, 1, 2001)
     model, trace = pc.Hierarchy(y=pc.Massless(delay=0.8)), pc.Sampled(times, times, "linear")
@@ -146,6 +147,7 @@ def test_gradients_for_delays_and_an_onset(mode, derivative):
         np.testing.assert_allclose(both(point)[1], expected, rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_signals_in_flight_survive_a_split_a_change_of_input_and_a_file(tmp_path):
     model, options = two_layers(), {"every": 0.1, **EXPLICIT}
     whole = pc.simulate(model, pc.Step(0.85, 1.0), until=3.0, **options)
@@ -171,6 +173,7 @@ def test_the_history_grows_as_needed_or_says_how():
         pc.simulate(model, fast, until=3.0, every=0.002, history=512, **EXPLICIT)
 
 
+@pytest.mark.slow
 def test_a_delay_is_fitted():
     ts = np.linspace(0, 0.4, 200)
     data = pc.simulate(alpha(), pc.Step(0.01), ts=ts, **EXPLICIT)["y.state"]

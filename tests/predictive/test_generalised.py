@@ -140,6 +140,7 @@ def test_a_delay_turns_the_phase_of_every_order():
     np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_no_slope_of_the_input_arrives_before_its_delay():
     run = pc.simulate(tracker(delay=0.5), lambda t: t, ts=[0.4, 0.9])
     np.testing.assert_allclose(run["u.state_1"], [0, 0.4], atol=1e-8)
@@ -164,6 +165,7 @@ def deconvolver(precision, orders, **cause):
 
 
 @pytest.mark.parametrize("cause", [{}, {"below": ()}])
+@pytest.mark.slow
 def test_a_cause_enters_through_the_dynamics(cause):
     model = deconvolver(4.0, (3, 2), **cause)
     poles = pc.modes(model).poles

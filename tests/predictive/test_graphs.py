@@ -66,6 +66,7 @@ def test_error_neurons_are_a_mass_in_a_linear_model(time):
     assert first["right.error.left"].shape == first["input.a"].shape == (501, 2)
 
 
+@pytest.mark.slow
 def test_a_graph_rests_at_its_least_squares_solution():
     expected, model = rest(), graph()
     ends = [pc.relax(model, DATA, tolerance=1e-10, **x).states for x in ({}, {"sweeps": 300})]

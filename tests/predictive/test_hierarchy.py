@@ -107,6 +107,7 @@ def test_with_damping_sets_friction_and_keeps_mass():
     assert reference().with_damping({"u2": 0.4}).parts["u1"].friction == 1
 
 
+@pytest.mark.slow
 def test_nonlinear_damping_ratio_at_equilibrium_and_at_a_state():
     model = pc.Hierarchy(u=pc.Massive(0.5, size=2, predict=Squashed(jnp.array([[1.0, 0], [1, 2]]))))
     weight = np.array([[1.0, 0], [1, 2]])

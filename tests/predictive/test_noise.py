@@ -21,6 +21,7 @@ def sampler(mass=None, temperature=1.0, size=(), **options):
 
 
 @pytest.mark.parametrize("mass", [pytest.param(None, marks=pytest.mark.slow), 0.02, 0.3, 2.0])
+@pytest.mark.slow
 def test_states_sample_the_posterior_at_any_mass(mass):
     run = pc.simulate(sampler(mass, size=200), 1.0, until=130.0, every=0.37, record="u.[sv]*")
     states, velocities = run["u.state"][80:], run["u.velocity"][80:]

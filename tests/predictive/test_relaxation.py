@@ -167,6 +167,7 @@ def test_a_sample_does_not_depend_on_its_batch(x64, settings):
         assert_allclose(joined(pc.relax(model, bottom[0], top[0])), joined(calm)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_mass_cuts_the_evaluations_to_a_third_at_depth_ten():
     model, bottom, top = nonlinear(depth=10, width=128)
 

@@ -99,6 +99,7 @@ def run(model, **options):
     st.tuples(*[st.sampled_from(list(TERMS))] * 3, *[st.sampled_from(list(ELEMENTWISE))] * 2),
     st.integers(0, 100),
 )
+@pytest.mark.slow
 def test_generated_neurons_and_rules_match_a_numpy_loop_in_both_engines(names, seed):
     terms, random = [TERMS[name] for name in names], np.random.default_rng(seed)
     exists = random.random((CELLS, SOURCES)) < 0.7

@@ -255,6 +255,7 @@ def test_a_system_drives_a_circuit_as_its_equations_do():
     assert run["model.current.cells"][-1] == pytest.approx(x + np.exp(-5 / 4), rel=5e-3)
 
 
+@pytest.mark.slow
 def test_a_saved_system_goes_on_as_it_would_have(tmp_path):
     system = pc.System(
         brain=layer(temperature=0.1),
