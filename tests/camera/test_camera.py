@@ -311,6 +311,7 @@ def command(*arguments):
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
 
+@pytest.mark.slow
 def test_the_commands_from_recordings_to_decoding(tmp_path):
     data = tmp_path / "data"
     path = tmp_path / "column.pcdyn"

@@ -18,6 +18,7 @@ def pulse(level, on=5.0, off=15.0):
     return pc.Step(on, off, amplitude=level - 1, baseline=1.0)
 
 
+@pytest.mark.slow
 def test_states_sample_the_posterior_during_a_pulse():
     def states(level):
         model = exponential(temperature=0.01, size=300)

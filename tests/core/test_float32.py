@@ -58,6 +58,7 @@ class Lagging(pc.AbstractModel):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_by_a_tiny_mass(build, path, mode):
     # To first order in m, the step response is 1 − (1 + m) exp(−(1 + m) t).
     expected = np.sum((SINCE - 1) * np.exp(-SINCE) * (TS > ON))

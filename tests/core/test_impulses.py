@@ -153,6 +153,7 @@ def test_the_gradient_by_an_onset_at_the_start_is_that_from_the_right():
     assert slope == pytest.approx(np.exp(-1) - 4 * np.exp(-2))
 
 
+@pytest.mark.slow
 def test_a_function_jumps_on_the_edges_that_it_declares():
     def late_step(t):
         return jnp.where(t - 0.1 > 0.2, 1.0, 0.0)

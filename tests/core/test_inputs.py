@@ -117,6 +117,7 @@ ON_FROM_1_TO_2 = {
 
 
 @pytest.mark.parametrize("kind", ON_FROM_1_TO_2)
+@pytest.mark.slow
 def test_an_input_and_times_that_a_jit_has_closed_over_serve_in_the_other_precision(kind):
     given = ON_FROM_1_TO_2[kind]()
     ts = np.array([1.0, 2.0, 3.0])
@@ -161,6 +162,7 @@ def currents(given):
 
 
 @pytest.mark.parametrize("parent", RAMPS)
+@pytest.mark.slow
 def test_a_subclass_of_a_built_in_input_is_run_with_its_own_values(parent):
     run = pc.simulate(pc.Hierarchy(u=pc.Massless()), RAMPS[parent](), until=2.0)
     np.testing.assert_allclose(run.state["u.state"], 1 + np.exp(-2), rtol=1e-3)

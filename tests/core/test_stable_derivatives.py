@@ -46,6 +46,7 @@ def test_massless_layers_that_a_small_sigma_ties_together():
     ("cubic", "mode"),
     [(0.0, "forward"), (3.0, "forward"), pytest.param(3.0, "reverse", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_tiny_mass_in_wide_layers(cubic, mode):
     # With the cubic term, the tie becomes about ten times as stiff on the way.
     options = {"predict": lambda state: state + cubic * state**3} if cubic else {}

@@ -11,6 +11,7 @@ import pcdyn as pc
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.slow
 def test_it_passes_scikit_learns_checks():
     check_estimator(pc.PCClassifier(hidden_layer_sizes=8, learning_rate=0.02))
 

@@ -147,6 +147,7 @@ def test_tied_parameters_take_one_value(heavy, friction):
 
 
 @pytest.mark.parametrize("start", [0.0, 1e-12, 0.1 + 0.2 - 0.3, -1e-6])
+@pytest.mark.slow
 def test_conditions_have_their_own_inputs_times_and_parameters_even_from_near_zero(start):
     times = [TS, TS[:120]]
     first = leaking(TS, 2.0, amplitude=0.3) + leaking(TS, 2.0, on=1.2)
@@ -167,6 +168,7 @@ def test_conditions_have_their_own_inputs_times_and_parameters_even_from_near_ze
         _ = result.model
 
 
+@pytest.mark.slow
 def test_a_long_table_of_thirty_subjects_is_traced_as_one():
     calls, rates, parts = [], {"drug": 0.5, "control": 2.0}, []
 
@@ -190,6 +192,7 @@ def test_a_long_table_of_thirty_subjects_is_traced_as_one():
     assert result.to_pandas().loc["rate[drug]", "estimate"] == pytest.approx(0.5, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_step_that_blows_up_is_retried_and_a_start_that_does_is_reported():
     # y' = 1 − y + 0.24 y² has its roots at 5/3 and 5/2. With a square of 0.4, y escapes by t = 8.
     growth = np.exp(0.2 * TS)
@@ -275,6 +278,7 @@ def test_an_estimate_on_a_bound_has_the_interval_of_its_standard_error(start):
     assert np.median(widths) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_mass_that_the_data_do_not_need_has_an_interval_from_zero():
     data = 1 - np.exp(-np.maximum(TS - 1, 0) / 0.4) + np.random.default_rng(2).normal(0, 0.02, 200)
     result = fit_layer(data)

@@ -57,6 +57,7 @@ def test_a_warm_model_is_fitted_by_its_mean_response():
     assert fit.model.parts["u"].temperature == pytest.approx(0.1)
 
 
+@pytest.mark.slow
 def test_a_seed_names_the_path_of_simulated_data(x64):
     truth = pc.Hierarchy(u=pc.Massless(friction=0.05, temperature=0.1))
     path = {"seed": 2, "dt": 0.005}

@@ -58,6 +58,7 @@ def test_bogaczs_error_neurons():
 
 
 @pytest.mark.parametrize("time", [0.08, 1e-6])
+@pytest.mark.slow
 def test_error_neurons_are_a_mass_in_a_linear_model(time):
     massive = graph(lambda **options: pc.Massive(time, **options))
     inputs = {name: pc.Step(0.5, 2.0, x) for name, x in DATA.items()}
@@ -89,6 +90,7 @@ def test_each_level_below_may_have_a_prediction_of_its_own(tmp_path):
     assert "predict=(square, Gain, None)" in repr(model)
 
 
+@pytest.mark.slow
 def test_one_of_several_inputs_has_a_gain_and_can_be_left_free():
     gain = pc.frequency_response(graph(), [0.0], direction={"a": 1.0})["left.state"][0]
     moved = pc.relax(graph(), DATA | {"a": DATA["a"] + 1}, tolerance=1e-10).states["left"]

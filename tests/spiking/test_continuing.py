@@ -53,6 +53,7 @@ class Doubling(pc.AbstractRule):
         return {"change": synapse.weight}
 
 
+@pytest.mark.slow
 def test_learned_weights_go_on_and_first_weights_can_be_replaced():
     plastic = counter(rule=Doubling())
     learned = go(plastic)

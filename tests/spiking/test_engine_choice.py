@@ -24,6 +24,7 @@ def simulate(model, drive=1.0, **options):
     return pc.simulate(model, drive * np.arange(3.0), until=20.0, dt=0.5, record="c.v", **options)
 
 
+@pytest.mark.slow
 def test_loops_selections_and_tables_run_in_the_kernel():
     def rate(v):
         leak = lax.fori_loop(0, 1, lambda _, x: -x / 18, v)

@@ -65,6 +65,7 @@ def simulate(circuit, inputs, **options):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.slow
 def test_results_do_not_depend_on_threads_pauses_or_pieces(monkeypatch, threads):
     monkeypatch.setattr(host, "cores", lambda: 1)
     alone = simulate(*mixed())
@@ -90,6 +91,7 @@ def test_threads_stop_together_between_events(monkeypatch):
     assert found["input.spikes"] == 1e4 and np.ptp(found["cells.spikes"]) == 0
 
 
+@pytest.mark.slow
 def test_forward_mode_in_the_kernel_matches_finite_differences(x64, monkeypatch):
     circuit, inputs = mixed()
     paths = "gate.gain", "out.a", "feed.rule.a_plus", "local.weight"

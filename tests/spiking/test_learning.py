@@ -58,6 +58,7 @@ def test_surprise_follows_its_equations(x64):
     np.testing.assert_allclose(run["surprise.multiplier"], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_gradients_of_the_surprise_gain_match_finite_differences(x64):
     circuit, pulses = four_neurons(pc.Surprise("targets", from_silence=True)), drive(400.0)
 

@@ -60,6 +60,7 @@ def test_the_reversal_is_the_last_crossing_of_the_trailing_mean():
     assert stays_positive_from(np.arange(2), means[:2]) == 0
 
 
+@pytest.mark.slow
 def test_the_lif_column_matches_its_control_and_the_oriented_one_the_published_osi():
     run, verdicts = run_once("column-lif", **SHORT)
     assert verdicts == {"A1": False, "A2": True, "A3": True}

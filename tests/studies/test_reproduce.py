@@ -20,6 +20,7 @@ def reproduce(monkeypatch, capsys, tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_the_step_response_is_printed_saved_and_resumed(reproduce, tmp_path):
     command = "step-response", "--seeds", "3-4,7", "--jobs", "1", "--out", "out"
     status, out, _ = reproduce(*command, "--json")

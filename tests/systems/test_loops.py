@@ -143,6 +143,7 @@ def relay_by_scipy(delay):
     return np.array([solution(t)[1] for t in TS])
 
 
+@pytest.mark.slow
 def test_a_delayed_error_and_the_gradient_through_its_jump_match_scipy(x64):
     np.testing.assert_allclose(relay(0.23), relay_by_scipy(0.23), atol=1e-8)
     by_delay, by_onset = jax.jacfwd(relay, (0, 1))(0.23, ON, "forward")
@@ -150,6 +151,7 @@ def test_a_delayed_error_and_the_gradient_through_its_jump_match_scipy(x64):
     np.testing.assert_allclose(by_onset, by_delay, atol=5e-5)  # Both only shift the response.
 
 
+@pytest.mark.slow
 def test_a_fit_recovers_a_delay_and_a_gain_and_reports_the_damping():
     goal = {"goal": pc.Step(on=ON)}
     data = reaching_by_scipy(0.2) + np.random.default_rng(0).normal(0, 1e-3, TS.size)
@@ -265,6 +267,7 @@ def pursuit_by_scipy(delay):
     return np.array([solution(t)[2] for t in TS])
 
 
+@pytest.mark.slow
 def test_a_generalised_layer_in_a_delayed_loop_matches_scipy(x64):
     def angle(delay):
         run = pc.simulate(pursuit(delay), pc.Step(on=ON), ts=TS, mode="forward", **PRECISE)

@@ -216,6 +216,7 @@ def test_the_rounding_of_a_smooth_function_is_not_taken_for_a_jump():
     assert reading_through(lambda x: jnp.tanh(300 * x - 111), 5).input_orders() == {"goal": 5}
 
 
+@pytest.mark.slow
 def test_a_generalised_layer_takes_a_step_through_a_function_with_a_kink():
     system = reading_through(lambda x: x * (x > 0), order=2)
     run = pc.simulate(system, pc.Step(on=1.0, baseline=-1.0, amplitude=3.0), ts=[1.0])
@@ -391,6 +392,7 @@ def test_each_part_has_its_own_attention():
     np.testing.assert_allclose(run["c.u.state"], run["a.u.state"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_member_leaves_the_others_of_a_batch():
     system = two({"a": "x" + pc.Output("a.u.error", gain=0.5, delay=0.1)})
 
