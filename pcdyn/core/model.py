@@ -113,6 +113,11 @@ class Recalled(NamedTuple):
     past: dict[str, tuple[dict[str, Array], Any]]
 
 
+def as_recalled(drive: Any) -> Recalled:
+    """Any drive as its present and its past. That of a model without lags has an empty past."""
+    return drive if isinstance(drive, Recalled) else Recalled(drive, past={})
+
+
 def as_level(values: Mapping[str, Any]) -> Any:
     """The inputs' values by name, as a model takes them: bare if there is only the usual one."""
     return values[INPUT] if list(values) == [INPUT] else dict(values)

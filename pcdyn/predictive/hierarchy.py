@@ -14,7 +14,7 @@ from pcdyn.core import holding
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput
-from pcdyn.core.model import INPUT, AbstractDampedModel, Lag, Recalled, State, as_state
+from pcdyn.core.model import INPUT, AbstractDampedModel, Lag, State, as_recalled, as_state
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.printing import brief
 from pcdyn.predictive import attention, coasting, coordinates, error_signals, wiring
@@ -204,7 +204,7 @@ class Hierarchy(AbstractDampedModel):
         return attention.own_sigmas(self.parts)
 
     def drive_faults(self, flow: Flow, drive: Any) -> list[Fault]:
-        present, past = drive if isinstance(drive, Recalled) else (drive, {})
+        present, past = as_recalled(drive)
         inputs = wiring.inputs_by_name(self.parts, present)
         faults = []
         for name, layer in self.parts.items():
@@ -382,7 +382,7 @@ class Hierarchy(AbstractDampedModel):
 
     def _instant(self, flow: Flow, drive: Any) -> _Instant:
         holding.require_past(self.lags(), drive)
-        inputs, past = drive if isinstance(drive, Recalled) else (drive, {})
+        inputs, past = as_recalled(drive)
         adapted = with_values(self, {path: flow[path] for path in self.adaptation})
 
         def instant_of(states: dict[str, Units]) -> _Instant:

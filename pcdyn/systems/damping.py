@@ -12,7 +12,7 @@ from pcdyn.core.continuous.equilibrium import equilibrium, input_level
 from pcdyn.core.continuous.flat import as_drive, starting_flow
 from pcdyn.core.faults import Diagnosis, diagnose
 from pcdyn.core.jets import values_of
-from pcdyn.core.model import Recalled, State
+from pcdyn.core.model import State, as_recalled
 from pcdyn.core.model_input import complete_input
 from pcdyn.predictive.damping import is_quadratic, massive_layers
 from pcdyn.predictive.hierarchy import Hierarchy
@@ -54,10 +54,9 @@ def damping_ratios(system: "System", inputs: Any, state: State | None) -> dict[s
     clock = jnp.zeros(()) if state is None else state.clock
     ratios = {}
     for path, hierarchy in system.hierarchies().items():
-        flow, own_inputs = points[path]
-        ratios |= prefixed(
-            path, hierarchy.damping_ratios(own_inputs, state=State(flow, None, clock))
-        )
+        flow, input_values = points[path]
+        own_ratios = hierarchy.damping_ratios(input_values, state=State(flow, clock=clock))
+        ratios |= prefixed(path, own_ratios)
     return ratios
 
 
@@ -89,8 +88,7 @@ def _points_within(system: "System", flow: Any, drive: Any) -> Iterator[tuple[st
 
 def _input_values(hierarchy: Hierarchy, drive: Any) -> Any:
     """A hierarchy's drive as a user would give it: without past, derivatives or own inputs."""
-    level = drive.now if isinstance(drive, Recalled) else drive
-    values = values_of(level)
+    values = values_of(as_recalled(drive).now)
     if not isinstance(values, dict):
         return values
     return {name: values[name] for name in hierarchy.input_shapes()}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from pcdyn.core.jets import derivative_along, terms_of
-from pcdyn.core.model import Recalled
+from pcdyn.core.model import as_recalled
 from pcdyn.core.paths import leaves_by_path
 from pcdyn.systems.network import Network
 from pcdyn.systems.plan import Plan, echo_path
@@ -23,7 +23,7 @@ class Moment:
         self.network = network
         self.plan = plan
         self.variables = leaves_by_path(flow)
-        self.level, self.past = drive if isinstance(drive, Recalled) else (drive, {})
+        self.level, self.past = as_recalled(drive)
         self.values: dict[Signal, Array] = {}
 
     def arguments(self, part: str) -> tuple[PyTree[Array], Any]:

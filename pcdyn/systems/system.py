@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,7 +16,7 @@ from pcdyn.core.continuous.flat import as_drive, diffusion_of, slopes_like, star
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput
-from pcdyn.core.model import AbstractDampedModel, AbstractModel, Lag, State, as_state
+from pcdyn.core.model import AbstractDampedModel, AbstractModel, Lag, State, as_recalled, as_state
 from pcdyn.core.outputs import AbstractOutput, as_output
 from pcdyn.core.own_code import is_from_library, own_code
 from pcdyn.core.parameters import parameters, replace
@@ -166,7 +166,7 @@ class System(AbstractDampedModel):
             if own_code(part):
                 read = network.zeros if network.has_known_shapes(name) else now.value
                 _, own_drive = jax.tree.map(read, network.arguments[name])
-                results.append(part.probe(own_drive.now if part.lags() else own_drive))
+                results.append(part.probe(as_recalled(own_drive).now))
         for port in network.ports.values():
             for term in filter(own_code, port.terms):
                 source = network.source(term)
@@ -175,10 +175,10 @@ class System(AbstractDampedModel):
         return results
 
     def adapting_paths(self) -> tuple[str, ...]:
-        return tuple(self._gathered(lambda part: dict.fromkeys(part.adapting_paths())))
+        return self._paths_in_parts(lambda part: part.adapting_paths())
 
     def algebraic_paths(self) -> tuple[str, ...]:
-        of_parts = self._gathered(lambda part: dict.fromkeys(part.algebraic_paths()))
+        of_parts = self._paths_in_parts(lambda part: part.algebraic_paths())
         return (*of_parts, *map(echo_path, self._plan.echoes))
 
     # Noise. The solver gives each variable its own, so that of the parts is independent.
@@ -264,14 +264,13 @@ class System(AbstractDampedModel):
     def _plan(self) -> Plan:
         return make_plan(self._network)
 
-    def _gathered(self, of_part: Callable[[AbstractModel], Mapping[str, Any]]) -> dict[str, Any]:
-        """What each part gives by path, under its paths within the system."""
-        gathered = {}
-        for name, part in self.parts.items():
-            gathered |= prefixed(name, of_part(part))
-        return gathered
+    def _paths_in_parts(self, of_part: Callable[[AbstractModel], Sequence[str]]) -> tuple[str, ...]:
+        """The paths that each part gives, as paths within the system."""
+        parts = self.parts.items()
+        return tuple(joined(name, path) for name, part in parts for path in of_part(part))
 
     def _zeros(self) -> Flow:
+        """A flow with 0 for every variable, which is what a model's noise is by default."""
         return OrderedDict(AbstractModel.diffusion(self))
 
     def _with_damped(self, flow: Flow, of_part: Callable[[str, AbstractDampedModel], Any]) -> Flow:

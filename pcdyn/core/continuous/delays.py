@@ -26,9 +26,7 @@ from pcdyn.core.continuous.discontinuities import (
 from pcdyn.core.continuous.flat import Flat, Scalar, Vector
 from pcdyn.core.continuous.history import NODES, History, Moments, default_capacity
 from pcdyn.core.continuous.memory import Memory
-from pcdyn.core.continuous.wrappers import (
-    StepContext,
-)
+from pcdyn.core.continuous.wrappers import StepContext
 from pcdyn.core.derivatives import is_differentiated
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
@@ -201,9 +199,8 @@ class Delays:
 
     def edge_sources(self, input_edges: Times) -> list[EdgeSource]:
         """The `edges` as each lag reads them, for a model whose variables do not jump."""
-        return [
-            EdgeSource(self.edges(input_edges), self.times[place]) for place in self._source_lags
-        ]
+        edges = self.edges(input_edges)
+        return [EdgeSource(edges, self.times[place]) for place in self._source_lags]
 
     def kinks(self, input_edges: Times) -> Times:
         """When each lag reads the kinks that the input's edges leave in the variables."""

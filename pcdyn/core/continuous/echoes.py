@@ -45,9 +45,8 @@ def jump_sources(
         echo_lags = np.flatnonzero(reads_echo)
         # An algebraic variable also jumps where it reads any other variable's kick.
         kicks = _delayed(jumps, times) if differentiated_parts(delays.drive) else jnp.zeros(0)
-        echoes = _find_echoes(
-            jnp.concatenate([recent, jumps, kicks]), times[echo_lags], delays.start, end
-        )
+        first_jumps = jnp.concatenate([recent, jumps, kicks])
+        echoes = _find_echoes(first_jumps, times[echo_lags], delays.start, end)
         jumps = echoes.times
         faults += _loop_faults(delays.times[echo_lags], echoes, delays.is_differentiated)
 
@@ -150,8 +149,9 @@ def _find_echoes(jumps: Times, delays: Times, start: Scalar, end: Scalar) -> _Ec
         return candidates(merge).min() <= end
 
     def take_least(merge: _Merge) -> _Merge:
-        least = jnp.argmin(candidates(merge))
-        time = candidates(merge)[least]
+        next_times = candidates(merge)
+        least = jnp.argmin(next_times)
+        time = next_times[least]
         is_jump = least == 0
         delay_taken = jax.nn.one_hot(least - 1, delays.size, dtype="int32")  # All 0 for a jump.
         parent = merge.parents[jnp.maximum(least - 1, 0)]
@@ -161,9 +161,9 @@ def _find_echoes(jumps: Times, delays: Times, start: Scalar, end: Scalar) -> _Ec
         # Echoes before the start are among the jumps, if they happened at all. A time that is not
         # new leaves the slot free.
         slot = merge.found
-        counts = is_jump | (time >= start)
-        is_new = counts & ((slot == 0) | (time > merge.times[slot - 1]))
-        meets_another = counts & ~is_new & (passes != merge.passes[slot - 1]).any()
+        is_wanted = is_jump | (time >= start)
+        is_new = is_wanted & ((slot == 0) | (time > merge.times[slot - 1]))
+        meets_another = is_wanted & ~is_new & (passes != merge.passes[slot - 1]).any()
         return _Merge(
             found=jnp.where(is_new, slot + 1, slot),
             times=merge.times.at[slot].set(jnp.where(is_new, time, jnp.inf)),
