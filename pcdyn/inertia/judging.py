@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pcdyn.fitting.disturbance import Series
-from pcdyn.inertia import verdict as verdicts
+from pcdyn.inertia import weighing as verdicts
 from pcdyn.inertia.cascade import CASCADE
 from pcdyn.inertia.estimate import Intervals
 from pcdyn.inertia.filtering import Reading, readings
