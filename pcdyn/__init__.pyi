@@ -37,11 +37,11 @@ from .core.steps import Step as Step
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.fit import fit as fit
 from .fitting.result import Fit as Fit
+from .inertia.compare import compare as compare
 from .inertia.comparison import Comparison as Comparison
-from .inertia.comparison import compare as compare
 from .inertia.estimate import Estimate as Estimate
-from .inertia.groups import Pooled as Pooled
 from .inertia.groups import compare_groups as compare_groups
+from .inertia.pooled import Pooled as Pooled
 from .inertia.proposal import Proposal as Proposal
 from .inertia.proposal import separating_stimulus as separating_stimulus
 from .inertia.verdict import Evidence as Evidence

@@ -1,33 +1,22 @@
 """Does a recorded response have inertia? A massive model against its massless rivals."""
 
 import abc
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
-from numpy.typing import ArrayLike
-from threadpoolctl import threadpool_limits
 
-from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.printing import aligned
 from pcdyn.fitting.table import paragraph, with_interval
-from pcdyn.inertia import judging
 from pcdyn.inertia import verdict as verdicts
 from pcdyn.inertia.estimate import Estimate
-from pcdyn.inertia.filtering import MAX_CUTOFF, Filters
-from pcdyn.inertia.landscape import READOUTS
-from pcdyn.inertia.recording import Averages
-from pcdyn.inertia.rivals import Rivals, built_in, users_rivals
-from pcdyn.io import Response
 from pcdyn.io.filters import HighPass, LowPass
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Readout = Literal["mixed", "state", "rectified"]
 _POWERS = {"mass": "²", "friction": "", "loop_delay": "", "delay": "", "error_time": ""}
 _MEANING_OF_DEEPER = (
     '"Deeper" means more stages without mass than were fitted. These data rule out neither those '
@@ -225,76 +214,3 @@ def labelled(quantity: str, time_unit: str) -> str:
     power = _POWERS.get(quantity.rpartition(".")[2])
     name = quantity if "." in quantity else quantity.replace("_", " ")
     return f"{name} ({time_unit}{power})" if time_unit and power is not None else name
-
-
-def compare(
-    time: ArrayLike | Response,
-    stimulus: ArrayLike | None = None,
-    response: ArrayLike | None = None,
-    *,
-    readout: Readout = "mixed",
-    layers: int = 1,
-    lowpass: float | LowPass | None = None,
-    highpass: float | HighPass | None = None,
-    rivals: Rivals | None = None,
-) -> Comparison:
-    """Fit a response with mass, with a delayed loop and with neither, and give a verdict.
-
-    The models are m ü + γ u̇ + u = x, and γ u̇ + (1 − s) u + s u(t − D) = x, and γ u̇ + u = x. Each
-    has its own delay, baseline and readout gains. No starting values are needed, and any units do.
-
-    Args:
-        time: Increasing sample times, not necessarily even. Or all that `read_response` gave.
-        stimulus: Its value at each time, held until the next. One row, or one for each trial. The
-            system is taken to start at rest.
-        response: One row, or one for each trial, with NaN for a missing sample. Trials with the
-            same stimulus are averaged.
-        readout: What the response is, besides a baseline: "state" is a·u, "mixed" is a·u + b·u̇,
-            and "rectified" gives the rising and the falling parts of u̇ a gain each.
-        layers: The depth of the hierarchies. Their layers share one mass and one friction. The
-            first has the loop, and the response is read from it.
-        lowpass: A filter that the response went through, or its cutoff. Every model goes through it
-            too. By default it is the one that the file states, and 0 means none. It may
-            have run at a higher rate, before the samples were decimated.
-        highpass: Likewise. It is taken to have run on the continuous recording.
-        rivals: More linear hierarchies by name, which the winner must beat too. Their masses,
-            frictions, delays and error times are fitted, or the paths in a pair (model, paths).
-
-    Raises:
-        InputError: If the response is flat, the stimulus is constant, the samples are too few,
-            or time does not increase.
-    """
-    if isinstance(time, Response) != (stimulus is None and response is None):
-        raise InputError("Give the time, the stimulus and the response, or read_response's result.")
-    stated = Filters()
-    if isinstance(time, Response):
-        stated = Filters(time.lowpass, time.highpass)
-        time, stimulus, response = time.time, time.stimulus, time.response
-    if readout not in READOUTS:
-        raise unknown("readout", readout, READOUTS)
-    filters = Filters(
-        stated.lowpass if lowpass is None else LowPass.of(lowpass),
-        stated.highpass if highpass is None else HighPass.of(highpass),
-    )
-    data = Averages.of(time, stimulus, response)
-    recording = data.recording(filters)
-    rate = 1 / recording.protocol.interval
-    if lowpass and filters.lowpass and filters.lowpass.cutoff > MAX_CUTOFF * rate:
-        raise option_error(
-            "A low-pass at {:g} leaves no trace at a sampling rate of {:g}. Give lowpass= in "
-            "cycles per unit of time, or leave it out.",
-            filters.lowpass.cutoff,
-            rate,
-        )
-    models = built_in(layers) | users_rivals(rivals or {})
-    with threadpool_limits(1):  # The matrices are too small to share out.
-        (evidence, best, profiles), hum = judging.judge(recording, models, readout)
-    estimates = {}
-    for name in "massive", "delayed", "massless", *(rivals or {}):
-        intervals = functools.partial(judging.intervals, name, profiles, evidence)
-        estimates[name] = Estimate.of(data, models[name], best[name], intervals)
-    size = float(data.moments[1] * np.sqrt(hum @ hum / recording.weight.sum()))
-    curves = data.time, data.stimulus, data.response
-    return Comparison(
-        evidence, estimates, readout, filters.lowpass, filters.highpass, size, *curves
-    )

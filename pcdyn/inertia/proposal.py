@@ -16,8 +16,8 @@ from threadpoolctl import threadpool_limits
 from pcdyn.core.errors import InputError
 from pcdyn.core.files import atomic_write
 from pcdyn.inertia.comparison import Comparison
-from pcdyn.inertia.groups import Pooled
 from pcdyn.inertia.landscape import READOUTS, Candidate
+from pcdyn.inertia.pooled import Pooled
 from pcdyn.inertia.propagator import propagate
 from pcdyn.inertia.recording import Protocol, Recording
 from pcdyn.inertia.search import search
