@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy import linalg, signal
 
-from pcdyn.fitting.disturbance import Disturbance
+from pcdyn.fitting.noise.model import NoiseModel
 
 
 def around(series, tangents, fitted=None, runs=1):
     residuals = series - series @ np.linalg.pinv(tangents) @ tangents
     times = [np.arange(len(series) // runs)] * runs
-    return Disturbance(residuals, tangents, tangents[-1] if fitted is None else fitted, times)
+    return NoiseModel(residuals, tangents, tangents[-1] if fitted is None else fitted, times)
 
 
 @pytest.mark.parametrize("correlation, white", [(0.0, 0.0), (0.9, 0.0), (-0.5, 0.0), (0.98, 2.0)])
@@ -65,3 +65,14 @@ def test_runs_may_differ_in_noise():
     sizes = np.repeat([1.0, 5.0], 500)
     noise = around(np.random.default_rng(0).normal(0, sizes), np.ones((1, 1000)), runs=2)
     assert noise.size[-1] / noise.size[0] == pytest.approx(5, rel=0.15)
+
+
+def test_the_covariance_matches_the_true_one_and_the_half_widths():
+    time = np.arange(20_000)
+    shocks = np.random.default_rng(0).normal(size=len(time))
+    noise = around(signal.lfilter([0.6], [1, -0.8], shocks), np.ones((1, len(time))))
+    rows = np.array([time == 5000, time == 5002, abs(time - 5000) < 4], float)
+    covariance = noise.covariance(rows)
+    assert covariance == pytest.approx(rows @ linalg.matmul_toeplitz(0.8**time, rows.T), rel=0.1)
+    half_widths = [noise.half_width(row) for row in rows]
+    assert 1.96 * np.sqrt(covariance.diagonal()) == pytest.approx(half_widths, rel=1e-3)
