@@ -7,7 +7,7 @@ the response. The smoothest model would win there, right or wrong.
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pcdyn.fitting.noise.cosines import TINY, CosineTransform, Rows, Series
@@ -23,9 +23,12 @@ _EDGE_RATIO = 1.03  # The power at a cutoff is the mean up to this multiple of i
 
 # In log power, from the plateau: the octave below a candidate for the cutoff.
 _MAX_TILT = 1.2  # Between its halves. A random walk has 0.7, and a window's leakage over 2.
+_MAX_RISE = 2.0  # From the frequencies below it, which scatter by less.
 _EDGE = 1.0  # The fall at the cutoff.
 _CLIFF = 4.5  # The fall an octave above. A random walk has 2, and a filter of order four has 6.
 _STOPBAND = 1.5, 2.5  # Where that fall is measured, in cutoffs.
+_SHEER_CLIFF = 8.0  # The step response of a second-order system falls by 6.
+_SHEER_DEPTH = 12.0  # The fall in all. A smooth response mostly meets the noise sooner.
 
 
 class Passband:
@@ -61,33 +64,57 @@ class Passband:
 
 
 def apparent_cutoff(runs: Sequence[Series]) -> float:
-    """The share of Nyquist's frequency where a plateau of power ends in a cliff, or infinity."""
+    """The share of Nyquist's frequency where the power falls as behind a filter, or infinity."""
     longest = max(map(len, runs))
-    if longest < 2 * _MIN_SEGMENT:
+    if longest < _MIN_SEGMENT:
         return np.inf
-    segment = int(np.clip(longest // _SEGMENTS, _MIN_SEGMENT, _MAX_SEGMENT))
-    log_power = np.log(_median_periodogram(runs, segment) + TINY)
-    count = len(log_power)
 
-    # Sums from the start give the mean over any range of bins, for all candidates at once.
-    sums = np.r_[0, np.cumsum(log_power)]
+    # Short segments show the noise without the response, so a moderate fall is enough.
+    steady = _Edges(runs, int(np.clip(longest // _SEGMENTS, _MIN_SEGMENT, _MAX_SEGMENT)))
+    ends_plateau = (abs(steady.tilt) < _MAX_TILT) & (steady.fall > _CLIFF)
 
-    def mean(start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        return (sums[stop] - sums[start]) / (stop - start)
+    # Only long ones resolve a low cutoff. There the fall must be more than a response makes.
+    fine = _Edges(runs, min(longest, _SEGMENTS * _MAX_SEGMENT))
+    is_sheer = (fine.fall > _SHEER_CLIFF) & (fine.depth > _SHEER_DEPTH)
+    return min(steady.first(ends_plateau), fine.first(is_sheer))
 
-    edges = np.arange(_MIN_EDGE_BIN, count - 2)
-    plateau = mean(edges // 2, edges)
-    tilt = mean(edges // 2, 3 * edges // 4) - mean(3 * edges // 4, edges)
-    at_edge = mean(edges, np.minimum(np.ceil(_EDGE_RATIO * edges).astype(int), count))
-    start = np.minimum(_STOPBAND[0] * edges, (edges + count) / 2).astype(int)
-    stop = np.minimum(_STOPBAND[1] * edges, count).astype(int)
 
-    is_cutoff = abs(tilt) < _MAX_TILT
-    is_cutoff &= at_edge < plateau - _EDGE
-    is_cutoff &= mean(start, stop) < plateau - _CLIFF
-    # A low-pass filter passes what is slower too, where the noise beside a sinusoid stays low.
-    is_cutoff &= np.minimum.accumulate(log_power[1:])[edges // 2] > plateau - _CLIFF / 2
-    return 2 * edges[is_cutoff][0] / segment if is_cutoff.any() else np.inf
+class _Edges:
+    """The candidates for a cutoff, and how log power falls from the octave below each.
+
+    Attributes:
+        tilt: The fall between the halves of that octave.
+        fall: That to the stopband, about an octave above the candidate.
+        depth: That to the highest frequencies.
+    """
+
+    def __init__(self, runs: Sequence[Series], segment: int) -> None:
+        log_power = np.log(_median_periodogram(runs, segment) + TINY)
+        count = len(log_power)
+        bins = np.arange(_MIN_EDGE_BIN, count - 2)
+        self._frequencies = 2 * bins / segment
+
+        # Sums from the start give the mean over any range of bins, for all candidates at once.
+        sums = np.r_[0, np.cumsum(log_power)]
+
+        def mean(start: np.ndarray | int, stop: np.ndarray) -> np.ndarray:
+            return (sums[stop] - sums[start]) / (stop - start)
+
+        plateau = mean(bins // 2, bins)
+        self.tilt = mean(bins // 2, 3 * bins // 4) - mean(3 * bins // 4, bins)
+        start = np.minimum(_STOPBAND[0] * bins, (bins + count) / 2).astype(int)
+        stop = np.minimum(_STOPBAND[1] * bins, count).astype(int)
+        self.fall = plateau - mean(start, stop)
+        self.depth = plateau - np.median(log_power[count // 2 :])
+
+        at_edge = mean(bins, np.minimum(np.ceil(_EDGE_RATIO * bins).astype(int), count))
+        # A low-pass filter passes what is slower too, whereas power is low below a sinusoid.
+        passes_slower = mean(1, bins // 2) > plateau - _MAX_RISE
+        self._is_edge = passes_slower & (at_edge < plateau - _EDGE)
+
+    def first(self, is_cliff: Bool[np.ndarray, " candidates"]) -> float:
+        """The lowest edge of those cliffs as a share of Nyquist's frequency, or infinity."""
+        return float(self._frequencies[is_cliff & self._is_edge].min(initial=np.inf))
 
 
 def _median_periodogram(runs: Sequence[Series], length: int) -> Float[np.ndarray, " bins"]:
