@@ -107,16 +107,18 @@ def test_the_spectrum_is_the_same_from_any_fit_along_the_tangents():
 def test_evidence_and_intervals_are_calibrated(kind):
     random = np.random.default_rng(0)
     log_odds = []
-    covered = []
+    errors = []  # In half widths.
     for right, wrong in [(ONE_LAG, TWO_LAGS), (TWO_LAGS, ONE_LAG)] * 30:
         weights = random.normal(size=3)
         data = weights @ right + 0.03 * noise(kind, random)
         fit = regress(data, right)
         log_odds.append(fit.log_evidence - regress(data, wrong).log_evidence)
-        covered.append(abs(fit.weights - weights)[1:] < fit.half_widths[1:])
+        errors.append(abs(fit.weights - weights)[1:] / fit.half_widths[1:])
     assert np.mean(np.array(log_odds) < -DECISIVE) <= 0.05
     assert np.mean(np.array(log_odds) > 0) >= 0.7
-    assert 0.9 <= np.mean(covered) < 1
+    assert np.mean(np.array(errors) < 1) >= 0.9
+    # Exact intervals give 0.34, so these are less than twice too wide.
+    assert np.median(errors) > 0.2
 
 
 @pytest.mark.parametrize("cutoff", [0.1, 0.3])

@@ -116,7 +116,7 @@ class NoiseModel:
         drift_band = abs(np.log(self._drift) - self._bands.centres).argmin()
         cosines = weights * change * np.maximum(slowness, 1)
         band_weights = np.bincount(np.maximum(self._bands.index, drift_band), cosines**2)
-        return _z(gain, change, self._spectrum.half_width(band_weights))
+        return _z(float(gain), change, self._spectrum.half_width(band_weights))
 
     def _refitted(self, residuals: Series, tangents: Rows, weights: Series) -> Series:
         """The weighted cosines of the residuals, once the fit has moved to suit those weights."""
