@@ -36,6 +36,7 @@ from .core.steps import Sampled as Sampled
 from .core.steps import Step as Step
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.fit import fit as fit
+from .fitting.readout import Readout as Readout
 from .fitting.result import Fit as Fit
 from .inertia.compare import compare as compare
 from .inertia.comparison import Comparison as Comparison

@@ -1,128 +1,281 @@
-"""A whole experiment: a long table cut into recordings, and the labels that each one has."""
+"""A user's model, conditions and readouts, and the `Problem` that they pose."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pcdyn.core.arrays import as_doubles
+from pcdyn.core.compiling import trace_hash
+from pcdyn.core.continuous.flat import as_drive
+from pcdyn.core.continuous.timing import span
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.labels import canonical, require_distinct
-from pcdyn.core.paths import listed
-from pcdyn.core.steps import Sampled
+from pcdyn.core.faults import collected
+from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
+from pcdyn.core.model_input import complete_input
+from pcdyn.core.paths import select
+from pcdyn.core.result import Result
+from pcdyn.core.simulate import probe
+from pcdyn.fitting.acquisition import Acquisition, EvenGrid, Times
+from pcdyn.fitting.compiled import Compiled
+from pcdyn.fitting.conditions import Condition, signal_names
+from pcdyn.fitting.evaluator import Evaluator, Values
+from pcdyn.fitting.family import AbstractFamily, Family
+from pcdyn.fitting.filters import Filters, possible_kinds
+from pcdyn.fitting.free import SCALING, FreeValues
+from pcdyn.fitting.poles.evaluator import poles_evaluator
+from pcdyn.fitting.problem import Problem
+from pcdyn.fitting.readout import Readout
+from pcdyn.fitting.recorder import Recorder, Source
+from pcdyn.fitting.signals import Observation, Signal, direct_signal, signal_with_readout
+from pcdyn.fitting.solver import Simulation, SolverEvaluator, terms_of
 
-By = Mapping[str, str | Sequence[str]]
-
-
-class Levels(NamedTuple):
-    """The labels for which a parameter takes a value each, and which one each condition has."""
-
-    labels: list[Any]
-    which: np.ndarray
-
-
-def levels_by(by: By, design: Any, conditions: int) -> dict[str, Levels]:
-    """For each pattern, the levels of its columns in a table with a row for each condition."""
-    if not by:
-        return {}
-    if design is None:
-        raise InputError(
-            'by needs labels: a long table as data=..., or design={"subject": [...]} with one '
-            "for each condition."
-        )
-    design = _frame(design, _columns(by), "design")
-    design = _with_clean_labels(design, _columns(by))
-    if len(design) != conditions:
-        raise InputError(f"design has {len(design)} rows, but there are {conditions} conditions.")
-    levels = {}
-    for pattern, columns in by.items():
-        rows = zip(*(design[column].tolist() for column in listed(columns)), strict=True)
-        labels = [row[0] if len(row) == 1 else row for row in rows]
-        numbers = {label: n for n, label in enumerate(dict.fromkeys(labels))}
-        levels[pattern] = Levels(list(numbers), np.array([numbers[x] for x in labels]))
-    return levels
+MAX_VALUES = 500
+"""The most free numbers for which a whole Jacobian is computed."""
+MAX_JACOBIAN = 10**8
+"""The most entries that it may have."""
 
 
-def recordings(data: Any, inputs: Any, ts: Any, observed: Any, by: By) -> tuple[Any, ...]:
-    """The inputs, times, observations and design of a long table, given its columns' names."""
-    if not (
-        isinstance(observed, Mapping) and all(isinstance(x, str) for x in (ts, *observed.values()))
-    ):
-        raise InputError(
-            'With data, name its columns: fit(model, "stimulus", "time", {"u1.state": "response"}).'
-        )
-    named, labels = inputs if isinstance(inputs, Mapping) else {None: inputs}, _columns(by)
-    played = {name: x for name, x in named.items() if isinstance(x, str)}
-    data = _frame(data, [ts, *labels, *played.values()], "data", [*observed.values()])
-    data = _with_clean_labels(data, labels)
-    time, pieces = as_doubles(data[ts], f"The column {ts!r}"), []
-    for rows in data.groupby(
-        labels or np.zeros(len(data)), sort=False, observed=True
-    ).indices.values():
-        repeats = np.unique(time[rows], return_counts=True)[1].max()
-        rows = rows if repeats > 1 else rows[np.argsort(time[rows])]
-        parts = np.split(rows, 1 + np.flatnonzero(np.diff(time[rows]) <= 0))
-        if len(parts) != repeats:
-            raise InputError(
-                f"Times repeat in {ts!r}, and the order of the rows does not show where each "
-                "recording starts. Sort the table by recording, and then by time."
+@dataclass(frozen=True)
+class Experiment:
+    """What was done and seen, and which models may explain it.
+
+    Attributes:
+        readouts: For the signals that have one.
+        weights: The factor of each signal's loss, where it is not 1.
+        options: The user's options for `simulate`.
+        x64: Whether runs are in float64.
+    """
+
+    model: Any
+    conditions: list[Condition]
+    free: FreeValues
+    readouts: dict[str, Readout]
+    weights: Mapping[str, float]
+    options: dict[str, Any]
+    x64: bool
+
+    @cached_property
+    def has_room_for_jacobian(self) -> bool:
+        """Whether every residual's derivative by every value is affordable."""
+        samples = sum(data.size for one in self.conditions for data in one.observed.values())
+        count = len(self.free.start)
+        return count <= MAX_VALUES and count * samples <= MAX_JACOBIAN
+
+    @property
+    def is_circuit(self) -> bool:
+        return isinstance(self.model, AbstractSteppedModel)
+
+    @cached_property
+    def family(self) -> Family:
+        """The models, whatever the input."""
+        state = self.options.get("state")
+        if self.is_circuit and isinstance(state, State) and state.dt is not None:
+            # A circuit counts its steps while it is traced, so its clock must be a constant.
+            state = dataclasses.replace(state, clock=int(state.clock))
+        keeps_noise = self.options.get("seed") is not None
+        return Family(self.model, state, self.free.slots, keeps_noise=keeps_noise)
+
+    def problem(self) -> Problem:
+        """The data, with the fastest evaluator for each condition."""
+        places = [self.free.places_in(number) for number in range(len(self.conditions))]
+        filters = [self._first_filters(one.observed, one.ts) for one in self.conditions]
+        acquisitions = [
+            self.acquisition(one.ts, own) for one, own in zip(self.conditions, filters, strict=True)
+        ]
+        runs = Runs(self, self.family, acquisitions, self.has_room_for_jacobian)
+        with jax.enable_x64(self.x64):
+            recorders = [
+                runs.recorder(number, one.inputs, self.free.start[places[number]], filters[number])
+                for number, one in enumerate(self.conditions)
+            ]
+            signals = [self._signal(name, recorders) for name in signal_names(self.conditions)]
+        return Problem(signals, recorders, places, self.x64)
+
+    def acquisition(self, ts: Times, filters: Mapping[str, Filters]) -> Acquisition:
+        """The times at which to evaluate a run for these samples."""
+        start = span(self.options.get("state"), None, None, ts).start
+        return Acquisition.of(ts, float(start), filters.values())
+
+    def _first_filters(self, observed: Mapping[str, Any], ts: Times) -> dict[str, Filters]:
+        """Each signal's, with the first kind that a filter of unknown kind may be."""
+        found = {}
+        for name in observed:
+            stated = self.readouts[name].filters if name in self.readouts else Filters()
+            lowpass = possible_kinds(stated.lowpass)[0]
+            found[name] = Filters(lowpass, possible_kinds(stated.highpass)[0])
+        return {name: at_rate_of(ts, filters) for name, filters in found.items()}
+
+    def _signal(self, name: str, recorders: list[Recorder]) -> Signal:
+        observations = {
+            number: Observation(one.observed[name], len(one.ts))
+            for number, one in enumerate(self.conditions)
+            if name in one.observed
+        }
+        weight = float(self.weights.get(name, 1.0))
+        if name in self.readouts:
+            return signal_with_readout(name, observations, weight)
+
+        shape = recorders[min(observations)].shapes[name]
+        signal = direct_signal(name, observations, shape, weight)
+        pieces = [
+            piece._replace(
+                gain=self.free.scaling_place(name, "gain", piece.condition),
+                offset=self.free.scaling_place(name, "offset", piece.condition),
             )
-        pieces += parts
-    pieces.sort(key=min)
-
-    def column(name: str, gaps: bool = False) -> list[np.ndarray]:
-        values = as_doubles(data[name], f"The column {name!r}", gaps=gaps)
-        return [values[rows] for rows in pieces]
-
-    times, seen = column(ts), {path: column(name, gaps=True) for path, name in observed.items()}
-    traces = {name: _held(times, column(x)) for name, x in played.items()}
-    each = [{**named, **{name: x[n] for name, x in traces.items()}} for n in range(len(pieces))]
-    observed = [{path: x[n] for path, x in seen.items()} for n in range(len(pieces))]
-    design = data.iloc[[rows[0] for rows in pieces]][labels].reset_index(drop=True)
-    return [x.get(None, x) for x in each], times, observed, design
+            for piece in signal.pieces
+        ]
+        return dataclasses.replace(signal, pieces=pieces)
 
 
-def _held(times: list[np.ndarray], values: list[np.ndarray]) -> list[Sampled]:
-    """Each stimulus by its changes, padded to one length so that all share compiled code."""
-    changes = [np.flatnonzero(np.diff(x, prepend=np.nan)) for x in values]
-    traces, most = [], max(map(len, changes))
-    for time, value, kept in zip(times, values, changes, strict=True):
-        later = time[-1] + (np.ptp(time) or 1) * np.arange(1, most - len(kept) + 1)
-        traces.append(
-            Sampled(np.r_[time[kept], later], np.pad(value[kept], (0, len(later)), "edge"))
-        )
-    return traces
+def at_rate_of(ts: Times, filters: Filters) -> Filters:
+    """A low-pass above Nyquist's frequency can only have run before the samples were decimated."""
+    grid = EvenGrid.of(ts) if filters.lowpass else None
+    decimated = dataclasses.replace(filters, decimated=True)
+    if grid is not None and decimated.is_above_nyquist(1 / grid.interval):
+        return decimated
+    return dataclasses.replace(filters, decimated=False)
 
 
-def _columns(by: By) -> list[str]:
-    if not isinstance(by, Mapping) or not all(map(listed, by.values())):
-        raise InputError('by must give a column for each parameter, as in {"gain": "subject"}.')
-    return list(dict.fromkeys(column for columns in by.values() for column in listed(columns)))
+class Runs:
+    """Makes the recorders of some conditions, so that they share as much compiled code as can be.
+
+    Args:
+        acquisitions: One for each condition.
+        has_derivatives: Whether the solver is to give derivatives too.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        family: Family,
+        acquisitions: Sequence[Acquisition],
+        has_derivatives: bool,
+    ) -> None:
+        self._experiment = experiment
+        self._acquisitions = acquisitions
+        self._has_derivatives = has_derivatives
+        self._longest = max(len(acquisition.times) for acquisition in acquisitions)
+        self._family = dataclasses.replace(family, span=self._span_of_own_draws())
+        self._code_by_form: dict[Any, Any] = {}
+
+        options = {name: x for name, x in experiment.options.items() if name != "state"}
+        # As arrays, new tolerances need no new compilation.
+        tolerances = {
+            name: np.asarray(options[name]) for name in ("rtol", "atol") if options.get(name)
+        }
+        self._options = options | tolerances
+
+    def recorder(
+        self, number: int, inputs: Any, example: Values, filters: Mapping[str, Filters]
+    ) -> Recorder:
+        """That of one condition, for the signals in `filters`. `example` has any own values."""
+        acquisition = self._acquisitions[number]
+        if not self._experiment.is_circuit:  # In compiled code the times are traced.
+            inputs = inputs.over(*self._span(acquisition))
+        solver = self._solver(inputs, acquisition.times, example, list(filters))
+        family = solver.simulation.family
+
+        if self._experiment.is_circuit or solver.simulation.functions:
+            known = solver.shapes
+        else:
+            known = Compiled(_observables, family, inputs).shapes(example)
+        sources = {name: Source(self._paths(name, known), filters[name]) for name in filters}
+
+        evaluators: list[Evaluator] = [solver]
+        explicit = solver.explicit_if_possible(family.realise(example, inputs).model)
+        if explicit is not solver:
+            evaluators.insert(0, explicit)
+        if self._may_use_poles(solver.simulation):
+            paths = sorted({path for source in sources.values() for path in source.paths})
+            poles = poles_evaluator(family, example, inputs, acquisition.times, paths)
+            if poles is not None:
+                evaluators.insert(0, poles)
+        return Recorder(sources, acquisition, tuple(evaluators))
+
+    def _may_use_poles(self, simulation: Simulation) -> bool:
+        """Any option of `simulate` but the state asks for a solver."""
+        experiment = self._experiment
+        asks_for_solver = any(option is not None for option in self._options.values())
+        if experiment.is_circuit or simulation.functions or asks_for_solver:
+            return False
+        return experiment.has_room_for_jacobian
+
+    def _solver(self, inputs: Any, ts: Times, example: Values, names: list[str]) -> SolverEvaluator:
+        record: list[str] = []
+        functions = []
+        for name in names:
+            readout = self._experiment.readouts.get(name)
+            if readout is None:
+                record.append(name)
+            elif callable(readout.paths):
+                functions.append((SCALING + name, readout.paths))
+            else:
+                record += readout.paths
+
+        is_circuit = self._experiment.is_circuit
+        family = dataclasses.replace(self._family, code=self._code(inputs))
+        fixed_ts = (ts.tobytes(), ts.dtype.str) if is_circuit else None
+        simulation = Simulation(family, self._options, tuple(record), tuple(functions), fixed_ts)
+        length = len(ts) if is_circuit else self._longest
+        solver = SolverEvaluator(simulation, inputs, ts, example, length, self._has_derivatives)
+        if not functions:
+            return solver
+
+        shapes = Compiled(_run, simulation, inputs).shapes(example, solver.padded_ts)
+        run = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        code = tuple(trace_hash(terms_of, function, run) for _, function in functions)
+        return dataclasses.replace(solver, simulation=dataclasses.replace(simulation, code=code))
+
+    def _code(self, inputs: Any) -> Any:
+        """The trace hash of the user's code. Inputs of one form share it, as tracing takes time."""
+        leaves, structure = jax.tree.flatten(inputs)
+        form = structure, tuple(getattr(leaf, "shape", leaf) for leaf in leaves)
+        if form not in self._code_by_form:
+            self._code_by_form[form] = trace_hash(probe, self._experiment.model, inputs)
+        return self._code_by_form[form]
+
+    def _paths(self, name: str, known: Mapping[str, Any]) -> tuple[str, ...]:
+        """The recordings that are the terms of a signal."""
+        recordings = [path for path in known if not path.startswith(SCALING)]
+        readout = self._experiment.readouts.get(name)
+        if readout is None:
+            if name not in recordings:
+                raise InputError(
+                    f"{unknown('observable', name, recordings)} For a signal that the model does "
+                    f'not record itself, pass readout={{"{name}": pcdyn.Readout(...)}}.'
+                )
+            return (name,)
+        if callable(readout.paths):
+            return (SCALING + name,)
+        return tuple(select(readout.paths, recordings, "observable"))
+
+    def _span(self, acquisition: Acquisition) -> tuple[Any, Any]:
+        return span(self._experiment.options.get("state"), None, None, acquisition.times)
+
+    def _span_of_own_draws(self) -> tuple[float, float] | None:
+        """The `Family.span`."""
+        model = self._experiment.model
+        own_inputs = model.own_inputs() if isinstance(model, AbstractModel) else {}
+        if not any(given.is_random for given in own_inputs.values()):
+            return None
+        start = min(float(self._span(each)[0]) for each in self._acquisitions)
+        end = max(float(each.times[-1]) for each in self._acquisitions)
+        return start, end - start
 
 
-def _with_clean_labels(table: Any, columns: list[str]) -> Any:
-    """A copy of the table in which each label has one spelling."""
-    table = table.copy()
-    for column in columns:
-        labels = table[column].unique().tolist()
-        spellings = {label: canonical(label) for label in labels if isinstance(label, str)}
-        require_distinct(spellings.values(), f"the column {column!r}")
-        if spellings:
-            table[column] = [spellings.get(label, label) for label in table[column].tolist()]
-    return table
+def _observables(family: AbstractFamily, inputs: Any, values: Values) -> dict[str, Any]:
+    """All that a continuous model can record, at one moment."""
+    model, inputs, _ = family.realise(values, inputs)
+    flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
+    level = complete_input(model, inputs)(jnp.zeros(()))
+    return dict(model.observables(flow, as_drive(model, flow, level)))
 
 
-def _frame(table: Any, whole: list[str], name: str, others: Sequence[str] = ()) -> Any:
-    """A table that has these columns, with no gaps in the `whole` ones."""
-    import pandas as pd
-
-    try:
-        table = pd.DataFrame(table)
-    except (TypeError, ValueError):
-        raise InputError(f"{name} must be a DataFrame, or columns of one length by name.") from None
-    for column in [*whole, *others]:
-        if column not in table:
-            raise unknown(f"column of {name}", column, map(str, table.columns))
-        if table.empty or (column in whole and table[column].isna().any()):
-            raise InputError(f"The column {column!r} has missing values. Fill or drop those rows.")
-    return table
+def _run(simulation: Simulation, inputs: Any, values: Values, ts: Times) -> Result:
+    with collected():
+        return simulation.run(inputs, values, ts)

@@ -1,82 +1,114 @@
 """The damping ratios of a fitted hierarchy, where they hold over the inputs of its data."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import collected
 from pcdyn.core.printing import brief
-from pcdyn.fitting.posing import Posed
-from pcdyn.fitting.problem import Conditions, Problem, Values
+from pcdyn.fitting.compiled import Compiled
+from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.experiment import MAX_VALUES, Experiment
+from pcdyn.fitting.family import Family
+from pcdyn.fitting.free import Places
+from pcdyn.fitting.problem import Problem
 from pcdyn.systems.damping import has_constant_ratios, massive_paths
 
 # A ratio that changes by no more than this share over the inputs is reported as one number.
-MAX_CHANGE = 0.01
-
-ByPath = dict[str, np.ndarray]
+_MAX_CHANGE = 0.01
 
 
-class Ratios(NamedTuple):
-    """Damping ratios by path.
+class Ratio(NamedTuple):
+    """One layer's damping ratio.
 
     Attributes:
-        estimates: Each ratio at the fitted values.
+        estimate: At the fitted values.
         near: The same with those values just off 0, where a ratio's log is finite.
-        gradients: The gradient of the log of that, by all the values.
+        log_gradient: The gradient of the log of that, by all the values.
+    """
+
+    estimate: Float[np.ndarray, "*shape"]
+    near: Float[np.ndarray, "*shape"]
+    log_gradient: Float[np.ndarray, "*shape values"]
+
+
+class DampingRatios:
+    """Those of a fit.
+
+    Args:
+        places: Those of the model's own values, or a row of them for each model that differs.
+
+    Attributes:
+        found: By path.
         missing: For each massive layer that has no one ratio, why.
     """
 
-    estimates: ByPath
-    near: ByPath
-    gradients: ByPath
-    missing: dict[str, str]
+    def __init__(
+        self, experiment: Experiment, problem: Problem, values: Values, places: Places
+    ) -> None:
+        self._experiment = experiment
+        self._problem = problem
+        self._values = values
+        self._places = places
+        self.found: dict[str, Ratio] = {}
+        self.missing: dict[str, str] = {}
+        names = massive_paths(experiment.model)
+        if not names or values.size > MAX_VALUES:
+            return
+
+        try:
+            at_levels = [self._at(values, level)[0] for level in self._levels]
+        except InputError as error:  # The model is too large for its equilibrium to be found.
+            paths = [f"{name}.damping_ratio" for name in names]
+            self.missing = {path: f"There is no {path}. {error}" for path in paths}
+            return
+
+        near, gradients = self.near(values)
+        for path, first in at_levels[0].items():
+            each = np.stack([ratios[path] for ratios in at_levels])
+            if np.allclose(each, first, rtol=_MAX_CHANGE, atol=0):
+                self.found[path] = Ratio(first, near[path], gradients[path])
+            else:
+                self.missing[path] = _why_missing(path, each, self._levels)
+
+    def near(self, values: Values) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The ratios with any values just off 0, and the gradients of their logs."""
+        return self._at(off_zero(values), self._levels[0])
+
+    def _at(self, values: Values, level: Any) -> Any:
+        family = self._problem.recorders[0].solver.simulation.family
+        with jax.enable_x64(self._problem.x64):
+            return jax.device_get(Compiled(_ratios, family, level)(self._places, values))
+
+    @cached_property
+    def _levels(self) -> list[Any]:
+        """Of the inputs at all samples: the one nearest to 0, the lowest and the highest."""
+        if has_constant_ratios(self._experiment.model):
+            return [0.0]
+        levels = []
+        for recorder, places in zip(self._problem.recorders, self._problem.places, strict=True):
+            solver = recorder.solver
+            with jax.enable_x64(self._problem.x64):
+                sample = Compiled(_sampled_input, solver.simulation.family, solver.inputs)
+                sampled = jax.device_get(sample(self._values[places], solver.padded_ts))
+            columns = [x.reshape(solver.length, -1) for x in jax.tree.leaves(sampled)]
+            table = np.hstack([np.zeros((solver.length, 0)), *columns])
+            for row in _extreme_rows(abs(table).sum(axis=1), table.sum(axis=1)):
+                levels.append(jax.tree.map(lambda x, row=row: np.asarray(x[row]), sampled))
+
+        sizes = [sum(abs(x).sum() for x in jax.tree.leaves(level)) for level in levels]
+        totals = [sum(x.sum() for x in jax.tree.leaves(level)) for level in levels]
+        return [levels[row] for row in _extreme_rows(sizes, totals)]
 
 
-def damping_ratios(posed: Posed, values: np.ndarray, places: Any) -> Ratios:
-    """The ratios of the model whose own values lie at `places`, or of one for each row of those."""
-    problem = posed.problem
-    inputs = next(posed.each())[-1].inputs
-    levels = [0.0] if has_constant_ratios(problem.model) else _extreme_levels(posed, values)
-    try:
-        at_levels = [_at(problem, values, places, inputs, level)[0] for level in levels]
-    except InputError as error:  # The model is too large for its equilibrium to be found.
-        paths = [f"{name}.damping_ratio" for name in massive_paths(problem.model)]
-        return Ratios({}, {}, {}, {path: f"There is no {path}. {error}" for path in paths})
-    near, gradients = _at(problem, off_zero(values), places, inputs, levels[0])
-
-    ratios = Ratios({}, {}, {}, {})
-    for path, first in at_levels[0].items():
-        each = np.stack([found[path] for found in at_levels])
-        if np.allclose(each, first, rtol=MAX_CHANGE, atol=0):
-            ratios.estimates[path] = np.asarray(first)
-            ratios.near[path] = np.asarray(near[path])
-            ratios.gradients[path] = np.asarray(gradients[path])
-        else:
-            ratios.missing[path] = _why_missing(path, each, levels)
-    return ratios
-
-
-def off_zero(values: np.ndarray) -> np.ndarray:
+def off_zero(values: Values) -> Values:
     """The values, with a tiny number in the place of 0."""
     return np.where(values == 0, 1e-30, values)
-
-
-def _extreme_levels(posed: Posed, values: np.ndarray) -> list[Any]:
-    """Of the inputs at all samples: the one nearest to 0, the lowest and the highest."""
-    levels = []
-    for *_, one in posed.each():
-        sampled = jax.device_get(_sampled(posed.problem, values, one))
-        flat = [x.reshape(len(one.ts), -1) for x in jax.tree.leaves(sampled)]
-        table = np.hstack([np.zeros((len(one.ts), 0)), *flat])
-        for row in _extreme_rows(abs(table).sum(axis=1), table.sum(axis=1)):
-            levels.append(jax.tree.map(lambda x, row=row: np.asarray(x[row]), sampled))
-    sizes = [sum(abs(x).sum() for x in jax.tree.leaves(level)) for level in levels]
-    totals = [sum(x.sum() for x in jax.tree.leaves(level)) for level in levels]
-    return [levels[row] for row in _extreme_rows(sizes, totals)]
 
 
 def _extreme_rows(sizes: Any, totals: Any) -> list[int]:
@@ -84,24 +116,23 @@ def _extreme_rows(sizes: Any, totals: Any) -> list[int]:
     return list(dict.fromkeys(map(int, rows)))
 
 
-@eqx.filter_jit
-def _sampled(problem: Problem, values: Values, one: Conditions) -> Any:
-    _, inputs = problem.having(values[one.places], one.inputs)
-    return jax.vmap(inputs)(one.ts)
+def _sampled_input(family: Family, inputs: Any, values: Array, ts: Array) -> Any:
+    return jax.vmap(family.inputs_with(values, inputs))(ts)
 
 
-@eqx.filter_jit
-def _at(problem: Problem, values: Values, places: Any, inputs: Any, level: Any) -> Any:
+def _ratios(family: Family, level: Any, places: Array, values: Array) -> Any:
     """The ratios under a constant input, or NaN where there are none; and their logs' gradients."""
 
-    def of_one_model(own: Values) -> Any:
-        model, _ = problem.having(own, inputs)
+    def of_one_model(own: Array) -> dict[str, Array]:
         with collected() as diagnoses:
-            ratios = model.damping_ratios(level)
-        failed = jnp.array([diagnosis.index >= 0 for diagnosis in diagnoses]).any()
-        return {f"{n}.damping_ratio": jnp.where(failed, jnp.nan, x) for n, x in ratios.items()}
+            ratios = family.model_with(own).damping_ratios(level)
+        has_failed = jnp.array([diagnosis.index >= 0 for diagnosis in diagnoses]).any()
+        return {
+            f"{name}.damping_ratio": jnp.where(has_failed, jnp.nan, ratio)
+            for name, ratio in ratios.items()
+        }
 
-    def logs(values: Values) -> Any:
+    def logs(values: Array) -> Any:
         ratios = (jax.vmap(of_one_model) if places.ndim > 1 else of_one_model)(values[places])
         return jax.tree.map(jnp.log, ratios), ratios
 

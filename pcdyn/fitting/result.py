@@ -1,75 +1,74 @@
 """What `fit` returns."""
 
-from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
-import jax
 import numpy as np
 
 from pcdyn.core.errors import InputError, unknown
-from pcdyn.core.paths import listed
-from pcdyn.core.printing import aligned
-from pcdyn.fitting.optimisers import Optimum, Status
-from pcdyn.fitting.posing import Posed
-from pcdyn.fitting.problem import INPUTS, READOUT, Problem
-from pcdyn.fitting.ratios import Ratios, damping_ratios, off_zero
-from pcdyn.fitting.table import paragraph, with_interval
-from pcdyn.fitting.uncertainty import Uncertainty, interval
-from pcdyn.systems.damping import massive_paths
+from pcdyn.core.paths import listed, select
+from pcdyn.fitting import summary
+from pcdyn.fitting.conditions import as_inputs, as_times
+from pcdyn.fitting.descent import Status
+from pcdyn.fitting.estimation import Estimate
+from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.experiment import Experiment
+from pcdyn.fitting.family import INPUTS
+from pcdyn.fitting.free import Patterns
+from pcdyn.fitting.intervals import Intervals
+from pcdyn.fitting.prediction import Signals, fitted_signals, new_signals
+from pcdyn.fitting.ratios import DampingRatios
+from pcdyn.fitting.search import Agreement
+from pcdyn.fitting.table import paragraph
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_COORDINATES = 500
-"""The most numbers for which a whole Jacobian is computed."""
+Interval = tuple[np.ndarray, np.ndarray]
 
-_MESSAGES = {
-    Status.CONVERGED: "Converged in {} steps.",
-    Status.OUT_OF_STEPS: "Not converged after {} steps. Raise steps=..., or start closer.",
-    Status.STALLED: (
-        "Not converged: after {} steps, the gradient shows no way down. Start from other values. "
-        "In a circuit, spikes that move make the loss jump."
-    ),
-    Status.LEFT_THE_MODEL: (
-        "Not converged: the simulation or the loss failed at step {}, and this is the best point "
-        "before it. Lower the learning rate."
-    ),
-}
+# Another minimum is about as good as the best if it lies within this deviance, as a 95 % end does.
+_RIVAL_DEVIANCE = 4.0
 
 
 class Fit:
     """Fitted parameters. Print it for a summary, or index it by path: ``fit["u1.mass"]``.
 
-    Intervals and what follows them below are worked out when they are first asked for.
+    All but these attributes are worked out when they are first asked for.
 
     Attributes:
         estimates: Each free parameter by path. A separate one has a first axis for conditions,
             and one in `by` for its labels.
         labels: For those, what each entry along that axis stands for.
-        loss: The mean loss over samples, by default the mean squared error.
-        converged: Whether the optimiser reached a minimum, which may be a local one.
-        steps: How many steps it tried.
+        converged: Whether the search reached a minimum, which may be a local one.
+        steps: How many steps it tried on the way there.
         message: Why it stopped.
+        agreement: How many `starts` there were, how many `reached` the best point, and at how many
+            the model `failed` to run.
     """
 
-    def __init__(self, posed: Posed, optimum: Optimum, x64: bool, has_intervals: bool) -> None:
-        self._posed, self._problem, self._optimum = posed, posed.problem, optimum
-        self._x64, self._has_intervals = x64, has_intervals
-        self.estimates: dict[str, np.ndarray] = self._split(optimum.values)
-        self.labels: dict[str, list[Any]] = {path: x.labels for path, x in posed.levels.items()}
-        self.loss, self.steps = float(optimum.loss), int(optimum.steps)
-        status = Status(int(optimum.status))
-        self.converged = status == Status.CONVERGED
-        self.message = _MESSAGES[status].format(self.steps)
+    def __init__(self, experiment: Experiment, estimate: Estimate, is_least_squares: bool) -> None:
+        self._experiment = experiment
+        self._estimate = estimate
+        self._is_least_squares = is_least_squares
+        self._free = experiment.free
+        self._intervals = Intervals(estimate)
+
+        self.estimates: dict[str, np.ndarray] = self._free.by_name(estimate.values)
+        self.labels: dict[str, list[Any]] = {
+            free.name: free.levels.labels for free in self._free.parameters if free.levels
+        }
+        _, status, steps = estimate.search.best
+        self.converged: bool = status is Status.CONVERGED
+        self.steps: int = steps
+        self.message: str = summary.message(status, steps)
+        self.agreement: Agreement = estimate.search.agreement
 
     def __getitem__(self, path: str) -> np.ndarray:
-        by_target = {t: self.estimates[f.path] for f in self._problem.free for t in f.targets}
-        known = self.estimates | by_target
+        known = dict(self.estimates)
+        for free in self._free.parameters:
+            known |= dict.fromkeys(free.paths, self.estimates[free.name])
         if path not in known:
-            known |= self._ratios.estimates
+            known |= self._with_ratios
             if path in self._ratios.missing:
                 raise InputError(self._ratios.missing[path])
         if path not in known:
@@ -79,189 +78,281 @@ class Fit:
     @cached_property
     def models(self) -> list[Any]:
         """The fitted model in each condition."""
-        values, each = self._optimum.values, self._posed.each()
-        return [self._problem.having(values[one.places], one.inputs)[0] for *_, one in each]
+        family = self._experiment.family
+        return [
+            family.model_with(self._estimate.values[own]) for own in self._estimate.problem.places
+        ]
 
     @property
     def model(self) -> Any:
         """The fitted model."""
-        if len(self.models) > 1 and self._differs:
+        if len(self._distinct_models) > 1:
             raise InputError("Each condition has a model of its own. Use .models[i].")
         return self.models[0]
 
     @cached_property
-    def predictions(self) -> list[dict[str, np.ndarray]]:
+    def predictions(self) -> list[Signals]:
         """In each condition, the fitted value of each observed signal."""
-        each = zip(self._posed.each(), self._posed.conditions, strict=True)
+        return fitted_signals(self._estimate)
+
+    @cached_property
+    def residuals(self) -> list[Signals]:
+        """In each condition, each observed signal less its prediction, in the data's shape."""
+        pairs = zip(self._experiment.conditions, self.predictions, strict=True)
         return [
-            {path: x[row, : len(one.ts)] for path, x in self._optimum.predicted[stack].items()}
-            for (stack, row, _), one in each
+            {name: data - predicted[name] for name, data in condition.observed.items()}
+            for condition, predicted in pairs
         ]
+
+    def predict(self, inputs: Any, ts: Any, *, condition: int | None = None) -> Signals:
+        """The observed signals by name, for any input and times, through the fitted readouts.
+
+        Args:
+            inputs: As for `simulate`. Where a parameter of the input was free, and this input still
+                has its starting value, the fitted value takes its place.
+            ts: The sample times.
+            condition: The number of the condition whose values to use, if conditions differ.
+        """
+        count = len(self._experiment.conditions)
+        apart = [name for name in self.labels if not name.startswith(INPUTS)]
+        if condition is None and any(len(self.labels[name]) > 1 for name in apart):
+            raise InputError(f"{apart[0]} differs between conditions. Say which, as condition=0.")
+        if condition is not None and condition not in range(count):
+            raise InputError(f"condition must be from 0 to {count - 1}, not {condition!r}.")
+        model = self._experiment.model
+        inputs, ts = as_inputs(model, inputs), as_times(model, ts)
+        return new_signals(self._experiment, self._estimate, inputs, ts, condition)
+
+    @cached_property
+    def readout_weights(self) -> dict[str, "pd.DataFrame"]:
+        """For each `Readout`, a row for each term and the baseline, and a column a channel."""
+        import pandas as pd
+
+        problem = self._estimate.problem
+        tables = {}
+        for signal, readouts in zip(problem.signals, self._estimate.readouts, strict=True):
+            if signal.has_readout:
+                weights, baselines = signal.in_given_channels(readouts)
+                terms = problem.recorders[signal.pieces[0].condition].term_names(signal.name)
+                rows = np.vstack([weights.T, baselines])
+                tables[signal.name] = pd.DataFrame(rows, index=pd.Index([*terms, "baseline"]))
+        return tables
+
+    @cached_property
+    def loss(self) -> float:
+        """The mean loss over samples, by default the mean squared error."""
+        if self._estimate.method.loss is not None:
+            samples = sum(signal.data.size for signal in self._estimate.problem.signals)
+            return self._estimate.search.best.end.cost / samples
+        weights = self._experiment.weights
+        squares = [
+            weights.get(name, 1.0) * errors[~np.isnan(errors)] ** 2
+            for condition in self.residuals
+            for name, errors in condition.items()
+        ]
+        return float(np.concatenate(squares).mean())
 
     @cached_property
     def r2(self) -> dict[str, float]:
         """For each observed signal, the share of its variance that the fit explains."""
-        pairs: dict[str, list[np.ndarray]] = {}
-        for (*_, observed), predicted in zip(self._posed.conditions, self.predictions, strict=True):
-            for path, data in observed.items():
-                pair = np.stack([data, data - predicted[path]])
-                pairs.setdefault(path, []).append(pair[:, ~np.isnan(data)])
         shares = {}
-        for path, parts in pairs.items():
-            data, errors = np.hstack(parts)
-            shares[path] = float(1 - np.mean(errors**2) / data.var()) if data.var() else np.nan
+        for signal in self._estimate.problem.signals:
+            # Each channel of a readout has a baseline, so each varies about its own mean.
+            channels = np.prod(signal.pieces[0].shape, dtype=int) if signal.has_readout else 1
+            numbers = [piece.condition for piece in signal.pieces]
+            data = [self._experiment.conditions[n].observed[signal.name] for n in numbers]
+            errors = [self.residuals[n][signal.name] for n in numbers]
+            variance = np.nanvar(_columns(data, channels), axis=0).sum()
+            unexplained = np.nanmean(_columns(errors, channels) ** 2, axis=0).sum()
+            shares[signal.name] = float(1 - unexplained / variance) if variance else np.nan
         return shares
 
     @cached_property
-    def intervals(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def log_likelihood(self) -> float:
+        """The data's log density at the estimate, under the noise model or the given `noise`."""
+        self._require_noise_model("a likelihood")
+        return self._estimate.likelihood.log_likelihood(self._estimate.values)
+
+    @cached_property
+    def log_evidence(self) -> float:
+        """The log density of the data under the priors, by Laplace's method at each minimum.
+
+        The readouts and the noise are integrated out. `compare_fits` weighs models by it.
+
+        Raises:
+            InputError: Unless all that is free has a prior or two bounds, and the fit converged.
+        """
+        self._require_posterior("evidence")
+        estimate = self._estimate
+        return estimate.likelihood.log_normaliser + estimate.posterior.log_volume(estimate.minima)
+
+    @cached_property
+    def intervals(self) -> dict[str, Interval]:
         """95 % intervals by path, for the estimates and for a hierarchy's damping ratios.
 
         They allow for noise that is correlated in time, and span the whole domain for a parameter
         that the data do not determine. They stop at a bound. There are none without convergence, or
         with a loss of your own, a surrogate, or more than 500 free numbers.
         """
-        if not (self.converged and self._has_intervals and self._uncertainty):
+        if not (self.converged and self._has_noise_model):
             return {}
-        values, half_width = self._optimum.values.astype(float), self._uncertainty.half_width
-        halves = np.array([half_width(axis) for axis in np.eye(len(values))])
-        ends = np.array(interval(values, halves, *self._posed.coordinates[1:]))
-        lows, highs = map(self._split, ends)
-        intervals = {path: (lows[path], highs[path]) for path in lows}
-        for path, gradient in self._ratios.gradients.items():
-            ratio, inside = self._ratios.estimates[path], off_zero(values)
-            spread = np.apply_along_axis(half_width, -1, gradient)
-            # A ratio goes as a power of each parameter, which carries a wide interval over to it.
-            with np.errstate(all="ignore"):
-                factors = np.maximum(ends / inside, 0) ** (gradient * inside)[..., None, :]
-                wide = factors.min(-2).prod(-1), factors.max(-2).prod(-1)
-                low, high = np.where(spread < 0.5, np.exp([-spread, spread]), wide)
-            ratio = np.maximum(ratio, self._ratios.near[path])
-            intervals[path] = (
-                np.nan_to_num(ratio * low),
-                np.where(high < np.inf, ratio * high, np.inf)[()],
-            )
-        return intervals
+        ends = self._free.by_name(self._intervals.linearised)
+        ends |= {path: self._intervals.of_ratio(x) for path, x in self._ratios.found.items()}
+        return {path: (low, high) for path, (low, high) in ends.items()}
+
+    def profile(self, paths: Patterns = "*") -> dict[str, Interval]:
+        """95 % profile intervals, which hold also where a parameter is barely determined.
+
+        Each end is where the best fit with that value is just distinguishable from the best of all,
+        under the same noise model as `intervals`. Finding one takes about five more fits.
+
+        Args:
+            paths: Which estimates and damping ratios, with `*` as a wildcard.
+        """
+        self._require_noise_model("a profile")
+        self._require_convergence("a profile")
+        places = {free.name: free.places for free in self._free.parameters}
+        found = {}
+        for path in select(paths, self._with_ratios, "estimate"):
+            shape = self._with_ratios[path].shape
+            ends = np.zeros((2, *shape))
+            for index in np.ndindex(shape):
+                if path in places:
+                    ends[:, *index] = self._intervals.profile_of_value(int(places[path][index]))
+                else:
+                    ends[:, *index] = self._profile_of_ratio(path, index)
+            found[path] = ends[0], ends[1]
+        return found
+
+    @cached_property
+    def covariance(self) -> "pd.DataFrame":
+        """That of the estimates, linearised. What the data leave open has an infinite variance."""
+        import pandas as pd
+
+        self._require_noise_model("a covariance")
+        self._require_convergence("a covariance")
+        names = pd.Index(self._value_names)
+        return pd.DataFrame(self._intervals.uncertainty.covariance(), index=names, columns=names)
 
     @cached_property
     def inseparable(self) -> list[tuple[str, ...]]:
         """Groups of parameters that can change together without changing the fit."""
-        groups = self._uncertainty.inseparable() if self._uncertainty else []
-        return list(dict.fromkeys(self._paths(group) for group in groups))
+        if not self._experiment.has_room_for_jacobian:
+            return []
+        groups = self._intervals.of_data.inseparable()
+        return list(dict.fromkeys(self._free.names_at(group) for group in groups))
 
     @cached_property
     def unused(self) -> tuple[str, ...]:
         """Parameters on which, in whole or in part, the observed signals do not depend."""
-        return self._paths(np.flatnonzero(self._uncertainty.unused)) if self._uncertainty else ()
+        if not self._experiment.has_room_for_jacobian:
+            return ()
+        return self._free.names_at(np.flatnonzero(self._intervals.of_data.unused))
 
     def to_pandas(self) -> "pd.DataFrame":
         """A row for each number, with its estimate and any interval's low and high ends."""
         import pandas as pd
 
         rows = {}
-        for path, value in (self.estimates | self._ratios.estimates).items():
+        for path, value in self._with_ratios.items():
             ends = self.intervals.get(path, np.full((2, *value.shape), np.nan))
             for index in np.ndindex(value.shape):
-                rows[self._name(path, index)] = [float(x[index]) for x in (value, *ends)]
+                rows[self._row_name(path, index)] = [float(x[index]) for x in (value, *ends)]
         return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "low", "high"])
 
     def __repr__(self) -> str:
-        rows = [["", "estimate [95 % interval]" if self.intervals else "estimate"]]
-        for path, value in (self.estimates | self._ratios.estimates).items():
-            if value.size > 12:
-                rows.append(
-                    [path, f"{value.size} values from {value.min():.4g} to {value.max():.4g}"]
-                )
-                continue
-            for index in np.ndindex(value.shape):
-                ends = [end[index] for end in self.intervals.get(path, ())]
-                text = (
-                    with_interval(*map(float, (value[index], *ends)))
-                    if ends
-                    else f"{value[index]:.4g}"
-                )
-                rows.append([self._name(path, index), text])
-        quality = "".join(f" R² of {p}: {r:.4f}." for p, r in self.r2.items() if np.isfinite(r))
-        notes = [
-            f"The data cannot separate {', '.join(group)}. Fix one of them, or observe more."
-            for group in self.inseparable
-        ]
-        if self.unused:
-            notes.append(
-                f"The data do not determine {', '.join(self.unused)}: the gradient is zero."
-            )
-        notes += self._ratios.missing.values()
-        headline = paragraph(f"{self.message} Loss: {self.loss:.4g}.{quality}")
-        return "\n\n".join([headline, aligned(rows), *map(paragraph, notes)])
+        sentences = [self.message, f"Loss: {self.loss:.4g}."]
+        sentences += [f"R² of {name}: {r2:.4f}." for name, r2 in self.r2.items() if np.isfinite(r2)]
+        if (
+            self.converged
+            and self._estimate.method.priors.has_prior.all()
+            and self._has_noise_model
+        ):
+            sentences.append(f"Log evidence: {self.log_evidence:.2f}.")
 
-    def _precision(self) -> AbstractContextManager[Any]:
-        return jax.enable_x64(self._x64)
+        notes = summary.of_starts(self.agreement, self._rival_count)
+        notes += summary.of_filters(self._experiment.readouts, self._estimate.problem)
+        notes += summary.of_undetermined(self.inseparable, self.unused)
+        notes += self._ratios.missing.values()
+        table = summary.table(self._with_ratios, self.intervals, self._row_name)
+        return "\n\n".join([paragraph(" ".join(sentences)), table, *map(paragraph, notes)])
 
     @property
-    def _differs(self) -> bool:
-        return any(
-            f.separate and not f.targets[0].startswith((INPUTS, READOUT))
-            for f in self._problem.free
-        )
+    def _rival_count(self) -> int:
+        best, *others = self._estimate.minima
+        return sum(other.cost - best.cost < _RIVAL_DEVIANCE * best.unit for other in others)
+
+    @property
+    def _has_noise_model(self) -> bool:
+        return self._is_least_squares and self._experiment.has_room_for_jacobian
+
+    def _require_noise_model(self, wanted: str) -> None:
+        if not self._has_noise_model:
+            raise InputError(
+                f"A fit with a loss of your own, a surrogate or more than 500 free numbers has no "
+                f"model of its noise, which {wanted} needs."
+            )
+
+    def _require_convergence(self, wanted: str) -> None:
+        if not self.converged:
+            raise InputError(f"Only a fit that converged has {wanted}. {self.message}")
+
+    def _require_posterior(self, wanted: str) -> None:
+        self._require_noise_model(wanted)
+        lacking = self._free.names_at(np.flatnonzero(~self._estimate.method.priors.has_prior))
+        if lacking:
+            raise InputError(
+                f"For {wanted}, all that is free needs a prior or two bounds. Give priors= or "
+                f"bounds= for {', '.join(lacking)}."
+            )
+        self._require_convergence(wanted)
 
     @cached_property
-    def _distinct(self) -> dict[Any, int]:
+    def _distinct_models(self) -> dict[Any, int]:
         """For each model that differs from the others, its label and its first condition."""
-        own = [f.path for f in self._problem.free if not f.targets[0].startswith((INPUTS, READOUT))]
-        levels, found = [x for path, x in self._posed.levels.items() if path in own], {}
-        for number in range(len(self._posed.conditions)):
-            labels = tuple(x.labels[x.which[number]] for x in levels)
+        own = [free for free in self._free.parameters if free.is_of_model]
+        levels = [free.levels for free in own if free.levels]
+        found = {}
+        for number in range(len(self._experiment.conditions)):
+            labels = tuple(one.labels[one.which[number]] for one in levels)
             found.setdefault(labels[0] if len(set(labels)) == 1 else labels, number)
         return found
 
-    def _name(self, path: str, index: tuple[int, ...]) -> str:
-        is_ratio = path not in self.estimates and self._differs
-        labels = list(self._distinct) if is_ratio else self.labels.get(path)
+    @property
+    def _has_separate_models(self) -> bool:
+        return any(free.is_of_model and free.levels for free in self._free.parameters)
+
+    @cached_property
+    def _ratios(self) -> DampingRatios:
+        problem = self._estimate.problem
+        places = problem.places[0]
+        if self._has_separate_models:
+            places = np.array([problem.places[n] for n in self._distinct_models.values()])
+        return DampingRatios(self._experiment, problem, self._estimate.values, places)
+
+    @property
+    def _with_ratios(self) -> dict[str, np.ndarray]:
+        return self.estimates | {path: x.estimate for path, x in self._ratios.found.items()}
+
+    def _profile_of_ratio(self, path: str, index: tuple[int, ...]) -> np.ndarray:
+        def log_ratio(values: Values) -> tuple[float, Values]:
+            ratios, gradients = self._ratios.near(values)
+            return float(np.log(ratios[path][index])), gradients[path][index]
+
+        return np.exp(self._intervals.profile(log_ratio))
+
+    @property
+    def _value_names(self) -> list[str]:
+        estimates = self.estimates.items()
+        return [self._row_name(path, at) for path, x in estimates for at in np.ndindex(x.shape)]
+
+    def _row_name(self, path: str, index: tuple[int, ...]) -> str:
+        labels = self.labels.get(path)
+        if path not in self.estimates and self._has_separate_models:
+            labels = list(self._distinct_models)
         parts = [*listed(labels[index[0]]), *index[1:]] if labels else index
         return f"{path}[{', '.join(map(str, parts))}]" if parts else path
 
-    def _split(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        return {path: np.asarray(values[own]) for path, own in self._posed.places.items()}
 
-    def _paths(self, places: np.ndarray) -> tuple[str, ...]:
-        return tuple(path for path, own in self._posed.places.items() if np.isin(own, places).any())
-
-    @cached_property
-    def _ratios(self) -> Ratios:
-        model = self._problem.model
-        values = self._optimum.values
-        if not massive_paths(model) or values.size > MAX_COORDINATES:
-            return Ratios({}, {}, {}, {})
-        each = [one.places for *_, one in self._posed.each()]
-        places = np.array([each[n] for n in self._distinct.values()]) if self._differs else each[0]
-        with self._precision():
-            return damping_ratios(self._posed, values, places)
-
-    @cached_property
-    def _uncertainty(self) -> Uncertainty | None:
-        if (here := self._optimum.linearised) is None:
-            if not has_room_for_jacobian(self._posed):
-                return None
-            with self._precision():
-                here = jax.device_get(linearise(self._problem, self._optimum.values))
-        series: dict[str, list[np.ndarray]] = {}
-        start, fitted = 0, np.zeros(len(here.residuals))
-        for stack, members in zip(self._problem.stacks, self._posed.members, strict=True):
-            for number, (path, padded) in product(members, stack.observed.items()):
-                data = self._posed.conditions[number].observed[path]
-                places = start + np.arange(data.size).reshape(data.shape)
-                time = data.ndim - self.predictions[number][path].ndim
-                fitted[places] = self.predictions[number][path]
-                places = np.moveaxis(np.where(np.isnan(data), -1, places), time, -1)
-                series.setdefault(path, []).extend(places.reshape(-1, places.shape[-1]))
-                start += padded.shape[1]
-        return Uncertainty(here, self._optimum.values, fitted, list(series.values()))
-
-
-def has_room_for_jacobian(posed: Posed) -> bool:
-    """Whether every residual's derivative by every value is affordable."""
-    samples = sum(x.size for stack in posed.problem.stacks for x in stack.observed.values())
-    size = posed.coordinates.start.size
-    return size <= MAX_COORDINATES and size * samples <= 10**8
-
-
-linearise = eqx.filter_jit(Problem.linearised)
+def _columns(arrays: list[np.ndarray], count: int) -> np.ndarray:
+    return np.concatenate([array.reshape(-1, count) for array in arrays])

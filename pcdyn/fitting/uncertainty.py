@@ -1,86 +1,104 @@
-"""What a least-squares fit's Jacobian says about its parameters."""
-
-from typing import Any
+"""What a fit's Jacobian and its noise say about the values, to first order."""
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from scipy.sparse.csgraph import connected_components
 
-from pcdyn.fitting.disturbance import Disturbance
-from pcdyn.fitting.problem import Linearised
+from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.free import Places
+from pcdyn.fitting.objective import Channel, Direction, Matrix
 
-
-def is_used(here: Linearised, values: np.ndarray) -> Bool[np.ndarray, " values"]:
-    """Whether a change of each value by its own size, or by 1, does more than rounding."""
-    effects = np.linalg.norm(here.jacobian, axis=1) * np.maximum(abs(values), 1)
-    yardstick = min(effects.max(), np.linalg.norm(here.residuals))
-    return effects > 10 * np.finfo(here.jacobian.dtype).eps * yardstick
-
-
-def interval(value: Any, half: Any, low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of an interval with this half-width, inside a domain.
-
-    Well above a lone lower bound, it is symmetric in the log of the distance from that bound. Near
-    the bound that would never reach it, and would open without limit on the other side.
-    """
-    with np.errstate(all="ignore"):
-        distance = value - low
-        share = np.where(np.isfinite(low) & np.isinf(high), half / distance, np.inf)
-        lowest = np.where(share < 0.5, low + distance * np.exp(-share), value - half)
-        highest = np.where(share < 1, low + distance * np.exp(share), value + half)
-    return np.maximum(lowest, low), np.minimum(highest, high)
+# A quantity is undetermined if more than this share of its gradient lies in the null space.
+_MAX_NULL_SHARE = 1e-3
+# Singular values below the precision to this power are 0, but for a solver's errors.
+_RANK_EXPONENT = 0.4
 
 
 class Uncertainty:
-    """Which coordinates the data determine, and how well.
+    """Which values are determined, and how well.
 
     Args:
-        here: The residuals at the best fit, and their derivatives.
-        values: The best fit.
-        fitted: The prediction for each residual.
-        series: For each observed signal, each run's places among the residuals, with −1 at a gap.
+        channels: The residuals at the estimate, with their derivatives and their noise.
+        values: The estimate.
+        precision: The machine epsilon of the runs.
+
+    Attributes:
+        unused: Which values have no effect.
     """
 
-    def __init__(
-        self,
-        here: Linearised,
-        values: Float[np.ndarray, " values"],
-        fitted: Float[np.ndarray, " n"],
-        series: list[list[Int[np.ndarray, " times"]]],
-    ) -> None:
-        eps = float(np.finfo(here.jacobian.dtype).eps)
-        jacobian, residuals = np.asarray(here.jacobian, float), np.asarray(here.residuals, float)
+    def __init__(self, channels: list[Channel], values: Values, precision: float) -> None:
+        self._noises = [channel.noise for channel in channels]
+        self._boundaries = np.cumsum([len(channel.residuals) for channel in channels])[:-1]
+        jacobian = np.hstack([channel.jacobian for channel in channels])
+        residual_norm = np.linalg.norm([np.linalg.norm(one.residuals) for one in channels])
+
+        # A value is unused if a change by its own size, or by 1, does no more than rounding.
         lengths = np.linalg.norm(jacobian, axis=1)
-        self.unused = ~is_used(here, values)
-        self._scale = np.where(self.unused, 1, lengths)
-        unit = jacobian * (~self.unused / self._scale)[:, None]
-        axes, sizes, rows = np.linalg.svd(unit, full_matrices=False)
-        kept = sizes > eps**0.4
-        self._inverse = (axes[:, kept] / sizes[kept]) @ rows[kept]
-        self._blind = np.eye(len(unit)) - axes[:, kept] @ axes[:, kept].T
+        effects = lengths * np.maximum(abs(values), 1)
+        yardstick = min(effects.max(), float(residual_norm))
+        self.unused: Bool[np.ndarray, " values"] = effects <= 10 * precision * yardstick
 
-        if min(sum(np.sum(x >= 0) for x in runs) for runs in series) < 20 + 2 * kept.sum():
-            series = [[run for runs in series for run in runs]]  # Too short for a noise model each.
-        self._noises = []
-        for runs in series:
-            places = np.concatenate([run[run >= 0] for run in runs])
-            times = [np.flatnonzero(run >= 0) for run in runs if (run >= 0).any()]
-            if len(places) > kept.sum() + 2:
-                own = residuals[places], rows[kept][:, places], fitted[places]
-                self._noises.append((places, Disturbance(*own, times)))
+        self._lengths = np.where(self.unused, 1, lengths)
+        unit_rows = jacobian * (~self.unused / self._lengths)[:, None]
+        axes, sizes, directions = np.linalg.svd(unit_rows, full_matrices=False)
+        kept = sizes > precision**_RANK_EXPONENT
+        self._pseudoinverse = (axes[:, kept] / sizes[kept]) @ directions[kept]
+        self._onto_null_space = np.eye(len(values)) - axes[:, kept] @ axes[:, kept].T
 
-    def inseparable(self) -> list[Int[np.ndarray, " members"]]:
-        """Groups of coordinates that can move together without changing any prediction."""
-        count, labels = connected_components(abs(self._blind) > 1e-3)
+    def inseparable(self) -> list[Places]:
+        """Groups of values that can move together without changing any prediction."""
+        count, labels = connected_components(abs(self._onto_null_space) > _MAX_NULL_SHARE)
         groups = (np.flatnonzero(labels == label) for label in range(count))
         return [group for group in groups if len(group) > 1]
 
-    def half_width(self, gradient: Float[np.ndarray, " coordinates"]) -> float:
+    def half_width(self, gradient: Values) -> float:
         """Half the 95 % interval of a quantity with this gradient. It may be infinite."""
-        gradient = gradient / self._scale
-        blind = np.linalg.norm(self._blind @ gradient) > 1e-3 * np.linalg.norm(gradient)
-        if blind or not self._noises:
+        if not self._is_determined(gradient):
             return np.inf
-        influence = gradient @ self._inverse
-        halves = [noise.half_width(influence[places]) for places, noise in self._noises]
+        return self.half_width_along(self.influence(gradient))
+
+    def influence(self, gradient: Values) -> Direction:
+        """How much the estimate of a quantity with this gradient moves with each residual."""
+        return (gradient / self._lengths) @ self._pseudoinverse
+
+    def half_width_along(self, direction: Direction) -> float:
+        """What direction·noise stays within, 95 times in 100."""
+        parts = zip(self._noises, np.split(direction, self._boundaries), strict=True)
+        halves = [np.inf if noise is None else noise.half_width(part) for noise, part in parts]
         return float(np.linalg.norm(halves))
+
+    def covariance(self) -> Matrix:
+        """That of the values. One that is undetermined has an infinite variance, and NaN beside."""
+        influences = self._pseudoinverse / self._lengths[:, None]
+        covariance = np.zeros((len(influences), len(influences)))
+        parts = np.split(influences, self._boundaries, axis=1)
+        for noise, part in zip(self._noises, parts, strict=True):
+            covariance += np.nan if noise is None else noise.covariance(part)
+
+        is_open = np.array([not self._is_determined(axis) for axis in np.eye(len(covariance))])
+        is_open |= np.isnan(np.diag(covariance))
+        covariance[is_open] = np.nan
+        covariance[:, is_open] = np.nan
+        covariance[is_open, is_open] = np.inf
+        return covariance
+
+    def _is_determined(self, gradient: Values) -> bool:
+        scaled = gradient / self._lengths
+        in_null_space = np.linalg.norm(self._onto_null_space @ scaled)
+        return bool(in_null_space <= _MAX_NULL_SHARE * np.linalg.norm(scaled))
+
+
+def interval(
+    values: Values, half_widths: Values, low: Values, high: Values
+) -> Float[np.ndarray, "2 values"]:
+    """The ends of intervals with these half-widths, inside their domains.
+
+    Well above a lone lower bound, one is symmetric in the log of the distance from that bound. Near
+    the bound that would never reach it, and would open without limit on the other side.
+    """
+    with np.errstate(all="ignore"):
+        distance = values - low
+        share = np.where(np.isfinite(low) & np.isinf(high), half_widths / distance, np.inf)
+        lowest = np.where(share < 0.5, low + distance * np.exp(-share), values - half_widths)
+        highest = np.where(share < 1, low + distance * np.exp(share), values + half_widths)
+    return np.array([np.maximum(lowest, low), np.minimum(highest, high)])

@@ -11,7 +11,7 @@ from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.inertia import judging
 from pcdyn.inertia.comparison import Comparison
 from pcdyn.inertia.estimate import Estimate
-from pcdyn.inertia.filtering import MAX_CUTOFF, Filters
+from pcdyn.fitting.filters import MAX_CUTOFF, Filters
 from pcdyn.inertia.landscape import READOUTS
 from pcdyn.inertia.recording import Averages
 from pcdyn.inertia.rivals import Rivals, built_in, users_rivals

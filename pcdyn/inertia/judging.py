@@ -11,7 +11,7 @@ from pcdyn.fitting.disturbance import Series
 from pcdyn.inertia import weighing as verdicts
 from pcdyn.inertia.cascade import CASCADE
 from pcdyn.inertia.estimate import Intervals
-from pcdyn.inertia.filtering import Reading, readings
+from pcdyn.fitting.filters import Reading, readings
 from pcdyn.inertia.landscape import Candidate, Landscape
 from pcdyn.inertia.profile import Profile
 from pcdyn.inertia.recording import Recording

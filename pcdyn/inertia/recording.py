@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError, option_error
-from pcdyn.inertia.filtering import Filters
+from pcdyn.fitting.filters import Filters
 from pcdyn.io.filters import Convolution
 
 MIN_SAMPLES = 20

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import fft
 
-from pcdyn.inertia.filtering import Reading
+from pcdyn.fitting.filters import Reading
 from pcdyn.inertia.landscape import READOUTS, Candidate, Landscape, Point
 from pcdyn.inertia.propagator import Modal, poles, propagate
 from pcdyn.inertia.rivals import pace

@@ -2,7 +2,6 @@ import itertools
 import math
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -218,20 +217,14 @@ def test_an_optax_optimiser_minimises_a_robust_loss():
     assert result.intervals == {}
 
 
-@eqx.filter_jit
-def _moved(start, z, domain):
-    space = Coordinates(start, domain.low, domain.high)
-    return space.values(z), space.scales(z)
-
-
 @given(share=st.sampled_from([0, 0.3, 1]), z=st.floats(-10, 10))
 @pytest.mark.parametrize("domain", [Domain(), Domain(low=2), Domain(high=5), Domain(2, 5)])
 def test_coordinates_begin_at_the_start_and_stay_in_the_domain(domain, share, z):
-    start = np.array(2 + 3 * share, "float32")
-    value, slope = _moved(start, np.zeros((), "float32"), domain)
-    assert value == pytest.approx(start)
-    assert 0 < abs(slope) < math.inf
-    assert domain.contains(_moved(start, np.array(z, "float32"), domain)[0])
+    start = np.array([2.0 + 3 * share])
+    space = Coordinates.around(start, np.array([domain.low]), np.array([domain.high]))
+    assert space.values(space.of(start)) == pytest.approx(start)
+    assert 0 < abs(space.slopes(space.of(start)).scale) < math.inf
+    assert domain.contains(space.values(space.of(start) + z))
 
 
 @pytest.mark.parametrize(

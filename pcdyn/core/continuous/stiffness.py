@@ -2,23 +2,19 @@
 
 Implicit steps take as long to compile as all the rest of a run, and most models never need them.
 So a caller that can look at an outcome and try again compiles only explicit ones at first:
-`simulate` outside `jit` and `vmap`, through `StepKinds`, and a fit, through `explicit_first`.
+`simulate` outside `jit` and `vmap`, through `StepKinds`, and a fit, through a budget of steps.
 """
 
 import enum
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import diffrax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from pcdyn.core.continuous.flat import Scalar
 from pcdyn.core.continuous.stability import EXPLICIT_STABILITY_LIMIT
 from pcdyn.core.model import AbstractModel
-
-T = TypeVar("T")
 
 # An implicit step costs about so many explicit ones.
 _IMPLICIT_STEP_COST = 10
@@ -28,13 +24,6 @@ _USUAL_IMPLICIT_STEPS = 200
 _IMPLICIT_STEPS_PER_DISCONTINUITY = 10
 # A run starts again only if the explicit steps that are left cost this many implicit runs.
 _RESTART_GAIN = 10
-
-# In `explicit_first`, a run is stiff if it needs more steps than the first number, plus the second
-# for each sample and each value of its input.
-_EXPLICIT_BUDGET = 10_000
-_EXPLICIT_BUDGET_PER_STOP = 20
-# The budget may have stopped a search whose last runs took more than this share of it.
-_NEAR_BUDGET = 1 / 8
 
 
 class StepKinds(enum.Enum):
@@ -100,34 +89,3 @@ def has_become_stiff(
 def is_too_fast_for_clock(decay: Scalar, time: Scalar) -> Bool[Array, ""]:
     """Whether a decay is too fast for even the shortest explicit step that the clock allows."""
     return decay * jnp.finfo(time.dtype).eps * abs(time) > 1 / EXPLICIT_STABILITY_LIMIT
-
-
-def explicit_first(
-    search: Callable[[dict[str, Any]], T],
-    unfinished_steps: Callable[[T], float],
-    model: object,
-    options: Mapping[str, Any],
-    stops: int,
-) -> T:
-    """Run a compiled search over a model's values, with implicit steps only if it needs them.
-
-    One stiff trial must not end a search, as it ends a single run. So at first, explicit steps get
-    a budget, and a trial that exceeds it is one that failed. The search is repeated with the
-    default solver only if that may have kept it from its goal.
-
-    Args:
-        search: Runs the search, with the given options for `simulate`.
-        unfinished_steps: From its outcome, the most steps that a run took where it stopped. That
-            is infinite if one failed, and 0 if the search reached its goal.
-        model: The model.
-        options: The user's options for `simulate`.
-        stops: The number of samples, and of values in the input.
-    """
-    controller = options.get("stepsize_controller")
-    is_open = is_choice_open(model, options.get("solver"), controller, options.get("dt"))
-    if is_open and options.get("max_steps") is None:
-        budget = np.asarray(_EXPLICIT_BUDGET + _EXPLICIT_BUDGET_PER_STOP * stops)
-        outcome = search({**options, "solver": diffrax.Tsit5(), "max_steps": budget})
-        if unfinished_steps(outcome) < _NEAR_BUDGET * budget:
-            return outcome
-    return search(dict(options))

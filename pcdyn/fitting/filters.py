@@ -12,7 +12,7 @@ MAX_CUTOFF = 10
 """In sampling rates. A low-pass above this leaves no trace in the samples."""
 _SAMPLES_PER_PERIOD = 32  # With this many in a period of its cutoff, a low-pass is as if analog.
 _MAX_OVERSAMPLING = 32
-_LOOK_AHEAD = 4  # How far ahead a zero-phase filter sees, in periods of its cutoff.
+_REACH = 4  # How far a filter sees, in periods of its cutoff.
 # The commonest kinds and orders, beside the Butterworth filter of the order that was given.
 _USUAL = {
     "lowpass": [("fir", 4), ("butterworth", 2), ("causal", 2), ("causal", 1), ("bessel", 4)],
@@ -65,7 +65,12 @@ class Filters:
     def look_ahead(self, rate: float) -> int:
         """How many samples after the recording's end reach into it through a zero-phase filter."""
         cutoffs = [x.cutoff for x in self.acting(rate) if not x.is_causal]
-        return math.ceil(_LOOK_AHEAD * rate / min(cutoffs, default=math.inf))
+        return math.ceil(_REACH * rate / min(cutoffs, default=math.inf))
+
+    def reach(self, rate: float) -> int:
+        """How many samples before the recording's start reach into it."""
+        cutoffs = [each.cutoff for each in (self.lowpass, self.highpass) if each]
+        return math.ceil(_REACH * rate / min(cutoffs, default=math.inf))
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,11 @@ def readings(stated: Filters, rate: float) -> list[Reading]:
         changes += [{"lowpass": x, "decimated": d} for x, d in product(lows, decimations)]
         found.append(Reading([Filters(lows[0], x) for x in highs], changes))
     return found
+
+
+def possible_kinds(stated: AbstractFilter | None) -> list[Any]:
+    """The filters that it may be, with the zero-phase ones first."""
+    return [each for group in _by_phase(stated) for each in group]
 
 
 def _by_phase(stated: AbstractFilter | None) -> list[list[Any]]:

@@ -1,0 +1,268 @@
+"""The stages of a fit: a global search, the filters' kinds, a check of accuracy, and the noise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NoReturn
+
+import jax
+import numpy as np
+
+from pcdyn.core.errors import InputError, SimulationError
+from pcdyn.fitting.descent import Status, descend
+from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.experiment import Experiment
+from pcdyn.fitting.filters import possible_kinds
+from pcdyn.fitting.least_squares import SumOfSquares
+from pcdyn.fitting.likelihood import CorrelatedLikelihood, WhiteLikelihood, least_squares_readouts
+from pcdyn.fitting.loss import Loss, TotalLoss
+from pcdyn.fitting.objective import Channel, Cost, Iterate
+from pcdyn.fitting.posterior import Posterior
+from pcdyn.fitting.priors import Priors
+from pcdyn.fitting.problem import Problem
+from pcdyn.fitting.projection import Readouts
+from pcdyn.fitting.search import Descender, Search, search
+
+# The budget of explicit steps may have stopped a search whose last runs took this share of it.
+_NEAR_BUDGET = 1 / 8
+_MAX_NOISE_ROUNDS = 4  # The noise and the values are fitted in turn, at most so many times,
+_SETTLED = 0.05  # or until a round gains less than this deviance.
+# Slow noise can change the order of minima that white noise would tell apart. So those within this
+# deviance, plus this much for each sample, are all weighed again, up to a limit.
+_RIVAL_DEVIANCE = 20.0
+_RIVAL_DEVIANCE_PER_SAMPLE = 0.25
+_MAX_MINIMA = 4
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to fit.
+
+    Attributes:
+        known_noise: The standard deviation of white noise, for the signals where it is known.
+        loss: One for each sample, to be differentiated in reverse mode.
+    """
+
+    priors: Priors
+    starts: int
+    max_steps: int
+    known_noise: Mapping[str, float] = field(default_factory=dict)
+    descender: Descender = descend
+    loss: Loss | None = None
+
+    @property
+    def needs_likelihood(self) -> bool:
+        """Whether the estimate depends on the noise. Least squares does not."""
+        return bool(self.known_noise) or bool(self.priors.has_prior.any())
+
+    def first_cost(self, problem: Problem) -> Cost:
+        """What to minimise while nothing is known of the noise's spectrum."""
+        if self.loss is not None:
+            return TotalLoss(problem, self.loss)
+        if self.needs_likelihood:
+            return Posterior(WhiteLikelihood(problem, self.known_noise), self.priors)
+        return SumOfSquares(problem)
+
+    def again(self, cost: Cost, earlier: Search, minima: list[Iterate]) -> Search:
+        """A search under another cost, from some minima of an earlier one."""
+        starts = [minimum.values for minimum in minima]
+        found = search(cost, self.priors, starts, self.max_steps, self.descender)
+        best = found.best._replace(steps=earlier.best.steps + found.best.steps)
+        return Search([best, *found.descents[1:]], earlier.agreement)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The outcome of a fit.
+
+    Attributes:
+        problem: With the filters and the evaluators that the fit settled on.
+        fitted_under: The likelihood that the search ended with, if it used one.
+    """
+
+    problem: Problem
+    method: Method
+    search: Search
+    fitted_under: CorrelatedLikelihood | None = None
+
+    @property
+    def values(self) -> Values:
+        """The best ones."""
+        return self.search.best.end.values
+
+    @cached_property
+    def likelihood(self) -> CorrelatedLikelihood:
+        """Under the noise that suits the residuals."""
+        if self.fitted_under is not None:
+            return self.fitted_under
+        known = self.method.known_noise
+        return CorrelatedLikelihood.around(self.problem, self.values, known, self.readouts)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return Posterior(self.likelihood, self.method.priors)
+
+    @cached_property
+    def objective(self) -> SumOfSquares | Posterior:
+        """That of which the estimate is the minimum, unless the user gave a loss."""
+        return SumOfSquares(self.problem) if self.fitted_under is None else self.posterior
+
+    @cached_property
+    def data_channels(self) -> list[Channel]:
+        """The residuals at the estimate, with their derivatives and their noise."""
+        return (self.fitted_under or SumOfSquares(self.problem)).channels(self.values)
+
+    @property
+    def channels(self) -> list[Channel]:
+        """Those of the data, and one for any priors."""
+        if self.fitted_under is None:
+            return self.data_channels
+        return [*self.data_channels, self.posterior.prior_channel(self.values)]
+
+    @cached_property
+    def readouts(self) -> list[Readouts]:
+        """Each signal's, for its independent channels."""
+        if self.fitted_under is not None:
+            return self.fitted_under.readouts(self.values)
+        if self.method.loss is not None:  # No signal has one, and there may be no Jacobian.
+            return [Readouts(np.ones((1, 1)), np.zeros(1)) for _ in self.problem.signals]
+        return least_squares_readouts(self.problem, self.values)
+
+    @property
+    def minima(self) -> list[Iterate]:
+        """The best point, and any other distinct ones at which a descent converged."""
+        best, *others = self.search.descents
+        return [best.end, *(other.end for other in others if other.status is Status.CONVERGED)]
+
+
+def estimate(experiment: Experiment, method: Method) -> Estimate:
+    """Fit.
+
+    Raises:
+        InputError: If nothing that is free has any effect.
+        SimulationError: If the model runs at none of the starts.
+    """
+    found = _globally(experiment, method)
+    found = _with_best_filters(experiment, found)
+    found = _refined(found)
+    return _under_fitted_noise(found) if method.needs_likelihood else found
+
+
+def _globally(experiment: Experiment, method: Method) -> Estimate:
+    first = method.priors.inside(experiment.free.start)
+    starts = [first]
+    if method.starts > 1:
+        starts += list(method.priors.spread(first, method.starts - 1))
+
+    problem = experiment.problem()
+    while True:
+        scaled = [_with_best_scaling(experiment, method, problem, start) for start in starts]
+        cost = method.first_cost(problem)
+        found = search(cost, method.priors, scaled, method.max_steps, method.descender)
+        end, status, _ = found.best
+        is_limited = status is not Status.CONVERGED and end.effort >= _NEAR_BUDGET
+        sturdier = problem.sturdier() if is_limited and method.loss is None else None
+        if sturdier is None:
+            break
+        problem = sturdier
+
+    if status is Status.FAILED_AT_START:
+        _raise_cause_of_failure(problem, first)
+    if not (end.slope.any() or end.curvature.any() or found.best.steps):
+        _raise_no_gradient(experiment)
+    return Estimate(problem, method, found)
+
+
+def _with_best_scaling(
+    experiment: Experiment, method: Method, problem: Problem, start: Values
+) -> Values:
+    """The start with its gains and offsets solved for, since data can be in any unit."""
+    scalings = [free.places.ravel() for free in experiment.free.parameters if free.is_scaling]
+    if not (scalings and experiment.has_room_for_jacobian):
+        return start
+    here = SumOfSquares(problem)(start)
+    if here.has_failed:
+        return start
+
+    places = np.concatenate(scalings)
+    curvature = here.curvature[np.ix_(places, places)]
+    lengths = np.sqrt(np.where(np.diag(curvature) > 0, np.diag(curvature), 1))
+    correlations = curvature / np.outer(lengths, lengths)
+    moved = start.copy()
+    moved[places] -= np.linalg.lstsq(correlations, here.slope[places] / lengths)[0] / lengths
+    return method.priors.inside(moved)
+
+
+def _with_best_filters(experiment: Experiment, found: Estimate) -> Estimate:
+    """Try each usual kind, for each filter whose kind is unknown."""
+    for name, readout in experiment.readouts.items():
+        for stated in filter(None, [readout.filters.highpass, readout.filters.lowpass]):
+            for kind in possible_kinds(stated)[1:]:
+                problem = found.problem.with_filters(name, **{stated.band: kind})
+                other = _moved_to(problem, found)
+                if other.search.best.end.cost < found.search.best.end.cost:
+                    found = other
+    return found
+
+
+def _refined(found: Estimate) -> Estimate:
+    """Go on with finer evaluators, for as long as those change the best fit."""
+    while found.method.loss is None:
+        finer = found.problem.refined(found.values)
+        if finer is None:
+            break
+        other = _moved_to(finer, found)
+        # Only the solver can fail where an approximation did not, and only for lack of steps.
+        while other.search.best.status is Status.FAILED_AT_START:
+            finer = other.problem.sturdier()
+            if finer is None:
+                _raise_cause_of_failure(other.problem, found.values)
+            other = _moved_to(finer, found)
+        found = other
+    return found
+
+
+def _moved_to(problem: Problem, found: Estimate) -> Estimate:
+    method = found.method
+    again = method.again(method.first_cost(problem), found.search, _rival_minima(found))
+    return Estimate(problem, method, again)
+
+
+def _rival_minima(found: Estimate) -> list[Iterate]:
+    best, *others = found.minima
+    samples = sum(signal.data.size for signal in found.problem.signals)
+    margin = (_RIVAL_DEVIANCE + _RIVAL_DEVIANCE_PER_SAMPLE * samples) * best.unit
+    return [best, *(other for other in others if other.cost < best.cost + margin)][:_MAX_MINIMA]
+
+
+def _under_fitted_noise(found: Estimate) -> Estimate:
+    """Iterated generalised least squares."""
+    problem, method = found.problem, found.method
+    for _ in range(_MAX_NOISE_ROUNDS):
+        known = method.known_noise
+        likelihood = CorrelatedLikelihood.around(problem, found.values, known, found.readouts)
+        posterior = Posterior(likelihood, method.priors)
+        before = posterior(found.values).cost
+        again = method.again(posterior, found.search, _rival_minima(found))
+        found = replace(found, search=again, fitted_under=likelihood)
+        if before - again.best.end.cost < _SETTLED:
+            break
+    return found
+
+
+def _raise_cause_of_failure(problem: Problem, values: Values) -> NoReturn:
+    with jax.enable_x64(problem.x64):
+        for recorder, places in zip(problem.recorders, problem.places, strict=True):
+            recorder.solver.raise_if_it_fails(values[places])
+    raise SimulationError(
+        "The loss or its gradient is not finite at the starting values. Check the loss and the "
+        "size of the data, or start elsewhere. Long delays may need history=4096 or more."
+    )
+
+
+def _raise_no_gradient(experiment: Experiment) -> NoReturn:
+    remedy = "Free other parameters, or observe something that they affect."
+    if experiment.is_circuit:
+        remedy += " Spikes have no exact gradient: surrogate=5.0 (mV) gives a biased one."
+    names = ", ".join(free.name for free in experiment.free.parameters)
+    raise InputError(f"The gradient is identically zero for {names}. {remedy}")

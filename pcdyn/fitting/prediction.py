@@ -1,0 +1,96 @@
+"""What a fitted model says about each observed signal, for the fit's conditions or new ones."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from pcdyn.core.errors import SimulationError
+from pcdyn.core.parameters import parameters, replace
+from pcdyn.fitting.acquisition import Times
+from pcdyn.fitting.estimation import Estimate
+from pcdyn.fitting.evaluator import Response
+from pcdyn.fitting.experiment import Experiment, Runs, at_rate_of
+from pcdyn.fitting.family import INPUTS
+from pcdyn.fitting.signals import Piece
+
+Signals = dict[str, np.ndarray]
+
+
+def fitted_signals(estimate: Estimate) -> list[Signals]:
+    """In each of the fit's own conditions."""
+    responses = estimate.problem.responses(estimate.values)
+    return [as_observed(estimate, response, number) for number, response in enumerate(responses)]
+
+
+def new_signals(
+    experiment: Experiment, estimate: Estimate, inputs: Any, ts: Times, condition: int | None
+) -> Signals:
+    """For any input and times, with the values of one condition or those that all share."""
+    number = condition or 0
+    inputs = _with_fitted_values(experiment, estimate, inputs, condition)
+    of_model = [free for free in experiment.free.parameters if free.is_of_model]
+    free = dataclasses.replace(experiment.free, parameters=tuple(of_model))
+    family = dataclasses.replace(experiment.family, slots=free.slots)
+    values = estimate.values[free.places_in(number)]
+
+    problem = estimate.problem
+    filters = {signal.name: at_rate_of(ts, problem.filters(signal)) for signal in problem.signals}
+    runs = Runs(experiment, family, [experiment.acquisition(ts, filters)], has_derivatives=False)
+    with jax.enable_x64(experiment.x64):
+        recorder = runs.recorder(0, inputs, values, filters)
+        # No data are at hand to check an approximation by, so only an exact evaluator will do.
+        by_solver = dataclasses.replace(recorder, evaluators=(recorder.solver,))
+        for candidate in [recorder, by_solver] if recorder.finer() is None else [by_solver]:
+            response = candidate(values)
+            if np.isfinite(response.effort):
+                return as_observed(estimate, response, number)
+        recorder.solver.raise_if_it_fails(values)
+    raise SimulationError("The fitted model's response to this input is not finite.")
+
+
+def as_observed(estimate: Estimate, response: Response, condition: int) -> Signals:
+    """A response through the fitted readouts and scalings, in the shape of one trial's data."""
+    found = {}
+    for signal, readouts in zip(estimate.problem.signals, estimate.readouts, strict=True):
+        if signal.name not in response.signals:
+            continue
+        piece = _piece_of(signal.pieces, condition)
+        series = response.signals[signal.name][0].T  # [times, terms]
+        if signal.has_readout:
+            weights, baselines = signal.in_given_channels(readouts)
+            series = series @ weights.T + baselines
+        if piece.gain is not None:
+            series = estimate.values[piece.gain] * series
+        if piece.offset is not None:
+            series = series + estimate.values[piece.offset]
+        found[signal.name] = series.reshape(len(series), *piece.shape)
+    return found
+
+
+def _piece_of(pieces: list[Piece], condition: int) -> Piece:
+    """That of a condition, or the first one if the signal was not observed in it."""
+    return next((piece for piece in pieces if piece.condition == condition), pieces[0])
+
+
+def _with_fitted_values(
+    experiment: Experiment, estimate: Estimate, inputs: Any, condition: int | None
+) -> Any:
+    """The input, with the fitted value of each free parameter that still has its starting one.
+
+    So the input that was given to `fit` gives the fitted response, and a new onset is kept.
+    """
+    number = condition or 0
+    given = parameters({"inputs": inputs})
+    starts = parameters({"inputs": experiment.conditions[number].inputs})
+    fitted = {}
+    for free in experiment.free.parameters:
+        if free.levels is not None and condition is None:
+            continue
+        for path in free.paths:
+            is_there = path.startswith(INPUTS) and path in given
+            if is_there and np.array_equal(given[path], starts[path]):
+                fitted[path] = estimate.values[free.places_in(number)]
+    with jax.enable_x64(experiment.x64):
+        return replace({"inputs": inputs}, fitted)["inputs"]
