@@ -1,7 +1,6 @@
 """A model linearised about one point, with a term for the present and one for each lag."""
 
-import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,26 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from pcdyn.core.compiling import trace_hash
-from pcdyn.core.continuous.algebraic import Algebraic
 from pcdyn.core.continuous.equilibrium import check_linearisable, equilibrium
-from pcdyn.core.continuous.flat import as_drive, flatten, inertial_slope, starting_flow
+from pcdyn.core.continuous.flat import as_drive, starting_flow
+from pcdyn.core.continuous.lagged import Lagged, Level
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import AbstractInput, as_input
-from pcdyn.core.model import AbstractModel, Recalled, State, instantly
+from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.model_input import complete_input
 from pcdyn.core.parameters import parameters
 from pcdyn.spiking.neurons import AbstractNeuron
 
 Linearisable = AbstractModel | AbstractNeuron
-
-Level = Any
-"""The value of an input at one moment: an array or, for named inputs, a dictionary of arrays.
-
-Where the model reads an input's time derivatives, a `Jet` takes the place of the array.
-"""
-
-Vector = Float[Array, " variables"]
 
 # How fast an algebraic variable is taken to follow the others, times the longest lag.
 _ALGEBRAIC_RATE = 1e12
@@ -68,7 +59,7 @@ def trace_hash_of(model: Linearisable, level: Level) -> Hashable:
     return trace_hash(probe, model)
 
 
-class Linear:
+class Linear(Lagged):
     """A model's linearisation: ẏ(t) = Σ jacobians[k] y(t − times[k]), plus terms for the input.
 
     Args:
@@ -78,22 +69,17 @@ class Linear:
 
     Attributes:
         flow: The variables at that point, as the model's own tree.
-        flat: The same as one vector, with the vector field on such vectors.
-        lags: The model's lags, by name.
-        times: How long ago each term reads the variables: 0, and then the time of each lag.
         point: The `History` of a model that has always been at that point.
         jacobians: The derivative of ẏ by the variables at each of `times`.
         faults: What may have gone wrong. This runs in compiled code, so the caller reports them.
     """
 
     def __init__(self, model: Linearisable, level: Level, state: State | None) -> None:
-        self.model = model
         self.faults: list[Fault] = []
 
         flow = starting_flow(model, state)
         if isinstance(model, AbstractNeuron):
             flow = _for_each_neuron(flow, model, level)
-        self.lags = model.lags() if isinstance(model, AbstractModel) else {}
         size = sum(variable.size for variable in jax.tree.leaves(flow))
         check_linearisable(size, "Analyse a smaller model.")
 
@@ -102,16 +88,12 @@ class Linear:
         if state is None:
             flow, no_equilibrium = equilibrium(model, flow, level)
             self.faults.append(no_equilibrium)
-        self.flow = flow
-        self.flat = flatten(model, flow)
+        super().__init__(model, flow)
 
-        lag_times = [lag.time for lag in self.lags.values()]
-        self.times = jnp.array([0.0, *lag_times])
         self.point = History(ys=self._at_all_times(self.flat.y), levels=self._at_all_times(level))
 
         derivative = jax.jacfwd(self.slope)(*self.point)  # As [variables, times, variables].
         self.jacobians = jnp.moveaxis(derivative, 1, 0)
-        self.algebraic = Algebraic.of(model, self.flat)
         if self.algebraic is not None:
             # To the search for poles, following at once is the same as following very fast.
             rates = jnp.where(self.algebraic.mask, _ALGEBRAIC_RATE / self.times.max(), 1)
@@ -123,48 +105,9 @@ class Linear:
         )
         self.faults.append(not_finite)
 
-    def slope(self, ys: Float[Array, "times variables"], levels: Level) -> Vector:
-        """The time derivative ẏ, given the two parts of a `History`."""
-        return self.flat.slope(ys[0], self._drive(ys, levels))
-
-    def inertial_slope(
-        self, ys: Float[Array, "times variables"], levels: Level
-    ) -> tuple[Vector, Vector]:
-        """`slope` as f and the diagonal of M in M ẏ = f.
-
-        In this form, the derivative by a tiny mass stays accurate.
-        """
-        equations = inertial_slope(self.model, self.flow)
-        slope, inertia = equations(ys[0], self._drive(ys, levels))
-        if self.algebraic is not None:
-            inertia = jnp.where(self.algebraic.mask, 0, inertia)
-        return slope, inertia
-
-    def observables(
-        self, ys: Float[Array, "times variables"], levels: Level
-    ) -> Mapping[str, Array]:
-        """What can be recorded, by path, given the two parts of a `History`."""
-        flow = self.flat.unravel(ys[0])
-        if isinstance(self.model, AbstractModel):
-            return self.model.observables(flow, self._drive(ys, levels))
-        return flow
-
     def _at_all_times(self, values: PyTree[Array]) -> PyTree[Array]:
         """`values`, repeated along a new first axis for each of `times`."""
         return jax.tree.map(lambda value: jnp.stack([value] * len(self.times)), values)
-
-    def _drive(self, ys: Float[Array, "times variables"], levels: Level) -> Level | Recalled:
-        """What the model takes beside its variables: the input now, and what each lag reads."""
-
-        def level_at(row: int) -> Level:
-            return jax.tree.map(operator.itemgetter(row), levels)
-
-        past = {}
-        for row, (name, lag) in enumerate(self.lags.items(), start=1):
-            flow = self.flat.unravel(ys[row])
-            past |= instantly({name: lag}, flow, level_at(row))
-        now = level_at(0)
-        return Recalled(now, past) if past else now
 
 
 def _for_each_neuron(flow: PyTree[Array], neurons: AbstractNeuron, level: Array) -> PyTree[Array]:
