@@ -193,6 +193,7 @@ class PolesEvaluator:
         return self.samples.ts[-1] + self.blur / 2
 
     def _add_outputs(self, outputs: Rows, values: Values) -> None:
+        """Add the response along each route, from a source to the outputs at one lag."""
         _, table = self.tabulated(values)
         table = np.asarray(table)
         equations = Equations.of(self.layout, table)
@@ -237,7 +238,7 @@ class PolesEvaluator:
         The level that a lag reads just before the start is added to the system's constant input.
         """
         layout = self.layout
-        trains = self._trains(values, longest_lag=lags[system.input_lags].max(initial=0))
+        trains = self._trains(values, longest_lag=lags.max())
         shape = (len(system.input_lags), layout.terms, layout.channels)
         all_inputs = np.arange(math.prod(shape)).reshape(shape)
 
@@ -263,7 +264,10 @@ class PolesEvaluator:
         if first in self._fixed_trains:
             return self._fixed_trains[first]
         _, table = self.reader(values, np.array([first, self.start, self._end]))
-        trains = trains_of(self.kind.form, np.asarray(table))
+        table = np.asarray(table)
+        if np.isnan(table[0, :, 0]).any():
+            raise FloatingPointError  # An edge at no time would sort last, and be lost.
+        trains = trains_of(self.kind.form, table)
         if not self.kind.is_free:
             self._fixed_trains = {first: trains}
         return trains

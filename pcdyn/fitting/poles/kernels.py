@@ -1,4 +1,4 @@
-"""The step response of one route through a model: from the input at one lag to the outputs at one."""
+"""The step response of one route: from the input at one lag to the outputs at another."""
 
 from typing import NamedTuple
 

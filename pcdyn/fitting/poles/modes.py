@@ -9,13 +9,27 @@ models, whose poles lie apart. N points at a radius ε give it to within ε^N.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Complex, Float
+from jaxtyping import Complex
 
 from pcdyn.fitting.poles.state_space import StateSpace
 from pcdyn.fitting.poles.tangents import power, product
 
-# The points and the radius of each circle to try. A wider one parts more poles, and costs more.
-_CIRCLES = ((2, 1e-5), (4, 3e-3), (8, 0.05), (16, 0.25))
+
+class _Circle(NamedTuple):
+    """So many perturbed models, slowed by this share and with this leak over the whole run."""
+
+    points: int
+    slowing: float
+    leak: float
+
+
+# A wider circle parts more poles, and costs more. Each is as wide as an error of 1e-9 allows.
+_CIRCLES = (
+    _Circle(2, 1e-5, 1e-5),
+    _Circle(4, 3e-3, 1e-2),
+    _Circle(8, 0.05, 0.3),
+    _Circle(16, 0.25, 2),
+)
 # The relative error of derivatives at which no wider circle is tried, and at which all have failed.
 _GOOD_ERROR = 1e-6
 _MAX_ERROR = 1e-2
@@ -28,6 +42,8 @@ _MIN_JUDGED_SIZE = 1e-6
 # None is a round number, since an unstable pole must not meet them.
 _SHIFT = 3.7183
 _CHECKED_RATES = np.array([5.3141, 61.803, 1414.2])
+# A ramp is taken to be so much steeper than one that lasts the whole run.
+_STEEPNESS = 100
 # A time constant below this share of the longest is lost in rounding, and so is its sign.
 _MIN_TIME_CONSTANT = 1e-15
 
@@ -59,10 +75,10 @@ def modes_of(system: StateSpace, duration: float, degree: int) -> Modes:
     # To scale the rate of a ringing mode shifts its phase by more, the longer that it rings.
     rates = best.rates[0]
     quality = np.max(abs(rates) / np.maximum(abs(rates.real), 1 / duration), initial=1)
-    for points, radius in _CIRCLES:
+    for points, slowing, leak in _CIRCLES:
         # The lower half of the circle gives the complex conjugate of the upper.
-        offsets = radius * np.exp(2j * np.pi * (np.arange(points // 2) + 0.5) / points)
-        perturbed = [_perturbed(system, x / quality, x / duration) for x in offsets]
+        turns = np.exp(2j * np.pi * (np.arange(points // 2) + 0.5) / points)
+        perturbed = [_perturbed(system, x * slowing / quality, x * leak / duration) for x in turns]
         modes = _mean([_decomposed(x, shift) for x in perturbed])
         error = check.error(modes)
         if error < least_error:
@@ -175,7 +191,18 @@ class _Check:
         transfer = product(outputs, modes.inputs[:, None], np.matmul).real
         mismatch = (abs(transfer - self._transfer).max(axis=1) / self._scales).max()
 
-        # The input has poles too, at 0. A mode that is near those cancels against them.
-        slowest = abs(modes.rates[0]).min() * self._duration
-        error = mismatch + _EPS / slowest ** (self._degree + 2)
+        error = mismatch + self._rounding_of_slow_modes(modes)
         return float(error) if np.isfinite(error) else np.inf
+
+    def _rounding_of_slow_modes(self, modes: Modes) -> float:
+        """The input has poles too, at 0. A mode near those has a huge part that cancels theirs."""
+        changes = abs(modes.rates[0]) * self._duration
+        is_slow = changes < 1
+        if not is_slow.any():
+            return 0.0
+        # The response to a ramp is that to a step over the rate.
+        outputs = (
+            abs(modes.outputs[:, :, is_slow]) * (_STEEPNESS / changes[is_slow]) ** self._degree
+        )
+        sizes = product(outputs, abs(modes.inputs[:, is_slow]), np.matmul)
+        return _EPS * (sizes / self._scales).max()

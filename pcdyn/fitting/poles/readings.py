@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pcdyn.core.continuous.discontinuities import just_before
 from pcdyn.core.continuous.flat import ravel
 from pcdyn.core.events import Pulses
 from pcdyn.core.inputs import NEVER, AbstractInput, Combined
@@ -67,7 +68,7 @@ def read(
         inputs: The condition's input.
         knots: Into how many even intervals to cut a smooth input.
         values: The free numbers.
-        span: The first time that a lag reads, the start of the run, and the last time.
+        span: The first time that any lag reaches, the start of the run, and the last time.
 
     Raises:
         UnsuitableError: While tracing, if the input is random, or has jets and is not stepwise.
@@ -124,18 +125,23 @@ def _steps(drive: AbstractInput) -> Float[Array, "pieces entries"]:
 
 
 def _lines(drive: AbstractInput, span: Array, knots: int) -> Float[Array, "pieces entries"]:
-    first, start, last = span
+    reach, start, last = span
     edges = drive.edges()
+    # `simulate` follows the input back to the earliest edge that a lag reaches, or else to the
+    # start. Before that, it holds the level that came just before.
+    first = jnp.min(jax.lax.stop_gradient(edges), where=edges > reach, initial=start)
     # An edge outside the span becomes a knot at its end, which passes nothing and never moves.
     is_inside = (edges >= first) & (edges <= last)
     shares = (np.arange(knots) + _KNOT_OFFSET) / max(knots, 1)
     even = first + (last - first) * shares
-    times = jnp.concatenate([first[None], jnp.where(is_inside, edges, last), span[:2], even])
+    times = jnp.concatenate(
+        [just_before(first)[None], jnp.where(is_inside, edges, last), start[None], even]
+    )
     passed = jnp.concatenate(
         [
             np.array([-1]),
             jnp.where(is_inside, jnp.arange(edges.size), NEVER),
-            np.full(2 + knots, NEVER),
+            np.full(1 + knots, NEVER),
         ]
     )
     # Tied edges stay in the order of their indices. The last piece is read just at its start.

@@ -1,8 +1,8 @@
 """The response to a train at the sample times, at a cost linear in breakpoints and samples.
 
-Each mode has a state z = Σ weight · exp(rate · age) over the breakpoints so far. A derivative of the
-response also needs ∂z/∂rate. A recurrence gives both at each breakpoint, and they decay freely from
-there to the samples.
+Each mode has a state z = Σ weight · exp(rate · age) over the breakpoints so far. The response's
+derivatives also need ∂z/∂rate. A recurrence gives both at each breakpoint, and they decay freely
+from there to the samples.
 """
 
 import math
