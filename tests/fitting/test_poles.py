@@ -151,6 +151,19 @@ EXACT = {
         ["inputs.0.width", "inputs.1.on"],
         MOTION,
     ),
+    "a step on a sample of a trace": lambda: (
+        mixed(),
+        pc.Step(on=1.0) + pc.Sampled(np.arange(12) / 2, np.cos(np.arange(12))),
+        ["inputs.0.on", "inputs.1.values"],
+        MOTION,
+        UNEVEN,
+    ),
+    "generalised with a trace": lambda: (
+        pc.Hierarchy(u1=pc.Generalised(order=2)),
+        trace("hold"),
+        ["u1.sigma"],
+        MOTION[:3],
+    ),
     "given state": lambda: (
         mixed(),
         pulse(),
@@ -267,6 +280,12 @@ APPROXIMATE = {
         pc.Function(lambda t: jnp.sin(3 * t)) * pulse(),
         ["u1.mass", "inputs.1.on", "inputs.1.amplitude"],
         MOTION,
+    ),
+    "undefined before the start": lambda: (
+        mixed(delay=0.213),
+        pc.Function(jnp.sqrt),
+        ["u1.mass"],
+        ["u1.state"],
     ),
     "smooth and delayed": lambda: (
         mixed(delay=0.213),

@@ -59,7 +59,7 @@ def kernel_of(
         gains = product(to_outputs, modes.inputs[:, None, :, columns].swapaxes(2, 3))
         amplitudes -= times_rates(gains, term)
         for order in range(term, degree + 1):
-            steady[:, :, order] += times_rates(gains, term - order).real.sum(axis=3)
+            steady[:, :, order] += np.real(times_rates(gains, term - order)).sum(axis=3)
         if term <= degree:
             steady[:, :, term] += direct[:, outputs, columns]
 

@@ -188,7 +188,7 @@ class _Check:
         denominators = -self._rates[:, None] * power(modes.rates, -1)[:, None]
         denominators[0] += 1
         outputs = product(modes.outputs[:, None], power(denominators, -1)[:, :, None])
-        transfer = product(outputs, modes.inputs[:, None], np.matmul).real
+        transfer = np.real(product(outputs, modes.inputs[:, None], np.matmul))
         mismatch = (abs(transfer - self._transfer).max(axis=1) / self._scales).max()
 
         error = mismatch + self._rounding_of_slow_modes(modes)

@@ -13,10 +13,10 @@ from jaxtyping import Array, Float
 from pcdyn.core.continuous.discontinuities import just_before
 from pcdyn.core.continuous.flat import ravel
 from pcdyn.core.events import Pulses
-from pcdyn.core.inputs import NEVER, AbstractInput, Combined
+from pcdyn.core.inputs import NEVER, AbstractInput, Combined, is_term
 from pcdyn.core.internals import used_arguments
 from pcdyn.core.jets import values_of
-from pcdyn.core.model_input import complete_input, differentiated_parts
+from pcdyn.core.model_input import complete_input, differentiated_parts, edge_margin
 from pcdyn.core.own_code import is_from_library
 from pcdyn.core.steps import Sampled
 from pcdyn.fitting.family import AbstractFamily
@@ -83,7 +83,7 @@ def read(
             raise UnsuitableError
         forms.append(form)
 
-        drive = drive.over(span[1], None)
+        drive = jax.tree.map(_with_ordered_ties, drive.over(span[1], None), is_leaf=is_term)
         if form is Form.STEPWISE:
             return _steps(drive)
         return _lines(drive, span, knots if form is Form.SMOOTH else 0)
@@ -107,6 +107,31 @@ def _form_of(drive: AbstractInput) -> Form:
     if drive.is_stepwise or (is_built_in and isinstance(drive, Pulses)):
         return Form.STEPWISE
     return Form.LINEAR if is_built_in and isinstance(drive, Sampled) else Form.SMOOTH
+
+
+class _InTurn(AbstractInput):
+    """A term that knows nothing of tied edges, made to wait until those of earlier terms pass.
+
+    Its jump would otherwise count as theirs, and would move when they do. It is read a little to
+    one side of each time, since its own arithmetic may round the time of an edge.
+    """
+
+    term: AbstractInput
+
+    def __call__(self, t: Float[Array, ""]) -> Any:
+        return self.term(t)
+
+    def edges(self) -> Float[Array, " edges"]:
+        return self.term.edges()
+
+    def between_edges(self, t: Float[Array, ""], edge: Any) -> Any:
+        margin = jax.lax.stop_gradient(edge_margin(t))
+        return self.term(jnp.where(edge < 0, t - margin, t + margin))
+
+
+def _with_ordered_ties(node: Any) -> Any:
+    ignores_ties = is_term(node) and type(node).between_edges is AbstractInput.between_edges
+    return _InTurn(node) if ignores_ties else node
 
 
 def _channels_at(drive: AbstractInput, times: Array, edges: Any) -> Float[Array, "times channels"]:
@@ -155,6 +180,6 @@ def _lines(drive: AbstractInput, span: Array, knots: int) -> Float[Array, "piece
         drive, jnp.append(points, start), jnp.append(jnp.repeat(passed, 2), NEVER)
     )
     # A function such as a square root has no value before the start, so it keeps its first.
-    is_undefined = ~jnp.isfinite(levels[:-1]) & (points < start)[:, None]
+    is_undefined = ~jnp.isfinite(levels[:-1]) & (points <= start)[:, None]
     levels = jnp.where(is_undefined, levels[-1], levels[:-1])
     return jnp.column_stack([times, levels.reshape(times.size, -1)])

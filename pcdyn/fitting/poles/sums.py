@@ -59,7 +59,7 @@ class _Ages:
 
     def decays(self, rates: Rates) -> Complex[np.ndarray, "modes times"]:
         exponents = rates[:, None] * self._distinct
-        is_gone = exponents.real < _MIN_EXPONENT
+        is_gone = np.real(exponents) < _MIN_EXPONENT
         return np.exp(exponents, out=np.zeros_like(exponents), where=~is_gone)[:, self._places]
 
 
@@ -115,7 +115,7 @@ def add_response(
         by_rate[0] = 0
         weights = np.stack([amplitudes, by_rate], axis=2).reshape(rows * outputs, 2, channels, -1)
         if blocks is None:
-            part = (weights.reshape(rows * outputs, -1) @ states.reshape(-1, ages.size)).real
+            part = np.real(weights.reshape(rows * outputs, -1) @ states.reshape(-1, ages.size))
         else:
             part = _by_block(weights, states, rates, blocks)
         out += part.reshape(out.shape)

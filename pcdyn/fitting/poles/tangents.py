@@ -18,7 +18,8 @@ def with_tangents(
     def along(direction: Array) -> tuple[Array, Array]:
         return jax.jvp(function, (values,), (direction,))
 
-    result, tangents = jax.vmap(along, out_axes=(None, 0))(np.eye(values.size, dtype=values.dtype))
+    directions = jnp.eye(values.size, dtype=values.dtype)
+    result, tangents = jax.vmap(along, out_axes=(None, 0))(directions)
     return jnp.concatenate([result[None], tangents])
 
 
