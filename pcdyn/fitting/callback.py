@@ -1,7 +1,10 @@
 """A function that NumPy computes with its gradient, as one that JAX can compile and differentiate.
 
-optax's line searches and NumPyro's samplers call their objective from compiled loops. The function
-reaches them as a number, so their code is compiled once for any objective of the same size.
+optax's line searches call their objective from compiled loops. The function reaches them as a
+number, so their code is compiled once for any objective of the same size.
+
+A callback may occupy one of XLA's threads, and the function's own compiled code may need another.
+So callbacks that run side by side can deadlock, by occupying them all.
 """
 
 import contextlib

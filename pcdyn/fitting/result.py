@@ -1,14 +1,18 @@
 """What `fit` returns."""
 
+import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pcdyn.core.counts import as_count, as_seed
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.paths import listed, select
-from pcdyn.fitting import summary
-from pcdyn.fitting.conditions import as_inputs, as_times
+from pcdyn.core.progress import ProgressOption, reporting
+from pcdyn.fitting import sampling, summary
+from pcdyn.fitting.band import half_widths
+from pcdyn.fitting.conditions import Condition, as_inputs, as_times
 from pcdyn.fitting.descent import Status
 from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.evaluator import Values
@@ -23,11 +27,14 @@ from pcdyn.fitting.table import paragraph
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
 Interval = tuple[np.ndarray, np.ndarray]
 
 # Another minimum is about as good as the best if it lies within this deviance, as a 95 % end does.
 _RIVAL_DEVIANCE = 4.0
+_MIN_DRAWS = 8  # R-hat and ESS need a few in each half of a chain.
+_MAX_CHAINS = 1000
 
 
 class Fit:
@@ -90,6 +97,26 @@ class Fit:
             raise InputError("Each condition has a model of its own. Use .models[i].")
         return self.models[0]
 
+    @property
+    def conditions(self) -> list[Condition]:
+        """What was fitted: each condition's `inputs`, `ts` and `observed` data."""
+        return list(self._experiment.conditions)
+
+    @cached_property
+    def condition_names(self) -> list[str]:
+        """Each condition's labels in the columns of `by`, and its number if those are not enough."""
+        count = len(self._experiment.conditions)
+        numbers = list(range(count))
+        columns = []
+        for free in self._free.parameters:
+            if free.levels and free.levels.labels != numbers:
+                labels = [listed(free.levels.labels[place]) for place in free.levels.which]
+                columns += zip(*labels, strict=True)
+        columns = list(dict.fromkeys(columns))
+        if len(set(zip(*columns, strict=True))) < count:
+            columns.insert(0, [f"condition {number}" for number in numbers])
+        return [", ".join(map(str, parts)) for parts in zip(*columns, strict=True)]
+
     @cached_property
     def predictions(self) -> list[Signals]:
         """In each condition, the fitted value of each observed signal."""
@@ -102,6 +129,21 @@ class Fit:
         return [
             {name: data - predicted[name] for name, data in condition.observed.items()}
             for condition, predicted in pairs
+        ]
+
+    @cached_property
+    def bands(self) -> list[dict[str, Interval]]:
+        """In each condition, the low and high ends of a 95 % band about each prediction.
+
+        At each time, the band holds the signal without its noise. It is linearised, and includes
+        the uncertainty of any readout. Where there are no `intervals`, there are no bands.
+        """
+        if not (self.converged and self._has_noise_model):
+            return [{} for _ in self._experiment.conditions]
+        halves = half_widths(self._estimate, self._intervals.uncertainty)
+        return [
+            {name: (fitted[name] - half, fitted[name] + half) for name, half in own.items()}
+            for fitted, own in zip(self.predictions, halves, strict=True)
         ]
 
     def predict(self, inputs: Any, ts: Any, *, condition: int | None = None) -> Signals:
@@ -185,6 +227,61 @@ class Fit:
         self._require_posterior("evidence")
         estimate = self._estimate
         return estimate.likelihood.log_normaliser + estimate.posterior.log_volume(estimate.minima)
+
+    def sample(
+        self,
+        draws: int = 1000,
+        chains: int = 2,
+        seed: int = 0,
+        *,
+        warmup: int = 150,
+        progress: ProgressOption = True,
+    ) -> "xr.Dataset":
+        """Draw from the posterior, by NumPyro's No-U-Turn sampler.
+
+        The chains start at the estimate. Readouts are integrated out, and the model of the noise
+        stays as it was fitted. A warning says if the draws cannot be trusted.
+
+        Args:
+            draws: How many to keep from each chain.
+            chains: How many to run.
+            seed: The same seed gives the same draws.
+            warmup: How many draws each chain first spends on tuning itself.
+            progress: True for a bar, or a function to call with the draws done and their total.
+
+        Returns:
+            The free parameters and the damping ratios by path, each as (chain, draw, ...), which
+            ArviZ takes. Each has the attributes `estimate`, `r_hat` and `ess`. The Dataset has
+            `divergences`, `max_r_hat`, `min_ess`, and the number of `evaluations` of the model.
+
+        Raises:
+            InputError: Unless all that is free has a prior or two bounds, and the fit converged.
+        """
+        draws = as_count(draws, "draws", least=_MIN_DRAWS)
+        chains = as_count(chains, "chains", most=_MAX_CHAINS)
+        warmup = as_count(warmup, "warmup", least=0)
+        seed = int(as_seed(seed))
+        self._require_posterior("a posterior")
+        from pcdyn.fitting.draws import Variable, as_dataset, doubts  # It imports NumPyro.
+
+        with reporting(progress) as report:
+            found = sampling.sample(self._estimate, draws, chains, warmup, seed, report)
+        by_path = self._free.by_name(found.values) | self._ratios_at(found.values)
+        variables = {
+            path: Variable(by_path[path], estimate, self._labels_of(path))
+            for path, estimate in self._with_ratios.items()
+        }
+        dataset = as_dataset(variables, found)
+
+        sentences = doubts(dataset)
+        if self._rival_count:
+            sentences.append(
+                "Another minimum fits about as well as the one at which the chains started, and "
+                "they may have missed it. Use priors or bounds that choose between them."
+            )
+        if sentences:
+            warnings.warn(" ".join(sentences), stacklevel=2)
+        return dataset
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
@@ -334,6 +431,16 @@ class Fit:
     def _with_ratios(self) -> dict[str, np.ndarray]:
         return self.estimates | {path: x.estimate for path, x in self._ratios.found.items()}
 
+    def _ratios_at(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """The damping ratios for each set of values along the last axis."""
+        if not self._ratios.found:
+            return {}
+        each = [self._ratios.near(row)[0] for row in values.reshape(-1, values.shape[-1])]
+        return {
+            path: np.reshape([one[path] for one in each], values.shape[:-1] + ratio.estimate.shape)
+            for path, ratio in self._ratios.found.items()
+        }
+
     def _profile_of_ratio(self, path: str, index: tuple[int, ...]) -> np.ndarray:
         def log_ratio(values: Values) -> tuple[float, Values]:
             ratios, gradients = self._ratios.near(values)
@@ -346,10 +453,13 @@ class Fit:
         estimates = self.estimates.items()
         return [self._row_name(path, at) for path, x in estimates for at in np.ndindex(x.shape)]
 
-    def _row_name(self, path: str, index: tuple[int, ...]) -> str:
-        labels = self.labels.get(path)
+    def _labels_of(self, path: str) -> list[Any] | None:
         if path not in self.estimates and self._has_separate_models:
-            labels = list(self._distinct_models)
+            return list(self._distinct_models)
+        return self.labels.get(path)
+
+    def _row_name(self, path: str, index: tuple[int, ...]) -> str:
+        labels = self._labels_of(path)
         parts = [*listed(labels[index[0]]), *index[1:]] if labels else index
         return f"{path}[{', '.join(map(str, parts))}]" if parts else path
 
