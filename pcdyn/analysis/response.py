@@ -185,7 +185,7 @@ def _spectrum(
     transfer = _transfer_function(linear, record)
 
     if _has_temperature(model):
-        thermal_forces = jnp.diag(_thermal_force_sizes(linear))
+        thermal_forces = jnp.diag(thermal_force_sizes(linear))
     else:
         thermal_forces = jnp.zeros((0, linear.flat.y.size))
 
@@ -217,7 +217,7 @@ def _has_temperature(model: Linearisable) -> bool:
     return getattr(model, "is_stochastic", False)
 
 
-def _thermal_force_sizes(linear: Linear) -> Float[Array, " variables"]:
+def thermal_force_sizes(linear: Linear) -> Float[Array, " variables"]:
     """For each variable, the size of the unit white noise that is added to f in M ẏ = f.
 
     That is M times the model's diffusion. `with_inertia` splits the diffusion too, into a size and

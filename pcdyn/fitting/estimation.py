@@ -22,6 +22,8 @@ from pcdyn.fitting.priors import Priors
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.projection import Readouts
 from pcdyn.fitting.search import Descender, Search, search
+from pcdyn.fitting.spectral.fluctuations import Fluctuations
+from pcdyn.fitting.spectral.likelihood import SpectralLikelihood
 
 # The budget of explicit steps may have stopped a search whose last runs took this share of it.
 _NEAR_BUDGET = 1 / 8
@@ -41,6 +43,7 @@ class Method:
     Attributes:
         known_noise: The standard deviation of white noise, for the signals where it is known.
         loss: One for each sample, to be differentiated in reverse mode.
+        fluctuations: If the residuals are fitted by the model's spectrum. `estimate` sets it.
     """
 
     priors: Priors
@@ -49,6 +52,7 @@ class Method:
     known_noise: Mapping[str, float] = field(default_factory=dict)
     descender: Descender = descend
     loss: Loss | None = None
+    fluctuations: Fluctuations | None = None
 
     @property
     def needs_likelihood(self) -> bool:
@@ -59,6 +63,8 @@ class Method:
         """What to minimise while nothing is known of the noise's spectrum."""
         if self.loss is not None:
             return TotalLoss(problem, self.loss)
+        if self.fluctuations is not None:
+            return Posterior(self.fluctuations.likelihood(problem, self.known_noise), self.priors)
         if self.needs_likelihood:
             return Posterior(WhiteLikelihood(problem, self.known_noise), self.priors)
         return SumOfSquares(problem)
@@ -83,7 +89,7 @@ class Estimate:
     problem: Problem
     method: Method
     search: Search
-    fitted_under: CorrelatedLikelihood | None = None
+    fitted_under: CorrelatedLikelihood | SpectralLikelihood | None = None
 
     @property
     def values(self) -> Values:
@@ -91,7 +97,7 @@ class Estimate:
         return self.search.best.end.values
 
     @cached_property
-    def likelihood(self) -> CorrelatedLikelihood:
+    def likelihood(self) -> CorrelatedLikelihood | SpectralLikelihood:
         """Under the noise that suits the residuals."""
         if self.fitted_under is not None:
             return self.fitted_under
@@ -142,21 +148,33 @@ def estimate(experiment: Experiment, method: Method) -> Estimate:
         InputError: If nothing that is free has any effect.
         SimulationError: If the model runs at none of the starts.
     """
-    found = _globally(experiment, method)
+    problem = experiment.problem()
+    has_jacobian = method.loss is None and experiment.has_room_for_jacobian
+    fluctuations = Fluctuations.if_needed(experiment, problem) if has_jacobian else None
+    method = replace(method, fluctuations=fluctuations)
+
+    problems = [problem]
+    if fluctuations is not None:
+        problems = fluctuations.beginnings(problem, method.priors.inside(experiment.free.start))
+    candidates = [_globally(experiment, method, each) for each in problems]
+    found = min(candidates, key=lambda candidate: candidate.search.best.end.cost)
     found = _with_best_filters(experiment, found)
     found = _refined(found)
+    if fluctuations is not None:
+        return _under_spectrum(found, fluctuations)
     return _under_fitted_noise(found) if method.needs_likelihood else found
 
 
-def _globally(experiment: Experiment, method: Method) -> Estimate:
+def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estimate:
     first = method.priors.inside(experiment.free.start)
     starts = [first]
     if method.starts > 1:
         starts += list(method.priors.spread(first, method.starts - 1))
 
-    problem = experiment.problem()
     while True:
         scaled = [_with_best_scaling(experiment, method, problem, start) for start in starts]
+        if method.fluctuations is not None:
+            scaled = _with_best_fluctuations(method, method.fluctuations, problem, scaled)
         cost = method.first_cost(problem)
         found = search(cost, method.priors, scaled, method.max_steps, method.descender)
         end, status, _ = found.best
@@ -191,6 +209,18 @@ def _with_best_scaling(
     moved = start.copy()
     moved[places] -= np.linalg.lstsq(correlations, here.slope[places] / lengths)[0] / lengths
     return method.priors.inside(moved)
+
+
+def _with_best_fluctuations(
+    method: Method, fluctuations: Fluctuations, problem: Problem, starts: list[Values]
+) -> list[Values]:
+    """The starts, each with a spectrum of the data's size. At least one must have a spectrum."""
+    likelihood = fluctuations.likelihood(problem, method.known_noise)
+    scaled = [method.priors.inside(fluctuations.scaled(likelihood, start)) for start in starts]
+    failure = likelihood.failure(scaled[0])
+    if failure is not None and all(map(likelihood.failure, scaled[1:])):
+        raise failure
+    return scaled
 
 
 def _with_best_filters(experiment: Experiment, found: Estimate) -> Estimate:
@@ -248,6 +278,18 @@ def _under_fitted_noise(found: Estimate) -> Estimate:
         if before - again.best.end.cost < _SETTLED:
             break
     return found
+
+
+def _under_spectrum(found: Estimate, fluctuations: Fluctuations) -> Estimate:
+    """Go on with wider margins, until the ends of a recording are independent under the fit."""
+    while True:
+        likelihood = fluctuations.likelihood(found.problem, found.method.known_noise)
+        wider = fluctuations.widened(likelihood, found.values)
+        if wider is None:
+            return replace(found, fitted_under=likelihood.anchored_at(found.values))
+        fluctuations = wider
+        method = replace(found.method, fluctuations=wider)
+        found = _moved_to(found.problem, replace(found, method=method))
 
 
 def _raise_cause_of_failure(problem: Problem, values: Values) -> NoReturn:

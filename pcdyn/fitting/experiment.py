@@ -26,13 +26,14 @@ from pcdyn.fitting.conditions import Condition, signal_names
 from pcdyn.fitting.evaluator import Evaluator, Values
 from pcdyn.fitting.family import AbstractFamily, Family
 from pcdyn.fitting.filters import Filters, possible_kinds
-from pcdyn.fitting.free import SCALING, FreeValues
+from pcdyn.fitting.free import SCALING, FreeValues, Places
 from pcdyn.fitting.poles.evaluator import poles_evaluator
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.recorder import Recorder, Source
 from pcdyn.fitting.signals import Observation, Signal, direct_signal, signal_with_readout
 from pcdyn.fitting.solver import Simulation, SolverEvaluator, terms_of
+from pcdyn.fitting.temperature import temperatures
 
 MAX_VALUES = 500
 """The most free numbers for which a whole Jacobian is computed."""
@@ -69,6 +70,21 @@ class Experiment:
     @property
     def is_circuit(self) -> bool:
         return isinstance(self.model, AbstractSteppedModel)
+
+    @cached_property
+    def temperature_places(self) -> Places:
+        """Those of the free values that are a layer's temperature."""
+        paths = temperatures(self.model)
+        chosen = [free for free in self.free.parameters if paths.keys() & set(free.paths)]
+        return np.concatenate([np.zeros(0, int), *(free.places.ravel() for free in chosen)])
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether a temperature moves the model along a path that is not known."""
+        if self.options.get("seed") is not None:
+            return False
+        has_temperature = any(np.any(x) for x in temperatures(self.model).values())
+        return has_temperature or self.temperature_places.size > 0
 
     @cached_property
     def family(self) -> Family:

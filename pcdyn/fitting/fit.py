@@ -73,6 +73,9 @@ def fit(
     a fitted model of the noise. Parameters stay inside their domains. Hierarchies are fitted in
     float64. Circuits keep JAX's precision, so that they fire as they do in `simulate`.
 
+    A model with a temperature is fitted by its response without noise, and by its spectrum too if a
+    temperature is free or if none of its free parameters moves that response, as at rest.
+
     Example:
         ```python
         result = pc.fit(model, step, ts, {"u1.state": data}, free=["*.mass", "*.friction"])
@@ -113,8 +116,8 @@ def fit(
         steps: The most steps that a descent may take: 200 by default, or 1,000 for optax.
         batch: Whether the first axis of all observed data counts independent recordings. Each
             then gets a fit of its own.
-        **options: Passed to `simulate`, such as `dt`, `state`, `rtol` or `surrogate`. A model with
-            a temperature is fitted by its response without noise, unless `seed` names the path.
+        **options: Passed to `simulate`, such as `dt`, `state`, `rtol` or `surrogate`. `seed` names
+            the path of a temperature's noise, which the fit then follows.
 
     Returns:
         A `Fit`, or with `batch`, a list of them.
@@ -141,8 +144,7 @@ def fit(
         levels = levels_by(by or {}, design, len(conditions))
         scalable = [name for name in signals if name not in readouts]
         values = free_values(model, conditions, scalable, free, separate, tied, levels)
-        paths = [path for parameter in values.parameters for path in parameter.paths]
-        check_noise(model, paths, has_seed=options.get("seed") is not None)
+        check_noise(model, has_seed=options.get("seed") is not None)
 
         weights = _by_signal(weights, signals, "weights")
         if not isinstance(noise, Mapping | None):
@@ -180,7 +182,13 @@ def _by_signal(given: Any, signals: list[str], argument: str) -> dict[str, float
 
 def _with_optimizer(method: Method, experiment: Experiment, optimizer: Any, loss: Any) -> Method:
     """The method with the user's optimiser and loss, if these can be combined with the rest."""
+    fits_spectrum = experiment.is_warm and experiment.temperature_places.size > 0
     if loss is not None:
+        if fits_spectrum:
+            raise InputError(
+                "A temperature is fitted by the likelihood of its spectrum, so it cannot be "
+                "combined with a loss of your own. Leave out one or the other."
+            )
         if optimizer is None:
             raise InputError("A loss needs an optimiser too, such as optimizer=optax.lbfgs().")
         if experiment.readouts or method.known_noise or method.priors.distributions:
@@ -197,11 +205,12 @@ def _with_optimizer(method: Method, experiment: Experiment, optimizer: Any, loss
         )
 
     needs_jacobian = optimizer is None or method.needs_likelihood or bool(experiment.readouts)
+    needs_jacobian = needs_jacobian or fits_spectrum
     if needs_jacobian and not experiment.has_room_for_jacobian:
         raise InputError(
             f"{len(experiment.free.start):,} free numbers are too many for a whole Jacobian of "
             f"these data (at most {MAX_VALUES}, and 10⁸ with samples). Pass "
-            "optimizer=optax.adam(0.05), with no readout, priors or noise."
+            "optimizer=optax.adam(0.05), with no readout, priors, noise or free temperature."
         )
     if optimizer is None:
         return method

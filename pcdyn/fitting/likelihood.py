@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -84,7 +84,10 @@ class CorrelatedLikelihood:
 
     Attributes:
         whitened: For each signal, its channels.
+        kind: What the model explains. Only likelihoods of one kind can be compared.
     """
+
+    kind: ClassVar[str] = "response"
 
     problem: Problem
     whitened: list[list[WhitenedChannel]]

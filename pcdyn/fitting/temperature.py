@@ -1,6 +1,5 @@
 """Fitting models with noise of their own, whose path in the data is not known."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -12,20 +11,17 @@ from pcdyn.core.paths import path_of
 from pcdyn.predictive.layers import AbstractLayer
 
 
-def check_noise(model: Any, free_paths: Iterable[str], has_seed: bool) -> None:
-    """Refuse to fit the size of a model's noise, or a model whose noise cannot be left out."""
-    temperatures = {
-        f"{path_of(keys)}.temperature"
+def temperatures(model: Any) -> dict[str, Any]:
+    """That of each layer that has one, by path."""
+    return {
+        f"{path_of(keys)}.temperature": node.temperature
         for keys, node in jax.tree.leaves_with_path(model, is_leaf=_is_layer)
-        if _is_layer(node)
+        if _is_layer(node) and node.temperature is not None
     }
-    for path in free_paths:
-        if path in temperatures:
-            raise InputError(
-                f"{path} cannot be fitted: a simulated path of noise is not the one in the data, "
-                "so least squares would always take it to 0. Leave it out. To estimate it, "
-                "compare the residuals' spectrum with pcdyn.predicted_spectrum."
-            )
+
+
+def check_noise(model: Any, has_seed: bool) -> None:
+    """Refuse a model whose noise cannot be left out of its response."""
     if isinstance(model, AbstractModel) and not has_seed and without_noise(model).is_stochastic:
         raise InputError(
             f"This {type(model).__name__} has a diffusion, and a simulated path of its noise is "

@@ -43,14 +43,6 @@ def test_a_model_without_mass_has_no_ratios_under_jit():
 WARM = pc.Hierarchy(u=pc.Massless(friction=0.1, temperature=0.1))
 
 
-@pytest.mark.parametrize(
-    "chosen", [{"free": "u.temperature"}, {"free": "u.*"}, {"tied": "*.temperature", "seed": 1}]
-)
-def test_a_temperature_cannot_be_fitted(chosen):
-    with pytest.raises(pc.InputError, match=r"u\.temperature cannot be fitted"):
-        pc.fit(WARM, 0.0, TS, {"u.state": TS}, **chosen)
-
-
 def test_a_warm_model_is_fitted_by_its_mean_response():
     fit = pc.fit(WARM, pc.Step(on=0.0), TS, {"u.state": rising(TS, 0)}, free="u.friction")
     assert fit["u.friction"] == pytest.approx(0.05, rel=1e-4)
@@ -59,11 +51,12 @@ def test_a_warm_model_is_fitted_by_its_mean_response():
 
 @pytest.mark.slow
 def test_a_seed_names_the_path_of_simulated_data(x64):
-    truth = pc.Hierarchy(u=pc.Massless(friction=0.05, temperature=0.1))
+    truth = pc.Hierarchy(u=pc.Massless(friction=0.05, temperature=0.2))
     path = {"seed": 2, "dt": 0.005}
     data = {"u.state": pc.simulate(truth, 1.0, ts=TS, **path)["u.state"]}
-    fit = pc.fit(WARM, 1.0, TS, data, free="u.friction", **path)
+    fit = pc.fit(WARM, 1.0, TS, data, free=["u.friction", "u.temperature"], **path)
     assert fit["u.friction"] == pytest.approx(0.05, rel=1e-4)
+    assert fit["u.temperature"] == pytest.approx(0.2, rel=1e-4)
 
 
 def test_noise_of_ones_own_needs_its_seed():
