@@ -19,6 +19,10 @@ _TYPICAL_GAP = 0.4
 _MAX_ROUNDING = 0.15
 # With fewer than one sample for so many places, times do not lie on a grid.
 _MAX_PLACES_PER_SAMPLE = 4
+# A filter puts up with gaps that differ by this share of an interval, and with so many that differ
+# by more. An onset before an epoch adds two.
+_MAX_JITTER = 0.2
+_MAX_UNEVEN_GAPS = 2
 _MAX_TIMES = 5_000_000  # Oversampling stops short of so many times.
 
 
@@ -44,6 +48,19 @@ class EvenGrid:
         is_even = abs((ts - ts[0]) / interval - places).max() < _MAX_ROUNDING
         return cls(interval, places) if is_even else None
 
+    @classmethod
+    def near(cls, ts: Times) -> "EvenGrid | None":
+        """One that will do for a filter, which counts in samples: a few gaps may be uneven."""
+        gaps = np.diff(ts)
+        if not (gaps.size and gaps.all()):
+            return None
+        interval = float(np.median(gaps))
+        steps = np.round(gaps / interval).clip(min=1)
+        is_uneven = abs(gaps / interval - 1) > _MAX_JITTER
+        if is_uneven.sum() > _MAX_UNEVEN_GAPS or steps.sum() > _MAX_TIMES:
+            return None
+        return cls(interval, np.r_[0, np.cumsum(steps)].astype(int))
+
 
 @dataclass(frozen=True)
 class Acquisition:
@@ -67,7 +84,7 @@ class Acquisition:
         """For the samples of a run that begins at `start`, seen through any of these filters."""
         if not any(filters):
             return cls(ts, slice(None))
-        grid = EvenGrid.of(ts)
+        grid = EvenGrid.of(ts) or EvenGrid.near(ts)
         if grid is None:
             raise InputError("A filter needs evenly spaced times. Mark missing samples with NaN.")
         rate = 1 / grid.interval

@@ -105,8 +105,8 @@ class Coordinates:
 
     @cached_property
     def box(self) -> tuple[Values, Values]:
-        """The least and the greatest coordinates. Only those shaped by sinh can reach a bound."""
-        can_reach = self.shapes == Shape.SINH
+        """The least and the greatest coordinates. Some shapes never reach a bound."""
+        can_reach = np.isin(self.shapes, [Shape.SINH, Shape.LINEAR])
         lowest = np.where(can_reach, self.of(self.low), -np.inf)
         return lowest, np.where(can_reach, self.of(self.high), np.inf)
 

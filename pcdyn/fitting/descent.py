@@ -17,6 +17,7 @@ TOLERANCE = 1e-4
 _STALLED_TOLERANCE = 1e-2
 _STALLED_ROUNDING = 1e6  # or than this many times what rounding alone accounts for.
 _MIN_STEP = 1e-9  # It can go no further once its steps are this short.
+_HOPEFUL_STEPS = 5  # A goal is out of reach if so many steps like the next would not get there.
 _RIDGE = 1e-12  # A share of the diagonal that keeps a curvature definite in spite of rounding.
 
 
@@ -44,11 +45,15 @@ def descend(
     start: Iterate,
     max_steps: int,
     tolerance: float = TOLERANCE,
+    goal: float = np.inf,
 ) -> Descent:
-    """Minimise from `start`. A step on which the model fails is only a bad step."""
+    """Minimise from `start`. A step on which the model fails is only a bad step.
+
+    It stalls as soon as the cost `goal` is clearly out of reach.
+    """
     if start.has_failed:
         return Descent(start, Status.FAILED_AT_START)
-    walk = _Walk(objective, coordinates, start, max_steps, tolerance)
+    walk = _Walk(objective, coordinates, start, max_steps, tolerance, goal)
     try:
         walk.stop_if_done()
         optimize.least_squares(
@@ -63,10 +68,7 @@ def descend(
         )
     except _Done as done:
         return Descent(walk.best.iterate, done.status, walk.steps)
-
-    end = walk.best.iterate
-    is_near = walk.best.gain <= _STALLED_TOLERANCE * end.unit + _STALLED_ROUNDING * end.rounding
-    return Descent(end, Status.CONVERGED if is_near else Status.STALLED, walk.steps)
+    return Descent(walk.best.iterate, walk.status_if_stuck(), walk.steps)
 
 
 class _Done(Exception):
@@ -86,6 +88,7 @@ class _Model(NamedTuple):
     """
 
     iterate: Iterate
+    z: Values
     residuals: np.ndarray
     jacobian: np.ndarray
     gain: float
@@ -101,11 +104,14 @@ class _Walk:
         start: Iterate,
         max_steps: int,
         tolerance: float,
+        goal: float,
     ) -> None:
         self._objective = objective
         self._coordinates = coordinates
         self._max_steps = max_steps
         self._tolerance = tolerance
+        self._goal = goal
+        self._last_gain = np.inf
         self._cost_scale = start.unit + start.rounding or 1.0
 
         # SciPy's first trust region is as large as its first position, so that has a length of 1.
@@ -133,7 +139,11 @@ class _Walk:
             iterate = self._objective(self._coordinates.values(z))
             has_gained = not iterate.has_failed and iterate.cost < self.best.iterate.cost
         if has_gained:
+            self._last_gain = self.best.iterate.cost - iterate.cost
             self.best = self._model(iterate, z)
+        elif self._expected_gain(z) <= self._negligible_gain:
+            # Even a step that promised nothing has failed, as it does at a jump in the cost.
+            raise _Done(self.status_if_stuck())
         self.stop_if_done()
         if has_gained:
             return self.best.residuals
@@ -147,11 +157,29 @@ class _Walk:
         return self.best.jacobian
 
     def stop_if_done(self) -> None:
-        iterate = self.best.iterate
-        if self.best.gain <= self._tolerance * iterate.unit + iterate.rounding:
+        if self.best.gain <= self._negligible_gain:
             raise _Done(Status.CONVERGED)
+        # Where steps gain far less than they promise, the last one says what the next will.
+        promise = min(self.best.gain, _HOPEFUL_STEPS * self._last_gain)
+        if self.best.iterate.cost - _HOPEFUL_STEPS * promise > self._goal:
+            raise _Done(Status.STALLED)
         if self.steps >= self._max_steps:
             raise _Done(Status.OUT_OF_STEPS)
+
+    def status_if_stuck(self) -> Status:
+        """That of a descent that can go no further."""
+        end = self.best.iterate
+        enough = _STALLED_TOLERANCE * end.unit + _STALLED_ROUNDING * end.rounding
+        return Status.CONVERGED if self.best.gain <= enough else Status.STALLED
+
+    @property
+    def _negligible_gain(self) -> float:
+        return self._tolerance * self.best.iterate.unit + self.best.iterate.rounding
+
+    def _expected_gain(self, z: Values) -> float:
+        """That of a step from the best point."""
+        change = self.best.jacobian @ (z - self.best.z)
+        return -float(change @ (2 * self.best.residuals + change)) * self._cost_scale
 
     def _model(self, iterate: Iterate, z: Values) -> _Model:
         scale = self._coordinates.slopes(z).scale
@@ -176,7 +204,9 @@ class _Walk:
         gain = slope @ linalg.cho_solve((bounded, False), slope, check_finite=False)
 
         jacobian = np.vstack([factor, np.zeros(len(z))])
-        return _Model(iterate, np.append(residuals, remainder), jacobian, gain * self._cost_scale)
+        return _Model(
+            iterate, z, np.append(residuals, remainder), jacobian, gain * self._cost_scale
+        )
 
 
 def _cholesky(curvature: Matrix) -> Matrix:

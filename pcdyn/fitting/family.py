@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from pcdyn.core.model import State
-from pcdyn.core.model_input import with_own_inputs_over
+from pcdyn.core.continuous.flat import as_drive
+from pcdyn.core.model import AbstractModel, State
+from pcdyn.core.model_input import complete_input, with_own_inputs_over
 from pcdyn.core.parameters import Numbers, replace
 from pcdyn.fitting.temperature import without_noise
 
@@ -97,6 +98,13 @@ class Family(AbstractFamily):
         if state is not None and isinstance(state.clock, int):
             state = dataclasses.replace(state, clock=np.int32(state.clock))
         return Realised(model, inputs, state)
+
+
+def observables(model: AbstractModel, inputs: Any) -> dict[str, Any]:
+    """All that a continuous model can record, at one moment."""
+    flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
+    level = complete_input(model, inputs)(jnp.zeros(()))
+    return dict(model.observables(flow, as_drive(model, flow, level)))
 
 
 def in_precision(leaf: Any) -> Any:

@@ -11,6 +11,7 @@ from pcdyn.fitting.noise.model import NoiseModel
 from pcdyn.fitting.noise.tangents import orthonormal
 from pcdyn.fitting.objective import Channel, Iterate
 from pcdyn.fitting.problem import Problem
+from pcdyn.fitting.projection import Explained
 
 # No solver is more exact than this share of the data's size.
 _MIN_RELATIVE_ERROR = 1e-9
@@ -29,12 +30,16 @@ class SumOfSquares:
         evaluation = self.problem.evaluate(values)
         if evaluation.has_failed:
             return Iterate.failure(values)
+        pairs = zip(self.problem.signals, evaluation.terms, strict=True)
+        each = [signal.least_squares(terms) for signal, terms in pairs]
+        return self.of(values, each, evaluation.effort)
 
+    def of(self, values: Values, each: list[Explained], effort: float) -> Iterate:
+        """From what the model explains of each signal."""
         slope = np.zeros(len(values))
         curvature = np.zeros((len(values), len(values)))
         parts = []
-        for signal, terms in zip(self.problem.signals, evaluation.terms, strict=True):
-            explained = signal.least_squares(terms)
+        for explained in each:
             parts.append(explained.residuals.ravel())
             jacobian = explained.jacobian.reshape(len(values), -1)
             slope -= jacobian @ parts[-1]
@@ -43,7 +48,6 @@ class SumOfSquares:
         residuals = np.concatenate(parts)
         cost = float(residuals @ residuals)
         unit = cost / len(residuals)
-        effort = evaluation.effort
         return Iterate(values, cost, slope, curvature, unit, self._rounding, effort, residuals)
 
     def channels(self, values: Values) -> list[Channel]:

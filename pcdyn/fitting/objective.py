@@ -1,6 +1,6 @@
 """What a search minimises, in the Gauss-Newton form that all of the fitter's objectives share."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float
@@ -22,6 +22,7 @@ class Iterate(NamedTuple):
         rounding: A gain in cost that rounding could account for.
         effort: That of the evaluators.
         residuals: If the cost is a sum of squares, what was squared.
+        details: Anything else that the objective wants to keep.
     """
 
     values: Values
@@ -32,6 +33,7 @@ class Iterate(NamedTuple):
     rounding: float = 0.0
     effort: float = 0.0
     residuals: Direction | None = None
+    details: Any = None
 
     @classmethod
     def failure(cls, values: Values) -> "Iterate":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pcdyn.fitting.evaluator import Response, Values
+from pcdyn.fitting.evaluator import Poles, Response, Values
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import Places
 from pcdyn.fitting.recorder import Recorder
@@ -23,6 +23,7 @@ class Evaluation(NamedTuple):
 
     terms: list[Terms]
     effort: float
+    poles: Poles | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -67,7 +68,7 @@ class Problem:
             rows = [responses[number].signals[signal.name] for number in conditions]
             places = [self.places[number] for number in conditions]
             terms.append(signal.terms(rows, places, values))
-        return Evaluation(terms, effort)
+        return Evaluation(terms, effort, responses[0].poles)
 
     def cutoff(self, signal: Signal) -> float | None:
         """That of a signal's low-pass filter, as a share of Nyquist's frequency."""

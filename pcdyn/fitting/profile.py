@@ -25,12 +25,16 @@ _MAX_STEP = 1.5  # In the quantity. A longer one could cross a ridge into anothe
 _MAX_GROWTH = 3.0  # No step is more than this many times the last.
 _MAX_DISTANCE = 12.0  # An end that is not found within so far, a factor of 160,000, is open.
 _MAX_FITS = 40
-_Z_TOLERANCE = 0.02  # An end is found when its z is so near to the critical one,
-_BRACKET_TOLERANCE = 0.02  # or when it is known to this share of its distance from the minimum.
+# An end is interpolated once a step's z misses the critical one by less than this share of the way,
+_Z_TOLERANCE = 0.1
+_BRACKET_TOLERANCE = 0.05  # or once it is known to this share of its distance from the minimum.
 # The penalty that holds a quantity at its target rises by so many critical rises over one step.
 _STIFFNESS = 100.0
 _STEPS_IN_A_FIT = 30
-_FIT_TOLERANCE = 5e-3  # In units of cost. The critical rise is about 4 of them.
+_FIT_TOLERANCE = 5e-3  # As a share of the critical rise.
+_RIDGE = 1e-4  # Of the curvature along the quantity.
+_AT_BOUND = 1e-3  # A coordinate that is so near to a bound cannot move towards it,
+_BLOCKING = 1e6  # which so many times the whole curvature sees to.
 
 
 class _Station(NamedTuple):
@@ -79,6 +83,24 @@ class Profile:
             return side * furthest.position
         return side * self._walk(outwards, furthest, min(half_width, _MAX_STEP / 2))
 
+    @staticmethod
+    def valley(coordinates: Coordinates, fit: Iterate, gradient: Values) -> Values:
+        """The cheapest move in the coordinates, to first order, that raises a quantity by 1."""
+        z = coordinates.of(fit.values)
+        axis = coordinates.slopes(z).scale * gradient
+        curvature = coordinates.curvature(fit)
+        # The ridge stops a coordinate that hardly matters from being sent far away to compensate.
+        direct = axis @ curvature @ axis / (axis @ axis)
+        ridge = np.full(len(z), _RIDGE * direct + fit.unit + fit.rounding)
+        move = np.linalg.solve(curvature + np.diag(ridge), axis)
+
+        lowest, highest = coordinates.box
+        is_blocked = np.where(move < 0, z - lowest, highest - z) < _AT_BOUND
+        if is_blocked.any():
+            ridge[is_blocked] += _BLOCKING * (curvature.trace() + ridge[0])
+            move = np.linalg.solve(curvature + np.diag(ridge), axis)
+        return move / (axis @ move)
+
     def _walk(self, quantity: Quantity, first: _Station, step: float) -> float:
         """Step outwards until z is above the critical one, and then close in on that crossing."""
         inner = first
@@ -86,8 +108,8 @@ class Profile:
         for _ in range(_MAX_FITS):
             there = self._held_at(quantity, inner, step)
             moved = there.position - inner.position
-            if abs(there.z - CRITICAL) < _Z_TOLERANCE:
-                return there.position
+            if abs(there.z - CRITICAL) < _Z_TOLERANCE * (CRITICAL - inner.z):
+                return inner.position + max(moved, 0) * (CRITICAL - inner.z) / (there.z - inner.z)
 
             if there.z > CRITICAL:
                 outer = there
@@ -105,7 +127,7 @@ class Profile:
                 if gap <= _BRACKET_TOLERANCE * (outer.position - first.position):
                     return inner.position + share * gap
                 # Regula falsi, kept from creeping along one end of the bracket.
-                step = gap * float(np.clip(share, 0.1, 0.9))
+                step = gap * float(np.clip(share, 0.25, 0.8))
         return np.inf if outer is None else outer.position
 
     def _held_at(self, quantity: Quantity, inner: _Station, step: float) -> _Station:
@@ -113,8 +135,16 @@ class Profile:
         stiffness = _STIFFNESS * self.critical_rise / step**2
         held = _Held(self.objective, quantity, inner.position + step, stiffness)
 
-        start = held.with_penalty(inner.fit)
-        end = descend(held, self.coordinates, start, _STEPS_IN_A_FIT, _FIT_TOLERANCE).end
+        # A descent from the inner fit could not cross a jump in the cost, so it starts beyond.
+        coordinates = self.coordinates
+        move = self.valley(coordinates, inner.fit, quantity(inner.fit.values)[1])
+        with np.errstate(all="ignore"):
+            start = held(coordinates.values(coordinates.of(inner.fit.values) + step * move))
+        if start.has_failed:
+            start = held.with_penalty(inner.fit)
+
+        tolerance = _FIT_TOLERANCE * self.critical_rise / (inner.fit.unit or 1)
+        end = descend(held, coordinates, start, _STEPS_IN_A_FIT, tolerance).end
         station = self._station(quantity, end.values)
         if self.polish is not None and station.z > CRITICAL:
             station = self._station(quantity, self.polish(held, end).values)

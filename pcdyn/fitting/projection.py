@@ -28,6 +28,7 @@ class Explained(NamedTuple):
             baseline's.
         weights: Of each term in each channel.
         baselines: Of each channel.
+        changes: The norm of each derivative before the readout absorbed any of it, if there is one.
     """
 
     residuals: Float[np.ndarray, "channels n"]
@@ -35,6 +36,7 @@ class Explained(NamedTuple):
     basis: Float[np.ndarray, "directions n"]
     weights: Float[np.ndarray, "channels terms"]
     baselines: Float[np.ndarray, " channels"]
+    changes: Float[np.ndarray, "values channels"] = np.zeros((0, 1))
 
 
 def as_it_is(data: Float[np.ndarray, "1 n"], rows: Float[np.ndarray, "1+values 1 n"]) -> Explained:
@@ -67,9 +69,10 @@ def by_readout(
     # The weights are solved again at every point, so only the part of a change that they cannot
     # absorb moves the residuals. This is Kaufman's (1975) Jacobian, whose gradient is exact.
     changes = (weights @ rows[1:]).reshape(-1, data.shape[1])
+    norms = np.sqrt(np.einsum("rn,rn->r", changes, changes)).reshape(len(rows) - 1, len(data))
     changes -= (changes @ basis.T) @ basis
     jacobian = changes.reshape(len(rows) - 1, *data.shape)
-    return Explained(residuals, jacobian, basis, weights, baselines)
+    return Explained(residuals, jacobian, basis, weights, baselines, norms)
 
 
 def _orthonormalising(

@@ -43,7 +43,7 @@ class Recorder:
             if not np.isfinite(rows.sum()):
                 return Response({}, np.inf)
             terms[name] = self.acquisition.sampled(rows, filters)
-        return Response(terms, response.effort)
+        return response._replace(signals=terms)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

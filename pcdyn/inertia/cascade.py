@@ -1,49 +1,56 @@
 """A cascade of real poles: what any number of massless stages can do, without ringing."""
 
-from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from pcdyn.inertia.propagator import Systems
-from pcdyn.inertia.rivals import Rival
+from pcdyn.core.model import AbstractModel
+from pcdyn.inertia.rivals import Quantity, Rival, Shape
 
-# Equal poles have no amplitudes, so each stage is at least this much faster than the one before.
+# Equal poles are slow to evaluate, so each stage is at least this much faster than the one before.
 # That changes a response by far less than is visible.
 _MIN_RATIO = 1.15
 _FAST_STAGES = 4
 
 
-@dataclass(frozen=True)
-class Cascade(Rival):
-    """Stages τ u̇ = x − u, each driven by the next. `build` gives their time constants.
+class Cascade(AbstractModel):
+    """Stages τ u̇ = x − u. The input drives the last, and each other one is driven by the next."""
 
-    The two slowest have their own. The rest share a third, and with the onset delay they stand for
-    all that is faster.
+    time_constants: Float[Array, " stages"]
+
+    def initial_flow(self) -> Float[Array, " stages"]:
+        return jnp.zeros_like(self.time_constants)
+
+    def vector_field(self, flow: Array, drive: Any) -> Float[Array, " stages"]:
+        return (jnp.append(flow[1:], drive) - flow) / self.time_constants
+
+    def observables(self, flow: Array, drive: Any) -> dict[str, Array]:
+        return {"state": flow[0], "velocity": self.vector_field(flow, drive)[0]}
+
+
+def _cascade(values: Float[Array, " 3"]) -> Cascade:
+    """The two slowest stages have their own time constants, and the rest share a third.
+
+    With the onset delay, those stand for all that is faster.
     """
-
-    def systems(self, points: Float[np.ndarray, "batch free"], at: float = 0.0) -> Systems:
-        rates = 1 / self.build(self.values(points))
-        batch, stages = rates.shape
-        own = np.arange(stages)
-        systems = np.zeros((batch, 1, stages, stages + 2))
-        systems[:, 0, own, own] = -rates
-        systems[:, 0, own, own + 1] = rates  # For the last stage, that is the input's column.
-        return systems
+    fast = values[2] / _MIN_RATIO ** np.arange(_FAST_STAGES)
+    return Cascade(jnp.append(values[:2], fast))
 
 
-def _time_constants(values: Float[np.ndarray, "batch 3"]) -> Float[np.ndarray, "batch stages"]:
-    fast = values[:, 2:] / _MIN_RATIO ** np.arange(_FAST_STAGES)
-    return np.hstack([values[:, :2], fast])
-
-
-# A point is the log of the slowest time constant, and of each later one over the one before it.
+# The logs are those of the slowest time constant, and of each later one over the one before it.
 _SHAPES = [(1, 0.8, 0.8), (1, 0.8, 0.05), (1, 0.2, 0.3)]
-CASCADE = Cascade(
-    build=_time_constants,
-    quantities={"first": (1, (1, 0, 0)), "second": (1, (1, 1, 0)), "third": (1, (1, 1, 1))},
+CASCADE = Rival(
+    build=_cascade,
+    quantities={
+        "first": Quantity(1, (1, 0, 0)),
+        "second": Quantity(1, (1, 1, 0)),
+        "third": Quantity(1, (1, 1, 1)),
+    },
     stretch=np.array([1.0, 0, 0]),
     low=np.log([1e-2, 1e-4, 1e-3]),
     high=np.log([100, 1 / _MIN_RATIO, 1 / _MIN_RATIO]),
-    shapes=[(np.log(shape), 2.0) for shape in _SHAPES],
+    shapes=[Shape(np.log(shape), ratio=2.0) for shape in _SHAPES],
+    paths=("state", "velocity"),
 )

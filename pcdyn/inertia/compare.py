@@ -1,24 +1,23 @@
 """Does a recorded response have inertia? A massive model against its massless rivals."""
 
 import functools
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from pcdyn.core.errors import InputError, option_error, unknown
+from pcdyn.fitting.filters import MAX_CUTOFF, Filters
 from pcdyn.inertia import judging
+from pcdyn.inertia.averages import Averages
 from pcdyn.inertia.comparison import Comparison
 from pcdyn.inertia.estimate import Estimate
-from pcdyn.fitting.filters import MAX_CUTOFF, Filters
-from pcdyn.inertia.landscape import READOUTS
-from pcdyn.inertia.recording import Averages
-from pcdyn.inertia.rivals import Rivals, built_in, users_rivals
+from pcdyn.inertia.minima import search_all
+from pcdyn.inertia.motion import KINDS, Kind, Readout
+from pcdyn.inertia.own_rivals import Rivals, users_rivals
+from pcdyn.inertia.rivals import built_in
 from pcdyn.io import Response
 from pcdyn.io.filters import HighPass, LowPass
-
-Readout = Literal["mixed", "state", "rectified"]
 
 
 def compare(
@@ -26,7 +25,7 @@ def compare(
     stimulus: ArrayLike | None = None,
     response: ArrayLike | None = None,
     *,
-    readout: Readout = "mixed",
+    readout: Kind = "mixed",
     layers: int = 1,
     lowpass: float | LowPass | None = None,
     highpass: float | HighPass | None = None,
@@ -51,8 +50,8 @@ def compare(
             too. By default it is the one that the file states, and 0 means none. It may
             have run at a higher rate, before the samples were decimated.
         highpass: Likewise. It is taken to have run on the continuous recording.
-        rivals: More linear hierarchies by name, which the winner must beat too. Their masses,
-            frictions, delays and error times are fitted, or the paths in a pair (model, paths).
+        rivals: More models by name, which the winner must beat too. Their masses, frictions,
+            delays and error times are fitted, or the paths in a pair (model, paths).
 
     Raises:
         InputError: If the response is flat, the stimulus is constant, the samples are too few,
@@ -64,8 +63,8 @@ def compare(
     if isinstance(time, Response):
         stated = Filters(time.lowpass, time.highpass)
         time, stimulus, response = time.time, time.stimulus, time.response
-    if readout not in READOUTS:
-        raise unknown("readout", readout, READOUTS)
+    if readout not in KINDS:
+        raise unknown("readout", readout, KINDS)
     filters = Filters(
         stated.lowpass if lowpass is None else LowPass.of(lowpass),
         stated.highpass if highpass is None else HighPass.of(highpass),
@@ -82,13 +81,15 @@ def compare(
         )
     models = built_in(layers) | users_rivals(rivals or {})
     with threadpool_limits(1):  # The matrices are too small to share out.
-        (evidence, best, profiles), hum = judging.judge(recording, models, readout)
+        searched = search_all(recording, models, Readout(readout))
+        evidence, best, profiles = judging.judge(searched, filters.lowpass)
+
     estimates = {}
     for name in "massive", "delayed", "massless", *(rivals or {}):
         intervals = functools.partial(judging.intervals, name, profiles, evidence)
-        estimates[name] = Estimate.of(data, models[name], best[name], intervals)
-    size = float(data.moments[1] * np.sqrt(hum @ hum / recording.weight.sum()))
+        fit = searched.on_samples(best[name])
+        estimates[name] = Estimate.of(data, models[name], fit, intervals)
+    _, deviation = data.moments
+    hum = float(deviation * np.linalg.norm(searched.hum) / np.sqrt(recording.weight.sum()))
     curves = data.time, data.stimulus, data.response
-    return Comparison(
-        evidence, estimates, readout, filters.lowpass, filters.highpass, size, *curves
-    )
+    return Comparison(evidence, estimates, readout, filters.lowpass, filters.highpass, hum, *curves)

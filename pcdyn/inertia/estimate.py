@@ -1,5 +1,6 @@
 """One model's fit to a recording, in the units of the data."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,14 +12,14 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from pcdyn.core.parameters import as_floats, parameters, replace
-from pcdyn.inertia.landscape import READOUTS, Candidate
-from pcdyn.inertia.propagator import unfiltered_motion
-from pcdyn.inertia.recording import Averages, Protocol, checked
+from pcdyn.inertia.averages import Averages, checked
+from pcdyn.inertia.objective import Candidate
+from pcdyn.inertia.protocol import Protocol
 from pcdyn.inertia.rivals import Rival
-from pcdyn.predictive.hierarchy import Hierarchy
 
 Intervals = dict[str, tuple[float, float]]
 _WITHOUT = {"mass": 0.0, "damping_ratio": np.inf, "loop_delay": 0.0, "loop_share": 0.0}
+_MIN_DELAY = 2e-3  # In sampling intervals. A shorter delay only puts a jump after a sample.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Estimate:
     gains: dict[str, float]
     fitted: Float[np.ndarray, "conditions n"] = field(repr=False)
     candidate: Candidate = field(repr=False)
-    _rest: float = field(repr=False)
+    _moments: tuple[float, float] = field(repr=False)
     _intervals: Callable[[], Intervals] = field(repr=False)
 
     @classmethod
@@ -51,24 +52,29 @@ class Estimate:
         cls, data: Averages, model: Rival, fit: Candidate, intervals: Callable[[], Intervals]
     ) -> "Estimate":
         """Give a fit its units back. It is the model's own, or that of its massless limit."""
-        rival, recording = fit.landscape.rival, fit.landscape.recording
-        dt, (mean, deviation) = recording.protocol.interval, data.moments
-        known = _WITHOUT | dict(zip(rival.quantities, rival.values(fit.point[:-1]), strict=True))
+        recording = fit.objective.recording
+        protocol = recording.protocol
+        mean, deviation = data.moments
         fitted = np.full(data.response.shape, np.nan)
         fitted[data.count > 0] = mean + deviation * fit.curve
-        terms = READOUTS[fit.landscape.readout](np.ones(1), np.ones(1))
-        gains = fit.gains[1:] * deviation / np.ptp(data.stimulus) * np.r_[1, dt, dt][: len(terms)]
-        delay = fit.point[-1] * dt * (fit.point[-1] > 2e-3)  # Less only puts a jump after a sample.
+
+        known = _WITHOUT | fit.values
+        _, *gains = fit.details.gains * deviation / protocol.size
+        # A model that is not linear has a state at rest, which its fitted baseline leaves out.
+        at_rest = fit.details.gains[0]
+        if fit.details.poles is None:
+            resting = dataclasses.replace(protocol, stimulus=0 * protocol.stimulus)
+            at_rest = fit.response_to(resting)[0, 0]
         return cls(
-            {name: float(known[name]) for name in model.quantities},
-            float(delay),
-            max(0.0, 1 - fit.cost / recording.total),
-            float(mean + deviation * fit.gains[0]),
-            dict(zip(terms, gains.tolist(), strict=True)),
-            fitted,
-            fit,
-            float(data.stimulus[0, 0]),
-            intervals,
+            values={name: known[name] for name in model.quantities},
+            delay=fit.delay if fit.delay > _MIN_DELAY * protocol.interval else 0.0,
+            r2=max(0.0, 1 - fit.cost / recording.total),
+            baseline=float(mean + deviation * at_rest),
+            gains=dict(zip(_term_names(fit), map(float, gains), strict=True)),
+            fitted=fitted,
+            candidate=fit,
+            _moments=data.moments,
+            _intervals=intervals,
         )
 
     @cached_property
@@ -110,14 +116,13 @@ class Estimate:
         """The number of layers."""
         return len(self.model().parts)
 
-    def model(self) -> Hierarchy:
-        """The fitted hierarchy, without the readout and the `delay`. Ours have layers u1, u2, …
+    def model(self) -> Any:
+        """The fitted model, without the readout and the `delay`. Ours have layers u1, u2, …
 
         A layer with a conduction delay hears its input that much later, which is part of `delay`:
         the delayed loop's response starts `loop_delay` / 2 after its input.
         """
-        rival = self.candidate.landscape.rival
-        model = rival.build(rival.values(self.candidate.point[:-1]))
+        model = self.candidate.objective.rival.build(np.array([*self.candidate.values.values()]))
         return replace(model, {path: as_floats(x) for path, x in parameters(model).items()})
 
     def predict(self, time: ArrayLike, stimulus: ArrayLike) -> Float[np.ndarray, "*trials n"]:
@@ -127,16 +132,12 @@ class Estimate:
             time: Increasing sample times.
             stimulus: Its value at each time, as one row or several.
         """
-        fit, given = self.candidate, self.candidate.landscape.recording.protocol
+        recorded = self.candidate.objective.recording.protocol
         time, rows, _ = checked(time, stimulus, stimulus)
-        protocol = Protocol.of(time, rows - self._rest, given.filters)
-        rates = fit.rates[:1] * protocol.interval / given.interval
-        state, velocity = unfiltered_motion(
-            rates, fit.amplitudes[:1], protocol, fit.point[-1] * given.interval / protocol.interval
-        )[0]
-        terms = READOUTS[fit.landscape.readout](state, velocity / protocol.interval)
-        response = protocol.filtered(sum(self.gains[name] * x for name, x in terms.items()))  # pyright: ignore[reportArgumentType]
-        return self.baseline + response[:, protocol.places].reshape(np.shape(stimulus))
+        protocol = Protocol.of(time, rows, recorded.filters, recorded.rest, recorded.size)
+        mean, deviation = self._moments
+        response = mean + deviation * self.candidate.response_to(protocol)
+        return response[:, protocol.places].reshape(np.shape(stimulus))
 
     def to_dict(self) -> dict[str, Any]:
         """The values and the rest, without the curve."""
@@ -145,3 +146,12 @@ class Estimate:
 
     def _value(self, name: str) -> float:
         return (_WITHOUT | self.values).get(name, np.nan)
+
+
+def _term_names(fit: Candidate) -> list[str]:
+    """Those of the readout, with an index for each unit if the state has several."""
+    names = fit.objective.readout.names
+    units = (len(fit.details.gains) - 1) // len(names)
+    if units == 1:
+        return list(names)
+    return [f"{name}[{unit}]" for name in names for unit in range(units)]

@@ -11,7 +11,7 @@ from scipy import special
 from pcdyn.core.errors import InputError, option_error
 from pcdyn.core.progress import ProgressOption, reporting
 from pcdyn.core.workers import in_parallel
-from pcdyn.fitting.disturbance import LEVEL
+from pcdyn.fitting.noise.confidence import LEVEL
 from pcdyn.inertia.compare import compare
 from pcdyn.inertia.comparison import Comparison
 from pcdyn.inertia.estimate import Estimate

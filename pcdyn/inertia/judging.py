@@ -1,85 +1,45 @@
-"""Every model's best fits to a recording, the evidence that they give, and their intervals."""
+"""The evidence that the models' minima give, and the intervals that go with it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from pcdyn.fitting.disturbance import Series
-from pcdyn.inertia import weighing as verdicts
+from pcdyn.fitting.filters import Reading
 from pcdyn.inertia.cascade import CASCADE
 from pcdyn.inertia.estimate import Intervals
-from pcdyn.fitting.filters import Reading, readings
-from pcdyn.inertia.landscape import Candidate, Landscape
-from pcdyn.inertia.profile import Profile
-from pcdyn.inertia.recording import Recording
-from pcdyn.inertia.rivals import Rival
-from pcdyn.inertia.search import search, search_near, with_other_filters
+from pcdyn.inertia.intervals import RivalProfile
+from pcdyn.inertia.minima import Minima, Searched
+from pcdyn.inertia.motion import Readout
+from pcdyn.inertia.objective import Candidate, Objective
+from pcdyn.inertia.search import by_cost, search, search_near, with_other_filters
+from pcdyn.inertia.verdict import SIGNIFICANT, Evidence
+from pcdyn.inertia.weighing import weakest, weigh, with_ringing
 from pcdyn.io.filters import LowPass
 
-Minima = dict[str, list[Candidate]]
+_EXACT = 1e-14  # A fit that leaves less than this share of the variance leaves only rounding.
 
 
 class Judged(NamedTuple):
     """The evidence, and by model the best fit and those that are nearly as good."""
 
-    evidence: verdicts.Evidence
+    evidence: Evidence
     best: dict[str, Candidate]
-    profiles: dict[str, Profile]
+    profiles: dict[str, RivalProfile]
 
 
-def judge(recording: Recording, models: Mapping[str, Rival], readout: str) -> tuple[Judged, Series]:
-    """Fit the models under each reading of the filters. This also gives any hum that it removed."""
-    filters = recording.protocol.filters
-    possible = readings(filters, 1 / recording.protocol.interval)
-    minima = [_minima(recording, reading, models, readout) for reading in possible]
-    hum = min(map(_best_of_all, minima), key=lambda x: x.cost).noise.hum
-    if hum.any():
-        quiet = replace(recording, response=recording.response - hum / recording.root_weight)
-        minima = [_minima(quiet, reading, models, readout) for reading in possible]
-    return _judged_under_all(minima, possible, filters.lowpass), hum
-
-
-def _minima(
-    recording: Recording, reading: Reading, models: Mapping[str, Rival], readout: str
-) -> Minima:
-    # Another high-pass changes the whole response, so it may have its minimum elsewhere. The
-    # massless model is quick to search under each, and the others start with its choice.
-    options = [recording.through(filters) for filters in reading.starts]
-    searches = [search(Landscape(x, models["massless"], readout)) for x in options]
-    massless = list(chain(*sorted(searches, key=lambda found: found[0].cost)))
-    minima = {"massless": massless}
-    for name in [name for name in models if name != "massless"]:
-        minima[name] = search(replace(massless[0].landscape, rival=models[name]), massless[0])
-    return {name: with_other_filters(found, reading) for name, found in minima.items()}
-
-
-def _best_of_all(minima: Minima) -> Candidate:
-    return min((found[0] for found in minima.values()), key=lambda x: x.cost)
-
-
-def _profiles(minima: Minima) -> dict[str, Profile]:
-    """Each model's best fit, with those that are nearly as good."""
-    best = {name: found[0] for name, found in minima.items()}
-    for name in "massive", "delayed":  # The massless model is their limit, and can be their best.
-        best[name] = min(best["massless"], best[name], key=lambda x: x.cost)
-    return {name: Profile(best[name], minima[name]) for name in minima}
-
-
-def _judged_under_all(
-    minima: list[Minima], possible: list[Reading], lowpass: LowPass | None
-) -> Judged:
+def judge(searched: Searched, lowpass: LowPass | None) -> Judged:
     """The evidence that holds under every reading of the filters, and the fits under any."""
-    each = [_judged(*pair, lowpass) for pair in zip(minima, possible, strict=True)]
+    pairs = zip(searched.minima, searched.readings, strict=True)
+    each = [_under_one_reading(minima, reading, lowpass) for minima, reading in pairs]
     if len(each) == 1:
         return each[0]
-    each.sort(key=lambda judged: min(fit.cost for fit in judged.best.values()))
-    evidence = verdicts.weakest([judged.evidence for judged in each])
+
+    each.sort(key=lambda judged: by_cost(judged.best.values())[0].cost)
+    evidence = weakest([judged.evidence for judged in each])
     merged = {
-        name: sorted((fit for found in minima for fit in found[name]), key=lambda x: x.cost)
-        for name in minima[0]
+        name: by_cost(fit for minima in searched.minima for fit in minima[name])
+        for name in searched.minima[0]
     }
     profiles = _profiles(merged)
     best = {name: profile.best for name, profile in profiles.items()}
@@ -90,74 +50,79 @@ def _judged_under_all(
     return Judged(evidence, best, profiles)
 
 
-def _judged(minima: Minima, reading: Reading, lowpass: LowPass | None) -> Judged:
-    """The evidence under one reading of the filters."""
-    profiles = _profiles(minima)
-    best = {name: profile.best for name, profile in profiles.items()}
-    massless, massive = best["massless"], best["massive"]
-    evidence = verdicts.weigh(best, lowpass)
-
-    if _is_underdamped(massive):
-        cascade = _cascade(massive.landscape, reading)
-        limit = _damping_limit(profiles["massive"]) if evidence.significant else np.inf
-        evidence = verdicts.with_ringing(evidence, massive, cascade, limit)
-
-    if not (evidence.significant or evidence.beats("delayed", "massless")):
-        # A free readout can cancel a second time scale exactly, so then none is ever excluded.
-        plain = _with_plainest_readout(massless)
-        rival = minima["massive"][0].landscape.rival
-        found = search_near(replace(plain.landscape, rival=rival, mixture=plain.gains[1:]), plain)
-        profile = Profile(min(plain, found[0], key=lambda x: x.cost), found)
-        evidence = replace(evidence, excluded=profile.interval("damping_ratio", 1)[0])
-        if evidence.judge()[0] == "massless":
-            profiles["massive"] = profile
-            best["massive"] = min(massless, found[0], key=lambda x: x.cost)
-    return Judged(evidence, best, profiles)
-
-
-def _cascade(beside: Landscape, reading: Reading) -> Candidate:
-    """The best cascade of real poles, on the same recording."""
-    # Adaptation and AC coupling overshoot without ringing. It takes a velocity term to do that.
-    readout = "mixed" if beside.readout == "state" else beside.readout
-    return with_other_filters(search(Landscape(beside.recording, CASCADE, readout)), reading)[0]
-
-
-def _is_underdamped(fit: Candidate) -> bool:
-    rival = fit.landscape.rival
-    values = dict(zip(rival.quantities, rival.values(fit.point[:-1]), strict=True))
-    return values.get("damping_ratio", np.inf) < 1
-
-
-def _damping_limit(profile: Profile) -> float:
-    """The upper end of the interval of ζ.
-
-    ζ grows with γ at a fixed m/γ, so if γ is unbounded, only the search's limit would stop it.
-    """
-    if profile.interval("friction")[1] == np.inf:
-        return np.inf
-    return profile.interval("damping_ratio")[1]
-
-
-def intervals(model: str, profiles: dict[str, Profile], evidence: verdicts.Evidence) -> Intervals:
+def intervals(model: str, profiles: dict[str, RivalProfile], evidence: Evidence) -> Intervals:
     """A model's intervals. Those of one that does not help include the massless limit."""
-    profile, is_idle = profiles[model], evidence.is_idle(model)
+    profile = profiles[model]
+    is_idle = evidence.is_idle(model)
     if is_idle and model == "delayed":  # A loop that does nothing can have any of its values.
         return dict.fromkeys(profile.quantities, (0.0, np.inf)) | {"loop_share": (0.0, 1.0)}
-    sides = {"mass": -1, "damping_ratio": 1} if is_idle else {}
-    found = {name: profile.interval(name, sides.get(name, 0)) for name in profile.quantities}
+
+    open_sides = {"mass": -1, "damping_ratio": 1} if is_idle else {}
+    found = {name: profile.interval(name, open_sides.get(name, 0)) for name in profile.quantities}
     if is_idle:
         for name, (low, high) in intervals("massless", profiles, evidence).items():
             found[name] = min(low, found[name][0]), max(high, found[name][1])
-    if model == "massive" and profile.interval("friction")[1] == np.inf:
-        # Both grow with γ at a fixed m/γ, so only the search's limit on γ would stop them.
+    if model == "massive" and _has_unbounded_friction(profile):
         found |= {name: (found[name][0], np.inf) for name in ("mass", "damping_ratio")}
     return found
 
 
+def _profiles(minima: Minima) -> dict[str, RivalProfile]:
+    """Each model's best fit, with those that are nearly as good."""
+    best = {name: found[0] for name, found in minima.items()}
+    for name in "massive", "delayed":  # The massless model is their limit, and can be their best.
+        best[name] = by_cost([best["massless"], best[name]])[0]
+    return {name: RivalProfile(best[name], minima[name]) for name in minima}
+
+
+def _under_one_reading(minima: Minima, reading: Reading, lowpass: LowPass | None) -> Judged:
+    profiles = _profiles(minima)
+    best = {name: profile.best for name, profile in profiles.items()}
+    evidence = weigh(best, lowpass)
+
+    if best["massive"].values.get("damping_ratio", np.inf) < 1:
+        cascade = _cascade(best["massive"].objective, reading)
+        limit = _damping_limit(profiles["massive"]) if evidence.significant else np.inf
+        evidence = with_ringing(evidence, best["massive"], cascade, limit)
+
+    if not (evidence.significant or evidence.beats("delayed", "massless")):
+        # A free readout can cancel a second time scale exactly, so then none is ever excluded.
+        plain = _with_plainest_readout(best["massless"])
+        readout = replace(plain.objective.readout, proportions=tuple(plain.details.gains[1:]))
+        rival = minima["massive"][0].objective.rival
+        found = search_near(Objective(plain.objective.recording, rival, readout), plain)
+        profile = RivalProfile(by_cost([plain, found[0]])[0], found)
+        evidence = replace(evidence, excluded=profile.interval("damping_ratio", open_at=1)[0])
+        if evidence.judge()[0] == "massless":
+            profiles["massive"] = profile
+            best["massive"] = by_cost([best["massless"], found[0]])[0]
+    return Judged(evidence, best, profiles)
+
+
+def _cascade(beside: Objective, reading: Reading) -> Candidate:
+    """The best cascade of real poles, on the same recording."""
+    # Adaptation and AC coupling overshoot without ringing. It takes a velocity term to do that.
+    readout = Readout("mixed") if beside.readout.kind == "state" else beside.readout
+    return with_other_filters(search(Objective(beside.recording, CASCADE, readout)), reading)[0]
+
+
+def _has_unbounded_friction(massive: RivalProfile) -> bool:
+    """Mass and ζ grow with γ at a fixed m/γ, so then only the search's limit would stop them."""
+    return massive.interval("friction", open_at=-1)[1] == np.inf
+
+
+def _damping_limit(massive: RivalProfile) -> float:
+    """The upper end of the interval of ζ."""
+    if _has_unbounded_friction(massive):
+        return np.inf
+    return massive.interval("damping_ratio", open_at=-1)[1]
+
+
 def _with_plainest_readout(massless: Candidate) -> Candidate:
     """The massless fit, read from the state alone if that does as well."""
-    alone = np.eye(len(massless.gains) - 1)[0]
-    plain = search_near(replace(massless.landscape, mixture=alone), massless)[0]
-    z = massless.noise.z(plain.cost - massless.cost, plain.residuals - massless.residuals)
-    is_exact = plain.cost < 1e-14 * massless.landscape.recording.total  # Then z is of rounding.
-    return plain if z < verdicts.SIGNIFICANT or is_exact else massless
+    readout = massless.objective.readout
+    state_alone = tuple(float(name == "state") for name in readout.names)
+    objective = replace(massless.objective, readout=replace(readout, proportions=state_alone))
+    plain = search_near(objective, massless)[0]
+    is_exact = plain.cost < _EXACT * objective.recording.total  # Then z is that of rounding.
+    return plain if is_exact or massless.z(plain.iterate) < SIGNIFICANT else massless

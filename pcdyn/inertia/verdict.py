@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pcdyn.fitting.disturbance import CRITICAL
+from pcdyn.fitting.noise.confidence import CRITICAL
 from pcdyn.inertia.rivals import BUILT_IN
 
 Verdict = Literal[

@@ -3,60 +3,77 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
 import jax
 import numpy as np
 
-from pcdyn.inertia.landscape import Candidate
-from pcdyn.inertia.rivals import BUILT_IN
+from pcdyn.fitting.noise.cosines import TINY, Rows, Series
+from pcdyn.inertia.objective import Candidate
+from pcdyn.inertia.search import by_cost
 from pcdyn.inertia.verdict import RESOLVED, Evidence
-from pcdyn.inertia.verdict import SIGNIFICANT as SIGNIFICANT
 from pcdyn.io.filters import LowPass
 
 UNKNOWN_MARGIN = 1.5
 """A low-pass of unknown kind can ring at any time scale up to this many times its own."""
 
+Linearised = tuple[Series, Rows]
+
 
 def weigh(fits: Mapping[str, Candidate], lowpass: LowPass | None) -> Evidence:
     """Measure each fit against each other one, in the noise around the best."""
-    best, massless, massive = min(fits.values(), key=lambda x: x.cost), *map(fits.get, BUILT_IN[:2])
-    assert massless and massive
-    data = best.landscape.recording
-    scores, gaps = ({name: {} for name in fits} for _ in range(2))
-    linear = {name: fit.linearised() for name, fit in fits.items()}
-    for (a, first), (b, second) in combinations(fits.items(), 2):
-        z = _score(first, second, best, linear[a], linear[b])
-        scores[a][b], scores[b][a] = z + 0, 0 - z
-        gaps[a][b] = gaps[b][a] = _gap(first, second, best)
+    best = by_cost(fits.values())[0]
+    massless = fits["massless"]
+    massive = fits["massive"]
+    recording = best.objective.recording
+    interval = recording.protocol.interval
 
-    rates = abs(massive.rates[0]).max() if massive is not massless else np.inf
-    loop = fits["delayed"]
-    lags = loop.landscape.rival.values(loop.point[:-1])[:2] * (loop is not massless)
-    interval = data.protocol.interval
-    total, gain = data.total, massless.cost - massive.cost
+    scores: dict[str, dict[str, float]] = {name: {} for name in fits}
+    gaps: dict[str, dict[str, float]] = {name: {} for name in fits}
+    linearised = {name: fit.linearised() for name, fit in fits.items()}
+    for a, b in combinations(fits, 2):
+        z = _score(fits[a], fits[b], best, linearised[a], linearised[b])
+        scores[a][b] = z
+        scores[b][a] = 0 - z  # A plain minus would make −0.
+        gaps[a][b] = gaps[b][a] = _gap(fits[a], fits[b], best)
+
     # A mass that the fit missed would show on the time scale of the response itself.
-    slow = massless.directions()[1][0] / (massless.products[0, 0] ** 0.5 + 1e-300)
-    signal = max(total - best.cost, 0)
+    slower = massless.objective.explained(massless.point).jacobian[0, 0]
+    hidden = massive.noise.half_width(slower / (np.linalg.norm(slower) + TINY))
+    gain = massless.cost - massive.cost
+    total = recording.total + recording.within_bins
+
+    signal = max(recording.total - best.cost, 0)
     white = np.sum(np.diff(best.residuals) ** 2) / 2
     return Evidence(
         scores=scores,
         gaps=gaps,
-        time_scales={"massive": float(1 / rates), "delayed": float(lags.min() / interval)},
+        time_scales={name: scale / interval for name, scale in shortest_time_scales(fits).items()},
         excluded=0.0,
         gain=gain / total,
-        gain_limit=float((gain**0.5 + massive.noise.half_width(slow)) ** 2 / total),
-        explained=float(signal / max(total - white, signal, 1e-300)),
-        response_z=best.noise.z(signal, best.curve * data.root_weight),
+        gain_limit=float((np.sqrt(gain) + hidden) ** 2 / total),
+        explained=float(signal / max(recording.total - white, signal, TINY)),
+        response_z=best.noise.z(signal, best.curve * recording.root_weight),
         resolved_above=max(RESOLVED, _time_scale(lowpass) / interval),
     )
+
+
+def shortest_time_scales(fits: Mapping[str, Candidate]) -> dict[str, float]:
+    """Those of the massive and the delayed fit. One that is the massless fit has 0."""
+    scales = {"massive": 0.0, "delayed": 0.0}
+    poles = fits["massive"].details.poles
+    if fits["massive"] is not fits["massless"] and poles is not None:
+        scales["massive"] = float(1 / abs(poles.rates).max())
+    if fits["delayed"] is not fits["massless"]:
+        loop = fits["delayed"].values
+        scales["delayed"] = min(loop["friction"], loop["loop_delay"])
+    return scales
 
 
 def with_ringing(
     evidence: Evidence, massive: Candidate, cascade: Candidate, damping_limit: float
 ) -> Evidence:
     """The evidence, with that on whether an underdamped fit really rings."""
-    best = min(massive, cascade, key=lambda x: x.cost)
+    best = by_cost([massive, cascade])[0]
     score = _score(massive, cascade, best, massive.linearised(), cascade.linearised())
     gap = _gap(massive, cascade, best)
     return replace(evidence, damping_limit=damping_limit, cascade_z=score, cascade_gap=gap)
@@ -65,19 +82,23 @@ def with_ringing(
 def weakest(readings: Sequence[Evidence]) -> Evidence:
     """What holds under every reading of the filters. The first says how good the fit is."""
     tested = "scores", "gaps", "time_scales", "excluded", "cascade_z", "cascade_gap"
-    figures = [{name: getattr(x, name) for name in tested} for x in readings]
+    figures = [{name: getattr(evidence, name) for name in tested} for evidence in readings]
     least = jax.tree.map(lambda *values: min(values), *figures)
-    damping_limit = max(x.damping_limit for x in readings)
+    damping_limit = max(evidence.damping_limit for evidence in readings)
     return replace(readings[0], **least, damping_limit=damping_limit)
 
 
-def _score(first: Candidate, second: Candidate, best: Candidate, *linearised: Any) -> float:
-    z = best.noise.contest(*linearised) if first is not second else 0
-    return float(z if z * (second.cost - first.cost) > 0 else 0)  # A winner has the higher R² too.
+def _score(first: Candidate, second: Candidate, best: Candidate, *linearised: Linearised) -> float:
+    if first is second:
+        return 0.0
+    z = best.noise.likelihood_ratio_z(*linearised)
+    return (
+        float(z) if z * (second.cost - first.cost) > 0 else 0.0
+    )  # A winner has the higher R² too.
 
 
 def _gap(first: Candidate, second: Candidate, best: Candidate) -> float:
-    return float(abs(first.curve - second.curve).max() / (np.ptp(best.curve) + 1e-300))
+    return float(abs(first.curve - second.curve).max() / (np.ptp(best.curve) + TINY))
 
 
 def _time_scale(lowpass: LowPass | None) -> float:

@@ -269,8 +269,8 @@ def test_a_response_that_neither_model_describes_is_a_poor_fit(response):
         ({"highpass": 30, "lowpass": 1}, "leave nothing"),
         ({"lowpass": -1}, "above 0"),
         ({"rivals": {"massive": pc.Hierarchy(u1=pc.Massless())}}, "other names"),
-        ({"rivals": {"wide": pc.Hierarchy(u1=pc.Massless(size=2))}}, "one unit each"),
-        ({"rivals": {"bent": pc.Hierarchy(u1=pc.Massless(predict=jax.nn.tanh))}}, "not linear"),
+        ({"rivals": {"cell": pc.Circuit(cell=pc.LIF(1))}}, "in continuous time"),
+        ({"rivals": {"mine": (pc.Hierarchy(u1=pc.Massless()), "u1.frction")}}, "Did you mean"),
     ],
 )
 def test_bad_input_is_named(change, message):

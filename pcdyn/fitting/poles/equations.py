@@ -62,6 +62,16 @@ class Layout:
         """How many numbers are recorded at each sample."""
         return sum(math.prod(shape) for _, shape in self.shapes)
 
+    def by_path(self, outputs: Float[np.ndarray, "rows outputs samples"]) -> dict[str, np.ndarray]:
+        """Each recording's part of the outputs."""
+        signals = {}
+        first = 0
+        for path, shape in self.shapes:
+            last = first + math.prod(shape)
+            signals[path] = outputs[:, first:last]
+            first = last
+        return signals
+
 
 class Equations(NamedTuple):
     """M ẋ and then the outputs, as a constant plus a linear function of x and the input.

@@ -167,14 +167,7 @@ class PolesEvaluator:
                 succeeded = np.isfinite(outputs.sum())
         except (np.linalg.LinAlgError, ArithmeticError):
             succeeded = False
-
-        signals = {}
-        first = 0
-        for path, shape in self.layout.shapes:
-            last = first + math.prod(shape)
-            signals[path] = outputs[:, first:last]
-            first = last
-        return Response(signals, effort=0.0 if succeeded else np.inf)
+        return Response(self.layout.by_path(outputs), effort=0.0 if succeeded else np.inf)
 
     def finer(self) -> "PolesEvaluator | None":
         """One with longer delay lines and more knots, or None if this is exact or at its limit."""

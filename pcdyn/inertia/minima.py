@@ -1,0 +1,118 @@
+"""Every model's minima on a recording, under each reading of its filters, and free of hum."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from pcdyn.core.errors import InputError
+from pcdyn.fitting.filters import Reading, readings
+from pcdyn.fitting.noise.cosines import Series
+from pcdyn.inertia.motion import Readout, is_linear
+from pcdyn.inertia.objective import Candidate, Objective
+from pcdyn.inertia.recording import Recording
+from pcdyn.inertia.rivals import Rival
+from pcdyn.inertia.search import by_cost, search, with_other_filters
+
+Minima = dict[str, list[Candidate]]
+"""By model, best first."""
+
+# A long recording is fitted by the means of neighbouring samples, against the model's own means.
+# That loses nothing that a slow response could show.
+_MIN_SAMPLES_TO_BIN = 50_000
+_BINS = 8_192  # It is first cut into about so many bins. They are then made short enough
+_BINS_PER_TIME_SCALE = 50  # for the best fit's time scale to span so many,
+_BINS_PER_PERIOD = 16  # and a period of any low-pass's cutoff so many.
+
+
+class Searched(NamedTuple):
+    """What the searches found.
+
+    Attributes:
+        minima: Under each of the `readings`. They may be those of bins.
+        recording: Every sample, less the `hum`, which carries the roots of the weights.
+    """
+
+    minima: list[Minima]
+    readings: list[Reading]
+    recording: Recording
+    hum: Series
+
+    def on_samples(self, fit: Candidate) -> Candidate:
+        """A fit, with its curve at every sample."""
+        protocol = fit.objective.recording.protocol
+        if protocol.bin == 1:
+            return fit
+        recording = self.recording.through(protocol.filters)
+        return replace(fit.objective, recording=recording).at(fit.point)
+
+
+def search_all(recording: Recording, models: Mapping[str, Rival], readout: Readout) -> Searched:
+    """Search, and again if the residuals hold hum, or if the bins were too wide."""
+    no_hum = np.zeros(len(recording.response))
+    width = _first_width(recording, models)
+    while True:
+        found = _on_bins(recording, width, models, readout, no_hum)
+        best = best_of_all(found.minima)
+        protocol = best.objective.recording.protocol
+        if protocol.bin == 1 or best.details.time_scale >= _BINS_PER_TIME_SCALE * protocol.spacing:
+            break
+        # Bins hide how short a time scale is, so this aims well below what seems to be enough.
+        width = max(
+            int(best.details.time_scale / protocol.interval / (2 * _BINS_PER_TIME_SCALE)), 1
+        )
+
+    hum = found.on_samples(best).noise.hum
+    if not hum.any():
+        return found
+    quiet = replace(recording, response=recording.response - hum / recording.root_weight)
+    return _on_bins(quiet, width, models, readout, hum)
+
+
+def best_of_all(minima: list[Minima]) -> Candidate:
+    """The best fit of any model under any reading."""
+    return by_cost(found[0] for of_reading in minima for found in of_reading.values())[0]
+
+
+def _first_width(recording: Recording, models: Mapping[str, Rival]) -> int:
+    protocol = recording.protocol
+    # Only poles give a model's means over bins.
+    if len(protocol.ticks) < _MIN_SAMPLES_TO_BIN or not all(map(is_linear, models.values())):
+        return 1
+    width = len(protocol.ticks) / _BINS
+    for each in protocol.filters.lowpass, protocol.filters.highpass:
+        if each is not None:
+            width = min(width, 1 / (_BINS_PER_PERIOD * each.cutoff * protocol.interval))
+    return max(int(width), 1)
+
+
+def _on_bins(
+    recording: Recording, width: int, models: Mapping[str, Rival], readout: Readout, hum: Series
+) -> Searched:
+    binned = recording.binned(width)
+    possible = readings(recording.protocol.filters, 1 / binned.protocol.spacing)
+    minima = [_minima(binned, reading, models, readout) for reading in possible]
+    return Searched(minima, possible, recording, hum)
+
+
+def _minima(
+    recording: Recording, reading: Reading, models: Mapping[str, Rival], readout: Readout
+) -> Minima:
+    # Another high-pass changes the whole response, so it may have its minimum elsewhere. The
+    # massless model is quick to search under each, and the others start with its choice.
+    options = [recording.through(filters) for filters in reading.starts]
+    searches = [search(Objective(option, models["massless"], readout)) for option in options]
+    massless = list(chain(*sorted(searches, key=lambda found: found[0].cost)))
+
+    minima = {"massless": massless}
+    for name, rival in models.items():
+        if name != "massless":
+            minima[name] = search(replace(massless[0].objective, rival=rival), massless[0])
+        if not minima[name]:
+            raise InputError(
+                f"The rival {name!r} is unstable, or cannot be run, at every start. Give it values "
+                "with which it comes to rest."
+            )
+    return {name: with_other_filters(found, reading) for name, found in minima.items()}
