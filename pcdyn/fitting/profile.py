@@ -33,7 +33,7 @@ _STIFFNESS = 100.0
 _STEPS_IN_A_FIT = 30
 _FIT_TOLERANCE = 5e-3  # As a share of the critical rise.
 _RIDGE = 1e-4  # Of the curvature along the quantity.
-_AT_BOUND = 1e-3  # A coordinate that is so near to a bound cannot move towards it,
+_AT_BOUND = 1e-2  # A coordinate that is so near to a bound cannot move towards it,
 _BLOCKING = 1e6  # which so many times the whole curvature sees to.
 
 
@@ -94,8 +94,7 @@ class Profile:
         ridge = np.full(len(z), _RIDGE * direct + fit.unit + fit.rounding)
         move = np.linalg.solve(curvature + np.diag(ridge), axis)
 
-        lowest, highest = coordinates.box
-        is_blocked = np.where(move < 0, z - lowest, highest - z) < _AT_BOUND
+        is_blocked = _is_blocked(coordinates, z, move)
         if is_blocked.any():
             ridge[is_blocked] += _BLOCKING * (curvature.trace() + ridge[0])
             move = np.linalg.solve(curvature + np.diag(ridge), axis)
@@ -113,8 +112,13 @@ class Profile:
 
             if there.z > CRITICAL:
                 outer = there
-            elif moved < step / 2 or there.position - first.position > _MAX_DISTANCE:
-                return np.inf  # A bound stopped the walk before the data did, or nothing did.
+            elif there.position - first.position > _MAX_DISTANCE:
+                return np.inf
+            elif moved < step / 2:
+                if self._is_at_bound(quantity, there.fit):
+                    return np.inf  # A bound stopped the walk before the data did.
+                # The fit fled back, from a jump in the cost or from models that cannot be run.
+                outer = _Station(there.fit, inner.position + step, np.inf)
             else:
                 rise = (there.z - inner.z) / moved
                 to_crossing = (CRITICAL - there.z) / rise if rise > 0 else np.inf
@@ -123,7 +127,7 @@ class Profile:
 
             if outer is not None:
                 gap = outer.position - inner.position
-                share = (CRITICAL - inner.z) / (outer.z - inner.z)
+                share = (CRITICAL - inner.z) / (outer.z - inner.z) if outer.z < np.inf else 0.5
                 if gap <= _BRACKET_TOLERANCE * (outer.position - first.position):
                     return inner.position + share * gap
                 # Regula falsi, kept from creeping along one end of the bracket.
@@ -150,9 +154,21 @@ class Profile:
             station = self._station(quantity, self.polish(held, end).values)
         return station
 
+    def _is_at_bound(self, quantity: Quantity, fit: Iterate) -> bool:
+        """Whether a value that would raise the quantity can go no further."""
+        z = self.coordinates.of(fit.values)
+        axis = self.coordinates.slopes(z).scale * quantity(fit.values)[1]
+        return bool(_is_blocked(self.coordinates, z, axis)[axis != 0].any())
+
     def _station(self, quantity: Quantity, values: Values) -> _Station:
         fit = self.objective(values)
         return _Station(fit, quantity(values)[0], self.z(fit))
+
+
+def _is_blocked(coordinates: Coordinates, z: Values, move: Values) -> np.ndarray:
+    """Which coordinates are at the bound towards which they are to move."""
+    lowest, highest = coordinates.box
+    return np.where(move < 0, z - lowest, highest - z) < _AT_BOUND
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from pcdyn.core.errors import SimulationError
 from pcdyn.fitting.coordinates import Coordinates, Shape
-from pcdyn.fitting.descent import descend
+from pcdyn.fitting.descent import Status, descend
 from pcdyn.fitting.evaluator import Poles
 from pcdyn.fitting.least_squares import SumOfSquares
 from pcdyn.fitting.noise.cosines import Rows, Series
@@ -128,17 +128,15 @@ class Objective:
         """
         if here.has_failed or not self._jumps(here.details):
             return here
-        crossings = self.recording.crossings
-        rounding = ROUNDING * self.recording.protocol.interval
-        best = int(np.searchsorted(crossings, here.values[-1] - rounding))
+        best = self._next_crossing(here)
         pending = [best, best - 1, best + 1]
         tried = set()
         while pending:
             index = pending.pop(0)
-            if index in tried or not 0 <= index < len(crossings):
+            if index in tried or not 0 <= index < len(self.recording.crossings):
                 continue
             tried.add(index)
-            there = self._best_before(crossings, index, cost, here)
+            there = self._best_before(index, cost, here, _HOP_TOLERANCE, goal=here.cost)
             if there.cost < here.cost - _HOP_TOLERANCE * here.unit:
                 # Try twice as far in the same direction, and then both neighbours.
                 pending = [index + 2 * (index - best), index - 1, index + 1]
@@ -146,8 +144,23 @@ class Objective:
                 best = index
         return here
 
-    def _best_before(self, crossings: np.ndarray, index: int, cost: Cost, here: Iterate) -> Iterate:
+    def within_sample(self, here: Iterate, tolerance: float, goal: float) -> Iterate:
+        """Go on from where a jump in the cost stopped a descent, with the delay kept from it."""
+        index = self._next_crossing(here)
+        if not self._jumps(here.details) or index == len(self.recording.crossings):
+            return here
+        there = self._best_before(index, self, here, tolerance, goal)
+        return there if there.cost < here.cost else here
+
+    def _next_crossing(self, here: Iterate) -> int:
+        rounding = ROUNDING * self.recording.protocol.interval
+        return int(np.searchsorted(self.recording.crossings, here.values[-1] - rounding))
+
+    def _best_before(
+        self, index: int, cost: Cost, here: Iterate, tolerance: float, goal: float
+    ) -> Iterate:
         """The minimum with a delay between one crossing and the one before it."""
+        crossings = self.recording.crossings
         latest = crossings[index]
         gap = latest - crossings[index - 1] if index else 0.0
         # Where a gain absorbs any shift between two crossings, the later one stands for all.
@@ -162,7 +175,7 @@ class Objective:
         point[-1] = latest if here.details.is_idle[-1] else np.clip(point[-1], earliest, latest)
         with np.errstate(all="ignore"):
             start = here if point[-1] == here.values[-1] else cost(point)
-        return descend(cost, coordinates, start, _MAX_STEPS, _HOP_TOLERANCE, here.cost).end
+        return descend(cost, coordinates, start, _MAX_STEPS, tolerance, goal).end
 
     @cached_property
     def _squares(self) -> SumOfSquares:
@@ -265,6 +278,10 @@ class Candidate:
         if self.iterate.has_failed:
             return self
         found = descend(self.objective, self.coordinates, self.iterate, _MAX_STEPS, tolerance, goal)
+        if found.status is Status.STALLED:
+            return Candidate(
+                self.objective, self.objective.within_sample(found.end, tolerance, goal)
+            )
         return Candidate(self.objective, found.end)
 
     def hopped(self) -> "Candidate":
