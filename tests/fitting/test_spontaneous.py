@@ -214,6 +214,14 @@ def test_a_readout_has_filters_and_a_weight_that_hides_the_temperature():
     assert weight**2 * fit["u.temperature"] == pytest.approx(40**2 * 0.5, rel=0.15)
 
 
+def test_an_amplifiers_lowpass_acts_before_the_aliases_fold():
+    fine = sampled(relaxation(), (100_000,), dt=DT / 40)[:, 0]
+    data = signal.sosfilt(signal.butter(2, 60, fs=40 / DT, output="sos"), fine)[::40]
+    readout = pc.Readout("u.state", lowpass=pc.LowPass(60, "causal", 2))
+    fit = pc.fit(MASSLESS, 0.0, times(data), {"eeg": data}, readout=readout, free="u.friction")
+    assert_near(fit, {"u.friction": 0.03})
+
+
 @pytest.mark.slow
 def test_a_delay_is_measured_at_rest_from_starts_of_which_some_are_unstable():
     """γ u̇ = −u(t − 2d) + noise, by Euler steps that are a twentieth of a sample."""

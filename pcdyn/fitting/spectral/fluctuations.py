@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from pcdyn.core.errors import InputError
-from pcdyn.core.inputs import Constant, is_term
+from pcdyn.core.inputs import AbstractInput, Constant, is_term
 from pcdyn.core.model_input import complete_input
 from pcdyn.fitting.evaluator import Response, Values
 from pcdyn.fitting.experiment import Experiment
@@ -107,7 +107,7 @@ class Fluctuations:
         """With a wider margin, if the model at these values remembers for longer than this one."""
         memory = 0
         for condition in likelihood.observed(values) or []:
-            power = np.diagonal(condition.spectrum(4 * _MAX_MARGIN)[0], 0, 1, 2).real
+            power = condition.spectrum.powers(4 * _MAX_MARGIN)
             limit = min(_MAX_MARGIN, _MAX_MARGIN_VALUES // power.shape[1])
             covariance = np.fft.irfft(power, axis=0)[: 2 * _MAX_MARGIN]
             is_correlated = (abs(covariance) > _MAX_CORRELATION * covariance[0]).any(axis=1)
@@ -117,7 +117,7 @@ class Fluctuations:
         return replace(self, margin=memory) if memory > self.margin else None
 
 
-def _is_constant(experiment: Experiment, inputs: object) -> bool:
+def _is_constant(experiment: Experiment, inputs: AbstractInput) -> bool:
     terms = jax.tree.leaves(complete_input(experiment.model, inputs), is_leaf=is_term)
     return all(isinstance(term, Constant) for term in terms)
 

@@ -56,6 +56,10 @@ class FoldedSpectrum:
             self._by_length[length] = own + mirrored + self._far_aliases(frequencies)
         return self._by_length[length]
 
+    def powers(self, length: int) -> Float[np.ndarray, "frequencies channels"]:
+        """Each channel's own spectrum, at the same frequencies."""
+        return np.real(np.diagonal(self(length)[0], axis1=1, axis2=2))
+
     def _sum_of_far_aliases(self) -> CubicSpline:
         knots = np.linspace(0, self._rate / 2, _KNOTS)
         shifts = self._rate * np.r_[-_ALIASES:-1, 1 : _ALIASES + 1]
@@ -68,7 +72,7 @@ class FoldedSpectrum:
         at_aliases, at_nodes = np.split(spectra, [len(aliases)], axis=1)
         summed = np.sum(np.split(at_aliases, len(shifts), axis=1), axis=0)
         # A negative frequency has the complex conjugate of the positive one's spectrum.
-        tail = 2 * np.einsum("f,rfij->rij", step * nodes / self._rate, at_nodes.real)
+        tail = 2 * np.einsum("f,rfij->rij", step * nodes / self._rate, np.real(at_nodes))
         return CubicSpline(knots, summed + tail[:, None], axis=1)
 
     def _unfolded(self, frequencies: Frequencies) -> Spectra:

@@ -111,7 +111,8 @@ class SpectralLikelihood:
             if signal.has_readout:
                 # Both priors are Gaussians about the estimate, as wide as the data vary.
                 widths = np.array([joint.values[gain], self.sensors.scales[signal.name]])
-                curvature = joint.curvature[np.ix_([gain, offset], [gain, offset])]
+                places = np.array([gain, offset])
+                curvature = joint.curvature[np.ix_(places, places)]
                 narrowing = np.eye(2) + np.outer(widths, widths) * curvature
                 total -= np.linalg.slogdet(narrowing).logabsdet / 2
         return float(total)

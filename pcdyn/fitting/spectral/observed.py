@@ -86,7 +86,7 @@ class Observed:
 
         # The lowest frequency is left out, since the data vary about their own mean.
         longest = max(self.recording.stretches, key=lambda stretch: stretch.circle.length)
-        power = np.diagonal(self.spectrum(longest.circle.length)[0], 0, 1, 2).real
+        power = self.spectrum.powers(longest.circle.length)
         return Moments(
             data_mean=np.nanmean(data, axis=(0, 1)),
             response_mean=response.mean(axis=0),

@@ -106,7 +106,7 @@ class _Gaussian:
         self._circle = circle
         self._root_weights = np.sqrt(circle.multiplicity / circle.length)[:, None]
         if spectrum.shape[-1] == 1:  # LAPACK is slow on thousands of single numbers.
-            factor = np.sqrt(spectrum.real)
+            factor = np.sqrt(np.real(spectrum))
             self._whitening = 1 / factor
         else:
             factor = np.linalg.cholesky(spectrum)
@@ -116,7 +116,8 @@ class _Gaussian:
         # The covariance of the missing samples given the others is the inverse of their precision.
         by_lag = np.asarray(fft.irfft(self._precision, circle.length, axis=0))
         self._missing = linalg.cho_factor(by_lag.ravel()[circle.pairs], check_finite=False)
-        of_circle = circle.multiplicity @ np.log(np.diagonal(factor, 0, 1, 2).real).sum(axis=1)
+        diagonals = np.real(np.diagonal(factor, axis1=1, axis2=2))
+        of_circle = circle.multiplicity @ np.log(diagonals).sum(axis=1)
         self.log_determinant = 2 * (of_circle + np.log(np.diag(self._missing[0])).sum())
 
     def whitened(self, series: Series) -> Fourier:
@@ -142,9 +143,10 @@ class _Gaussian:
         by_lag = np.bincount(circle.pairs.ravel(), covariance.ravel(), circle.length * count**2)
         unseen = np.asarray(fft.rfft(by_lag.reshape(-1, count, count), axis=0)) / circle.length
 
+        # The missing samples tell nothing, so their share of the whole circle's trace is removed.
         seen = self._precision - self._precision @ unseen @ self._precision
         weighted = circle.multiplicity[:, None, None] * seen.conj()
-        return (changes.reshape(len(changes), -1) @ weighted.ravel()).real
+        return np.real(changes.reshape(len(changes), -1) @ weighted.ravel())
 
 
 def _applied(matrices: Matrices, fourier: Fourier) -> Fourier:
