@@ -8,18 +8,21 @@ import numpy as np
 from pcdyn.fitting.coordinates import Coordinates
 from pcdyn.fitting.descent import Descent, Status, descend
 from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.kinks import along_kinks
 from pcdyn.fitting.objective import Cost, Iterate
 from pcdyn.fitting.priors import Priors
 
 Descender = Callable[[Cost, Coordinates, Iterate, int], Descent]
 """`descend`, or anything that can take its place."""
 
-_STEPS_IN_A_ROUND = 6
+_STEPS_IN_A_ROUND = 4
 # A start is hopeless if it would still be behind the best, by more than the margin in units of
-# cost, after gaining as much as in its last round for so many more rounds.
-_HOPEFUL_ROUNDS = 10
+# cost, after gaining as much as in its last round for so many more rounds. A harsher rule is
+# quicker, but drops starts that would reach the best point, and so makes them seem to disagree.
+_HOPEFUL_ROUNDS = 2
 _MARGIN = 10.0
 _MAX_RESCALINGS = 3
+_MAX_KINKS = 3  # A descent that stalls more often than this is on a cost that is rough everywhere.
 
 _SAME_COST = 1.0  # Starts that end within so many units of cost have reached the same height,
 _SAME_PLACE = 2.0  # and minima within so many standard errors are the same one.
@@ -59,6 +62,7 @@ def search(
     descender: Descender = descend,
 ) -> Search:
     """The minima that these starts lead to. If the model runs at none, the result says so."""
+    objective = _failing_on_overflow(objective)
     with np.errstate(all="ignore"):
         firsts = [objective(start) for start in starts]
     usable = [first for first in firsts if not first.has_failed]
@@ -74,7 +78,7 @@ def search(
     descents = [continued(objective, priors, one, max_steps, descender) for one in descents]
 
     best = min((descent.end for descent in descents), key=lambda end: end.cost)
-    reached = sum(is_as_good(descent.end, best) for descent in descents)
+    reached = int(sum(is_as_good(descent.end, best) for descent in descents))
     return Search(distinct(descents, priors), Agreement(len(starts), reached, failed))
 
 
@@ -85,7 +89,22 @@ def continued(
     max_steps: int,
     descender: Descender = descend,
 ) -> Descent:
-    """A descent taken to its end.
+    """A descent taken to its end, which may lie on a kink."""
+    descent = _rescaled(objective, priors, descent, max_steps, descender)
+    for _ in range(_MAX_KINKS if descender is descend else 0):
+        if descent.status is not Status.STALLED or descent.steps >= max_steps:
+            break
+        descent = along_kinks(objective, priors, descent, max_steps)
+        if descent.status is not Status.OUT_OF_STEPS:
+            break
+        descent = _rescaled(objective, priors, descent, max_steps, descender)
+    return descent
+
+
+def _rescaled(
+    objective: Cost, priors: Priors, descent: Descent, max_steps: int, descender: Descender
+) -> Descent:
+    """A descent taken as far as its slope leads.
 
     Coordinates take their scale from where they start. A value that has since come near 0 may be
     unable to move in them, so the descent is only done when it is done in fresh ones too.
@@ -112,6 +131,18 @@ def distinct(descents: Sequence[Descent], priors: Priors) -> list[Descent]:
 def is_as_good(iterate: Iterate, best: Iterate) -> bool:
     """Whether the data can hardly tell it from the best."""
     return iterate.cost - best.cost <= _SAME_COST * _resolution(best)
+
+
+def _failing_on_overflow(objective: Cost) -> Cost:
+    """An unstable model's response can be finite while its square is not."""
+
+    def guarded(values: Values) -> Iterate:
+        try:
+            return objective(values)
+        except np.linalg.LinAlgError:
+            return Iterate.failure(values)
+
+    return guarded
 
 
 def _resolution(at: Iterate) -> float:
@@ -154,4 +185,5 @@ def _is_same_place(better: Iterate, other: Iterate, priors: Priors) -> bool:
     gap = coordinates.of(other.values) - coordinates.of(better.values)
     if not better.curvature.size:
         return abs(gap).max() <= _SAME_COORDINATE
-    return gap @ coordinates.curvature(better) @ gap <= _SAME_PLACE**2 * _resolution(better)
+    rise = float(gap @ coordinates.curvature(better) @ gap)
+    return rise <= _SAME_PLACE**2 * _resolution(better)

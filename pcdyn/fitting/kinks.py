@@ -1,0 +1,78 @@
+"""Minima at which the slope jumps, as it does where a delay moves an input's edge past a sample.
+
+The slope never vanishes there, so a descent stalls. The values on the kink are then held, and the
+others descend along it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pcdyn.fitting.descent import Descent, Status, descend
+from pcdyn.fitting.objective import Cost, Iterate
+from pcdyn.fitting.priors import Mask, Priors
+
+_PROBE = 0.002  # In standard errors, how far to either side the slope is read.
+_MIN_JUMP = 10  # At a kink, it changes by so many times what the curvature accounts for.
+
+
+class _Sides(NamedTuple):
+    """The objective just below and just above a point, in one value."""
+
+    below: Iterate
+    above: Iterate
+
+
+def along_kinks(objective: Cost, priors: Priors, stalled: Descent, max_steps: int) -> Descent:
+    """The descent taken further, if it stalled on a kink.
+
+    It has converged if the cost rises on both sides. If it falls on one, the result lies on that
+    side, and is `OUT_OF_STEPS` so that it can go on.
+    """
+    places = range(len(stalled.end.values))
+    is_held = np.array([_is_kink(objective, priors, stalled.end, place) for place in places])
+    if not is_held.any():
+        return stalled
+
+    def along(values: np.ndarray) -> Iterate:
+        return _holding(objective(values), is_held)
+
+    coordinates = priors.coordinates(stalled.end.values, stalled.end)
+    further = descend(along, coordinates, _holding(stalled.end, is_held), max_steps - stalled.steps)
+    end = objective(further.end.values)
+    steps = stalled.steps + further.steps
+    if further.status is not Status.CONVERGED:
+        return Descent(end, further.status, steps)
+
+    for place in np.flatnonzero(is_held).tolist():
+        below, above = _sides(objective, priors, end, place)
+        if below.slope[place] > 0 or above.slope[place] < 0:
+            return Descent(below if below.slope[place] > 0 else above, Status.OUT_OF_STEPS, steps)
+    return Descent(end, Status.CONVERGED, steps)
+
+
+def _is_kink(objective: Cost, priors: Priors, at: Iterate, place: int) -> bool:
+    if not at.curvature[place, place] > 0:
+        return False
+    below, above = _sides(objective, priors, at, place)
+    if below.has_failed or above.has_failed:
+        return False
+    smooth_change = at.curvature[place, place] * (above.values[place] - below.values[place])
+    return above.slope[place] - below.slope[place] > _MIN_JUMP * smooth_change
+
+
+def _sides(objective: Cost, priors: Priors, at: Iterate, place: int) -> _Sides:
+    step = np.zeros(len(at.values))
+    step[place] = _PROBE * np.sqrt(at.unit / at.curvature[place, place])
+    probes = np.clip([at.values - step, at.values + step], priors.low, priors.high)
+    with np.errstate(all="ignore"):
+        return _Sides(objective(probes[0]), objective(probes[1]))
+
+
+def _holding(iterate: Iterate, is_held: Mask) -> Iterate:
+    """As if these values had no effect, so that a descent leaves them where they are."""
+    if iterate.has_failed:
+        return iterate
+    moves = ~is_held
+    curvature = iterate.curvature * np.outer(moves, moves)
+    return iterate._replace(slope=iterate.slope * moves, curvature=curvature)
