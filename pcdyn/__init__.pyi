@@ -36,8 +36,10 @@ from .core.steps import Sampled as Sampled
 from .core.steps import Step as Step
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.fit import fit as fit
+from .fitting.ranking import Selection as Selection
 from .fitting.readout import Readout as Readout
 from .fitting.result import Fit as Fit
+from .fitting.selection import compare_fits as compare_fits
 from .inertia.compare import compare as compare
 from .inertia.comparison import Comparison as Comparison
 from .inertia.estimate import Estimate as Estimate
