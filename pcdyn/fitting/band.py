@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from pcdyn.fitting.estimation import Estimate
+from pcdyn.fitting.likelihood import CorrelatedLikelihood
 from pcdyn.fitting.noise.confidence import CRITICAL
 from pcdyn.fitting.objective import Channel, Matrix
 from pcdyn.fitting.prediction import Signals
@@ -75,10 +76,10 @@ def _readouts(
         if not signal.has_readout:
             continue
         rows = np.vstack([weights @ terms[1:], _design(terms)])
-        if estimate.fitted_under is None:
-            rows = rows * signal.root_weight
-        else:
+        if isinstance(estimate.fitted_under, CorrelatedLikelihood):
             rows = estimate.fitted_under.whitened[number][place].whitening.whiten(rows)
+        else:
+            rows = rows * signal.root_weight
         count = len(influences)
         changes, design = rows[:count], rows[count:]
 

@@ -38,13 +38,13 @@ class Transition(NamedTuple):
     Attributes:
         acceptance: The mean of the Metropolis probabilities along it.
         has_diverged: Whether it lost track of the energy, or met a point where the model fails.
-        evaluations: How often it computed the potential.
+        visited: Where it computed the potential.
     """
 
     position: Position
     acceptance: float
     has_diverged: bool
-    evaluations: int
+    visited: list[Position]
 
 
 def transition(
@@ -63,9 +63,9 @@ def transition(
         elif last not in trajectory.positions:
             trajectory.double(step_size)
         else:
-            evaluations = len(trajectory.positions) - 1
+            visited = [one for row, one in trajectory.positions.items() if row != _START]
             position = trajectory.positions[int(chosen)]
-            return Transition(position, acceptance, bool(has_diverged), evaluations)
+            return Transition(position, acceptance, bool(has_diverged), visited)
 
 
 class _Trajectory:

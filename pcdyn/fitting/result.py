@@ -20,10 +20,12 @@ from pcdyn.fitting.experiment import Experiment
 from pcdyn.fitting.family import INPUTS
 from pcdyn.fitting.free import Patterns
 from pcdyn.fitting.intervals import Intervals
+from pcdyn.fitting.likelihood import CorrelatedLikelihood
 from pcdyn.fitting.prediction import Signals, fitted_signals, new_signals
 from pcdyn.fitting.ratios import DampingRatios
 from pcdyn.fitting.search import Agreement
 from pcdyn.fitting.table import paragraph
+from pcdyn.systems.damping import has_constant_ratios
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,7 +106,7 @@ class Fit:
 
     @cached_property
     def condition_names(self) -> list[str]:
-        """Each condition's labels in the columns of `by`, and its number if those are not enough."""
+        """Each condition's labels in the columns of `by`, and its number if they are not unique."""
         count = len(self._experiment.conditions)
         numbers = list(range(count))
         columns = []
@@ -136,9 +138,11 @@ class Fit:
         """In each condition, the low and high ends of a 95 % band about each prediction.
 
         At each time, the band holds the signal without its noise. It is linearised, and includes
-        the uncertainty of any readout. Where there are no `intervals`, there are no bands.
+        the uncertainty of any readout. A fit has no bands if it has no `intervals`, or is of a
+        spectrum.
         """
-        if not (self.converged and self._has_noise_model):
+        is_of_response = isinstance(self._estimate.fitted_under, CorrelatedLikelihood | None)
+        if not (self.converged and self._has_noise_model and is_of_response):
             return [{} for _ in self._experiment.conditions]
         halves = half_widths(self._estimate, self._intervals.uncertainty)
         return [
@@ -239,8 +243,10 @@ class Fit:
     ) -> "xr.Dataset":
         """Draw from the posterior, by NumPyro's No-U-Turn sampler.
 
-        The chains start at the estimate. Readouts are integrated out, and the model of the noise
-        stays as it was fitted. A warning says if the draws cannot be trusted.
+        The chains start at the estimate. Where the posterior is smooth, most trajectories follow a
+        polynomial and need one run of the model, which keeps them exact. Readouts are integrated
+        out, and the model of the noise stays as it was fitted. A warning says if the draws cannot
+        be trusted.
 
         Args:
             draws: How many to keep from each chain.
@@ -250,8 +256,8 @@ class Fit:
             progress: True for a bar, or a function to call with the draws done and their total.
 
         Returns:
-            The free parameters and the damping ratios by path, each as (chain, draw, ...), which
-            ArviZ takes. Each has the attributes `estimate`, `r_hat` and `ess`. The Dataset has
+            The free parameters and any constant damping ratios by path, as (chain, draw, ...).
+            ArviZ takes that. Each has the attributes `estimate`, `r_hat` and `ess`. The Dataset has
             `divergences`, `max_r_hat`, `min_ess`, and the number of `evaluations` of the model.
 
         Raises:
@@ -268,8 +274,8 @@ class Fit:
             found = sampling.sample(self._estimate, draws, chains, warmup, seed, report)
         by_path = self._free.by_name(found.values) | self._ratios_at(found.values)
         variables = {
-            path: Variable(by_path[path], estimate, self._labels_of(path))
-            for path, estimate in self._with_ratios.items()
+            path: Variable(values, self[path], self._labels_of(path))
+            for path, values in by_path.items()
         }
         dataset = as_dataset(variables, found)
 
@@ -433,7 +439,8 @@ class Fit:
 
     def _ratios_at(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """The damping ratios for each set of values along the last axis."""
-        if not self._ratios.found:
+        # A ratio that depends on the input may be one number at the estimate and not at a draw.
+        if not (has_constant_ratios(self._experiment.model) and self._ratios.found):
             return {}
         each = [self._ratios.near(row)[0] for row in values.reshape(-1, values.shape[-1])]
         return {

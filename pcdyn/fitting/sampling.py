@@ -1,6 +1,9 @@
-"""Draws from a fit's posterior, by NUTS in coordinates where it is nearly a unit Gaussian."""
+"""Draws from a fit's posterior, in coordinates where it is nearly a unit Gaussian.
 
-import itertools
+NUTS warms up. If an `Emulator` of the gradients that it met then proves good, that makes most of
+the transitions, and NUTS the rest. Otherwise NUTS makes them all.
+"""
+
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +14,22 @@ from jaxtyping import Bool, Float
 
 from pcdyn.core.progress import OnProgress
 from pcdyn.fitting.coordinates import Point
+from pcdyn.fitting.emulator import Emulator
 from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.nuts import Position, Potential, Transition, Vector, transition
 from pcdyn.fitting.objective import Matrix
 
 # The chains meet after so many transitions, to report progress and any error.
 _TRANSITIONS_IN_A_ROUND = 25
-# The whitening is estimated again at these shares of the warm-up. The rest tunes the step size.
-_WINDOW_ENDS = (0.25, 0.6)
+# These shares of the warm-up each estimate the whitening again. The next tunes only the step size,
+# and the rest is the emulator's trial.
+_WINDOW_SHARES = (0.2, 0.3)
+_TUNING_SHARE = 0.3
+_MIN_EMULATED_ACCEPTANCE = 0.7
+# One transition in so many is by NUTS. It reaches tails that the emulator has wrong.
+_NUTS_PERIOD = 10
+# The emulator is not fitted where the potential is this far above the highest at any draw.
+_MAX_EXCESS_POTENTIAL = 2.0
 _DRAWS_FOR_OLD_WHITENING = 3  # It counts as so many draws, which keeps the new one regular.
 _TARGET_ACCEPTANCE = 0.85
 _FIRST_STEP_SIZE = 1.2  # That suits a unit Gaussian, when divided by the fourth root of its size.
@@ -45,22 +56,48 @@ def sample(
     each = [_Chain(potential, mode, step_size, generator) for generator in generators]
 
     with _Ensemble(each, report, total=chains * (warmup + draws)) as ensemble:
-        ends = [0, *(int(share * warmup) for share in _WINDOW_ENDS)]
-        for first, last in itertools.pairwise(ends):
-            window = [one.position for own in ensemble.advance(last - first) for one in own]
-            if window:
-                stretch = _stretch(window)
-                potential.axes = potential.axes @ stretch
-                for chain in each:
-                    chain.restart(stretch)
-        ensemble.advance(warmup - ends[-1])
-        for chain in each:
-            chain.end_warmup()
-        kept = ensemble.advance(draws)
+        _warm_up(ensemble, potential, warmup)
+        kept = ensemble.advance(draws, keeps_visited=False)
 
     points = np.array([[one.position.point for one in own] for own in kept])
     has_diverged = np.array([[one.has_diverged for one in own] for own in kept])
     return Draws(potential.values(points), has_diverged, sum(chain.evaluations for chain in each))
+
+
+def _warm_up(ensemble: "_Ensemble", potential: "_Potential", length: int) -> None:
+    """Tune the whitening and the step sizes, and give the chains an emulator if one is good."""
+    windows = [int(share * length) for share in _WINDOW_SHARES]
+    tuning = int(_TUNING_SHARE * length)
+    visited: list[Position] = []
+    for window in filter(None, windows):
+        moves = _pooled(ensemble.advance(window))
+        stretch = _stretch([move.position for move in moves])
+        potential.axes = potential.axes @ stretch
+        visited = [_stretched(one, stretch) for one in visited + _typical(moves)]
+        for chain in ensemble.chains:
+            chain.restart(stretch)
+
+    visited += _typical(_pooled(ensemble.advance(tuning)))
+    emulator = Emulator.fitted_to(visited) if visited else None
+    for chain in ensemble.chains:
+        chain.stop_tuning()
+        chain.emulator = emulator
+
+    trial = _pooled(ensemble.advance(length - sum(windows) - tuning))
+    if not trial or np.mean([move.acceptance for move in trial]) < _MIN_EMULATED_ACCEPTANCE:
+        for chain in ensemble.chains:
+            chain.emulator = None
+
+
+def _pooled(chains: list[list[Transition]]) -> list[Transition]:
+    return [move for moves in chains for move in moves]
+
+
+def _typical(moves: list[Transition]) -> list[Position]:
+    """The points along these trajectories that could have been draws."""
+    highest = max((move.position.potential for move in moves), default=0.0)
+    limit = highest + _MAX_EXCESS_POTENTIAL
+    return [one for move in moves for one in move.visited if one.potential < limit]
 
 
 class _Potential:
@@ -102,22 +139,27 @@ class _Chain:
         generator: np.random.Generator,
     ) -> None:
         self.evaluations = 0
+        self.emulator: Emulator | None = None
+        self._transitions = 0
         self._potential = potential
         self._position = start
         self._generator = generator
         self._log_step_sizes = [np.log(step_size)]
-        self._is_warming_up = True
+        self._is_tuning = True
 
     def step(self) -> Transition:
-        """One transition. In the warm-up, the step size then follows its acceptance."""
+        """One transition. While it is tuned, the step size then follows its acceptance."""
         log_step_size = self._log_step_sizes[-1]
+        self._transitions += 1
         with np.errstate(all="ignore"):
-            moved = transition(
-                self._potential, self._position, np.exp(log_step_size), self._generator
-            )
+            if self.emulator is not None and self._transitions % _NUTS_PERIOD:
+                moved = self.emulator.transition(self._potential, self._position, self._generator)
+            else:
+                step_size = np.exp(log_step_size)
+                moved = transition(self._potential, self._position, step_size, self._generator)
         self._position = moved.position
-        self.evaluations += moved.evaluations
-        if self._is_warming_up:
+        self.evaluations += len(moved.visited)
+        if self._is_tuning:
             gain = len(self._log_step_sizes) ** -_GAIN_DECAY
             change = gain * (moved.acceptance - _TARGET_ACCEPTANCE)
             self._log_step_sizes.append(log_step_size + change)
@@ -125,13 +167,12 @@ class _Chain:
 
     def restart(self, stretch: Matrix) -> None:
         """Stay in place while the axes are stretched, and tune the step size anew."""
-        point, potential, gradient = self._position
-        self._position = Position(np.linalg.solve(stretch, point), potential, gradient @ stretch)
+        self._position = _stretched(self._position, stretch)
         self._average_step_sizes()
 
-    def end_warmup(self) -> None:
+    def stop_tuning(self) -> None:
         self._average_step_sizes()
-        self._is_warming_up = False
+        self._is_tuning = False
 
     def _average_step_sizes(self) -> None:
         tried = self._log_step_sizes
@@ -142,7 +183,7 @@ class _Ensemble:
     """Runs chains side by side, on threads that end with its `with` block."""
 
     def __init__(self, chains: list[_Chain], report: OnProgress, total: int) -> None:
-        self._chains = chains
+        self.chains = chains
         self._report = report
         self._total = total
         self._done = 0
@@ -156,15 +197,16 @@ class _Ensemble:
         self._has_ended.set()  # After an error or Ctrl-C, no chain starts another transition.
         self._pool.shutdown()
 
-    def advance(self, count: int) -> list[list[Transition]]:
-        """So many more transitions of each chain."""
-        found: list[list[Transition]] = [[] for _ in self._chains]
+    def advance(self, count: int, keeps_visited: bool = True) -> list[list[Transition]]:
+        """So many more transitions of each chain. The points on their way can fill memory."""
+        found: list[list[Transition]] = [[] for _ in self.chains]
         for first in range(0, count, _TRANSITIONS_IN_A_ROUND):
             length = min(_TRANSITIONS_IN_A_ROUND, count - first)
-            rounds = [self._pool.submit(self._round, chain, length) for chain in self._chains]
+            rounds = [self._pool.submit(self._round, chain, length) for chain in self.chains]
             for own, future in zip(found, rounds, strict=True):
-                own += future.result()
-            self._done += length * len(self._chains)
+                moves = future.result()
+                own += moves if keeps_visited else [move._replace(visited=[]) for move in moves]
+            self._done += length * len(self.chains)
             self._report(self._done, self._total)
         return found
 
@@ -184,6 +226,12 @@ def _stretch(window: list[Position]) -> Matrix:
     inverse_root = _power(of_gradients, -0.5)
     covariance = inverse_root @ _power(root @ of_points @ root, 0.5) @ inverse_root
     return _power(covariance, 0.5)
+
+
+def _stretched(position: Position, stretch: Matrix) -> Position:
+    """The same place along the new axes."""
+    point, potential, gradient = position
+    return Position(np.linalg.solve(stretch, point), potential, gradient @ stretch)
 
 
 def _scatter(rows: Float[np.ndarray, "draws values"]) -> Matrix:

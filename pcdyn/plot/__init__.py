@@ -7,6 +7,8 @@ Read `style.py` first, for the colours and the helpers that all plots share. The
 - `synapses.py`: weights over time, and learned kernels.
 - `fields.py`: field potentials and their spectra.
 - `estimates.py`: fitted curves, and estimates with their intervals.
+- `predictions.py`: a fit and its band over the data, on a grid from `grids.py`.
+- `posteriors.py`: posterior draws, alone and in pairs, on such a grid.
 - `seeds.py`: a value for each seed in each condition.
 
 `graph` takes three steps. `diagrams.py` says which nodes and arrows a model has, `layout.py` places

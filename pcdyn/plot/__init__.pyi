@@ -3,6 +3,8 @@ from .estimates import forest as forest
 from .fields import field as field
 from .fields import spectrum as spectrum
 from .graphs import graph as graph
+from .posteriors import posterior as posterior
+from .predictions import fitted as fitted
 from .responses import response as response
 from .seeds import per_seed as per_seed
 from .spikes import psth as psth
