@@ -250,7 +250,7 @@ def remembered(function, *arguments):
     """The function's result, read from disk if this code has already run it."""
     package = Path(pc.__file__).parent
     sources = [Path(__file__), package / "io/filters.py", *sorted(package.glob("inertia/*.py"))]
-    sources += sorted(package.glob("fitting/*.py"))
+    sources += sorted(package.glob("fitting/**/*.py"))
     call = function.__name__, arguments, [source.read_bytes() for source in sources]
     key = hashlib.sha256(repr(call).encode())
     path = harness.CACHE / "calibration" / f"{key.hexdigest()[:16]}.json"

@@ -91,12 +91,14 @@ class Coordinates:
 
     def slopes(self, z: Values) -> Slopes:
         """Those at these coordinates."""
+        one = np.ones(len(z))
+        zero = np.zeros(len(z))
         with np.errstate(over="ignore"):
             cosh = np.cosh(z)
             density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
-            scale = self.width * np.choose(self.shapes, [cosh, 1.0, np.exp(z), density])
-            twist = np.choose(self.shapes, [cosh**-2, 0.0, 0.0, -1.0])
-        return Slopes(scale, np.choose(self.shapes, [np.tanh(z), 0.0, 1.0, -z]), twist)
+            scale = self.width * np.choose(self.shapes, [cosh, one, np.exp(z), density])
+            twist = np.choose(self.shapes, [cosh**-2, zero, zero, -one])
+        return Slopes(scale, np.choose(self.shapes, [np.tanh(z), zero, one, -z]), twist)
 
     def curvature(self, at: Iterate) -> Matrix:
         """An objective's Gauss-Newton curvature in these coordinates."""

@@ -190,7 +190,7 @@ class _Walk:
         curvature = curvature + np.diag(abs(slope) / 2)
 
         factor = _cholesky(curvature)
-        residuals = linalg.solve_triangular(factor, slope, trans="T", check_finite=False)
+        residuals = linalg.solve_triangular(factor.T, slope, lower=True, check_finite=False)
         excess = (residuals @ residuals) / cost if cost > 0 else 0.0
         if excess > 1:  # No step can gain more than all of the cost, so the curvature is too low.
             factor = factor * np.sqrt(excess)

@@ -30,7 +30,7 @@ class Poles(NamedTuple):
 
     def dominant_frequency(self) -> float:
         """The highest at which a visible mode rings, in radians per unit of time."""
-        return float(abs(self._above(_VISIBLE_SHARE).rates.imag).max())
+        return float(abs(np.imag(self._above(_VISIBLE_SHARE).rates)).max())
 
     def without_negligible(self) -> "Poles":
         """Without the modes that hardly change the response."""
@@ -40,14 +40,15 @@ class Poles(NamedTuple):
         """The response and its slope."""
         weights = np.array([self.amplitudes, self.amplitudes * self.rates])
         # Subnormal numbers are slow to multiply, so no mode decays that far.
-        exponents = np.maximum(np.outer(self.rates.real, ages), -100)
-        response = (weights @ np.exp(exponents + 1j * np.outer(self.rates.imag, ages))).real
+        exponents = np.maximum(np.outer(np.real(self.rates), ages), -100)
+        phases = np.outer(np.imag(self.rates), ages)
+        response = np.real(weights @ np.exp(exponents + 1j * phases))
         response[0] += self.steady_gain
         return response
 
     def _above(self, share: float) -> "Poles":
         # A ringing mode stands for a conjugate pair, and so has twice the amplitude of each.
-        sizes = abs(self.amplitudes) / (1 + (self.rates.imag != 0))
+        sizes = abs(self.amplitudes) / (1 + (np.imag(self.rates) != 0))
         kept = sizes >= share * sizes.max()
         return self._replace(rates=self.rates[kept], amplitudes=self.amplitudes[kept])
 
@@ -75,7 +76,7 @@ class Evaluator(Protocol):
         """The shape of one sample of each signal."""
         ...
 
-    def __call__(self, values: Values) -> Response: ...
+    def __call__(self, values: Values, /) -> Response: ...
 
     def finer(self) -> "Evaluator | None":
         """One that is more exact and slower, if there is any."""

@@ -7,16 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pcdyn.core.compiling import trace_hash
-from pcdyn.core.continuous.flat import as_drive
 from pcdyn.core.continuous.timing import span
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import collected
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
-from pcdyn.core.model_input import complete_input
 from pcdyn.core.paths import select
 from pcdyn.core.result import Result
 from pcdyn.core.simulate import probe
@@ -24,7 +21,7 @@ from pcdyn.fitting.acquisition import Acquisition, EvenGrid, Times
 from pcdyn.fitting.compiled import Compiled
 from pcdyn.fitting.conditions import Condition, signal_names
 from pcdyn.fitting.evaluator import Evaluator, Values
-from pcdyn.fitting.family import AbstractFamily, Family
+from pcdyn.fitting.family import AbstractFamily, Family, observables
 from pcdyn.fitting.filters import Filters, possible_kinds
 from pcdyn.fitting.free import SCALING, FreeValues, Places
 from pcdyn.fitting.poles.evaluator import poles_evaluator
@@ -285,11 +282,8 @@ class Runs:
 
 
 def _observables(family: AbstractFamily, inputs: Any, values: Values) -> dict[str, Any]:
-    """All that a continuous model can record, at one moment."""
     model, inputs, _ = family.realise(values, inputs)
-    flow = jax.tree.map(lambda x: jnp.asarray(x, float), model.initial_flow())
-    level = complete_input(model, inputs)(jnp.zeros(()))
-    return dict(model.observables(flow, as_drive(model, flow, level)))
+    return observables(model, inputs)
 
 
 def _run(simulation: Simulation, inputs: Any, values: Values, ts: Times) -> Result:

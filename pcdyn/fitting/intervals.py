@@ -105,7 +105,7 @@ class Intervals:
             along = self.uncertainty.half_width_along(change / np.linalg.norm(change))
             return CRITICAL * np.sqrt(excess) / along
 
-        rise = (CRITICAL * deviation) ** 2 + best.rounding
+        rise = float((CRITICAL * deviation) ** 2 + best.rounding)
         profile = Profile(self._estimate.objective, self._coordinates, self._minima, z, rise)
         return np.array([profile.end(quantity, side, half_width) for side in (-1, 1)])
 

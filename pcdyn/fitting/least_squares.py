@@ -101,7 +101,7 @@ def _joined(series: list[_Series]) -> _Series:
     return _Series(
         np.concatenate([each.residuals for each in series]),
         np.hstack([each.jacobian for each in series]),
-        block_diag(*(each.basis for each in series)),
+        np.asarray(block_diag(*(each.basis for each in series))),
         np.concatenate([each.fitted for each in series]),
         [run for each in series for run in each.runs],
     )

@@ -68,18 +68,18 @@ class TotalLoss:
 
 
 def _target(signal: Signal, condition: int, solver: SolverEvaluator) -> _Target:
-    counts = [piece.count for piece in signal.pieces]
+    counts = [piece.size for piece in signal.pieces]
     position = [piece.condition for piece in signal.pieces].index(condition)
     piece = signal.pieces[position]
     data = np.split(signal.data[0], np.cumsum(counts))[position]
-    places = np.arange(piece.count) if isinstance(piece.samples, slice) else piece.samples
+    places = np.arange(piece.size) if isinstance(piece.samples, slice) else piece.samples
     unit, time = np.divmod(places, len(solver.ts))
 
-    padding = (0, max(counts) - piece.count)
+    padding = (0, max(counts) - piece.size)
     return _Target(
         data=np.pad(data, padding),
         places=np.pad(unit * solver.length + time, padding),
-        is_seen=np.arange(max(counts)) < piece.count,
+        is_seen=np.arange(max(counts)) < piece.size,
         weight=np.asarray(signal.weight),
         gain=np.asarray(-2 if piece.gain is None else piece.gain),
         offset=np.asarray(-1 if piece.offset is None else piece.offset),

@@ -150,7 +150,7 @@ class Profile:
         tolerance = _FIT_TOLERANCE * self.critical_rise / (inner.fit.unit or 1)
         end = descend(held, coordinates, start, _STEPS_IN_A_FIT, tolerance).end
         station = self._station(quantity, end.values)
-        if self.polish is not None and station.z > CRITICAL:
+        if self.polish is not None and station.z > (1 + _Z_TOLERANCE) * CRITICAL:
             station = self._station(quantity, self.polish(held, end).values)
         return station
 

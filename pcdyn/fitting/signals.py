@@ -31,7 +31,7 @@ class Piece(NamedTuple):
         condition: Its number.
         samples: For each datum, its place among the model's times. Without a readout, it is the
             place among units × times.
-        count: The number of its data.
+        size: The number of its data.
         shape: That of one sample as the user gave it, and so as it is predicted.
         gain: The place of its gain among the values, if that is free.
         offset: The same for its offset.
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
 
     condition: int
     samples: Int[np.ndarray, " n"] | slice
-    count: int
+    size: int
     shape: tuple[int, ...]
     gain: int | None = None
     offset: int | None = None
@@ -159,7 +159,7 @@ def signal_with_readout(
     for condition, (data, times) in observations.items():
         shape = _channel_shape(name, data.shape, times)
         trials = data.reshape(-1, times, math.prod(shape))
-        is_seen = ~np.isnan(trials).any(axis=-1)
+        is_seen = ~np.isnan(trials.sum(axis=-1))
         if not is_seen.any():
             raise InputError(
                 f"At no time are all channels of {name} present. Leave out the empty channels."

@@ -122,7 +122,7 @@ class SolverEvaluator:
         budget = _EXPLICIT_BUDGET + _EXPLICIT_BUDGET_PER_STOP * stops
         return dataclasses.replace(self, budget=budget)
 
-    @cached_property
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         rows, _ = self._compiled.shapes(self.example, self.padded_ts)
         return {path: x.shape[1:-1] for path, x in rows.items()}

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.inertia.averages import Averages, checked
-from pcdyn.inertia.objective import Candidate
+from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.protocol import Protocol
 from pcdyn.inertia.rivals import Rival
 

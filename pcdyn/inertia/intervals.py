@@ -6,11 +6,17 @@ from functools import cached_property
 import numpy as np
 
 from pcdyn.fitting.noise.confidence import CRITICAL
+from pcdyn.fitting.noise.cosines import TINY
+from pcdyn.fitting.objective import Cost, Iterate
 from pcdyn.fitting.profile import Profile
-from pcdyn.inertia.objective import Candidate, Point
+from pcdyn.inertia.candidate import Candidate
+from pcdyn.inertia.descents import Descents
+from pcdyn.inertia.objective import Point
 
 _MIN_DAMPING_RATIO = 1e-4  # The search goes no lower, so an end below this is open.
 _MIN_FIRST_STEP = 1e-9
+# Where a time scale spans this many samples, it hardly matters which one a jump falls on.
+_FINE = 300
 
 
 class RivalProfile:
@@ -74,8 +80,14 @@ class RivalProfile:
         along = change if change.any() else explained.basis[-1]
         reach = self.best.noise.half_width(along / np.linalg.norm(along))
         curvature = move @ coordinates.curvature(start.iterate) @ move
-        half_width = max(reach / np.sqrt(curvature + np.finfo(float).tiny), _MIN_FIRST_STEP)
+        half_width = max(float(reach / np.sqrt(curvature + TINY)), _MIN_FIRST_STEP)
 
-        polish = None if axis[-1] else objective.hop
+        protocol = objective.recording.protocol
+        is_fine = protocol.bin == 1 and start.details.time_scale > _FINE * protocol.interval
+
+        def hop(held: Cost, fit: Iterate) -> Iterate:
+            return Descents(objective, held).hop(fit)
+
+        polish = None if axis[-1] or is_fine else hop
         profile = Profile(objective, coordinates, [start.iterate], self.best.z, reach**2, polish)
         return float(unit * profile.end(quantity, side, half_width))

@@ -10,8 +10,9 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.fitting.filters import Reading, readings
 from pcdyn.fitting.noise.cosines import Series
+from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.motion import Readout, is_linear
-from pcdyn.inertia.objective import Candidate, Objective
+from pcdyn.inertia.objective import Objective
 from pcdyn.inertia.recording import Recording
 from pcdyn.inertia.rivals import Rival
 from pcdyn.inertia.search import by_cost, search, with_other_filters
@@ -46,7 +47,7 @@ class Searched(NamedTuple):
         if protocol.bin == 1:
             return fit
         recording = self.recording.through(protocol.filters)
-        return replace(fit.objective, recording=recording).at(fit.point)
+        return Candidate.at(replace(fit.objective, recording=recording), fit.point)
 
 
 def search_all(recording: Recording, models: Mapping[str, Rival], readout: Readout) -> Searched:

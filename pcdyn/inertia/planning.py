@@ -13,8 +13,8 @@ from scipy import fft, optimize
 
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.noise.cosines import TINY, Series
+from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.motion import Readout, motions
-from pcdyn.inertia.objective import Candidate
 from pcdyn.inertia.protocol import ROUNDING, Protocol
 from pcdyn.inertia.recording import Recording
 from pcdyn.inertia.search import by_cost, search

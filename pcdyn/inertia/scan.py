@@ -85,7 +85,7 @@ def _poles(rival: Rival) -> list[Poles | None]:
     for shape in rival.shapes:
         poles = poles_of(rival, shape.logs)
         if poles is not None:
-            rates = np.minimum(poles.rates.real, 0) + 1j * poles.rates.imag
+            rates = np.minimum(np.real(poles.rates), 0) + 1j * np.imag(poles.rates)
             poles = poles._replace(rates=rates).without_negligible()
         found.append(poles)
     return found

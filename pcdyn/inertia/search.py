@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from pcdyn.fitting.filters import Reading
+from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.motion import is_linear
-from pcdyn.inertia.objective import Candidate, Objective, Point
+from pcdyn.inertia.objective import Objective, Point
 from pcdyn.inertia.scan import scan
 
 _ROUGH_TOLERANCE = 0.2  # In units of one point's cost. Only the best minimum is made exact.
@@ -95,7 +96,7 @@ def _descents(
     """The best few of the minima that are `found` already and of those that the starts lead to."""
     for start in starts:
         best_cost = min([goal, *(candidate.cost for candidate in found)])
-        minimum = objective.descend(start, _ROUGH_TOLERANCE, best_cost)
+        minimum = Candidate.at(objective, start).descended(_ROUGH_TOLERANCE, best_cost)
         if not minimum.iterate.has_failed:
             found = by_cost([*found, minimum])[:_MAX_MINIMA]
     return found

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pcdyn.fitting.noise.cosines import TINY, Rows, Series
-from pcdyn.inertia.objective import Candidate
+from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.search import by_cost
 from pcdyn.inertia.verdict import RESOLVED, Evidence
 from pcdyn.io.filters import LowPass

@@ -111,11 +111,11 @@ class Equations(NamedTuple):
 
 def tabulate(
     family: AbstractFamily, inputs: Any, paths: tuple[str, ...], values: Float[Array, " values"]
-) -> tuple[Layout, Float[Array, "rows probes entries"]]:
+) -> tuple[Layout, Float[Array, "rows probes entries"]] | None:
     """The equations at the first state, and then with a step in each number that they read.
 
-    Raises:
-        UnsuitableError: While tracing, if the model is not affine or is too large.
+    It is None if the model is not affine or is too large. JAX remembers that, as it would not an
+    error, so such a model is traced only once.
     """
     layouts = []
 
@@ -124,7 +124,10 @@ def tabulate(
         layouts.append(layout)
         return table
 
-    table = with_tangents(table_at, values)
+    try:
+        table = with_tangents(table_at, values)
+    except UnsuitableError:
+        return None
     return layouts[0], table
 
 

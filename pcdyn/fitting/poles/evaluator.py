@@ -78,15 +78,16 @@ def poles_evaluator(
     values = np.asarray(values, float)
     ts = np.asarray(ts, float)
     with jax.enable_x64(True):
+        tabulated = Compiled(tabulate, family, inputs, tuple(paths))
+        if tabulated.shapes(values) is None:
+            return None
         try:
-            tabulated = Compiled(tabulate, family, inputs, tuple(paths))
-            layout, _ = tabulated.shapes(values)
             reader = Compiled(read, family, inputs, _RESOLUTIONS[0].knots)
             kind, _ = reader.shapes(values, np.zeros(3))
             start = _start_of(family, values, inputs, ts)
         except UnsuitableError:
             return None
-        _, table = tabulated(values)
+        layout, table = tabulated(values)
 
     with np.errstate(all="ignore"):
         equations = Equations.of(layout, np.nan_to_num(table))

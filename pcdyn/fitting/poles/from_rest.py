@@ -15,7 +15,7 @@ import numpy as np
 from pcdyn.fitting.compiled import Compiled
 from pcdyn.fitting.evaluator import Poles, Response, Values
 from pcdyn.fitting.family import AbstractFamily
-from pcdyn.fitting.poles.equations import Equations, Layout, UnsuitableError, tabulate
+from pcdyn.fitting.poles.equations import Equations, Layout, tabulate
 from pcdyn.fitting.poles.kernels import Kernel, kernel_of
 from pcdyn.fitting.poles.modes import modes_of
 from pcdyn.fitting.poles.state_space import delay_lines, state_space
@@ -36,11 +36,8 @@ def from_rest(family: AbstractFamily, example: Values, paths: Sequence[str]) -> 
     """For a family whose last value is the delay, or None if its models are not linear."""
     with jax.enable_x64():
         tabulated = Compiled(tabulate, family, 0.0, tuple(paths))
-        try:
-            layout, _ = tabulated.shapes(example)
-        except UnsuitableError:
-            return None
-    return FromRest(tabulated, layout)
+        shapes = tabulated.shapes(example)
+    return None if shapes is None else FromRest(tabulated, layout=shapes[0])
 
 
 @dataclasses.dataclass(eq=False)
