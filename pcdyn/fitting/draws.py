@@ -80,7 +80,8 @@ def _as_array(path: str, variable: Variable) -> xr.DataArray:
     attrs = {"estimate": estimate.ravel(), "r_hat": r_hat, "ess": ess}  # NetCDF needs them flat.
     if not estimate.ndim:
         attrs = {name: float(numbers[0]) for name, numbers in attrs.items()}
-    return xr.DataArray(chains, coords, dims, attrs=attrs)
+    # xarray hands attributes on to what is computed from an array, so they say whose they are.
+    return xr.DataArray(chains, coords, dims, attrs={"path": path, **attrs})
 
 
 def _as_coordinate(label: Any) -> Any:

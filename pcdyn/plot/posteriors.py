@@ -91,7 +91,8 @@ def _marginals(path: str, array: Any) -> list[_Marginal]:
     array = array.transpose("chain", "draw", ...)
     shape = array.shape[2:]
     estimates = np.ravel(array.attrs.get("estimate", []))
-    if estimates.size != np.prod(shape):  # Some entries were selected, and the attribute was not.
+    # The attribute outlives a selection of entries, and is handed on to a derived variable.
+    if estimates.size != np.prod(shape) or array.attrs.get("path", path) != path:
         estimates = np.full(shape, np.nan)
 
     found = []
@@ -102,7 +103,10 @@ def _marginals(path: str, array: Any) -> list[_Marginal]:
         name = f"{path}[{', '.join(labels)}]" if labels else path
         draws = array.values[:, :, *index].ravel()
         if np.isfinite(draws).all() and np.ptp(draws) > 0:  # Others have no histogram.
-            found.append(_Marginal(name, draws, estimates.reshape(shape)[index], _suits_log(draws)))
+            estimate = estimates.reshape(shape)[index]
+            if not draws.min() <= estimate <= draws.max():  # The draws were transformed.
+                estimate = np.nan
+            found.append(_Marginal(name, draws, estimate, _suits_log(draws)))
     return found
 
 

@@ -35,8 +35,8 @@ def ringing(mass, friction):
     return (1 + (slow * np.exp(fast * TS) - fast * np.exp(slow * TS)) / (fast - slow)).real
 
 
-def noisy(clean, seed=0):
-    return np.random.default_rng(seed).normal(clean, NOISE)
+def noisy(clean):
+    return np.random.default_rng(0).normal(clean, NOISE)
 
 
 def log_likelihood(data, clean):
@@ -49,26 +49,21 @@ def midpoints(low, high, count):
     return (edges[1:] + edges[:-1]) / 2, np.diff(edges)
 
 
-def assert_matches(fit, grids, log_masses, seed, evidence_error=0.1):
+def assert_matches(fit, grids, log_masses, evidence_error=0.1):
     """`log_masses` are of likelihood × prior in each cell."""
-    draws = fit.sample(seed=seed, progress=False)
+    draws = fit.sample(progress=False)
     weights = special.softmax(log_masses)
     for path, grid in grids.items():
         mean = np.sum(weights * grid)
         sd = np.sqrt(np.sum(weights * (grid - mean) ** 2))
-        print(path, (float(draws[path].mean()) - mean) / sd, float(draws[path].std()) / sd - 1)
         assert float(draws[path].mean()) == pytest.approx(mean, abs=sd / 5)
         assert float(draws[path].std()) == pytest.approx(sd, abs=sd / 5)
-    print("evidence", fit.log_evidence - special.logsumexp(log_masses), draws.attrs)
     assert fit.log_evidence == pytest.approx(special.logsumexp(log_masses), abs=evidence_error)
 
 
 def fit_of(observed, **options):
     options = {"free": "u.friction", "noise": NOISE} | options
     return pc.fit(pc.Hierarchy(u=pc.Massless(0.5)), STEP, TS, observed, **options)
-
-
-SEED = int(os.environ.get("S", 0))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +78,7 @@ SEED = int(os.environ.get("S", 0))
     ids=["prior", "bounds", "prior cut by bounds", "prior cut by the domain", "truth on a bound"],
 )
 def test_draws_and_evidence_match_quadrature(prior, bounds, reference):
-    data = noisy(relaxation(0.6), SEED)
+    data = noisy(relaxation(0.6))
     fit = fit_of(
         {"u.state": data},
         priors=prior and {"u.friction": prior},
@@ -95,11 +90,11 @@ def test_draws_and_evidence_match_quadrature(prior, bounds, reference):
     log_masses = log_likelihood(data, relaxation(frictions)) + log_prior + np.log(widths)
     # Against a bound, the Gauss-Newton curvature makes the evidence 0.25 too high.
     error = 0.3 if high == 0.6 else 0.1
-    assert_matches(fit, {"u.friction": frictions}, log_masses, SEED, evidence_error=error)
+    assert_matches(fit, {"u.friction": frictions}, log_masses, evidence_error=error)
 
 
 def test_two_parameters_and_their_damping_ratio_match_quadrature():
-    data = noisy(ringing(np.array(0.2), np.array(0.4)), SEED)
+    data = noisy(ringing(np.array(0.2), np.array(0.4)))
     fit = pc.fit(
         pc.Hierarchy(u=pc.Massive(0.3, 0.5)),
         STEP,
@@ -116,11 +111,11 @@ def test_two_parameters_and_their_damping_ratio_match_quadrature():
     ratio = friction / (2 * np.sqrt(mass))
     grids = {"u.mass": mass, "u.friction": friction, "u.damping_ratio": ratio}
     # This posterior is skewed, and Laplace's method falls 0.2 short of its volume.
-    assert_matches(fit, grids, log_masses, SEED, evidence_error=0.25)
+    assert_matches(fit, grids, log_masses, evidence_error=0.25)
 
 
 def test_a_readout_is_integrated_out_as_quadrature_has_it():
-    data = noisy(2 * relaxation(0.6) - 1, SEED)
+    data = noisy(2 * relaxation(0.6) - 1)
     readout = {"eeg": pc.Readout("u.state")}
     fit = fit_of({"eeg": data}, readout=readout, priors={"u.friction": dist.LogNormal(-1.0, 1.0)})
 
@@ -137,7 +132,7 @@ def test_a_readout_is_integrated_out_as_quadrature_has_it():
         log_densities = -(squares + np.linalg.slogdet(2 * np.pi * covariances).logabsdet) / 2
         log_masses.append(special.logsumexp(log_densities, b=g_widths * (1 + gs) ** -1.5 / 2))
     log_prior = stats.lognorm(1.0, scale=np.exp(-1)).logpdf(frictions) + np.log(widths)
-    assert_matches(fit, {"u.friction": frictions}, log_masses + log_prior, SEED)
+    assert_matches(fit, {"u.friction": frictions}, log_masses + log_prior)
 
 
 def skewed(point):

@@ -135,6 +135,9 @@ def test_a_posterior_has_log_axes_where_they_suit_and_marks_the_estimate():
         grid[2, 0].collections[0].get_offsets()[:, 1], 20 + normal[..., 2].ravel()
     )
 
+    draws["mass"].attrs["path"] = "mass"
+    ((derived,),) = pc.plot.posterior(draws.assign(double=2 * draws["mass"]), "double")
+    assert not derived.lines
     ((alone,),) = pc.plot.posterior(draws.sel(gain_label="b"), "gain")
     assert alone.get_xlabel() == "gain[b]"
     with pytest.raises(InputError, match="sample"):
