@@ -162,7 +162,7 @@ def _residuals(signal: Signal, terms: Terms, readouts: Readouts | None) -> Table
 def _squares(problem: Problem, residuals: list[Table]) -> Squares:
     squares = np.zeros((len(problem.recorders), len(problem.signals)))
     for column, (signal, own) in enumerate(zip(problem.signals, residuals, strict=True)):
-        ends = np.cumsum([piece.count for piece in signal.pieces])
+        ends = np.cumsum([piece.size for piece in signal.pieces])
         for piece, part in zip(signal.pieces, np.split(own, ends[:-1], axis=1), strict=True):
             squares[piece.condition, column] = np.sum(part**2)
     return squares

@@ -135,7 +135,7 @@ def _exceedance(concentration: _ByModel) -> _ByModel:
 def _omnibus_risk(log_evidence: _BySubject, subjects: _BySubject, concentration: _ByModel) -> float:
     """The posterior probability of equal frequencies against free ones, at even prior odds."""
     models = len(concentration)
-    log_evidence_if_equal = special.logsumexp(log_evidence - np.log(models), axis=1)
+    log_evidence_if_equal = np.logaddexp.reduce(log_evidence - np.log(models), axis=1)
 
     # The free energy. The terms in the expected log frequencies cancel, because the concentration
     # is the prior's plus the expected counts.
