@@ -205,4 +205,4 @@ def _laid_out(chosen: dict[str, _Choice], catalogue: _Catalogue) -> FreeValues:
         start += np.ravel([value if shape else value.mean() for value in given]).tolist()
         low += [max(catalogue.domain(path).low for path in paths)] * count
         high += [min(catalogue.domain(path).high for path in paths)] * count
-    return FreeValues(tuple(frees), np.array(start), np.array(low), np.array(high))
+    return FreeValues(tuple(frees), *np.array([start, low, high], float))

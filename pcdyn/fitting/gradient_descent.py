@@ -1,5 +1,6 @@
 """The way down to a local minimum, by any of optax's optimisers."""
 
+import functools
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,16 +13,17 @@ import numpy as np
 import optax
 
 from pcdyn.core.compiling import trace_hash
-from pcdyn.fitting.callback import host_value, lent
 from pcdyn.fitting.coordinates import Coordinates
 from pcdyn.fitting.descent import Descent, Status
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.objective import Cost, Iterate
+from pcdyn.fitting.replay import Answers, look_up, replayed
 from pcdyn.predictive.learning import probe_optimizer, update_rule
 
 # It has converged when so many steps move it by less than this share of the way that it has come.
 _RECENT_STEPS = 10
 _MIN_PROGRESS = 1e-4
+_LINE_SEARCH_POINTS = 24  # optax's line searches try at most 20 by default.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class GradientDescent:
         position = np.zeros(len(start.values))
         recent = deque([position], maxlen=_RECENT_STEPS)
 
-        with jax.enable_x64(), lent(surface) as ticket:
+        with jax.enable_x64():
             code = trace_hash(probe_optimizer, self.optimizer, position)
             state = self.optimizer.init(position)
             steps = 0
@@ -51,7 +53,8 @@ class GradientDescent:
                     return Descent(surface.best, status or Status.OUT_OF_STEPS, steps)
 
                 here = position, np.asarray(value), gradient
-                moved, state = _step(self.optimizer, code, ticket, *here, state)
+                step = functools.partial(_step, self.optimizer, code, *here, state)
+                moved, state = replayed(step, surface, len(position), _LINE_SEARCH_POINTS)
                 position = surface.clipped(np.asarray(moved))
                 recent.append(position)
                 steps += 1
@@ -104,11 +107,17 @@ class _Surface:
 
 @eqx.filter_jit
 def _step(
-    optimizer: Any, _: Hashable, ticket: Any, position: Any, value: Any, gradient: Any, state: Any
+    optimizer: Any,
+    _: Hashable,
+    position: Any,
+    value: Any,
+    gradient: Any,
+    state: Any,
+    answers: Answers,
 ) -> tuple[Any, Any]:
     # Line searches, as in optax.lbfgs, evaluate the cost themselves.
     def value_fn(point: Any) -> Any:
-        return host_value(ticket, point)
+        return look_up(answers, point)
 
     update = update_rule(optimizer)
     move, state = update(gradient, state, position, value=value, grad=gradient, value_fn=value_fn)

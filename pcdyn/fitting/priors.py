@@ -92,10 +92,7 @@ class Priors:
 
     def spread(self, values: Values, count: int) -> Point:
         """Starts in a Latin hypercube over the priors, and around `values` where there are none."""
-        generator = np.random.default_rng(0)  # A fit gives the same answer each time.
-        strata = np.tile(np.arange(count)[:, None], len(values))
-        levels = (generator.permuted(strata, axis=0) + generator.random(strata.shape)) / count
-
+        levels = latin_hypercube(count, len(values))
         plain = Coordinates.around(values, self.low, self.high)
         centre = plain.of(values)
         lowest = np.maximum(centre - _SPREAD_WITHOUT_PRIOR, plain.box[0])
@@ -145,6 +142,13 @@ class Priors:
         high = self.high[self.is_uniform]
         found[:, self.is_uniform] = low + levels[:, self.is_uniform] * (high - low)
         return found
+
+
+def latin_hypercube(count: int, size: int) -> Float[np.ndarray, "count size"]:
+    """Points between 0 and 1, with one in each of `count` equal parts of every axis."""
+    generator = np.random.default_rng(0)  # A fit gives the same answer each time.
+    parts = np.tile(np.arange(count)[:, None], size)
+    return (generator.permuted(parts, axis=0) + generator.random(parts.shape)) / count
 
 
 def as_priors(free: FreeValues, priors: Any, bounds: Any) -> Priors:

@@ -243,8 +243,7 @@ class Fit:
     ) -> "xr.Dataset":
         """Draw from the posterior, by NumPyro's No-U-Turn sampler.
 
-        The chains start at the estimate. Where the posterior is smooth, most trajectories follow a
-        polynomial and need one run of the model, which keeps them exact. Readouts are integrated
+        The chains start at the estimate, and are scaled by its covariance. Readouts are integrated
         out, and the model of the noise stays as it was fitted. A warning says if the draws cannot
         be trusted.
 
@@ -252,7 +251,8 @@ class Fit:
             draws: How many to keep from each chain.
             chains: How many to run.
             seed: The same seed gives the same draws.
-            warmup: How many draws each chain first spends on tuning itself.
+            warmup: How many draws each chain first spends on tuning its step size. From 500, it
+                also fits its own covariance.
             progress: True for a bar, or a function to call with the draws done and their total.
 
         Returns:

@@ -1,7 +1,8 @@
 """Descents of a cost that is jagged in the delay.
 
 With a velocity in the readout, a response can jump. Each time that the jump crosses a sample the
-cost jumps too, so there is a minimum between every two such crossings.
+cost jumps too, and each time that it leaves a bin the cost has a kink. So there may be a minimum
+between every two such crossings.
 """
 
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Descents:
         if here.has_failed or not self._jumps(here):
             return here
         if self._protocol.bin > 1:
-            return self._over_bins(here, _HOP_TOLERANCE, np.inf)
+            here = self._over_bins(here, _HOP_TOLERANCE, np.inf)
 
         best = self._next_crossing(here)
         pending = [best, best - 1, best + 1]
@@ -115,6 +116,9 @@ class Descents:
 
         point = here.values.copy()
         point[-1] = latest if is_absorbed else np.clip(point[-1], earliest, latest)
+        if self._protocol.bin > 1 and point[-1] != here.values[-1]:
+            # Between bins the cost has a kink, at which the slope may be that of the other side.
+            point[-1] = (earliest + latest) / 2
         with np.errstate(all="ignore"):
             start = here if point[-1] == here.values[-1] else self.cost(point)
         if start.has_failed:

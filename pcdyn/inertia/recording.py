@@ -101,12 +101,13 @@ class Recording:
 
     @cached_property
     def crossings(self) -> Float[np.ndarray, " crossings"]:
-        """The delays at which one of the largest jumps falls on a sample."""
+        """The delays at which one of the largest jumps falls on a sample, or between two bins."""
         protocol = self.protocol
         ticks = protocol.ticks
-        if not protocol.is_even:
+        if protocol.bin > 1 or not protocol.is_even:
             sizes = abs(protocol.jumps[*protocol.edges.T])
             largest = protocol.edges[np.argsort(-sizes)[:_MAX_CROSSING_EDGES], 1]
-            ticks = np.unique(ticks - ticks[largest, None])
+            boundaries = protocol.point_ticks + (protocol.bin / 2 if protocol.bin > 1 else 0)
+            ticks = np.unique(np.append(boundaries - ticks[largest, None], 0))
         delays = ticks * protocol.interval
         return delays[(delays >= 0) & (delays <= self.longest_delay)]

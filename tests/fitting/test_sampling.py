@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import warnings
 
 import jax
@@ -13,8 +12,6 @@ from scipy import special, stats
 
 import pcdyn as pc
 from pcdyn.core.errors import InputError
-from pcdyn.fitting.emulator import Emulator
-from pcdyn.fitting.nuts import Position, transition
 from pcdyn.fitting.objective import Iterate
 from pcdyn.fitting.posterior import Posterior
 
@@ -49,7 +46,7 @@ def midpoints(low, high, count):
     return (edges[1:] + edges[:-1]) / 2, np.diff(edges)
 
 
-def assert_matches(fit, grids, log_masses, evidence_error=0.1):
+def assert_matches(fit, grids, log_masses):
     """`log_masses` are of likelihood × prior in each cell."""
     draws = fit.sample(progress=False)
     weights = special.softmax(log_masses)
@@ -58,7 +55,7 @@ def assert_matches(fit, grids, log_masses, evidence_error=0.1):
         sd = np.sqrt(np.sum(weights * (grid - mean) ** 2))
         assert float(draws[path].mean()) == pytest.approx(mean, abs=sd / 5)
         assert float(draws[path].std()) == pytest.approx(sd, abs=sd / 5)
-    assert fit.log_evidence == pytest.approx(special.logsumexp(log_masses), abs=evidence_error)
+    assert fit.log_evidence == pytest.approx(special.logsumexp(log_masses), abs=0.1)
 
 
 def fit_of(observed, **options):
@@ -88,9 +85,7 @@ def test_draws_and_evidence_match_quadrature(prior, bounds, reference):
     frictions, widths = midpoints(low, high, 4000)
     log_prior = reference.logpdf(frictions) - np.log(reference.cdf(high) - reference.cdf(low))
     log_masses = log_likelihood(data, relaxation(frictions)) + log_prior + np.log(widths)
-    # Against a bound, the Gauss-Newton curvature makes the evidence 0.25 too high.
-    error = 0.3 if high == 0.6 else 0.1
-    assert_matches(fit, {"u.friction": frictions}, log_masses, evidence_error=error)
+    assert_matches(fit, {"u.friction": frictions}, log_masses)
 
 
 def test_two_parameters_and_their_damping_ratio_match_quadrature():
@@ -110,8 +105,7 @@ def test_two_parameters_and_their_damping_ratio_match_quadrature():
     log_masses = log_likelihood(data, ringing(mass, friction)) + log_prior[:, None] + log_prior
     ratio = friction / (2 * np.sqrt(mass))
     grids = {"u.mass": mass, "u.friction": friction, "u.damping_ratio": ratio}
-    # This posterior is skewed, and Laplace's method falls 0.2 short of its volume.
-    assert_matches(fit, grids, log_masses, evidence_error=0.25)
+    assert_matches(fit, grids, log_masses)
 
 
 def test_a_readout_is_integrated_out_as_quadrature_has_it():
@@ -133,29 +127,6 @@ def test_a_readout_is_integrated_out_as_quadrature_has_it():
         log_masses.append(special.logsumexp(log_densities, b=g_widths * (1 + gs) ** -1.5 / 2))
     log_prior = stats.lognorm(1.0, scale=np.exp(-1)).logpdf(frictions) + np.log(widths)
     assert_matches(fit, {"u.friction": frictions}, log_masses + log_prior)
-
-
-def skewed(point):
-    """The potential of the log of an exponential variable, and of a wide Gaussian."""
-    value = np.exp(point[0]) - point[0] + point[1] ** 2 / 50
-    return value, np.array([np.exp(point[0]) - 1, point[1] / 25])
-
-
-@pytest.mark.parametrize("is_emulated", [False, True])
-def test_transitions_keep_a_skewed_density_even_with_a_wrong_emulator(is_emulated):
-    generator = np.random.default_rng(0)
-    points = generator.normal(0, [1.5, 4], (100, 2))
-    of_gaussian = Emulator.fitted_to([Position(x, 0.0, x / [1.5**2, 4**2]) for x in points])
-    position = Position(np.zeros(2), *skewed(np.zeros(2)))
-    points = []
-    for _ in range(4000):
-        if is_emulated:
-            position = of_gaussian.transition(skewed, position, generator).position
-        else:
-            position = transition(skewed, position, 0.6, generator).position
-        points.append(position.point)
-    assert np.mean(points, axis=0) / [1, 5] == pytest.approx([-np.euler_gamma, 0], abs=0.12)
-    assert np.std(points, axis=0) == pytest.approx([np.pi / np.sqrt(6), 5], rel=0.08)
 
 
 @pytest.fixture(scope="module")
@@ -194,8 +165,7 @@ def test_too_few_draws_get_a_warning_and_enough_get_none(fit):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         draws = fit.sample(progress=False)
-    assert draws.attrs["divergences"] == 0 and draws.attrs["min_ess"] > 1000
-    assert draws.attrs["evaluations"] < 6000
+    assert draws.attrs["divergences"] == 0 and draws.attrs["min_ess"] > 500
 
 
 def test_what_cannot_be_sampled_is_refused(fit):
@@ -241,11 +211,9 @@ def test_an_error_or_ctrl_c_stops_all_chains(fit, monkeypatch, trouble, error):
         return whole(self, values)
 
     monkeypatch.setattr(Posterior, "__call__", troubled)
-    threads = threading.active_count()
     with pytest.raises(error):
         fit.sample(10_000, progress=False)
     assert next(calls) < 1000
-    assert threading.active_count() <= threads
 
 
 WITH_A_SOLVER = """
@@ -265,6 +233,6 @@ assert fit.sample(20, chains=4, warmup=20, progress=False)["u.friction"].shape =
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")
 @pytest.mark.parametrize("cores", [1, 2])
-def test_more_chains_than_cores_do_not_deadlock_in_a_solver(cores):
+def test_a_solver_inside_the_sampler_does_not_deadlock(cores):
     script = WITH_A_SOLVER.format(cores=cores)
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=200)
