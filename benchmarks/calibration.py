@@ -9,6 +9,7 @@ The true responses come from SciPy. Finished pieces are kept, so an interrupted 
 import argparse
 import functools
 import hashlib
+import inspect
 import json
 from collections import Counter
 from pathlib import Path
@@ -249,7 +250,8 @@ def pooled_counts(population, truth, size, studies, random):
 def remembered(function, *arguments):
     """The function's result, read from disk if this code has already run it."""
     package = Path(pc.__file__).parent
-    sources = [Path(__file__), package / "io/filters.py", *sorted(package.glob("inertia/*.py"))]
+    sources = [Path(__file__), Path(inspect.getfile(function)), package / "io/filters.py"]
+    sources += sorted(package.glob("inertia/*.py"))
     sources += sorted(package.glob("fitting/**/*.py"))
     call = function.__name__, arguments, [source.read_bytes() for source in sources]
     key = hashlib.sha256(repr(call).encode())

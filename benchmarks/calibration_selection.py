@@ -4,16 +4,13 @@ Three nonlinear hierarchies are each recorded many times in each kind of noise, 
 fitted to every recording. The true responses come from SciPy. Finished pieces are kept, so an
 interrupted run resumes.
 
-    python -m benchmarks.calibration_selection [--seed 1] [--recordings 100]
+    python -m benchmarks.calibration_selection [--seed 2] [--recordings 100]
 """
 
 import argparse
 import functools
-import hashlib
 import itertools
-import json
 from collections import Counter
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +20,14 @@ from scipy import integrate, linalg, optimize
 
 import pcdyn as pc
 from benchmarks import harness
-from benchmarks.calibration import recorded
-from pcdyn.core.files import atomic_write
+from benchmarks.calibration import recorded, remembered
 
 TIME = np.arange(300) * 0.05
 ON, OFF, AMPLITUDE = 1.0, 8.0, 0.7
 STEP = pc.Step(on=ON, off=OFF, amplitude=AMPLITUDE)
 WEIGHTS = np.array([1.0, 0.4])  # Of the two layers' states, in the one recorded channel.
 NOISES = "white", "AR(1)", "drift", "1/f"
-SEED = 1
+SEED = 2
 PIECE = 25  # Recordings that are run and saved together.
 
 # Each prior is log-normal, with this median and this standard deviation of the logarithm.
@@ -208,24 +204,6 @@ def run_case(truth, noise, seed, first, last):
         own = {name: each[number] for name, each in fits.items()}
         counts.update({name: int(x) for name, x in outcome(truth, own).items()})
     return dict(counts)
-
-
-@functools.cache
-def code_hash():
-    sources = [Path(__file__), *sorted(Path(pc.__file__).parent.glob("fitting/**/*.py"))]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-def remembered(function, *arguments):
-    """The function's result, read from disk if this code has already run it."""
-    key = hashlib.sha256(repr((function.__name__, arguments, code_hash())).encode())
-    path = harness.CACHE / "calibration_selection" / f"{key.hexdigest()[:16]}.json"
-    if not path.exists():
-        result = function(*arguments)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(json.dumps(result).encode())
-    return json.loads(path.read_text())
 
 
 def reported(truth, noise, apart, counts, recordings):

@@ -172,7 +172,7 @@ def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estim
         starts += list(method.priors.spread(first, method.starts - 1))
 
     while True:
-        scaled = [_with_best_scaling(experiment, method, problem, start) for start in starts]
+        scaled = [with_best_scaling(experiment, method, problem, start) for start in starts]
         if method.fluctuations is not None:
             scaled = _with_best_fluctuations(method, method.fluctuations, problem, scaled)
         cost = method.first_cost(problem)
@@ -191,7 +191,7 @@ def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estim
     return Estimate(problem, method, found)
 
 
-def _with_best_scaling(
+def with_best_scaling(
     experiment: Experiment, method: Method, problem: Problem, start: Values
 ) -> Values:
     """The start with its gains and offsets solved for, since data can be in any unit."""

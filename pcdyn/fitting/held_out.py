@@ -10,7 +10,7 @@ from jaxtyping import Float
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.fitting.comparable import Rival
 from pcdyn.fitting.descent import Status
-from pcdyn.fitting.estimation import Estimate, _with_best_scaling, estimate
+from pcdyn.fitting.estimation import Estimate, estimate, with_best_scaling
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.experiment import MAX_VALUES, Experiment
 from pcdyn.fitting.free import Free
@@ -62,7 +62,7 @@ def errors_on_subjects(subjects: Sequence[Rival]) -> list[Errors]:
     for number, subject in enumerate(subjects):
         values = _pooled_values(subject, [*subjects[:number], *subjects[number + 1 :]])
         problem = _that_runs(subject.estimate.problem, values, subject.label)
-        scaled = _with_best_scaling(subject.experiment, subject.estimate.method, problem, values)
+        scaled = with_best_scaling(subject.experiment, subject.estimate.method, problem, values)
         for free in subject.experiment.free.parameters:
             if free.is_scaling:  # Any other change came from this subject's bounds.
                 values[free.places] = scaled[free.places]

@@ -20,6 +20,9 @@ Ends = Float[np.ndarray, "2 *shape"]
 _MAX_LOG_SPREAD = 0.5  # A ratio's interval is symmetric in its logarithm, up to this half-width.
 _MIN_HALF_WIDTH = 1e-9  # A profile's first step must move the values, even in data without noise.
 _POLISHING_STEPS = 50
+# A linearised end is too near if the cost there has risen by under this share of what it should.
+_MIN_SHARE_OF_RISE = 0.7
+_MAX_CHECKED_VALUES = 50  # Checking each takes two runs, and profiling one about twenty.
 
 
 class Intervals:
@@ -55,6 +58,38 @@ class Intervals:
         in_coordinates = coordinates.values(np.array([z - moves, z + moves]))
         return np.where(self._priors.has_prior, in_coordinates, plain)
 
+    @cached_property
+    def ends(self) -> Float[np.ndarray, "2 values"]:
+        """The linearised ends. Under priors, any that the posterior does not bear out is profiled.
+
+        Whitening gives weight to fine detail, such as the one sample at which a delayed response
+        begins. The curvature at the estimate then holds over less than a standard error.
+        """
+        ends = self.linearised.copy()
+        if len(self._values) > _MAX_CHECKED_VALUES:
+            return ends
+        for place in np.flatnonzero(self._priors.has_prior).tolist():
+            if not self._is_borne_out(place):
+                low, high = self.profile_of_value(place)
+                ends[:, place] = min(ends[0, place], low), max(ends[1, place], high)
+        return ends
+
+    def _is_borne_out(self, place: int) -> bool:
+        """Whether the cost rises as its curvature says, on the way to both ends of an interval."""
+        best = self._estimate.search.best.end
+        coordinates = self._priors.coordinates(best.values, best)
+        curvature = coordinates.curvature(best)
+        valley = np.linalg.lstsq(curvature, np.eye(len(curvature))[place])[0]
+        if not valley[place] > 0:
+            return True
+        move = CRITICAL * valley / np.sqrt(valley[place])
+        z = coordinates.of(best.values)
+        with np.errstate(all="ignore"):
+            costs = [
+                self._estimate.objective(coordinates.values(z + x)).cost for x in (-move, move)
+            ]
+        return min(costs) - best.cost > _MIN_SHARE_OF_RISE * CRITICAL**2
+
     def of_ratio(self, ratio: Ratio) -> Ends:
         """The linearised ends of a damping ratio."""
         spread = np.apply_along_axis(self.uncertainty.half_width, -1, ratio.log_gradient)
@@ -62,7 +97,7 @@ class Intervals:
         inside = off_zero(self._values)
         powers = (ratio.log_gradient * inside)[..., None, :]
         with np.errstate(all="ignore"):
-            factors = np.maximum(self.linearised / inside, 0) ** powers
+            factors = np.maximum(self.ends / inside, 0) ** powers
             wide = factors.min(axis=-2).prod(axis=-1), factors.max(axis=-2).prod(axis=-1)
             low, high = np.where(spread < _MAX_LOG_SPREAD, np.exp([-spread, spread]), wide)
             centre = np.maximum(ratio.estimate, ratio.near)

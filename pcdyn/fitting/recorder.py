@@ -11,6 +11,9 @@ from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import SCALING
 from pcdyn.fitting.solver import SolverEvaluator
 
+# An unstable model's response can be finite, and still overflow in the products that follow.
+_MAX_SUM_OF_SQUARES = 1e200
+
 
 class Source(NamedTuple):
     """Where an observed signal's terms come from: every unit at these paths, through filters."""
@@ -40,7 +43,7 @@ class Recorder:
         for name, (paths, filters) in self.sources.items():
             parts = [response.signals[path] for path in paths]
             rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            if not np.isfinite(rows.sum()):
+            if not np.vdot(rows, rows) < _MAX_SUM_OF_SQUARES:
                 return Response({}, np.inf)
             terms[name] = self.acquisition.sampled(rows, filters)
         return response._replace(signals=terms)

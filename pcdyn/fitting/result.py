@@ -299,7 +299,7 @@ class Fit:
         """
         if not (self.converged and self._has_noise_model):
             return {}
-        ends = self._free.by_name(self._intervals.linearised)
+        ends = self._free.by_name(self._intervals.ends)
         ends |= {path: self._intervals.of_ratio(x) for path, x in self._ratios.found.items()}
         return {path: (low, high) for path, (low, high) in ends.items()}
 

@@ -62,7 +62,6 @@ def search(
     descender: Descender = descend,
 ) -> Search:
     """The minima that these starts lead to. If the model runs at none, the result says so."""
-    objective = _failing_on_overflow(objective)
     with np.errstate(all="ignore"):
         firsts = [objective(start) for start in starts]
     usable = [first for first in firsts if not first.has_failed]
@@ -131,18 +130,6 @@ def distinct(descents: Sequence[Descent], priors: Priors) -> list[Descent]:
 def is_as_good(iterate: Iterate, best: Iterate) -> bool:
     """Whether the data can hardly tell it from the best."""
     return iterate.cost - best.cost <= _SAME_COST * _resolution(best)
-
-
-def _failing_on_overflow(objective: Cost) -> Cost:
-    """An unstable model's response can be finite while its square is not."""
-
-    def guarded(values: Values) -> Iterate:
-        try:
-            return objective(values)
-        except np.linalg.LinAlgError:
-            return Iterate.failure(values)
-
-    return guarded
 
 
 def _resolution(at: Iterate) -> float:

@@ -109,21 +109,23 @@ class Spectrum:
         self._covariances = np.array([mode.covariance for mode in modes])
         self.log_powers = self._probabilities @ self._modes
 
-    def half_width(self, weights: PerBand) -> float:
+    def half_width(self, weights: PerBand, tempering: float = 1.0) -> float:
         """Half the 95 % interval of a sum of cosines, whose squared weights in each band are given.
 
         It is Student's, with the degrees of freedom of a χ² that is as uncertain as the sum's
-        variance (Satterthwaite's approximation).
+        variance (Satterthwaite's approximation). The priors' probabilities are raised to the power
+        `tempering`, so that below 1 an unlikely spectrum counts for more.
         """
+        probabilities = self._probabilities**tempering / np.sum(self._probabilities**tempering)
         contributions = (weights + _NEGLIGIBLE_WEIGHT) * np.exp(self._modes)
         variances = contributions.sum(axis=1)
         shares = contributions / variances[:, None]
-        log_variance = self._probabilities @ np.log(variances)
+        log_variance = probabilities @ np.log(variances)
 
         # The log variance is uncertain under each prior, and the priors disagree about it.
         within = np.einsum("pi,pij,pj->p", shares, self._covariances, shares)
         between = (np.log(variances) - log_variance) ** 2
-        freedom = max(2 / (self._probabilities @ (within + between)), _MIN_STUDENT_FREEDOM)
+        freedom = max(2 / (probabilities @ (within + between)), _MIN_STUDENT_FREEDOM)
         return float(np.exp(log_variance / 2) * special.stdtrit(freedom, (1 + LEVEL) / 2))
 
 

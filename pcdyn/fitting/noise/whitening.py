@@ -39,6 +39,10 @@ _SIZE_STRICTNESS = 0.5
 _CHANCE_LINES = 0.05  # About how many lines are proposed in a run without hum.
 _LINE_PARAMETERS = 3  # Amplitude, phase and frequency.
 
+# A fit can absorb drift so well that its residuals look white, and it is then that its estimate is
+# furthest off. So intervals give the spectra that the residuals disfavour more than their due.
+_TEMPERING = 0.5
+
 
 class Whitening(Protocol):
     """A Gaussian likelihood for the noise in one recording."""
@@ -176,7 +180,7 @@ class _FittedWhitening:
         if length == 0:
             return 0.0
         weights = self._bands.sums((direction / length / self._deviations) ** 2)
-        return float(length * self._spectrum.half_width(weights))
+        return float(length * self._spectrum.half_width(weights, _TEMPERING))
 
     def _cosines(self, rows: Rows) -> Whitened:
         return self._passband.transform(self._passband(rows) / self._size)
