@@ -9,6 +9,7 @@ nav:
   - Tutorials:
       - tutorials/mass.md
       - tutorials/recording.md
+      - tutorials/rivals.md
       - tutorials/deleting-spikes.md
       - tutorials/own-parts.md
       - coming-from.md
@@ -16,7 +17,7 @@ nav:
   - Guides:
       - Rate models: [hierarchies.md, dynamics.md, systems.md, generalised.md, learning.md, solvers.md, explorer.md]
       - Spiking models: [circuits.md, event-cameras.md]
-      - Data: [inertia.md, calibration.md, fitting.md, files.md]
+      - Data: [fitting.md, selection.md, posteriors.md, spontaneous.md, inertia.md, calibration.md, files.md]
       - Research: [gradients.md, extending.md, studies.md, results.md]
   - Look up:
       - equations.md

@@ -56,7 +56,8 @@ class _Variable(NamedTuple):
 
 def to_xarray(run: Run, sweep: dict[str, Any]) -> Any:
     """A dataset whose outer axes are those of the batch, named and labelled by `sweep`."""
-    xarray = import_extra("xarray", "xarray")
+    import xarray
+
     runs = members(run)
     batch_shape = run.ts.shape[:-1]
     sweep = _checked_sweep(sweep, batch_shape)

@@ -103,7 +103,7 @@ class Result(eqx.Module):
         return exports.to_pandas(self)
 
     def to_xarray(self, /, **sweep: Any) -> "xr.Dataset":
-        """A dataset with a variable for each recording. It needs the `xarray` extra.
+        """A dataset with a variable for each recording.
 
         The recordings of a part share an axis such as "cells_unit" if they have one shape. A list
         of spikes becomes "cells.spike_times" and "cells.spike_neurons", which are padded with NaN

@@ -98,7 +98,6 @@ def test_what_cannot_be_exported_is_named(batch, monkeypatch):
     ]:
         with pytest.raises(pc.InputError, match=message):
             export()
-    for name in "neo", "xarray":
-        monkeypatch.setitem(sys.modules, name, None)
-        with pytest.raises(pc.InputError, match=rf'pip install "\.\[{name}\]"'):
-            getattr(batch, f"to_{name}")()
+    monkeypatch.setitem(sys.modules, "neo", None)
+    with pytest.raises(pc.InputError, match=r'pip install "\.\[neo\]"'):
+        batch.to_neo()

@@ -11,6 +11,8 @@ NumPy does the rest:
 - `modes` finds the poles, and `kernels` the step response that they give.
 - `trains` writes the input as steps and ramps, and `sums` adds up the responses to those.
 
+`evaluator` joins these for `fit`, and `from_rest` for `compare`.
+
 An array whose first axis is called `rows` holds a value, and then its derivative by each free
 number. `tangents` has the product rule for those.
 """
