@@ -43,11 +43,11 @@ from .fitting.selection import compare_fits as compare_fits
 from .inertia.compare import compare as compare
 from .inertia.comparison import Comparison as Comparison
 from .inertia.estimate import Estimate as Estimate
+from .inertia.evidence import Evidence as Evidence
 from .inertia.groups import compare_groups as compare_groups
 from .inertia.pooled import Pooled as Pooled
 from .inertia.proposal import Proposal as Proposal
 from .inertia.proposal import separating_stimulus as separating_stimulus
-from .inertia.verdict import Evidence as Evidence
 from .io import HighPass as HighPass
 from .io import LowPass as LowPass
 from .io import Saved as Saved

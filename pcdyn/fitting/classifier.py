@@ -21,13 +21,20 @@ from pcdyn.predictive.relaxation import relax
 
 _INPUT_LENGTH = 4.0  # The root-mean-square length of a scaled sample.
 _USUAL_EPOCHS = 20
-_MIN_UPDATES = 400
+_MIN_UPDATES = 400  # A small data set needs more than the usual epochs to get enough updates.
+_FLOAT_TYPES = [np.float64, np.float32]  # Features of any other type become the first.
+_MAX_SEED = 2**31 - 1  # It must fit a signed 32-bit integer.
 _BLOCK = 256  # Predicting in blocks of one size compiles once for any number of samples.
 
 
 @optax.inject_hyperparams
 def _annealed_adam(rate: Any, decay: Any, updates: Any) -> optax.GradientTransformation:
-    return optax.adamw(lambda n: rate * jnp.cos(jnp.pi / 2 * n / updates) ** 2, weight_decay=decay)
+    """AdamW, with a rate that falls to zero along a cosine over that many updates."""
+
+    def schedule(update: Any) -> Array:
+        return rate * jnp.cos(jnp.pi / 2 * update / updates) ** 2
+
+    return optax.adamw(schedule, weight_decay=decay)
 
 
 # The settings live in this optimiser's state, so a search over them compiles nothing new.
@@ -86,66 +93,88 @@ class PCClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn new weights from features `X`, [sample, feature], and labels `y`."""
-        X, y = validate_data(self, _unmasked(X), _unmasked(y), dtype=[np.float64, np.float32])  # pyright: ignore
+        X, y = validate_data(self, _unmasked(X), _unmasked(y), dtype=_FLOAT_TYPES)  # pyright: ignore
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise InputError("y holds only one class. Give samples of at least two.")
+
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
         if self.steps is not None:
             # With fewer, no error would reach the first weights.
             as_count(self.steps, "At this depth, steps", least=len(hidden) + 1)
 
-        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        seed = check_random_state(self.random_state).randint(_MAX_SEED)
         sizes = [X.shape[1], *hidden, len(classes)]
         model = dense_hierarchy(sizes, self.activation, seed=seed)
-        epochs, settings = self._plan(len(X))
-        state: Any = _OPTIMIZER.init(weights_of(model))
+
+        epochs, settings = self._schedule(len(X))
+        optimizer_state: Any = _OPTIMIZER.init(weights_of(model))
+        optimizer_state = optimizer_state._replace(hyperparams=settings)
+
         mean = X.mean(axis=0, dtype=float)
-        scale = math.sqrt(X.var(axis=0, dtype=float).sum()) / _INPUT_LENGTH or 1.0
+        scale = _common_scale(X)
+        one_hot = labels[:, None] == np.arange(len(classes))
         learned = learn(
             model,
-            labels[:, None] == np.arange(len(classes)),
+            one_hot,
             _scaled(X, mean, scale),
             optimizer=_OPTIMIZER,
-            optimizer_state=state._replace(hyperparams=settings),
+            optimizer_state=optimizer_state,
             epochs=epochs,
             batch_size=self.batch_size,
             steps=self.steps,
             seed=seed,
         )
-        self.model_, self.free_energy_curve_ = learned.model, learned.free_energy
-        self.classes_, self.mean_, self.scale_ = classes, mean, scale
+
+        self.model_ = learned.model
+        self.free_energy_curve_ = learned.free_energy
+        self.classes_ = classes
+        self.mean_ = mean
+        self.scale_ = scale
         return self
-
-    def _plan(self, samples: int) -> tuple[int, dict[str, Array]]:
-        per_epoch = math.ceil(samples / as_count(self.batch_size, "batch_size"))
-        usual = max(_USUAL_EPOCHS, math.ceil(_MIN_UPDATES / per_epoch))
-        epochs = usual if self.epochs is None else as_count(self.epochs, "epochs")
-        rate, decay = as_floats(self.learning_rate), as_floats(self.weight_decay)
-        if np.shape(rate) or rate is None or not 0 < rate < math.inf:
-            raise InputError(f"learning_rate must be above 0, not {self.learning_rate!r}.")
-        if np.shape(decay) or decay is None or not 0 <= decay < math.inf:
-            raise InputError(f"weight_decay must be at least 0, not {self.weight_decay!r}.")
-        return epochs, {"rate": rate, "decay": decay, "updates": as_floats(epochs * per_epoch)}
-
-    def _outputs(self, X: Any) -> Float[np.ndarray, "sample class"]:
-        check_is_fitted(self, "model_")
-        X = validate_data(self, _unmasked(X), reset=False, dtype=[np.float64, np.float32])  # pyright: ignore
-        padded = np.pad(_scaled(X, self.mean_, self.scale_), [(0, -len(X) % _BLOCK), (0, 0)])
-        blocks = padded.reshape(-1, _BLOCK, X.shape[1])
-        outputs = [relax(self.model_, top=block, steps=0).bottom for block in blocks]
-        return np.concatenate(outputs)[: len(X)]
 
     def decision_function(self, X: Any) -> Float[np.ndarray, "sample *class"]:
         """The network's prediction of each one-hot value. With two classes, their difference."""
         outputs = self._outputs(X)
-        return outputs[:, 1] - outputs[:, 0] if len(self.classes_) == 2 else outputs
+        if len(self.classes_) == 2:
+            return outputs[:, 1] - outputs[:, 0]
+        return outputs
 
     def predict(self, X: Any) -> np.ndarray:
         """The class whose one-hot value is predicted highest."""
         best = self._outputs(X).argmax(axis=1)
         return self.classes_[best]
+
+    def _schedule(self, samples: int) -> tuple[int, dict[str, Array]]:
+        """The number of epochs, and the arguments of `_annealed_adam`."""
+        updates_per_epoch = math.ceil(samples / as_count(self.batch_size, "batch_size"))
+        if self.epochs is None:
+            epochs = max(_USUAL_EPOCHS, math.ceil(_MIN_UPDATES / updates_per_epoch))
+        else:
+            epochs = as_count(self.epochs, "epochs")
+
+        rate = as_floats(self.learning_rate)
+        decay = as_floats(self.weight_decay)
+        if np.shape(rate) or rate is None or not 0 < rate < math.inf:
+            raise InputError(f"learning_rate must be above 0, not {self.learning_rate!r}.")
+        if np.shape(decay) or decay is None or not 0 <= decay < math.inf:
+            raise InputError(f"weight_decay must be at least 0, not {self.weight_decay!r}.")
+
+        updates = as_floats(epochs * updates_per_epoch)
+        return epochs, {"rate": rate, "decay": decay, "updates": updates}
+
+    def _outputs(self, X: Any) -> Float[np.ndarray, "sample class"]:
+        """The bottom level as the features predict it, with no relaxation."""
+        check_is_fitted(self, "model_")
+        X = validate_data(self, _unmasked(X), reset=False, dtype=_FLOAT_TYPES)  # pyright: ignore
+        samples, features = X.shape
+
+        padding = -samples % _BLOCK  # The rows that fill the last block.
+        padded = np.pad(_scaled(X, self.mean_, self.scale_), [(0, padding), (0, 0)])
+        blocks = padded.reshape(-1, _BLOCK, features)
+        outputs = [relax(self.model_, top=block, steps=0).bottom for block in blocks]
+        return np.concatenate(outputs)[:samples]
 
 
 def _unmasked(data: Any) -> Any:
@@ -155,5 +184,15 @@ def _unmasked(data: Any) -> Any:
     return data
 
 
-def _scaled(X: np.ndarray, mean: np.ndarray, scale: float) -> np.ndarray:
+def _common_scale(X: Float[np.ndarray, "sample feature"]) -> float:
+    """The divisor that gives centred samples the length `_INPUT_LENGTH`, or 1 if none differ."""
+    rms_length = math.sqrt(X.var(axis=0, dtype=float).sum())
+    scale = rms_length / _INPUT_LENGTH
+    return 1.0 if scale == 0 else scale
+
+
+def _scaled(
+    X: Float[np.ndarray, "sample feature"], mean: Float[np.ndarray, " feature"], scale: float
+) -> Float[np.ndarray, "sample feature"]:
+    """Features for the network, in JAX's precision. They are centred first, which loses less."""
     return ((X - mean) / scale).astype(jnp.result_type(float))

@@ -12,7 +12,7 @@ from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.fitting.descent import Status, descend
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.experiment import Experiment
-from pcdyn.fitting.filters import possible_kinds
+from pcdyn.fitting.filter_kinds import possible_kinds
 from pcdyn.fitting.least_squares import SumOfSquares
 from pcdyn.fitting.likelihood import CorrelatedLikelihood, WhiteLikelihood, least_squares_readouts
 from pcdyn.fitting.loss import Loss, TotalLoss

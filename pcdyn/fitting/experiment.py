@@ -22,7 +22,8 @@ from pcdyn.fitting.compiled import Compiled
 from pcdyn.fitting.conditions import Condition, signal_names
 from pcdyn.fitting.evaluator import Evaluator, Values
 from pcdyn.fitting.family import AbstractFamily, Family, observables
-from pcdyn.fitting.filters import Filters, possible_kinds
+from pcdyn.fitting.filter_kinds import possible_kinds
+from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import SCALING, FreeValues, Places
 from pcdyn.fitting.poles.evaluator import poles_evaluator
 from pcdyn.fitting.problem import Problem

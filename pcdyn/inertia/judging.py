@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcdyn.fitting.filters import Reading
+from pcdyn.fitting.filter_kinds import Reading
 from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.cascade import CASCADE
 from pcdyn.inertia.estimate import Intervals
+from pcdyn.inertia.evidence import Evidence
 from pcdyn.inertia.intervals import RivalProfile
 from pcdyn.inertia.minima import Minima, Searched
 from pcdyn.inertia.motion import Readout
 from pcdyn.inertia.objective import Objective
 from pcdyn.inertia.search import by_cost, search, search_near, with_other_filters
-from pcdyn.inertia.verdict import SIGNIFICANT, Evidence
+from pcdyn.inertia.thresholds import SIGNIFICANT
 from pcdyn.inertia.weighing import weakest, weigh, with_ringing
 from pcdyn.io.filters import LowPass
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pcdyn.core.errors import InputError
-from pcdyn.fitting.filters import Reading, readings
+from pcdyn.fitting.filter_kinds import Reading, readings
 from pcdyn.fitting.noise.cosines import Series
 from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.motion import Readout, is_linear

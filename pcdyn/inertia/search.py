@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pcdyn.fitting.filters import Reading
+from pcdyn.fitting.filter_kinds import Reading
 from pcdyn.inertia.candidate import Candidate
 from pcdyn.inertia.motion import is_linear
 from pcdyn.inertia.objective import Objective, Point

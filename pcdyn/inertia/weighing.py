@@ -9,8 +9,9 @@ import numpy as np
 
 from pcdyn.fitting.noise.cosines import TINY, Rows, Series
 from pcdyn.inertia.candidate import Candidate
+from pcdyn.inertia.evidence import Evidence
 from pcdyn.inertia.search import by_cost
-from pcdyn.inertia.verdict import RESOLVED, Evidence
+from pcdyn.inertia.thresholds import RESOLVED
 from pcdyn.io.filters import LowPass
 
 UNKNOWN_MARGIN = 1.5

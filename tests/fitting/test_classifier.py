@@ -1,3 +1,5 @@
+"""`PCClassifier` as scikit-learn and its users use it."""
+
 import equinox as eqx
 import numpy as np
 import pytest
@@ -25,11 +27,13 @@ def test_defaults_classify_digits_in_any_units_and_the_model_can_be_saved(tmp_pa
 
 
 def test_a_grid_search_over_a_pipeline_compiles_once(compilations):
-    x, y = make_circles(200, noise=0.05, factor=0.5, random_state=0)
-    x, y = x * [1, 1e4], np.array(["outer", "inner"])[y]
+    x, inner = make_circles(200, noise=0.05, factor=0.5, random_state=0)
+    x = x * [1, 1e4]  # Features in different units need the scaler.
+    y = np.where(inner, "inner", "outer")
     pipeline = make_pipeline(StandardScaler(), pc.PCClassifier(16, steps=4, random_state=0))
     pipeline.fit(x, y).predict(x)
     compilations.clear()
+
     search = GridSearchCV(pipeline, {"pcclassifier__learning_rate": [1e-6, 2e-2]}, cv=2).fit(x, y)
     assert search.best_params_ == {"pcclassifier__learning_rate": 2e-2}
     assert search.best_score_ > 0.98

@@ -1,3 +1,5 @@
+"""Pooling the comparisons of many subjects."""
+
 import pickle
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,15 +10,16 @@ import pytest
 from scipy import signal, stats
 
 import pcdyn as pc
-from pcdyn.inertia.groups import _pooled
+from pcdyn.inertia.pooling import pool_quantity
 
 
-def subject(zeta, samples=200, size=0.004):
+def subject(zeta, samples=200, noise=0.004):
+    """A noisy step response with this damping ratio, or a massless one if it is None."""
     time = np.arange(samples) * 0.15
     stimulus = 1.0 * (time >= 3)
-    system = [1], [1, 2 * zeta, 1] if zeta else [1, 1]
-    clean = signal.lsim(system, stimulus, time, interp=False)[1]
-    return time, stimulus, np.random.default_rng(samples).normal(clean, size)
+    denominator = [1, 1] if zeta is None else [1, 2 * zeta, 1]
+    _, clean, _ = signal.lsim(([1], denominator), stimulus, time, interp=False)
+    return time, stimulus, np.random.default_rng(samples).normal(clean, noise)
 
 
 ZETAS = {"a": 0.25, "b": 0.3, "c": 0.45}
@@ -37,34 +40,59 @@ def test_the_pooled_interval_is_students_between_subjects(pooled):
     assert pooled.to_pandas().loc[("b", "massive"), "damping_ratio"] == found["b"]
 
 
-def test_new_subjects_compile_nothing_and_those_who_disagree_get_no_verdict(pooled, compilations):
-    groups = {f"S{n}": subject(zeta, 220 + n, 0.001) for n, zeta in enumerate([0.3, 0.3, 0, 0])}
-    result = pc.compare_groups(groups)
-    assert not compilations
-    assert (result.verdict, result.counts) == ("undecided", {"massive": 2, "massless": 2})
-    assert "disagree" in result.reason
-    assert result.to_dict()["pooled"]["intervals"]["damping_ratio"][1] == np.inf
+def two_massive_and_two_massless():
+    zetas = [0.3, 0.3, None, None]
+    return {f"S{n}": subject(zeta, 220 + n, noise=0.001) for n, zeta in enumerate(zetas)}
 
-    # Subjects who agree exactly, as they do on a bound, still have their own noise.
-    fit, idle = result.groups["S3"].massive, result.groups["S3"].delayed
+
+@pytest.fixture(scope="module")
+def mixed():
+    return pc.compare_groups(two_massive_and_two_massless())
+
+
+def test_new_subjects_compile_nothing(pooled, compilations):
+    pc.compare_groups(two_massive_and_two_massless())
+    assert not compilations
+
+
+def test_subjects_who_disagree_get_no_verdict(mixed):
+    assert mixed.verdict == "undecided"
+    assert mixed.counts == {"massive": 2, "massless": 2}
+    assert "disagree" in mixed.reason
+    assert mixed.to_dict()["pooled"]["intervals"]["damping_ratio"][1] == np.inf
+
+
+def test_subjects_who_agree_exactly_on_a_bound_still_have_their_own_noise(mixed):
+    massless_subject = mixed.groups["S3"]
+    fit = massless_subject.massive
     assert fit.mass == 0
     for name in "mass", "damping_ratio":
-        assert _pooled(name, [fit] * 9)[1:] == fit.intervals[name]
-    assert _pooled("loop_delay", [replace(idle, values={"loop_delay": 0.0})] * 9)[1:] == (0, np.inf)
-    # An end that each subject leaves open stays open, wherever the noise put their estimates.
-    each = [replace(idle, values={"loop_delay": float(n)}) for n in range(1, 10)]
-    assert _pooled("loop_delay", each) == (5, 0, np.inf)
-    # Their scatter shrinks by √9, and a quarter of it is allowed for bias.
-    sharp = result.groups["S0"].massive
-    width = np.ptp(_pooled("friction", [sharp] * 9)[1:])
-    assert width == pytest.approx(np.ptp(sharp.intervals["friction"]) * (1 / 3 + 1 / 4), rel=0.05)
+        _, low, high = pool_quantity(name, [fit] * 9)
+        assert (low, high) == fit.intervals[name]
+
+    no_loop = replace(massless_subject.delayed, values={"loop_delay": 0.0})
+    _, low, high = pool_quantity("loop_delay", [no_loop] * 9)
+    assert (low, high) == (0, np.inf)
 
 
-def noisy_subjects(lags, count, delay):
+def test_an_end_that_each_subject_leaves_open_stays_open_wherever_their_estimates_lie(mixed):
+    idle_loop = mixed.groups["S3"].delayed
+    fits = [replace(idle_loop, values={"loop_delay": float(n)}) for n in range(1, 10)]
+    assert pool_quantity("loop_delay", fits) == (5, 0, np.inf)
+
+
+def test_nine_subjects_scatter_a_third_as_much_and_a_quarter_is_allowed_for_bias(mixed):
+    fit = mixed.groups["S0"].massive
+    _, low, high = pool_quantity("friction", [fit] * 9)
+    own_width = np.ptp(fit.intervals["friction"])
+    assert high - low == pytest.approx(own_width * (1 / 3 + 1 / 4), rel=0.05)
+
+
+def noisy_subjects(denominator, count, delay):
     """Subjects who differ only in their noise, with the delay in samples."""
     time = np.arange(200) * 0.15
     stimulus = 1.0 * ((time >= 3) & (time < 18))
-    clean = signal.lsim(([1], lags), np.roll(stimulus, delay), time, interp=False)[1]
+    clean = signal.lsim(([1], denominator), np.roll(stimulus, delay), time, interp=False)[1]
     noisy = np.random.default_rng(0).normal(clean, 0.04, (count, len(time)))
     return {f"S{n}": (time, stimulus, response) for n, response in enumerate(noisy)}
 
@@ -80,8 +108,9 @@ def test_the_massive_fit_of_massless_subjects_holds_their_truth():
 def test_pooling_keeps_the_lopsided_part_of_an_interval():
     """An overdamped fit's friction is like this: sure on one side, and biased."""
     fit = SimpleNamespace(values={"friction": 3.0}, delay=0.0, intervals={"friction": (1.5, 3.3)})
-    _, low, high = _pooled("friction", [fit] * 100)
-    assert 1.5 < low < 1.5 * 1.1 and 3 < high < 3.3
+    _, low, high = pool_quantity("friction", [fit] * 100)
+    assert 1.5 < low < 1.5 * 1.1
+    assert 3 < high < 3.3
 
 
 def test_a_delay_that_most_subjects_cannot_tell_from_0_is_not_told_from_it_by_pooling():
