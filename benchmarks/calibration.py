@@ -20,7 +20,7 @@ from scipy import integrate, signal
 import pcdyn as pc
 from benchmarks import harness
 from pcdyn.core.files import atomic_write
-from pcdyn.inertia.groups import pool
+from pcdyn.inertia.pooling import pool
 
 TIME, ON, OFF, DELAY = np.arange(800) * 0.05, 4.0, 22.0, 0.33
 STIMULUS = (TIME >= ON) & (TIME < OFF)

@@ -31,6 +31,7 @@ from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.recorder import Recorder, Source
 from pcdyn.fitting.signals import Observation, Signal, direct_signal, signal_with_readout
 from pcdyn.fitting.solver import Simulation, SolverEvaluator, terms_of
+from pcdyn.fitting.temperature import without_noise
 from pcdyn.fitting.temperature import temperatures
 
 MAX_VALUES = 500
@@ -175,6 +176,7 @@ class Runs:
         self._has_derivatives = has_derivatives
         self._longest = max(len(acquisition.times) for acquisition in acquisitions)
         self._family = dataclasses.replace(family, span=self._span_of_own_draws())
+        self._model_as_run = family.model if family.keeps_noise else without_noise(family.model)
         self._code_by_form: dict[Any, Any] = {}
 
         options = {name: x for name, x in experiment.options.items() if name != "state"}
@@ -201,7 +203,7 @@ class Runs:
         sources = {name: Source(self._paths(name, known), filters[name]) for name in filters}
 
         evaluators: list[Evaluator] = [solver]
-        explicit = solver.explicit_if_possible(family.realise(example, inputs).model)
+        explicit = solver.explicit_if_possible(self._model_as_run)
         if explicit is not solver:
             evaluators.insert(0, explicit)
         if self._may_use_poles(solver.simulation):

@@ -6,7 +6,9 @@ Read the rest in this order:
 - The models: `rivals`, `own_rivals` and `cascade`. `motion` gives their responses.
 - The fits, on `pcdyn.fitting`: `objective` and `candidate`, then `scan`, `descents`, `search` and
   `minima`, and last `intervals`.
-- The answer: `weighing` and `judging` give the evidence for a `verdict`. `comparison` and
-  `estimate` hold the result.
-- Beyond one recording: `groups` fits subjects, and `proposal` designs the next stimulus.
+- The answer: `judging` has `weighing` measure the `evidence`. `verdict` holds that against the
+  `thresholds`, and `caveats` says what else could explain it.
+- The result: a `comparison` is a `judgement` with an `estimate` for each model.
+- Beyond one recording: `groups` fits subjects, which `pooling` joins into a `pooled` judgement.
+  `proposal` and `planning` design the next stimulus.
 """

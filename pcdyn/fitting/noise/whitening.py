@@ -41,7 +41,7 @@ _LINE_PARAMETERS = 3  # Amplitude, phase and frequency.
 
 # A fit can absorb drift so well that its residuals look white, and it is then that its estimate is
 # furthest off. So intervals give the spectra that the residuals disfavour more than their due.
-_TEMPERING = 0.5
+_TEMPERING = 0.65
 
 
 class Whitening(Protocol):
