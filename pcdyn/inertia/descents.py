@@ -87,6 +87,7 @@ class Descents:
         """A bin that holds a jump changes steeply with the delay, but only until the jump leaves.
 
         Its curvature would hold each step to the width of a bin, so the first steps do without it.
+        Those often miss the delay at first, and so are not given up for being far from the goal.
         """
 
         def smoothed(fit: Iterate, sign: int = 1) -> Iterate:
@@ -99,7 +100,7 @@ class Descents:
 
         coordinates = self.objective.coordinates(start.details.time_scale)
         steps = _MAX_STEPS_OVER_BINS
-        near = descend(long_range, coordinates, smoothed(start), steps, tolerance, goal).end
+        near = descend(long_range, coordinates, smoothed(start), steps, tolerance).end
         return descend(self.cost, coordinates, smoothed(near, -1), steps, tolerance, goal).end
 
     def _before(self, crossing: int, here: Iterate, tolerance: float, goal: float) -> Iterate:
