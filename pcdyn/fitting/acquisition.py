@@ -23,6 +23,7 @@ _MAX_PLACES_PER_SAMPLE = 4
 # by more. An onset before an epoch adds two.
 _MAX_JITTER = 0.2
 _MAX_UNEVEN_GAPS = 2
+_ALWAYS_AFFORDABLE = 256  # So many times are added after even the shortest recording, if needed.
 _MAX_TIMES = 5_000_000  # Oversampling stops short of so many times.
 
 
@@ -94,7 +95,8 @@ class Acquisition:
         # one more duration a response has settled, or is too slow to tell.
         reach = max(each.reach(rate) for each in filters)
         before = min(int((ts[0] - start) * rate), reach)
-        after = min(max(each.look_ahead(rate) for each in filters), length)
+        look_ahead = max(each.look_ahead(rate) for each in filters)
+        after = min(look_ahead, max(before + length, _ALWAYS_AFFORDABLE))
         count = before + length + after
         wanted = max(each.oversampling(rate) for each in filters)
         factor = max(min(wanted, _MAX_TIMES // count), 1)

@@ -1,13 +1,14 @@
 """The user's inputs, times and data, checked and sorted into conditions."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from pcdyn.core.arrays import Unit, as_numbers
-from pcdyn.core.errors import InputError
+from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.faults import is_traced
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 
@@ -72,9 +73,21 @@ def unbatched(conditions: list[Condition]) -> list[list[Condition]]:
 
     def member(condition: Condition, number: int) -> Condition:
         observed = {name: data[number] for name, data in condition.observed.items()}
-        return condition._replace(observed=_as_data(observed))
+        with naming_recording(number):
+            return condition._replace(observed=_as_data(observed))
 
     return [[member(one, number) for one in conditions] for number in range(counts.pop())]
+
+
+@contextlib.contextmanager
+def naming_recording(number: int | None) -> Iterator[None]:
+    """Say in which recording of a batch an error arose."""
+    try:
+        yield
+    except (InputError, SimulationError) as error:
+        if number is None:
+            raise
+        raise type(error)(f"Recording {number}: {error}") from None
 
 
 def signal_names(conditions: list[Condition]) -> list[str]:

@@ -7,9 +7,10 @@ from typing import NoReturn
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, SimulationError
-from pcdyn.fitting.descent import Status, descend
+from pcdyn.fitting.descent import Descent, Status, descend
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.experiment import Experiment
 from pcdyn.fitting.filter_kinds import possible_kinds
@@ -21,7 +22,7 @@ from pcdyn.fitting.posterior import Posterior
 from pcdyn.fitting.priors import Priors
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.projection import Readouts
-from pcdyn.fitting.search import Descender, Search, search
+from pcdyn.fitting.search import Agreement, Descender, Search, is_as_good, search
 from pcdyn.fitting.spectral.fluctuations import Fluctuations
 from pcdyn.fitting.spectral.likelihood import SpectralLikelihood
 
@@ -34,6 +35,9 @@ _SETTLED = 0.05  # or until a round gains less than this deviance.
 _RIVAL_DEVIANCE = 20.0
 _RIVAL_DEVIANCE_PER_SAMPLE = 0.25
 _MAX_MINIMA = 4
+# A noise model can take what a model misses for slow noise, and leave it to fit only fine detail.
+# An estimate that loses more R² than this to that is not reported.
+_MAX_LOSS_OF_R2 = 0.1
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,20 @@ class Estimate:
     Attributes:
         problem: With the filters and the evaluators that the fit settled on.
         fitted_under: The likelihood that the search ended with, if it used one.
+        set_aside: The estimate under fitted noise, if that described the data too poorly. This one
+            is then under white noise, with the intervals of least squares.
     """
 
     problem: Problem
     method: Method
     search: Search
     fitted_under: CorrelatedLikelihood | SpectralLikelihood | None = None
+    set_aside: "Estimate | None" = None
+
+    @property
+    def under_noise_model(self) -> "Estimate":
+        """That on which the evidence and the posterior rest, which is usually this one."""
+        return self.set_aside or self
 
     @property
     def values(self) -> Values:
@@ -162,21 +174,14 @@ def estimate(experiment: Experiment, method: Method) -> Estimate:
     found = _refined(found)
     if fluctuations is not None:
         return _under_spectrum(found, fluctuations)
-    return _under_fitted_noise(found) if method.needs_likelihood else found
+    return _under_fitted_noise(experiment, found) if method.needs_likelihood else found
 
 
 def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estimate:
-    first = method.priors.inside(experiment.free.start)
-    starts = [first]
-    if method.starts > 1:
-        starts += list(method.priors.spread(first, method.starts - 1))
-
     while True:
-        scaled = [with_best_scaling(experiment, method, problem, start) for start in starts]
-        if method.fluctuations is not None:
-            scaled = _with_best_fluctuations(method, method.fluctuations, problem, scaled)
+        starts = _starts(experiment, method, problem)
         cost = method.first_cost(problem)
-        found = search(cost, method.priors, scaled, method.max_steps, method.descender)
+        found = search(cost, method.priors, starts, method.max_steps, method.descender)
         end, status, _ = found.best
         is_limited = status is not Status.CONVERGED and end.effort >= _NEAR_BUDGET
         sturdier = problem.sturdier() if is_limited and method.loss is None else None
@@ -185,10 +190,20 @@ def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estim
         problem = sturdier
 
     if status is Status.FAILED_AT_START:
-        _raise_cause_of_failure(problem, first)
+        _raise_cause_of_failure(problem, starts[0], "the starting values")
     if not (end.slope.any() or end.curvature.any() or found.best.steps):
         _raise_no_gradient(experiment)
     return Estimate(problem, method, found)
+
+
+def _starts(experiment: Experiment, method: Method, problem: Problem) -> list[Values]:
+    """The user's values first, and then any others."""
+    first = method.priors.inside(experiment.free.start)
+    others = method.priors.spread(first, method.starts - 1) if method.starts > 1 else []
+    starts = [with_best_scaling(experiment, method, problem, x) for x in [first, *others]]
+    if method.fluctuations is None:
+        return starts
+    return _with_best_fluctuations(method, method.fluctuations, problem, starts)
 
 
 def with_best_scaling(
@@ -246,7 +261,7 @@ def _refined(found: Estimate) -> Estimate:
         while other.search.best.status is Status.FAILED_AT_START:
             finer = other.problem.sturdier()
             if finer is None:
-                _raise_cause_of_failure(other.problem, found.values)
+                _raise_cause_of_failure(other.problem, found.values, "the best values")
             other = _moved_to(finer, found)
         found = other
     return found
@@ -265,12 +280,37 @@ def _rival_minima(found: Estimate) -> list[Iterate]:
     return [best, *(other for other in others if other.cost < best.cost + margin)][:_MAX_MINIMA]
 
 
-def _under_fitted_noise(found: Estimate) -> Estimate:
-    """Iterated generalised least squares."""
-    problem, method = found.problem, found.method
+def _under_fitted_noise(experiment: Experiment, first: Estimate) -> Estimate:
+    """Generalised least squares, unless that gives up on describing the data."""
+    method = first.method
+    problem = first.problem
+    found = _with_noise_iterated(first)
+    if method.starts > 1 and not all(x.name in method.known_noise for x in problem.signals):
+        # Whitening can make a minimum that no start was drawn to before, so they all race again.
+        starts = _starts(experiment, method, problem)
+        raced = search(found.posterior, method.priors, starts, method.max_steps, method.descender)
+        cost = method.first_cost(problem)
+        alone = search(cost, method.priors, starts[:1], method.max_steps, method.descender)
+
+        # Each minimum leaves other residuals, and so has a noise of its own. That from the user's
+        # values is among them, so that more starts never give less evidence.
+        seeds = [replace(found, search=raced), replace(first, search=alone)]
+        seeds += [replace(first, search=Search([x], alone.agreement)) for x in _others(first)]
+        rivals = [_with_noise_iterated(x) for x in seeds if not x.search.best.end.has_failed]
+        found = max([*rivals, found], key=_rough_log_evidence)
+        found = replace(found, search=found.search._replace(agreement=_agreement(found, raced)))
+
+    if np.any(_unexplained(found) - _unexplained(first) > _MAX_LOSS_OF_R2):
+        return replace(first, set_aside=found)
+    return found
+
+
+def _with_noise_iterated(found: Estimate) -> Estimate:
+    """Fit the noise to the residuals and the values under that noise, in turn."""
+    method = found.method
     for _ in range(_MAX_NOISE_ROUNDS):
         known = method.known_noise
-        likelihood = CorrelatedLikelihood.around(problem, found.values, known, found.readouts)
+        likelihood = CorrelatedLikelihood.around(found.problem, found.values, known, found.readouts)
         posterior = Posterior(likelihood, method.priors)
         before = posterior(found.values).cost
         again = method.again(posterior, found.search, _rival_minima(found))
@@ -278,6 +318,39 @@ def _under_fitted_noise(found: Estimate) -> Estimate:
         if before - again.best.end.cost < _SETTLED:
             break
     return found
+
+
+def _others(found: Estimate) -> list[Descent]:
+    """The next best descents that ended at minima of their own."""
+    others = [x for x in found.search.descents[1:] if x.status is Status.CONVERGED]
+    return others[: _MAX_MINIMA - 1]
+
+
+def _rough_log_evidence(found: Estimate) -> float:
+    """By which to rank fits of one model under different noise. Flat priors have no volume."""
+    best = found.search.best.end
+    if not found.method.priors.has_prior.all():
+        return found.likelihood.log_normaliser - best.cost / 2
+    return found.likelihood.log_normaliser + found.posterior.log_gaussian_volume(best)
+
+
+def _agreement(found: Estimate, raced: Search) -> Agreement:
+    """That of the race, if it led to the best point. If not, only one other descent did."""
+    if is_as_good(found.posterior(raced.best.end.values), found.search.best.end):
+        return raced.agreement
+    return raced.agreement._replace(reached=1)
+
+
+def _unexplained(found: Estimate) -> Float[np.ndarray, " signals"]:
+    """1 − R² of each signal."""
+    shares = []
+    problem = found.problem
+    each = zip(problem.signals, problem.evaluate(found.values).terms, found.readouts, strict=True)
+    for signal, terms, (weights, baselines) in each:
+        residuals = signal.data - weights @ terms[0] - baselines[:, None]
+        variance = signal.data.var(axis=1).sum()
+        shares.append(np.mean(residuals**2, axis=1).sum() / variance if variance else 0.0)
+    return np.array(shares)
 
 
 def _under_spectrum(found: Estimate, fluctuations: Fluctuations) -> Estimate:
@@ -292,13 +365,13 @@ def _under_spectrum(found: Estimate, fluctuations: Fluctuations) -> Estimate:
         found = _moved_to(found.problem, replace(found, method=method))
 
 
-def _raise_cause_of_failure(problem: Problem, values: Values) -> NoReturn:
+def _raise_cause_of_failure(problem: Problem, values: Values, place: str) -> NoReturn:
     with jax.enable_x64(problem.x64):
         for recorder, places in zip(problem.recorders, problem.places, strict=True):
             recorder.solver.raise_if_it_fails(values[places])
     raise SimulationError(
-        "The loss or its gradient is not finite at the starting values. Check the loss and the "
-        "size of the data, or start elsewhere. Long delays may need history=4096 or more."
+        f"The loss or its gradient is not finite at {place}. Check the loss and the size of the "
+        "data, or start elsewhere. Long delays may need history=4096 or more."
     )
 
 

@@ -31,13 +31,13 @@ from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.recorder import Recorder, Source
 from pcdyn.fitting.signals import Observation, Signal, direct_signal, signal_with_readout
 from pcdyn.fitting.solver import Simulation, SolverEvaluator, terms_of
-from pcdyn.fitting.temperature import without_noise
-from pcdyn.fitting.temperature import temperatures
+from pcdyn.fitting.temperature import temperatures, without_noise
 
 MAX_VALUES = 500
 """The most free numbers for which a whole Jacobian is computed."""
 MAX_JACOBIAN = 10**8
 """The most entries that it may have."""
+_LONG_HISTORY = 8192  # In steps, for a delay that the usual history is too short for.
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,8 @@ class Experiment:
 def at_rate_of(ts: Times, filters: Filters) -> Filters:
     """A low-pass above Nyquist's frequency can only have run before the samples were decimated."""
     grid = EvenGrid.of(ts) if filters.lowpass else None
+    if grid is not None:
+        filters.require_trace_at(1 / grid.interval)
     decimated = dataclasses.replace(filters, decimated=True)
     if grid is not None and decimated.is_above_nyquist(1 / grid.interval):
         return decimated
@@ -206,12 +208,24 @@ class Runs:
         explicit = solver.explicit_if_possible(self._model_as_run)
         if explicit is not solver:
             evaluators.insert(0, explicit)
+        if self._may_need_longer_history:
+            simulation = solver.simulation
+            options = simulation.options | {"history": _LONG_HISTORY}
+            longer = dataclasses.replace(simulation, options=options)
+            evaluators.append(dataclasses.replace(solver, simulation=longer))
         if self._may_use_poles(solver.simulation):
             paths = sorted({path for source in sources.values() for path in source.paths})
             poles = poles_evaluator(family, example, inputs, acquisition.times, paths)
             if poles is not None:
                 evaluators.insert(0, poles)
-        return Recorder(sources, acquisition, tuple(evaluators))
+        return Recorder(sources, acquisition, tuple(evaluators), solver)
+
+    @property
+    def _may_need_longer_history(self) -> bool:
+        """`simulate` lengthens a history that runs out, but cannot inside compiled code."""
+        model = self._model_as_run
+        has_delays = isinstance(model, AbstractModel) and bool(model.lags())
+        return has_delays and self._options.get("history") is None
 
     def _may_use_poles(self, simulation: Simulation) -> bool:
         """Any option of `simulate` but the state asks for a solver."""

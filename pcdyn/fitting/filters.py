@@ -38,6 +38,16 @@ class Filters:
     def __bool__(self) -> bool:
         return bool(self.lowpass or self.highpass)
 
+    def require_trace_at(self, rate: float) -> None:
+        """Refuse a low-pass that is so high that its cutoff must be in another unit."""
+        if self.lowpass and self.lowpass.cutoff > MAX_CUTOFF * rate:
+            raise option_error(
+                "A low-pass at {:g} leaves no trace at a sampling rate of {:g}. Give lowpass= in "
+                "cycles per unit of time, or leave it out.",
+                self.lowpass.cutoff,
+                rate,
+            )
+
     def acting(self, rate: float) -> list[AbstractFilter]:
         """Those that change a series at this rate, with the longest first."""
         found: list[AbstractFilter] = [self.highpass] if self.highpass else []

@@ -11,7 +11,7 @@ import optax
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
-from pcdyn.fitting.conditions import as_conditions, signal_names, unbatched
+from pcdyn.fitting.conditions import as_conditions, naming_recording, signal_names, unbatched
 from pcdyn.fitting.design import By, levels_by
 from pcdyn.fitting.estimation import Method, estimate
 from pcdyn.fitting.experiment import MAX_VALUES, Experiment
@@ -158,10 +158,11 @@ def fit(
 
         fits = []
         is_least_squares = loss is None and options.get("surrogate") is None
-        for own in unbatched(conditions) if batch else [conditions]:
+        for number, own in enumerate(unbatched(conditions) if batch else [conditions]):
             experiment = Experiment(model, own, values, readouts, weights, options, x64)
             own_method = _with_optimizer(method, experiment, optimizer, loss)
-            fits.append(Fit(experiment, estimate(experiment, own_method), is_least_squares))
+            with naming_recording(number if batch else None):
+                fits.append(Fit(experiment, estimate(experiment, own_method), is_least_squares))
     return fits if batch else fits[0]
 
 

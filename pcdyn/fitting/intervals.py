@@ -10,6 +10,7 @@ from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.noise.confidence import CRITICAL
 from pcdyn.fitting.objective import Iterate
+from pcdyn.fitting.priors import Priors
 from pcdyn.fitting.profile import Profile, Quantity
 from pcdyn.fitting.ratios import Ratio, off_zero
 from pcdyn.fitting.search import search
@@ -66,7 +67,7 @@ class Intervals:
         begins. The curvature at the estimate then holds over less than a standard error.
         """
         ends = self.linearised.copy()
-        if len(self._values) > _MAX_CHECKED_VALUES:
+        if self._estimate.fitted_under is None or len(self._values) > _MAX_CHECKED_VALUES:
             return ends
         for place in np.flatnonzero(self._priors.has_prior).tolist():
             if not self._is_borne_out(place):
@@ -148,9 +149,16 @@ class Intervals:
     def _minima(self) -> list[Iterate]:
         """The estimate's, made exact, since an optimiser of the user's may have stopped short."""
         starts = [minimum.values for minimum in self._estimate.minima]
-        found = search(self._estimate.objective, self._priors, starts, _POLISHING_STEPS)
+        found = search(self._estimate.objective, self._space, starts, _POLISHING_STEPS)
         return [descent.end for descent in found.descents]
 
     @cached_property
     def _coordinates(self) -> Coordinates:
-        return self._priors.coordinates(self._minima[0].values, self._minima[0])
+        return self._space.coordinates(self._minima[0].values, self._minima[0])
+
+    @property
+    def _space(self) -> Priors:
+        """That of a profile. Least squares knows of the priors only where they end."""
+        if self._estimate.fitted_under is None:
+            return Priors.none(self._priors.low, self._priors.high)
+        return self._priors

@@ -1,7 +1,7 @@
 """Minima at which the slope jumps, as it does where a delay moves an input's edge past a sample.
 
-The slope never vanishes there, so a descent stalls. The values on the kink are then held, and the
-others descend along it.
+If the response itself jumps at that edge, so does the cost. The slope never vanishes there, so a
+descent stalls. The values on the kink are then held, and the others descend along it.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from pcdyn.fitting.priors import Mask, Priors
 
 _PROBE = 0.002  # In standard errors, how far to either side the slope is read.
 _MIN_JUMP = 10  # At a kink, it changes by so many times what the curvature accounts for.
+_MIN_STEP = 1e-3  # A smaller jump in the cost, in its units, may be a solver's error.
 
 
 class _Sides(NamedTuple):
@@ -46,8 +47,9 @@ def along_kinks(objective: Cost, priors: Priors, stalled: Descent, max_steps: in
 
     for place in np.flatnonzero(is_held).tolist():
         below, above = _sides(objective, priors, end, place)
-        if below.slope[place] > 0 or above.slope[place] < 0:
-            return Descent(below if below.slope[place] > 0 else above, Status.OUT_OF_STEPS, steps)
+        for side, falls_onwards in (below, below.slope[place] > 0), (above, above.slope[place] < 0):
+            if falls_onwards and side.cost < end.cost:
+                return Descent(side, Status.OUT_OF_STEPS, steps)
     return Descent(end, Status.CONVERGED, steps)
 
 
@@ -57,8 +59,12 @@ def _is_kink(objective: Cost, priors: Priors, at: Iterate, place: int) -> bool:
     below, above = _sides(objective, priors, at, place)
     if below.has_failed or above.has_failed:
         return False
-    smooth_change = at.curvature[place, place] * (above.values[place] - below.values[place])
-    return above.slope[place] - below.slope[place] > _MIN_JUMP * smooth_change
+    gap = above.values[place] - below.values[place]
+    smooth_change = at.curvature[place, place] * gap
+    has_kink = above.slope[place] - below.slope[place] > _MIN_JUMP * smooth_change
+    # A smooth cost would change by what the slopes on both sides say, to second order.
+    step = above.cost - below.cost - (above.slope[place] + below.slope[place]) * gap
+    return has_kink or abs(step) > _MIN_JUMP * smooth_change * gap + _MIN_STEP * at.unit
 
 
 def _sides(objective: Cost, priors: Priors, at: Iterate, place: int) -> _Sides:

@@ -55,12 +55,16 @@ class Posterior:
         """The log of ∫ exp(−deviance / 2) × prior, with a Gaussian at each of these modes."""
         least_cost = min(mode.cost for mode in modes)
         modes = [mode for mode in modes if mode.cost < least_cost + _NEGLIGIBLE_COST]
-        gaussians = [
-            _Gaussian(self._coordinates.of(mode.values), self.axes(mode), mode.cost)
-            for mode in modes
-        ]
+        gaussians = [self._gaussian(mode) for mode in modes]
         logs = [one.log_volume + self._log_correction(one, gaussians) for one in gaussians]
         return float(np.logaddexp.reduce(logs) + self.priors.cost_offset / 2)
+
+    def log_gaussian_volume(self, mode: Iterate) -> float:
+        """The same for one mode, without any correction."""
+        return self._gaussian(mode).log_volume + self.priors.cost_offset / 2
+
+    def _gaussian(self, mode: Iterate) -> "_Gaussian":
+        return _Gaussian(self._coordinates.of(mode.values), self.axes(mode), mode.cost)
 
     def _log_correction(self, gaussian: "_Gaussian", gaussians: list["_Gaussian"]) -> float:
         """The posterior's volume over that of the Gaussians, by importance sampling around one.

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from pcdyn.core.errors import SimulationError
+from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.parameters import parameters, replace
 from pcdyn.fitting.acquisition import Times
 from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.evaluator import Response
 from pcdyn.fitting.experiment import Experiment, Runs, at_rate_of
-from pcdyn.fitting.family import INPUTS
 from pcdyn.fitting.signals import Piece
 
 Signals = dict[str, np.ndarray]
@@ -41,11 +40,12 @@ def new_signals(
     with jax.enable_x64(experiment.x64):
         recorder = runs.recorder(0, inputs, values, filters)
         # No data are at hand to check an approximation by, so only an exact evaluator will do.
-        by_solver = dataclasses.replace(recorder, evaluators=(recorder.solver,))
-        for candidate in [recorder, by_solver] if recorder.finer() is None else [by_solver]:
+        candidate = recorder if recorder.finer() is None else recorder.sturdier()
+        while candidate is not None:
             response = candidate(values)
             if np.isfinite(response.effort):
                 return as_observed(estimate, response, number)
+            candidate = candidate.sturdier()
         recorder.solver.raise_if_it_fails(values)
     raise SimulationError("The fitted model's response to this input is not finite.")
 
@@ -81,16 +81,16 @@ def _with_fitted_values(
 
     So the input that was given to `fit` gives the fitted response, and a new onset is kept.
     """
-    number = condition or 0
     given = parameters({"inputs": inputs})
-    starts = parameters({"inputs": experiment.conditions[number].inputs})
+    numbers = range(len(experiment.conditions)) if condition is None else [condition]
+    starts = {n: parameters({"inputs": experiment.conditions[n].inputs}) for n in numbers}
     fitted = {}
     for free in experiment.free.parameters:
-        if free.levels is not None and condition is None:
-            continue
-        for path in free.paths:
-            is_there = path.startswith(INPUTS) and path in given
-            if is_there and np.array_equal(given[path], starts[path]):
-                fitted[path] = estimate.values[free.places_in(number)]
+        for path in given.keys() & set(free.paths):
+            alike = [n for n in numbers if np.array_equal(given[path], starts[n][path])]
+            if len({free.places_in(n).tobytes() for n in alike}) > 1:
+                raise InputError(f"{path} differs between conditions. Say which, as condition=0.")
+            if alike:
+                fitted[path] = estimate.values[free.places_in(alike[0])]
     with jax.enable_x64(experiment.x64):
         return replace({"inputs": inputs}, fitted)["inputs"]

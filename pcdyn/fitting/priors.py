@@ -20,9 +20,9 @@ Mask = Bool[np.ndarray, " values"]
 
 # Starts cover a value that has no prior within a factor of 10, which is so far in its coordinate.
 _SPREAD_WITHOUT_PRIOR = np.log(10)
-# Between positive bounds, starts are even in the logarithm, over this ratio at most. A mass between
-# 0 and 1 is as likely to be near 0.001 as near 0.5.
-_MAX_LOG_SPREAD = 1e4
+# Between positive bounds, starts are even in the logarithm, and from 0 they span this ratio. A mass
+# between 0 and 1 is as likely to be near 0.001 as near 0.5.
+_SPREAD_FROM_ZERO = 1e4
 _INSIDE = 0.05  # A start that is outside its prior moves to the nearer of this quantile and 1 − it.
 # A heavy tail bends the wrong way. It counts as a Gaussian that is 10 coordinates wide.
 _MIN_CURVATURE = 0.01
@@ -102,7 +102,7 @@ class Priors:
 
         is_positive = self.is_uniform & (self.low >= 0)
         high = self.high[is_positive]
-        low = np.maximum(self.low[is_positive], high / _MAX_LOG_SPREAD)
+        low = np.where(self.low[is_positive] > 0, self.low[is_positive], high / _SPREAD_FROM_ZERO)
         starts[:, is_positive] = low * (high / low) ** levels[:, is_positive]
         return starts
 

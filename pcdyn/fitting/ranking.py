@@ -44,8 +44,13 @@ class Selection:
         is_group: bool,
         evidence: Float[np.ndarray, "subjects models"] | str,
         validation: Validation | None,
+        poor: list[str],
     ) -> None:
-        """`evidence` holds its logarithms, or says why there are none."""
+        """`evidence` holds its logarithms, or says why there are none.
+
+        The `poor` models describe the data much less well under fitted noise than they could.
+        """
+        self._poor = poor
         self._names = names
         self._is_group = is_group
         self._validation = validation
@@ -104,6 +109,11 @@ class Selection:
 
     def __repr__(self) -> str:
         notes = [self._evidence_in_words(), self._prediction_in_words()]
+        if self._poor and self.log_evidence:
+            notes.append(
+                f"For {' and '.join(self._poor)}, the noise model takes much of the data for slow "
+                "noise, so the evidence rests on finer detail. Compare R² and the residuals too."
+            )
         return "\n\n".join([self._table(), *(paragraph(note) for note in notes if note)])
 
     def _weigh(self, log_evidences: Float[np.ndarray, "subjects models"]) -> None:

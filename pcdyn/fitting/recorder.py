@@ -1,7 +1,7 @@
 """One condition's signals as they would be recorded, by the fastest evaluator that is right."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,11 +29,13 @@ class Recorder:
     Attributes:
         sources: By observed signal.
         evaluators: The first is in use. Each of the others is slower, and copes with more.
+        plain: Among those, any that runs the model just as `simulate` would.
     """
 
     sources: dict[str, Source]
     acquisition: Acquisition
     evaluators: tuple[Evaluator, ...]
+    plain: SolverEvaluator | None = None
 
     def __call__(self, values: Values) -> Response:
         response = self.evaluators[0](values)
@@ -64,8 +66,9 @@ class Recorder:
 
     @property
     def solver(self) -> SolverEvaluator:
-        """The last of the evaluators, which runs the model as `simulate` would."""
-        return cast(SolverEvaluator, self.evaluators[-1])
+        """The plain one. Every condition of `fit` has it."""
+        assert self.plain is not None
+        return self.plain
 
     def with_filters(self, signal: str, **changes: Any) -> "Recorder":
         """The same, with other fields in the `Filters` of one signal."""

@@ -1,5 +1,6 @@
 """What `fit` returns."""
 
+import contextlib
 import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from pcdyn.fitting.likelihood import CorrelatedLikelihood
 from pcdyn.fitting.prediction import Signals, fitted_signals, new_signals
 from pcdyn.fitting.ratios import DampingRatios
 from pcdyn.fitting.search import Agreement
+from pcdyn.fitting.spectral.likelihood import SpectralLikelihood
 from pcdyn.fitting.table import paragraph
 from pcdyn.systems.damping import has_constant_ratios
 
@@ -229,7 +231,7 @@ class Fit:
             InputError: Unless all that is free has a prior or two bounds, and the fit converged.
         """
         self._require_posterior("evidence")
-        estimate = self._estimate
+        estimate = self._estimate.under_noise_model
         return estimate.likelihood.log_normaliser + estimate.posterior.log_volume(estimate.minima)
 
     def sample(
@@ -270,8 +272,9 @@ class Fit:
         self._require_posterior("a posterior")
         from pcdyn.fitting.draws import Variable, as_dataset, doubts  # It imports NumPyro.
 
+        estimate = self._estimate.under_noise_model
         with reporting(progress) as report:
-            found = sampling.sample(self._estimate, draws, chains, warmup, seed, report)
+            found = sampling.sample(estimate, draws, chains, warmup, seed, report)
         by_path = self._free.by_name(found.values) | self._ratios_at(found.values)
         variables = {
             path: Variable(values, self[path], self._labels_of(path))
@@ -279,7 +282,7 @@ class Fit:
         }
         dataset = as_dataset(variables, found)
 
-        sentences = doubts(dataset)
+        sentences = doubts(dataset) + summary.of_noise(self._estimate)
         if self._rival_count:
             sentences.append(
                 "Another minimum fits about as well as the one at which the chains started, and "
@@ -365,15 +368,18 @@ class Fit:
 
     def __repr__(self) -> str:
         sentences = [self.message, f"Loss: {self.loss:.4g}."]
-        sentences += [f"R² of {name}: {r2:.4f}." for name, r2 in self.r2.items() if np.isfinite(r2)]
-        if (
-            self.converged
-            and self._estimate.method.priors.has_prior.all()
-            and self._has_noise_model
-        ):
+        likelihood = self._estimate.fitted_under
+        if isinstance(likelihood, SpectralLikelihood):  # Its R² is about 0, however good it is.
+            noises = likelihood.measurement_noise(self._estimate.values).items()
+            sentences[1:] = [f"Measurement noise in {name}: {sd:.3g}." for name, sd in noises]
+        else:
+            shares = {name: r2 for name, r2 in self.r2.items() if np.isfinite(r2)}
+            sentences += [f"R² of {name}: {r2:.4f}." for name, r2 in shares.items()]
+        with contextlib.suppress(InputError):  # Not every fit has any.
             sentences.append(f"Log evidence: {self.log_evidence:.2f}.")
 
         notes = summary.of_starts(self.agreement, self._rival_count)
+        notes += summary.of_noise(self._estimate)
         notes += summary.of_filters(self._experiment.readouts, self._estimate.problem)
         notes += summary.of_undetermined(self.inseparable, self.unused)
         notes += self._ratios.missing.values()
@@ -408,7 +414,10 @@ class Fit:
                 f"For {wanted}, all that is free needs a prior or two bounds. Give priors= or "
                 f"bounds= for {', '.join(lacking)}."
             )
-        self._require_convergence(wanted)
+        _, status, steps = self._estimate.under_noise_model.search.best
+        if status is not Status.CONVERGED:
+            reason = summary.message(status, steps)
+            raise InputError(f"Only a fit that converged has {wanted}. {reason}")
 
     @cached_property
     def _distinct_models(self) -> dict[Any, int]:

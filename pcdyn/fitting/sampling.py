@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from pcdyn.core.errors import SimulationError
 from pcdyn.core.progress import OnProgress
 from pcdyn.fitting.coordinates import Point
 from pcdyn.fitting.estimation import Estimate
@@ -17,7 +18,14 @@ from pcdyn.fitting.replay import Answers, look_up, replayed
 # A shorter warm-up tunes only the step size. Its few draws would give a worse covariance than
 # Laplace's, which the coordinates already allow for.
 _MIN_WARMUP_FOR_COVARIANCE = 500
-_MAX_TREE_DEPTH = 10  # As in Stan and NumPyro.
+_MAX_TREE_DEPTH = 8  # Whitened, a smooth posterior needs 3 or 4.
+_MIN_SATURATED = 10  # Sampling is given up if so many trees, and most, reach that depth.
+_TOO_ROUGH = (
+    "NUTS needs hundreds of runs for each draw, so the posterior is rough or a narrow curved "
+    "ridge. It jumps if a free onset or delay moves a jump in a signal across a sample: hold that "
+    "parameter, or observe only signals that do not jump. Narrower priors shorten a ridge. "
+    "fit.profile() works in either case."
+)
 _FIRST_STEP_SIZE = 1.2  # That suits a unit Gaussian, when divided by the fourth root of its size.
 
 
@@ -41,6 +49,7 @@ def sample(
     def answered(compiled: Callable[..., Any], argument: Any) -> Any:
         return replayed(functools.partial(compiled, argument), potential, size, 2**_MAX_TREE_DEPTH)
 
+    saturated = 0
     with jax.enable_x64():
         begin, advance = _nuts(size, warmup)
         for chain, key in enumerate(jax.random.split(jax.random.key(seed), chains)):
@@ -49,6 +58,9 @@ def sample(
                 state = answered(advance, state)
                 points[chain, draw] = state.z
                 has_diverged[chain, draw] = state.diverging
+                saturated += int(state.num_steps) == 2**_MAX_TREE_DEPTH - 1
+                if saturated > max(_MIN_SATURATED, (chain * (warmup + draws) + draw) / 2):
+                    raise SimulationError(_TOO_ROUGH)
                 report(chain * (warmup + draws) + draw + 1, has_diverged.size)
 
     values = potential.values(points[:, warmup:])

@@ -85,7 +85,8 @@ def compare_fits(
         evidence = str(error)
     validation = validate(rivals, held_out) if held_out else None
     is_group = not isinstance(next(iter(fits.values())), Fit)
-    return Selection(list(rivals), is_group, evidence, validation)
+    poor = [name for name, own in rivals.items() if any(x.estimate.set_aside for x in own)]
+    return Selection(list(rivals), is_group, evidence, validation, poor)
 
 
 def _as_rivals(fits: Any) -> dict[str, list[Rival]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pcdyn.core.printing import aligned
 from pcdyn.fitting.descent import Status
+from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.readout import Readout
@@ -94,3 +95,15 @@ def of_filters(readouts: Mapping[str, Readout], problem: Problem) -> list[str]:
             if given is not None and given.kind == "unknown":
                 notes.append(f"The {band}-pass of {signal.name} fits best as a {used}.")
     return notes
+
+
+def of_noise(estimate: Estimate) -> list[str]:
+    """Why the estimates are not those under the fitted noise, if they are not."""
+    if estimate.set_aside is None:
+        return []
+    return [
+        "The best fit under correlated noise explains much less of the data than this one. Either "
+        "the model misses part of the response, or slow noise is as large as the response. So "
+        "the estimates weigh all frequencies alike, as least squares does. The evidence and any "
+        "draws still allow for correlated noise, and so rest on the finer detail of the data."
+    ]

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from pcdyn.core.errors import InputError, option_error, unknown
-from pcdyn.fitting.filters import MAX_CUTOFF, Filters
+from pcdyn.core.errors import InputError, unknown
+from pcdyn.fitting.filters import Filters
 from pcdyn.inertia import judging
 from pcdyn.inertia.averages import Averages
 from pcdyn.inertia.comparison import Comparison
@@ -71,14 +71,8 @@ def compare(
     )
     data = Averages.of(time, stimulus, response)
     recording = data.recording(filters)
-    rate = 1 / recording.protocol.interval
-    if lowpass and filters.lowpass and filters.lowpass.cutoff > MAX_CUTOFF * rate:
-        raise option_error(
-            "A low-pass at {:g} leaves no trace at a sampling rate of {:g}. Give lowpass= in "
-            "cycles per unit of time, or leave it out.",
-            filters.lowpass.cutoff,
-            rate,
-        )
+    if lowpass:  # One that a file states may well be that high.
+        filters.require_trace_at(1 / recording.protocol.interval)
     models = built_in(layers) | users_rivals(rivals or {})
     with threadpool_limits(1):  # The matrices are too small to share out.
         searched = search_all(recording, models, Readout(readout))

@@ -10,8 +10,9 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.fitting.filter_kinds import Reading, readings
 from pcdyn.fitting.noise.cosines import Series
+from pcdyn.inertia.binning import first_width, narrower_width
 from pcdyn.inertia.candidate import Candidate
-from pcdyn.inertia.motion import Readout, is_linear
+from pcdyn.inertia.motion import Readout
 from pcdyn.inertia.objective import Objective
 from pcdyn.inertia.recording import Recording
 from pcdyn.inertia.rivals import Rival
@@ -19,13 +20,6 @@ from pcdyn.inertia.search import by_cost, search, with_other_filters
 
 Minima = dict[str, list[Candidate]]
 """By model, best first."""
-
-# A long recording is fitted by the means of neighbouring samples, against the model's own means.
-# That loses nothing that a slow response could show.
-_MIN_SAMPLES_TO_BIN = 50_000
-_BINS = 8_192  # It is first cut into about so many bins. They are then made short enough
-_BINS_PER_TIME_SCALE = 50  # for the best fit's time scale to span so many,
-_BINS_PER_PERIOD = 16  # and a period of any low-pass's cutoff so many.
 
 
 class Searched(NamedTuple):
@@ -53,40 +47,21 @@ class Searched(NamedTuple):
 def search_all(recording: Recording, models: Mapping[str, Rival], readout: Readout) -> Searched:
     """Search, and again if the residuals hold hum, or if the bins were too wide."""
     no_hum = np.zeros(len(recording.response))
-    width = _first_width(recording, models)
+    width = first_width(recording, models.values())
     while True:
         found = _on_bins(recording, width, models, readout, no_hum)
-        best = best_of_all(found.minima)
-        protocol = best.objective.recording.protocol
-        if protocol.bin == 1 or best.details.time_scale >= _BINS_PER_TIME_SCALE * protocol.spacing:
+        fits = by_cost(own[0] for of_reading in found.minima for own in of_reading.values())
+        on_samples = found.on_samples(fits[0])
+        narrower = narrower_width(fits, on_samples)
+        if narrower is None:
             break
-        # Bins hide how short a time scale is, so this aims well below what seems to be enough.
-        width = max(
-            int(best.details.time_scale / protocol.interval / (2 * _BINS_PER_TIME_SCALE)), 1
-        )
+        width = narrower
 
-    hum = found.on_samples(best).noise.hum
+    hum = on_samples.noise.hum
     if not hum.any():
         return found
     quiet = replace(recording, response=recording.response - hum / recording.root_weight)
     return _on_bins(quiet, width, models, readout, hum)
-
-
-def best_of_all(minima: list[Minima]) -> Candidate:
-    """The best fit of any model under any reading."""
-    return by_cost(found[0] for of_reading in minima for found in of_reading.values())[0]
-
-
-def _first_width(recording: Recording, models: Mapping[str, Rival]) -> int:
-    protocol = recording.protocol
-    # Only poles give a model's means over bins.
-    if len(protocol.ticks) < _MIN_SAMPLES_TO_BIN or not all(map(is_linear, models.values())):
-        return 1
-    width = len(protocol.ticks) / _BINS
-    for each in protocol.filters.lowpass, protocol.filters.highpass:
-        if each is not None:
-            width = min(width, 1 / (_BINS_PER_PERIOD * each.cutoff * protocol.interval))
-    return max(int(width), 1)
 
 
 def _on_bins(

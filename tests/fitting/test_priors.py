@@ -166,3 +166,43 @@ str(pc.fit(model, 1.0, ts, {"u.state": ts}, free="*.friction", bounds={"*": (0, 
 assert "numpyro" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def evoked(ts):
+    """Smooth bumps, which no single layer describes, in hardly any noise."""
+    bumps = np.exp(-((ts - 0.07) ** 2) / 4e-4) - 1.5 * np.exp(-((ts - 0.12) ** 2) / 9e-4)
+    return np.random.default_rng(0).normal(bumps, 1e-3)
+
+
+def fit_evoked(**options):
+    ts = np.arange(200) / 600
+    model = pc.Hierarchy(u=pc.Massive(3e-4, 0.01))
+    options |= {"free": ["*.mass", "*.friction", "inputs.on"], "readout": pc.Readout("u.velocity")}
+    return pc.fit(model, pc.Step(on=0.04), ts, {"meg": evoked(ts)}, **options)
+
+
+WIDE = {"*.mass": (1e-6, 1e-2), "*.friction": (1e-4, 1), "inputs.on": (0, 0.15)}
+
+
+def test_bounds_do_not_let_the_noise_model_take_the_response_that_a_poor_model_misses():
+    plain = fit_evoked(starts=8)
+    bounded = fit_evoked(starts=8, bounds=WIDE)
+    assert plain.r2["meg"] > 0.7
+    assert bounded.r2["meg"] > plain.r2["meg"] - 0.1
+    assert "weigh all frequencies alike" in " ".join(str(bounded).split())
+    assert "rests on finer detail" in " ".join(
+        str(pc.compare_fits({"a": bounded, "b": bounded})).split()
+    )
+    low, high = bounded.profile("u.mass")["u.mass"]
+    assert 1e-6 <= low < bounded["u.mass"] < high <= 1e-2
+
+
+def test_more_starts_never_give_less_evidence():
+    one = fit_evoked(bounds=WIDE).log_evidence
+    assert fit_evoked(bounds=WIDE, starts=8).log_evidence > one - 0.5
+
+
+def test_starts_cover_wide_bounds_evenly_in_the_logarithm():
+    fit = fit_rise(bounds={"u.friction": (1e-9, 1e9)}, starts=19, noise=NOISE)
+    starts = fit._estimate.method.priors.spread(np.ones(1), 18)
+    assert sorted(np.floor(np.log10(starts[:, 0]))) == list(range(-9, 9))

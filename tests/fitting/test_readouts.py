@@ -202,3 +202,26 @@ def test_a_signal_that_lacks_a_readout_and_a_readout_that_lacks_a_signal_are_nam
         pc.fit(GUESS, STEP, TS, {"eeg": ONE}, free=FREE)
     with pytest.raises(pc.InputError, match="Did you mean 'eeg'"):
         pc.fit(GUESS, STEP, TS, {"eeg": ONE}, free=FREE, readout={"eg": pc.Readout(BOTH)})
+
+
+def test_a_prediction_does_not_guess_between_the_onsets_of_conditions():
+    observed = [{"eeg": motion(TS, on=on)[:, 0]} for on in (0.011, 0.022)]
+    options = {"readout": pc.Readout("u1.state"), "free": [*FREE, "inputs.on"]}
+    fit = pc.fit(GUESS, STEP, TS, observed, **options)
+    with pytest.raises(pc.InputError, match=r"inputs\.on differs between conditions"):
+        fit.predict(STEP, TS)
+    assert_allclose(fit.predict(STEP, TS, condition=1)["eeg"], observed[1]["eeg"], atol=1e-6)
+
+
+def test_a_filtered_prediction_does_not_depend_on_the_other_times_asked_for():
+    fit = fit_eeg(ONE, pc.Readout(BOTH, lowpass=12))
+    assert_allclose(
+        fit.predict(STEP, TS[25:32])["eeg"], fit.predictions[0]["eeg"][25:32], atol=1e-4
+    )
+
+
+def test_a_cutoff_in_another_unit_and_a_flat_member_of_a_batch_are_named():
+    with pytest.raises(pc.InputError, match="cycles per unit of time"):
+        fit_eeg(ONE, pc.Readout(BOTH, lowpass=30_000))
+    with pytest.raises(pc.InputError, match="Recording 1: The observed eeg is flat"):
+        fit_eeg(np.stack([ONE, 0 * ONE]), batch=True)

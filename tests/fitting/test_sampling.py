@@ -236,3 +236,14 @@ assert fit.sample(20, chains=4, warmup=20, progress=False)["u.friction"].shape =
 def test_a_solver_inside_the_sampler_does_not_deadlock(cores):
     script = WITH_A_SOLVER.format(cores=cores)
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=200)
+
+
+@pytest.mark.slow
+def test_a_posterior_that_jumps_is_refused_and_not_sampled_for_hours():
+    ts = np.linspace(0, 4, 400)
+    data = np.random.default_rng(0).normal((ts > 1) * np.exp(-abs(ts - 1) / 0.5), 0.5)
+    bounds = {"u.friction": (0.1, 3), "inputs.on": (0.5, 1.5)}
+    model = pc.Hierarchy(u=pc.Massless(0.5))
+    fit = pc.fit(model, pc.Step(on=1.0), ts, {"u.error": data}, free=list(bounds), bounds=bounds)
+    with pytest.raises(pc.SimulationError, match="moves a jump"):
+        fit.sample(progress=False)

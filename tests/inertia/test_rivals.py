@@ -97,3 +97,14 @@ def test_a_long_massless_recording_that_jumps_is_not_taken_for_mass():
     result = pc.compare(time, time >= 40_000, response + errors)
     assert result.verdict == "massless"
     assert (result.massless.friction, result.massless.delay) == pytest.approx((5000, 37), rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_mass_that_shows_within_a_bin_is_as_clear_in_a_long_recording_as_in_a_shorter_one():
+    time = np.arange(60_000)
+    stimulus = 1.0 * ((time > 5000) & (time < 35_000))
+    b, a, _ = signal.cont2discrete(([1000, 1], [20_000, 2000, 1]), 1)
+    response = np.random.default_rng(1).normal(signal.lfilter(b[0], a, stimulus), 0.1)
+    short = pc.compare(time[:49_000], stimulus[:49_000], response[:49_000]).evidence.z
+    assert short > 8
+    assert pc.compare(time, stimulus, response).evidence.z == pytest.approx(short, rel=0.1)
