@@ -35,6 +35,7 @@ _SETTLED = 0.05  # or until a round gains less than this deviance.
 _RIVAL_DEVIANCE = 20.0
 _RIVAL_DEVIANCE_PER_SAMPLE = 0.25
 _MAX_MINIMA = 4
+_WORTH_OF_CONVERGING = 1.0  # In log evidence.
 # A noise model can take what a model misses for slow noise, and leave it to fit only fine detail.
 # An estimate that loses more R² than this to that is not reported.
 _MAX_LOSS_OF_R2 = 0.1
@@ -297,7 +298,7 @@ def _under_fitted_noise(experiment: Experiment, first: Estimate) -> Estimate:
         seeds = [replace(found, search=raced), replace(first, search=alone)]
         seeds += [replace(first, search=Search([x], alone.agreement)) for x in _others(first)]
         rivals = [_with_noise_iterated(x) for x in seeds if not x.search.best.end.has_failed]
-        found = max([*rivals, found], key=_rough_log_evidence)
+        found = max([*rivals, found], key=_merit)
         found = replace(found, search=found.search._replace(agreement=_agreement(found, raced)))
 
     if np.any(_unexplained(found) - _unexplained(first) > _MAX_LOSS_OF_R2):
@@ -324,6 +325,12 @@ def _others(found: Estimate) -> list[Descent]:
     """The next best descents that ended at minima of their own."""
     others = [x for x in found.search.descents[1:] if x.status is Status.CONVERGED]
     return others[: _MAX_MINIMA - 1]
+
+
+def _merit(found: Estimate) -> float:
+    """A descent that still creeps towards a minimum must not win over one that has reached it."""
+    has_converged = found.search.best.status is Status.CONVERGED
+    return _rough_log_evidence(found) + (_WORTH_OF_CONVERGING if has_converged else 0)
 
 
 def _rough_log_evidence(found: Estimate) -> float:
