@@ -1,7 +1,7 @@
 """Fitting mass and friction: `pcdyn.fit` against SciPy's `least_squares` on `solve_ivp`.
 
-Both fit the two-layer model to the same noisy step response, from the same start, with the same
-solver tolerance. SciPy gets a hand-written right-hand side, a restart at each edge of the step, and
+Both fit the two-layer model to the same noisy step response, from the same start. pcdyn needs no
+solver for it. SciPy gets a hand-written right-hand side, a restart at each edge of the step, and
 the fastest of its solvers and optimisers. `pcdyn fit` and a long gradient are timed too, each
 in a new process.
 """
@@ -112,7 +112,7 @@ def own_fit(observed, each=1, conditions=1, **options):
     options |= {"tied" if each == 1 else "free": ["*.mass", "*.friction"]}
     data = [{"u1.state": observed}] * conditions
     step = pc.Step(on=1.0, off=3.5)
-    return lambda: pc.fit(model, step, TS, data, rtol=TOLERANCE, atol=TOLERANCE, **options)
+    return lambda: pc.fit(model, step, TS, data, **options)
 
 
 def first_call(name, **options):

@@ -15,6 +15,8 @@ from pcdyn.fitting.priors import Mask, Priors
 _PROBE = 0.002  # In standard errors, how far to either side the slope is read.
 _MIN_JUMP = 10  # At a kink, it changes by so many times what the curvature accounts for.
 _MIN_STEP = 1e-3  # A smaller jump in the cost, in its units, may be a solver's error.
+# A jump in the cost is only in the way, and no minimum, if the slope promises more units beyond it.
+_MAX_PROMISE_AT_STEP = 9.0
 
 
 class _Sides(NamedTuple):
@@ -64,7 +66,9 @@ def _is_kink(objective: Cost, priors: Priors, at: Iterate, place: int) -> bool:
     has_kink = above.slope[place] - below.slope[place] > _MIN_JUMP * smooth_change
     # A smooth cost would change by what the slopes on both sides say, to second order.
     step = above.cost - below.cost - (above.slope[place] + below.slope[place]) * gap
-    return has_kink or abs(step) > _MIN_JUMP * smooth_change * gap + _MIN_STEP * at.unit
+    has_step = abs(step) > _MIN_JUMP * smooth_change * gap + _MIN_STEP * at.unit
+    promise = at.slope[place] ** 2 / at.curvature[place, place]
+    return has_kink or (has_step and promise < _MAX_PROMISE_AT_STEP * at.unit)
 
 
 def _sides(objective: Cost, priors: Priors, at: Iterate, place: int) -> _Sides:

@@ -304,6 +304,7 @@ def test_exact_cases_match_the_solver(case):
 
 
 @pytest.mark.parametrize("case", APPROXIMATE)
+@pytest.mark.slow
 def test_delays_and_smooth_inputs_converge_on_the_solver(case):
     arguments = APPROXIMATE[case]()
     coarse, _ = errors(*arguments)

@@ -64,6 +64,7 @@ def test_an_estimate_and_its_intervals_stay_within_the_bounds(bounds):
     assert fit["u.friction"] < 1.5 * bounds[0]
 
 
+@pytest.mark.slow
 def test_bounds_hold_under_a_loss_of_ones_own():
     options = {"optimizer": optax.adam(0.05), "loss": optax.huber_loss}
     fit = fit_rise(bounds={"u.friction": (0.8, 2.0)}, **options)

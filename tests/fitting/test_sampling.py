@@ -74,6 +74,7 @@ def fit_of(observed, **options):
     ],
     ids=["prior", "bounds", "prior cut by bounds", "prior cut by the domain", "truth on a bound"],
 )
+@pytest.mark.slow
 def test_draws_and_evidence_match_quadrature(prior, bounds, reference):
     data = noisy(relaxation(0.6))
     fit = fit_of(
@@ -88,6 +89,7 @@ def test_draws_and_evidence_match_quadrature(prior, bounds, reference):
     assert_matches(fit, {"u.friction": frictions}, log_masses)
 
 
+@pytest.mark.slow
 def test_two_parameters_and_their_damping_ratio_match_quadrature():
     data = noisy(ringing(np.array(0.2), np.array(0.4)))
     fit = pc.fit(
@@ -108,6 +110,7 @@ def test_two_parameters_and_their_damping_ratio_match_quadrature():
     assert_matches(fit, grids, log_masses)
 
 
+@pytest.mark.slow
 def test_a_readout_is_integrated_out_as_quadrature_has_it():
     data = noisy(2 * relaxation(0.6) - 1)
     readout = {"eeg": pc.Readout("u.state")}
@@ -159,6 +162,7 @@ def test_draws_are_labelled_and_repeat_with_their_seed(fit):
     assert settings.items() <= jax.config.values.items()
 
 
+@pytest.mark.slow
 def test_too_few_draws_get_a_warning_and_enough_get_none(fit):
     with pytest.warns(UserWarning, match="independent ones"):
         short(fit)

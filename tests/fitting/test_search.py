@@ -1,5 +1,7 @@
 """The global search, on costs whose minima are known and on fits with several."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize, signal
@@ -45,13 +47,21 @@ def test_a_search_whose_starts_all_fail_says_so():
 
 
 def test_a_response_whose_square_overflows_counts_as_a_failure():
-    def overflowing(values):
-        if values[0] > 2:
-            np.linalg.eigh(np.full((3, 3), np.nan))
-        return two_wells(values)
+    class Growing(pc.AbstractModel):
+        rate: jax.Array = pc.parameter()
 
-    found = search(overflowing, unbounded(1), [np.array([2.5]), np.array([1.5])], max_steps=100)
-    assert found.agreement == (2, 1, 1)
+        def initial_flow(self):
+            return {"y": jnp.zeros(())}
+
+        def vector_field(self, flow, drive):
+            return {"y": drive + self.rate * flow["y"]}
+
+    ts = np.linspace(0, 1, 50)
+    options = {"readout": pc.Readout("y"), "bounds": {"rate": (-10, 500)}, "noise": 0.01}
+    observed = {"signal": 1 - np.exp(-3 * ts)}
+    fit = pc.fit(Growing(-1.0), 1.0, ts, observed, free="rate", starts=12, **options)
+    assert fit.agreement.failed > 0
+    assert fit["rate"] == pytest.approx(-3, rel=0.01)
 
 
 @pytest.mark.parametrize("pull", [0.5, 3.0])
@@ -117,6 +127,7 @@ def test_the_summary_says_when_the_starts_disagree():
     assert "The starts disagree, so a better point may exist" in " ".join(repr(fit).split())
 
 
+@pytest.mark.slow
 def test_starts_that_diverge_are_dropped_and_counted():
     # With little friction, the delayed loop grows beyond any float within the recording.
     ts = np.arange(2000) * 0.1

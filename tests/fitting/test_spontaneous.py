@@ -138,6 +138,7 @@ def test_estimates_are_unbiased_and_intervals_cover():
     assert 0.9 <= np.mean(covered) <= 0.98
 
 
+@pytest.mark.slow
 def test_evidence_tells_whether_there_is_mass():
     data = [sampled(system, (2000,))[:, 0] for system in (oscillator(), relaxation())]
     data = noisy(np.array(data), 0.1)
@@ -153,6 +154,7 @@ def test_evidence_tells_whether_there_is_mass():
     assert of_massless_data < -1
 
 
+@pytest.mark.slow
 def test_evidence_is_the_integral_of_the_exact_likelihood():
     data = noisy(sampled(relaxation(), (100,))[:, 0], 0.4)
     model = pc.Hierarchy(u=pc.Massless(0.03, temperature=1.0))
