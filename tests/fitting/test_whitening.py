@@ -117,7 +117,7 @@ def test_evidence_and_intervals_are_calibrated(kind):
     assert np.mean(np.array(log_odds) < -DECISIVE) <= 0.05
     assert np.mean(np.array(log_odds) > 0) >= 0.7
     assert np.mean(np.array(errors) < 1) >= 0.9
-    # Exact intervals give 0.34, so these are less than twice too wide.
+    # Exact intervals give 0.34. These allow for hidden drift, and may be about twice as wide.
     assert np.median(errors) > 0.15
 
 
