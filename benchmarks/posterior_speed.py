@@ -42,7 +42,7 @@ OTHER_SETTINGS = [
     {"mass": "adapted", "warmup": 300},
     {"chain_method": "sequential"},
     {"chain_method": "vectorized"},
-    {"mode": "reverse"},
+    {"mode": "reverse", "chain_method": "sequential"},  # diffrax's adjoint fails under pmap.
     {"solver": "Bosh3"},
     {"solver": "Dopri8"},
     {"tolerance": 1e-3},
