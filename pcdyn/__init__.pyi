@@ -34,6 +34,7 @@ from .core.result import Result as Result
 from .core.simulate import simulate as simulate
 from .core.steps import Sampled as Sampled
 from .core.steps import Step as Step
+from .core.surrogates import Triangle as Triangle
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.fit import fit as fit
 from .fitting.ranking import Selection as Selection
@@ -89,8 +90,10 @@ from .spiking.modulators import Reading as Reading
 from .spiking.modulators import Surprise as Surprise
 from .spiking.neurons import LIF as LIF
 from .spiking.neurons import AbstractNeuron as AbstractNeuron
+from .spiking.neurons import AdaptiveIntegrateAndFire as AdaptiveIntegrateAndFire
 from .spiking.neurons import IntegrateAndFire as IntegrateAndFire
 from .spiking.neurons import Izhikevich as Izhikevich
+from .spiking.neurons import LeakyIntegrator as LeakyIntegrator
 from .spiking.neurons import SpikeSource as SpikeSource
 from .spiking.phases import INHIBITION as INHIBITION
 from .spiking.phases import Presentation as Presentation

@@ -8,8 +8,8 @@ Read the first four groups in order. The others can wait until a name leads ther
    `noise` and `events` have the built-in kinds. The last uses `bisection` and `hashing`.
    `jets` adds time derivatives to a signal.
 3. How it runs. `simulate` gathers its arguments (`run_times`), and hands a hierarchy to the package
-   `continuous` and a circuit to `stepping`. `faults` carries a failure out of compiled code,
-   and `containment` keeps one from the rest of a batch.
+   `continuous` and a circuit to `stepping`, with one of `surrogates`. `faults` carries a failure
+   out of compiled code, and `containment` keeps one from the rest of a batch.
    `progress` shows how far any work is, and `run_progress` how far a run is.
 4. What comes back. `result` has the `Result`, `trains` reads its spikes, and `exports` converts it.
 

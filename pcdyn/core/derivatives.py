@@ -5,9 +5,11 @@ in the tangents, and then transposes that trace. So a linear operation with its 
 can do one thing in forward mode and another in reverse mode. Two such operations are defined here.
 """
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -92,21 +94,38 @@ _undefined = new_primitive(
 # A derivative that comes from one function in forward mode, and from another in reverse mode.
 
 
-def tangent_by_mode(
-    forward: Callable[[Any], T],
-    reverse: Callable[[Any], T],
-    point: PyTree,
-    tangents: PyTree,
-    value: T,
-) -> T:
-    """The tangent of a value that two functions compute alike, for a custom JVP rule.
+class IrreversibleError(Exception):
+    """Raised by a `Modes.reverse` that cannot serve after all, so that `general` takes over."""
+
+
+class Modes(NamedTuple):
+    """Three functions that give the same value, each to be differentiated in its own way.
+
+    Attributes:
+        forward: For forward mode.
+        reverse: For reverse mode.
+        general: For higher derivatives, so it must be ordinary JAX.
+        max_members: For a `vmap` over more members than this, `general` serves in reverse mode.
+    """
+
+    forward: Callable[..., Any]
+    reverse: Callable[..., Any]
+    general: Callable[..., Any]
+    max_members: float = math.inf
+
+    def transformed(self, transform: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Modes":
+        """The same with each function transformed."""
+        return Modes(*map(transform, [self.forward, self.reverse, self.general]), self.max_members)
+
+
+def tangent_by_mode(modes: Modes, point: PyTree, tangents: PyTree, value: T) -> T:
+    """The tangent of a value that several functions compute alike, for a custom JVP rule.
 
     Args:
-        forward: The function to differentiate in forward mode.
-        reverse: The one to differentiate in reverse mode.
+        modes: The functions.
         point: Their argument.
         tangents: Its tangents, with None for each leaf that is held still.
-        value: What both give at that point.
+        value: What they give at that point.
 
     Returns:
         The tangents of `value`, with None for each leaf that is not a float.
@@ -127,8 +146,7 @@ def tangent_by_mode(
 
     found = _by_mode.bind(
         *arguments,
-        forward=partial(result_tangents, forward),
-        reverse=partial(result_tangents, reverse),
+        tangent_maps=modes.transformed(lambda function: partial(result_tangents, function)),
         shapes=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results),
     )
     return result_structure.unflatten(found)
@@ -139,19 +157,33 @@ def _with_replaced(arguments: Sequence[Any], replacements: dict[int, Array]) -> 
 
 
 def _by_mode_transpose(
-    cotangents: Sequence[Any], *arguments: Any, reverse: TangentMap, **_: Any
+    cotangents: Sequence[Any], *arguments: Any, tangent_maps: Modes, **_: Any
 ) -> list[Array | None]:
-    """Reverse mode: the transpose of `reverse`, which is linear in the tangents."""
+    """Reverse mode: the transpose of a function that is linear in the tangents."""
     types = {k: linear_argument_type(x) for k, x in enumerate(arguments)}
     tangent_types = {k: x for k, x in types.items() if x is not None}
+    point = [None if k in tangent_types else x for k, x in enumerate(arguments)]
     # Leaving out the results that the loss does not use spares the work on them.
     used = {k: x for k, x in enumerate(cotangents) if not is_symbolic_zero(x)}
 
-    def used_results(tangents: dict[int, Array]) -> dict[int, Array]:
-        results = reverse(*_with_replaced(arguments, tangents))
-        return {k: results[k] for k in used}
+    def pull_back(tangent_map: TangentMap, point: list[Any], used: dict[int, Array]) -> Any:
+        def used_results(tangents: dict[int, Array]) -> dict[int, Array]:
+            results = tangent_map(*_with_replaced(point, tangents))
+            return {k: results[k] for k in used}
 
-    (found,) = jax.linear_transpose(used_results, tangent_types)(used)
+        return jax.linear_transpose(used_results, tangent_types)(used)[0]
+
+    in_general = partial(pull_back, tangent_maps.general)
+
+    @eqx.filter_custom_jvp
+    def gradient(point: list[Any], used: dict[int, Array]) -> Any:
+        if tangent_maps.max_members >= 1:
+            with contextlib.suppress(IrreversibleError):
+                return pull_back(tangent_maps.reverse, point, used)
+        return in_general(point, used)
+
+    gradient.def_jvp(partial(eqx.filter_jvp, in_general))
+    found = gradient(point, used)
     return [found.get(k) for k in range(len(arguments))]
 
 
@@ -159,37 +191,36 @@ def _by_mode_batched(
     arguments: Sequence[Array],
     axes: Sequence[int | None],
     *,
-    forward: TangentMap,
-    reverse: TangentMap,
+    tangent_maps: Modes,
     shapes: tuple[jax.ShapeDtypeStruct, ...],
 ) -> tuple[list[Array], list[int]]:
-    """Under `vmap`, both functions are batched, and the choice between them stays open."""
+    """Under `vmap`, all the functions are batched, and the choice between them stays open."""
     pairs = zip(arguments, axes, strict=True)
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    batched = tangent_maps.transformed(partial(jax.vmap, in_axes=tuple(axes)))
     results = _by_mode.bind(
         *arguments,
-        forward=jax.vmap(forward, tuple(axes)),
-        reverse=jax.vmap(reverse, tuple(axes)),
+        tangent_maps=batched._replace(max_members=batched.max_members / max(size, 1)),
         shapes=tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in shapes),
     )
     return results, [0] * len(shapes)
 
 
 def _by_mode_jvp(
-    arguments: Sequence[Array], tangents: Sequence[Any], *, reverse: TangentMap, **_: Any
+    arguments: Sequence[Array], tangents: Sequence[Any], *, tangent_maps: Modes, **_: Any
 ) -> Any:
-    """A second derivative uses `reverse`, which is ordinary JAX and so allows any order."""
+    """A second derivative."""
     nonzero = {k: x for k, x in enumerate(tangents) if not is_symbolic_zero(x)}
 
     def results(perturbed: dict[int, Array]) -> list[Array]:
-        return reverse(*_with_replaced(arguments, perturbed))
+        return tangent_maps.general(*_with_replaced(arguments, perturbed))
 
     return jax.jvp(results, ({k: arguments[k] for k in nonzero},), (nonzero,))
 
 
 _by_mode = new_primitive(
     "derivative_by_mode",
-    evaluate=lambda *arguments, forward, **_: forward(*arguments),
+    evaluate=lambda *arguments, tangent_maps, **_: tangent_maps.forward(*arguments),
     result_shapes=lambda *_, shapes, **__: shapes,
     batch=_by_mode_batched,
     jvp=_by_mode_jvp,

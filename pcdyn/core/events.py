@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.bisection import count_below, count_leading, padded_length
-from pcdyn.core.counts import as_seed, as_size, seed_for
+from pcdyn.core.counts import as_count, as_seed, as_size, seed_for
 from pcdyn.core.edges import has_passed, require_resolved
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, is_traced
@@ -83,14 +83,34 @@ class Events(AbstractEventInput):
         if not are_traced:
             _check_events(times, channels, self.size)
 
-        order = xp.argsort(times, stable=True)
-        times = times[order]
-        channels = channels[order]
-        whole = xp.floor(times)
-        padding = (0, padded_length(times.size) - times.size)
-        self.whole = jax.device_put(xp.pad(whole.astype("int32"), padding, constant_values=NEVER))
-        self.fraction = jax.device_put(xp.pad(times - whole, padding))
-        self.channels = jax.device_put(xp.pad(channels.astype("int32"), padding))
+        stored = _stored(times, channels, padded_length(times.size), xp)
+        self.whole, self.fraction, self.channels = jax.device_put(stored)
+
+    @classmethod
+    def batch(cls, times: Any, channels: Any, size: int, capacity: int | None = None) -> "Events":
+        """The events of several runs, for `jax.vmap` to map over.
+
+        Args:
+            times: A list of times in ms for each run. The lists may differ in length. Or give an
+                array with a row for each run, and infinity where an event does not happen.
+            channels: The unit of each event, in the same form. One row may serve every run.
+            size: The number of units.
+            capacity: The room for each run's events. Batches with the same room share compiled
+                code. By default it is the longest list or row, rounded up to a power of two.
+        """
+        times, channels = _as_tables(times, channels)
+        happens = times != np.inf
+        _check_events(times[happens], channels[happens], as_size(size))
+        longest = int(happens.sum(axis=1).max())
+        room = times.shape[1] if capacity is None else as_count(capacity, "capacity")
+        if longest > room:
+            raise InputError(f"A run has {longest:,} events, but capacity is {room:,}. Raise it.")
+
+        stored = _stored(times, np.where(happens, channels, 0), padded_length(room), np)
+        empty = cls([], [], size)
+        return eqx.tree_at(
+            lambda x: (x.whole, x.fraction, x.channels), empty, jax.device_put(stored)
+        )
 
     @classmethod
     def poisson(cls, rate_hz: Any, size: int, until: float, seed: int = 0) -> "Events":
@@ -115,7 +135,8 @@ class Events(AbstractEventInput):
         if not isinstance(self.whole, jax.Array) or is_traced(self.whole):
             return super().__repr__()
         count = np.sum(np.asarray(self.whole) != NEVER)
-        return f"Events({count:,} times, size={self.size})"
+        runs = f" in {len(self.whole):,} runs" if self.whole.ndim > 1 else ""
+        return f"Events({count:,} times{runs}, size={self.size})"
 
     def times(self, index: Any = ...) -> Float[Array, " events"]:
         """The times in JAX's precision, padded with infinity."""
@@ -124,6 +145,8 @@ class Events(AbstractEventInput):
 
     def steps(self, dt: float) -> Int[Array, " events"]:
         """The step of each event. With dt = p/q this is integer arithmetic, exact at any time."""
+        if self.whole.ndim > 1:
+            raise InputError("These Events are a batch. Map the run over them with jax.vmap.")
         # A tick is 1/q ms, so a step is p ticks, and a block of p ms is q steps.
         p, q = Fraction(dt).limit_denominator(_MAX_TICKS_PER_MS).as_integer_ratio()
         if abs(p / q - dt) > _FRACTION_TOLERANCE * dt or p * q > NEVER // 2:
@@ -151,6 +174,48 @@ class Events(AbstractEventInput):
             return lax.fori_loop(begin, end, add_event, jnp.zeros((count, self.size)))
 
         return sample
+
+
+def _stored(times: Any, channels: Any, length: int, xp: Any) -> tuple[Any, Any, Any]:
+    """The arrays of `Events`, sorted and brought to a length along their last axis."""
+    order = xp.argsort(times, stable=True)[..., :length]
+    times = xp.take_along_axis(times, order, -1)
+    channels = xp.take_along_axis(channels, order, -1)
+    happens = times != xp.inf
+    times = xp.where(happens, times, 0)
+    floor = xp.floor(times)
+    whole = xp.where(happens, floor.astype("int32"), NEVER).astype("int32")
+
+    padding = [(0, 0)] * (times.ndim - 1) + [(0, length - times.shape[-1])]
+    return (
+        xp.pad(whole, padding, constant_values=NEVER),
+        xp.pad(times - floor, padding),
+        xp.pad(channels.astype("int32"), padding),
+    )
+
+
+def _as_tables(times: Any, channels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's times and channels with a row for each run. Short rows end in infinite times."""
+    if is_traced(times, channels):
+        raise InputError("Make Events.batch outside jit. Inside a vmap, use Events itself.")
+    if not np.iterable(times) or len(times) == 0 or not all(np.ndim(x) == 1 for x in times):
+        raise InputError("Events.batch needs a list of times for each run.")
+    has_rows = np.iterable(channels) and any(np.ndim(x) for x in channels[:1])
+    if has_rows and len(channels) != len(times):
+        raise InputError(
+            f"There are times for {len(times)} runs, but channels for {len(channels)}."
+        )
+
+    shape = len(times), max(map(len, times))
+    time_table = np.full(shape, np.inf)
+    channel_table = np.zeros(shape, np.int64)
+    for run, own_times in enumerate(times):
+        count = len(own_times)
+        time_table[run, :count] = as_numbers(own_times, "times", "ms")
+        channel_table[run, :count] = _as_channels(
+            channels[run] if has_rows else channels, (count,), np
+        )
+    return time_table, channel_table
 
 
 def _as_channels(channels: Any, shape: tuple[int, ...], xp: Any) -> Any:

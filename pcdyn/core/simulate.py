@@ -1,6 +1,6 @@
 """The one entry point that runs every model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import diffrax
@@ -41,7 +41,7 @@ def simulate(
     seed: Any = None,
     history: int | None = None,
     reset_every: float | None = None,
-    surrogate: float | None = None,
+    surrogate: float | Callable[[Any], Any] | None = None,
     engine: Literal["auto", "events", "masked"] = "auto",
     progress: ProgressOption = False,
     max_spikes: int | None = None,
@@ -79,11 +79,11 @@ def simulate(
             `vmap`, this grows as needed.
         reset_every: Circuits: reset everything but what is learned at each multiple of this
             time, so that one call runs many sequences.
-        surrogate: Circuits: the width in mV of a surrogate derivative for the threshold. Without
-            it, gradients are exact with the spike times held fixed.
+        surrogate: Circuits: a slope for the threshold, for gradients through spikes. Give a
+            `Triangle`, the width in mV of a fast sigmoid, or a function from the distance above
+            the threshold to the slope. Without it, gradients are exact with the spikes held.
         engine: Circuits: "events" visits only the synapses of neurons that fired, and "masked"
-            visits all. "auto" takes events on a CPU if all code is elementwise. Reverse-mode and
-            surrogate gradients always visit all.
+            visits all. "auto" takes events on a CPU if all code is elementwise.
         progress: True for a progress bar, or a function to call with the steps done and their
             total. A circuit reports as it runs. A hierarchy reports once, at its end.
         max_spikes: Circuits: the room in each "spike_times" under a JAX transformation or on the

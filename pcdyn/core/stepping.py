@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import diffrax
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -21,11 +22,11 @@ from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.holding import holding
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractSteppedModel, State
-from pcdyn.core.parameters import as_floats
 from pcdyn.core.progress import ProgressOption, StepCounter
 from pcdyn.core.result import Result
 from pcdyn.core.run_progress import counting_steps
 from pcdyn.core.run_times import RunTimes
+from pcdyn.core.surrogates import AbstractSurrogate, as_surrogate
 from pcdyn.core.trains import TIMES, SpikeList
 
 LAST_STEP = 2_000_000_000
@@ -48,7 +49,7 @@ class SteppedOptions(NamedTuple):
     dt: float | None
     solver: diffrax.AbstractSolver | None
     reset_every: float | None
-    surrogate: float | None
+    surrogate: Any
     engine: str
     max_spikes: int | None
     progress: ProgressOption
@@ -148,8 +149,7 @@ def integrate(
     if options.engine not in _ENGINES:
         raise unknown("engine", options.engine, _ENGINES)
     solver = _explicit_solver(options.solver)
-    if options.surrogate is not None and not is_traced(options.surrogate):
-        _positive(options.surrogate, "surrogate")
+    surrogate = as_surrogate(options.surrogate)
 
     first_step = _first_step(state)
     extent = _extent(times, dt, first_step)
@@ -157,7 +157,7 @@ def integrate(
     stride = _stride(extent, times.every, record, dt)
 
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
-    code = trace_hash(probe, model, inputs)
+    code = trace_hash(probe, model, inputs, surrogate)
     masked = _uses_masked_engine(model, options.engine, code)
 
     period = None
@@ -179,7 +179,7 @@ def integrate(
             report=counter,
             throw=options.throw,
         )
-        outcome, engine = model.advance(inputs, state, as_floats(options.surrogate), plan)
+        outcome, engine = model.advance(inputs, state, surrogate, plan)
         unchecked = outcome.recordings, outcome.spikes, outcome.state
         diagnosis = outcome.diagnosis
         if options.throw:
@@ -206,13 +206,17 @@ def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:
     )
 
 
-def probe(model: AbstractSteppedModel, inputs: dict[str, AbstractInput]) -> Any:
-    """Call all that users may have defined of a model and its inputs."""
-    with holding(
-        model
-    ):  # This refuses a model inside a part, if its delays or noise would be lost.
+def probe(
+    model: AbstractSteppedModel,
+    inputs: dict[str, AbstractInput],
+    surrogate: AbstractSurrogate | None = None,
+) -> Any:
+    """Call all that users may have defined of a model, its inputs and a surrogate."""
+    # This refuses a model inside a part, if its delays or noise would be lost.
+    with holding(model):
         of_model = model.probe()
-    return of_model, [given.probe() for given in inputs.values()]
+    of_surrogate = None if surrogate is None else surrogate(jnp.zeros(()))
+    return of_model, [given.probe() for given in inputs.values()], of_surrogate
 
 
 def whole_steps(time: Any, dt: float, name: str) -> Any:

@@ -267,6 +267,8 @@ def _as_member(name: str, parts: Mapping[str, Member | Projection]) -> Member:
 
     source = find_part(parts, population_of(part.source), AbstractPopulation, "population")
     target = find_part(parts, population_of(part.target), AbstractNeuron, "population of neurons")
+    if isinstance(source, AbstractNeuron) and not source.has_threshold:
+        raise InputError(f'"{part.source}" has no threshold, so it has no spikes to send.')
     if part.modulator is not None:
         find_part(parts, part.modulator, AbstractModulator, "modulator")
     if isinstance(part, Projection):

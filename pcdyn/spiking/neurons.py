@@ -83,6 +83,11 @@ class AbstractNeuron(AbstractPopulation):
         # The test for misspelt methods lets this one through, since the name exists here.
         if callable(self.resets):
             raise InputError(f"{type(self).__name__} defines resets. Did you mean reset?")
+        if not self.has_threshold and (self.resets or self.refractory):
+            raise InputError(
+                f"{type(self).__name__} never spikes, since it has no above_threshold, so it "
+                "can have no reset and no refractory time."
+            )
 
     @abc.abstractmethod
     def initial_flow(self) -> Flow:
@@ -92,9 +97,17 @@ class AbstractNeuron(AbstractPopulation):
     def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
         """The time derivative of each variable, per ms."""
 
-    @abc.abstractmethod
     def above_threshold(self, flow: Flow) -> PerNeuron:
-        """How far above its threshold the neuron is. It spikes at 0 or more."""
+        """How far above its threshold the neuron is. It spikes at 0 or more.
+
+        Without this method it never spikes, and can serve as a readout.
+        """
+        return jnp.full_like(flow["v"], -jnp.inf)
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether its class defines `above_threshold`."""
+        return type(self).above_threshold is not AbstractNeuron.above_threshold
 
     def reset(self, flow: Flow) -> Flow:
         """The variables that a spike changes, with their new values.
@@ -332,6 +345,65 @@ class IntegrateAndFire(AbstractNeuron):
 
     def _or_rest(self, v: PerNeuron | None) -> PerNeuron:
         return self.v_rest if v is None else v
+
+
+class AdaptiveIntegrateAndFire(IntegrateAndFire):
+    """An `IntegrateAndFire` cell whose threshold rises at each spike (Bellec et al. 2018).
+
+        ȧ = −a / adaptation_tau
+
+    It spikes at v ≥ v_threshold + a. Then a grows by `adaptation_jump`. Its variable a is named
+    "adaptation". It takes the arguments of `IntegrateAndFire`, and these by name.
+
+    Args:
+        adaptation_tau: The time constant with which the threshold falls back, in ms.
+        adaptation_jump: How far each spike raises the threshold, in mV.
+    """
+
+    adaptation_tau: PerNeuron = parameter(200.0, above=0, kw_only=True)
+    adaptation_jump: PerNeuron = parameter(1.0, at_least=0, kw_only=True)
+
+    def initial_flow(self) -> Flow:
+        return super().initial_flow() | {"adaptation": 0.0}
+
+    def time_constants(self) -> dict[str, PerNeuron]:
+        return super().time_constants() | {"adaptation": self.adaptation_tau}
+
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        decay = flow["adaptation"] * (-1 / self.adaptation_tau)
+        return super().vector_field(flow, current) | {"adaptation": decay}
+
+    def above_threshold(self, flow: Flow) -> PerNeuron:
+        return super().above_threshold(flow) - flow["adaptation"]
+
+    def reset(self, flow: Flow) -> Flow:
+        return super().reset(flow) | {"adaptation": flow["adaptation"] + self.adaptation_jump}
+
+
+class LeakyIntegrator(AbstractNeuron):
+    """A cell that never spikes. Its potential reads out the spikes that reach it.
+
+        v̇ = −v / tau + I
+
+    By default, each spike makes v jump by its weight.
+
+    Args:
+        shape: The number of cells, or (height, width, features).
+        tau: The time constant, in ms.
+    """
+
+    tau: PerNeuron = parameter(20.0, above=0)
+
+    synapse: ClassVar = "jump"
+
+    def initial_flow(self) -> Flow:
+        return {"v": 0.0}
+
+    def time_constants(self) -> dict[str, PerNeuron]:
+        return {"v": self.tau}
+
+    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
+        return {"v": flow["v"] * (-1 / self.tau) + current}
 
 
 def _check_reset(neuron: AbstractNeuron, reset: PerNeuron, threshold: PerNeuron) -> None:

@@ -284,6 +284,15 @@ class Rows:
         """The sum over each source's synapses."""
         return jax.ops.segment_sum(values.sum(axis=1), self.source, self.wiring.n_groups)
 
+    def as_matrix(self, weight: Float[Array, " places"]) -> Float[Array, "groups targets"]:
+        """The weights as a dense matrix. Several synapses between one pair give their sum."""
+        wiring = self.wiring
+        weight_rows = self.spread(weight)
+        if self._is_one_row_per_source(wiring.n_groups):
+            return weight_rows
+        blocks = jnp.zeros((wiring.n_groups, wiring.n_blocks, wiring.width), weight.dtype)
+        return blocks.at[self.source, self.block].add(weight_rows).reshape(wiring.n_groups, -1)
+
     def _is_one_row_per_source(self, n_sources: int) -> bool:
         """Whether row i is known to belong to source i, without reading any array."""
         wiring = self.wiring

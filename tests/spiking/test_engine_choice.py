@@ -60,4 +60,4 @@ def test_the_name_passes_through_transformations():
         return run["c.v"].sum(), run.stats["engine"]
 
     assert jax.jit(jax.vmap(loss))(jnp.ones(2))[1] == "events"
-    assert jax.grad(loss, has_aux=True)(1.0, surrogate=1.0)[1] == "masked"
+    assert jax.grad(loss, has_aux=True)(1.0, surrogate=1.0)[1] == "events"

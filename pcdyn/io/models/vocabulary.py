@@ -31,7 +31,14 @@ from pcdyn.predictive.priors import Cauchy, Gaussian
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.modulators import Surprise, Thinning
-from pcdyn.spiking.neurons import LIF, IntegrateAndFire, Izhikevich, SpikeSource
+from pcdyn.spiking.neurons import (
+    LIF,
+    AdaptiveIntegrateAndFire,
+    IntegrateAndFire,
+    Izhikevich,
+    LeakyIntegrator,
+    SpikeSource,
+)
 from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram
@@ -40,6 +47,7 @@ from pcdyn.systems.system import System
 
 PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Adaptation": Adaptation,
+    "pcdyn.AdaptiveIntegrateAndFire": AdaptiveIntegrateAndFire,
     "pcdyn.Cauchy": Cauchy,
     "pcdyn.Circuit": Circuit,
     "pcdyn.Combined": Combined,
@@ -54,6 +62,7 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.IntegrateAndFire": IntegrateAndFire,
     "pcdyn.Izhikevich": Izhikevich,
     "pcdyn.LIF": LIF,
+    "pcdyn.LeakyIntegrator": LeakyIntegrator,
     "pcdyn.Massive": Massive,
     "pcdyn.Massless": Massless,
     "pcdyn.Motion": Motion,

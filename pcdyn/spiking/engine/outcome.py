@@ -17,6 +17,7 @@ from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import State
 from pcdyn.core.parameters import domain_faults
 from pcdyn.core.stepping import LAST_STEP, Outcome, Stepping
+from pcdyn.core.surrogates import AbstractSurrogate
 from pcdyn.spiking.engine.step.keys import Arrays, Kind, spike_list_length_key
 from pcdyn.spiking.engine.step.learning import LearningPart
 from pcdyn.spiking.engine.step.schedule import Schedule
@@ -41,17 +42,17 @@ class Simulation(NamedTuple):
         circuit: The `Circuit`.
         inputs: Its inputs, by the name of the part that takes each.
         state: The state to continue, if any.
-        surrogate_width: The width of the thresholds' surrogate derivative, if they have one.
+        surrogate: The slope of its thresholds, if they are given one.
     """
 
     circuit: Any
     inputs: dict[str, AbstractInput]
     state: State | None
-    surrogate_width: Array | None
+    surrogate: AbstractSurrogate | None
 
     def schedule(self, stepping: Stepping) -> Schedule:
         """Its step. This makes arrays, so each compiled function needs its own."""
-        return Schedule(self.circuit.parts, self.inputs, self.state, stepping)
+        return Schedule(self.circuit.parts, self.inputs, self.state, self.surrogate, stepping)
 
 
 class Ending(NamedTuple):
@@ -80,6 +81,7 @@ def conclude(
     # The first fault that has occurred is reported, so causes come before their effects.
     faults = domain_faults(simulation.circuit)
     faults += domain_faults(simulation.inputs, "The input's ")
+    faults += domain_faults(simulation.surrogate, "The surrogate's ")
     faults += _kernel_faults(failure)
     faults += _start_faults(schedule, ending.step)
     faults += _stepping_faults(simulation, schedule, ending)

@@ -9,8 +9,13 @@ From a stage to machine code:
 
 From a circuit to a run:
 
-5. `layout.py`, `barriers.py` and `program.py`: each stage gets a frame, which says where its arrays
-   are, and the threads are told where to wait for each other.
-6. `memory.py` and `host.py`: the frames get addresses, and threads run them on NumPy's arrays.
-7. `calling.py` and `run.py`: JAX calls that, eagerly or under its transformations.
+5. `layout.py`, `jobs.py`, `barriers.py` and `program.py`: each stage gets a frame, which says where
+   its arrays are, and the threads are told where to wait for each other.
+6. `memory.py`, `bookkeeping.py`, `batch.py` and `host.py`: the frames get addresses, and threads
+   run them on NumPy's arrays.
+7. `callbacks.py`, `calling.py` and `run.py`: JAX calls that, eagerly or under its transformations.
+
+And back:
+
+8. `backward/`: reverse mode.
 """

@@ -30,8 +30,8 @@ _HEADER = """import math
 import numba
 import numpy as np
 
-from pcdyn.spiking.engine.kernel.runtime import driver, loops
-from pcdyn.spiking.engine.kernel.runtime.machine import STAGE, array, select
+from pcdyn.spiking.engine.kernel.runtime import driver, loops, reverse, tape
+from pcdyn.spiking.engine.kernel.runtime.machine import STAGE, accumulate, array, select
 
 # Numba can cache a function only if its source is in a file.
 compiled = numba.cfunc(STAGE, cache="__file__" in globals(), **loops.OPTIONS)

@@ -7,16 +7,16 @@ import numpy as np
 from jaxtyping import Array
 
 from pcdyn.core.errors import InputError
-from pcdyn.spiking.engine.kernel.operands import Inventory
+from pcdyn.spiking.engine.kernel.operands import Inventory, SpikeLists
 from pcdyn.spiking.engine.kernel.runtime.frames import Events, Job, SharedWeights, Spikes, Synapses
 from pcdyn.spiking.engine.step.keys import Key, Kind
-from pcdyn.spiking.engine.step.stages import EventTimes, Loop, SpikeBuffer
+from pcdyn.spiking.engine.step.stages import EventTimes, Loop
 from pcdyn.spiking.wiring import Grouping, Wiring
 
 FrameSpec = dict[int, int | Key]
 """A frame before it has addresses. By slot: a number, or the key of an array.
 
-A key stands for the array's address, except that `program.FIRST_STEP` stands for that number.
+A key stands for the array's address, except that one of `jobs.NUMBERS` stands for that number.
 """
 
 MIN_WORK = 16
@@ -36,7 +36,8 @@ class LoopLayout(NamedTuple):
         size: The number of units or targets, which the threads share out.
         frame: The slots that this function and the driver read.
         owned_roles: The roles whose entries are each visited by only one thread.
-        spikes: The spikes that it follows, if any.
+        places: The most places that it can visit in a step.
+        lists: The lists of units that it follows, if any.
         block_type: The integer type of the wiring's blocks.
     """
 
@@ -44,18 +45,13 @@ class LoopLayout(NamedTuple):
     size: int
     frame: FrameSpec
     owned_roles: frozenset[str]
-    spikes: SpikeBuffer | None = None
+    places: int
+    lists: SpikeLists | None = None
     block_type: str = "int32"
 
-
-def spike_slots(spikes: SpikeBuffer) -> FrameSpec:
-    """The slots that say where the lists of a spike buffer are."""
-    return {
-        Spikes.LISTS: spikes.key.companion(Kind.FIRED_LISTS),
-        Spikes.LENGTHS: spikes.key.companion(Kind.FIRED_LENGTHS),
-        Spikes.ROW_MASK: spikes.depth - 1,
-        Spikes.N_UNITS: spikes.size,
-    }
+    def following(self, lists: SpikeLists) -> "LoopLayout":
+        """The same loop, over other lists of the same spike buffer."""
+        return self._replace(frame=self.frame | lists.slots(), lists=lists)
 
 
 class Layouts:
@@ -64,21 +60,27 @@ class Layouts:
     Attributes:
         bounds: For each array of indices that they use, the number that all must be below. Compiled
             code trusts those, so the host checks them before each run.
+        event_cursors: For each list of events, the key of the number of the next.
     """
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
         self.bounds: dict[Key, int] = {}
+        self.event_cursors: list[Key] = []
 
     def of(self, loop: Loop) -> LoopLayout:
         """The layout of a loop."""
         if loop.kind == "units":
-            return LoopLayout("units", loop.size, _job_slots(loop, loop.size), _ROLES_OF_UNITS)
+            return LoopLayout(
+                "units", loop.size, _job_slots(loop, loop.size), _ROLES_OF_UNITS, loop.size
+            )
         if loop.events is not None:
             return self._over_events(loop, loop.events)
         if loop.wiring is None:
             frame = _job_slots(loop, 1) | self._followed_spikes(loop)
-            return LoopLayout(loop.kind, loop.size, frame, _ROLES_OF_UNITS, loop.spikes)
+            return LoopLayout(
+                loop.kind, loop.size, frame, _ROLES_OF_UNITS, loop.size, _lists_of(loop)
+            )
         if loop.kind == "shared_weights":
             return self._over_shared_weights(loop, loop.wiring)
         if loop.wiring.n_targets != loop.size:
@@ -93,14 +95,16 @@ class Layouts:
         frame[Events.STEPS] = self._indices(events.steps, count, bound=None)
         frame[Events.UNITS] = self._indices(events.units, count, bound=loop.size)
         frame[Events.COUNT] = count
-        frame[Events.NEXT] = 0
-        return LoopLayout("events", loop.size, frame, owned_roles=frozenset())
+        self.event_cursors.append(Key(Kind.NEXT_EVENT, detail=str(len(self.event_cursors))))
+        frame[Events.NEXT] = self.event_cursors[-1]
+        return LoopLayout("events", loop.size, frame, owned_roles=frozenset(), places=count)
 
     def _over_shared_weights(self, loop: Loop, wiring: Wiring) -> LoopLayout:
-        frame = _job_slots(loop, loop.size * wiring.width) | self._followed_spikes(loop)
+        places = loop.size * wiring.width
+        frame = _job_slots(loop, places) | self._followed_spikes(loop)
         frame[SharedWeights.N_ROWS] = loop.size
         frame[SharedWeights.N_FEATURES] = wiring.width
-        return LoopLayout("shared_weights", loop.size, frame, frozenset(), loop.spikes)
+        return LoopLayout("shared_weights", loop.size, frame, frozenset(), places, _lists_of(loop))
 
     def _by_target(self, loop: Loop, wiring: Wiring) -> LoopLayout:
         assert wiring.by_block is not None
@@ -108,7 +112,7 @@ class Layouts:
         frame = _job_slots(loop, n_rows // wiring.n_blocks) | self._followed_spikes(loop)
         frame |= self._wiring_slots(wiring, wiring.by_block, wiring.n_blocks)
         frame[Synapses.SOURCES] = self._indices(wiring.source_by_block, n_rows, wiring.n_groups)
-        return LoopLayout("incoming", loop.size, frame, _roles_of_targets(wiring), loop.spikes)
+        return _over_synapses("incoming", loop, wiring, frame)
 
     def _by_source(self, loop: Loop, wiring: Wiring) -> LoopLayout:
         assert loop.spikes is not None
@@ -127,14 +131,13 @@ class Layouts:
         frame[Synapses.BLOCKS] = self._indices(
             wiring.block, n_rows, wiring.n_blocks, types=("int32", "uint16")
         )
-        roles = _roles_of_targets(wiring)
-        return LoopLayout(function, loop.size, frame, roles, loop.spikes, wiring.block.dtype.name)
+        layout = _over_synapses(function, loop, wiring, frame)
+        return layout._replace(block_type=wiring.block.dtype.name)
 
     def _followed_spikes(self, loop: Loop) -> FrameSpec:
-        assert loop.spikes is not None
         shortest = loop.lags[0]
         extra_lags = np.subtract(loop.lags, shortest, dtype="int32")
-        frame = spike_slots(loop.spikes)
+        frame = _lists_of(loop).slots()
         frame[Spikes.N_LAGS] = len(loop.lags)
         frame[Spikes.SHORTEST_LAG] = shortest
         frame[Spikes.EXTRA_LAGS] = self.inventory.constant(extra_lags)
@@ -173,12 +176,18 @@ def _job_slots(loop: Loop, visits: int) -> FrameSpec:
     return {Job.SIZE: loop.size, Job.WORK: visits + MIN_WORK}
 
 
-def _roles_of_targets(wiring: Wiring) -> frozenset[str]:
-    """A thread owns its targets and the synapses onto them, but no weight that is shared."""
+def _lists_of(loop: Loop) -> SpikeLists:
+    assert loop.spikes is not None
+    return SpikeLists(loop.spikes, has_near=loop.visits_near and loop.spikes.has_slopes)
+
+
+def _over_synapses(function: str, loop: Loop, wiring: Wiring, frame: FrameSpec) -> LoopLayout:
+    # A thread owns its targets and the synapses onto them, but no weight that is shared.
     roles = {"target", "synapse"}
     if wiring.kernels is None:
         roles.add("weight")
-    return frozenset(roles)
+    places = wiring.synapses.places
+    return LoopLayout(function, loop.size, frame, frozenset(roles), places, _lists_of(loop))
 
 
 def _outgoing_function(wiring: Wiring) -> str:

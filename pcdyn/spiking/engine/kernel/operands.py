@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from pcdyn.core.errors import InputError
+from pcdyn.spiking.engine.kernel.runtime.frames import Spikes
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
-from pcdyn.spiking.engine.step.stages import Loop, Role
+from pcdyn.spiking.engine.step.stages import Loop, Role, SpikeBuffer
 
 KernelRole = Literal[
     "spike",  # The count of the spike that the loop follows.
     "step_unit",  # The unit's entry in this step's row of a spike buffer or a table.
     "step_shared",  # The only entry in this step's row of a table.
     "list_row",  # The new row of a spike list.
+    "tape",  # The next entry of a tape.
     # One Boolean that holds for the whole run. The source is written for its value, so that what
     # it turns off costs nothing.
     "switch",
@@ -37,6 +39,37 @@ class Operand(NamedTuple):
     def tangent(self) -> "Operand":
         """The same entries of the array's derivative."""
         return self._replace(key=self.key.tangent)
+
+
+class SpikeLists(NamedTuple):
+    """For each row of a spike buffer, a list of the units that a loop is to follow.
+
+    Attributes:
+        spikes: The buffer.
+        has_near: Whether the lists have the units near threshold, beside those that fired.
+    """
+
+    spikes: SpikeBuffer
+    has_near: bool = False
+
+    def key(self, kind: Kind) -> Key:
+        """The key of its flags, of its lists or of their lengths."""
+        return Key(kind, self.spikes.key.part, detail="near" if self.has_near else "")
+
+    def slots(self) -> dict[int, int | Key]:
+        """The slots of a frame that say where it is."""
+        return {
+            Spikes.LISTS: self.key(Kind.FIRED_LISTS),
+            Spikes.LENGTHS: self.key(Kind.FIRED_LENGTHS),
+            Spikes.ROW_MASK: self.spikes.depth - 1,
+            Spikes.N_UNITS: self.spikes.size,
+        }
+
+
+def lists_of(spikes: SpikeBuffer) -> list[SpikeLists]:
+    """All the lists that a spike buffer can have."""
+    near = [SpikeLists(spikes, has_near=True)] if spikes.has_slopes else []
+    return [SpikeLists(spikes), *near]
 
 
 LoopIndex = Literal["step", "target"]

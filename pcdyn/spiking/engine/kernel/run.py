@@ -16,15 +16,16 @@ from pcdyn.core.faults import is_traced
 from pcdyn.core.result import SpikeList, check_size
 from pcdyn.core.stepping import Outcome, Plan, Stepping
 from pcdyn.spiking.engine.kernel import calling, host
-from pcdyn.spiking.engine.kernel.operands import Inventory
-from pcdyn.spiking.engine.kernel.program import (
+from pcdyn.spiking.engine.kernel.backward import calling as backward
+from pcdyn.spiking.engine.kernel.jobs import (
     FAILURE,
     FIRST_STEP,
     LAST_STEP,
     RESET_PERIOD,
     SAMPLE_STEPS,
-    Program,
 )
+from pcdyn.spiking.engine.kernel.operands import Inventory
+from pcdyn.spiking.engine.kernel.program import Program
 from pcdyn.spiking.engine.kernel.translation.lines import UntranslatableError
 from pcdyn.spiking.engine.outcome import Ending, Simulation, batched_with, conclude
 from pcdyn.spiking.engine.step.keys import (
@@ -100,10 +101,12 @@ def _prepare(simulation: Simulation, stepping: Stepping) -> Prepared | str:
     return Prepared(program, variables, inventory.constants, bytes_of(tables))
 
 
-def run_in_kernel(simulation: Simulation, plan: Plan, prepared: Prepared) -> Outcome:
-    """Run a circuit."""
+def run_in_kernel(
+    simulation: Simulation, plan: Plan, prepared: Prepared, is_reversible: bool = False
+) -> Outcome:
+    """Run a circuit, in a way that JAX can differentiate in reverse mode, or else forwards."""
     program = prepared.program
-    check_size(plan.rows, {path: copied.row for path, copied in program.sample_copies.items()})
+    check_size(plan.rows, {path: copy.shape for path, copy in program.recordings.items()})
 
     # Outside JAX's transformations, NumPy is quicker on single numbers, and spike lists can grow.
     is_transformed = is_traced(simulation, prepared.variables)
@@ -119,13 +122,15 @@ def run_in_kernel(simulation: Simulation, plan: Plan, prepared: Prepared) -> Out
         SAMPLE_STEPS: first_step + plan.samples().astype("int32"),
     }
 
+    advance = backward.advance if is_reversible else calling.advance
+
     def run_piece(number: Any, results: Any) -> Arrays:
         start = xp.asarray(first_step + number * piece_steps, "int32")
         end = xp.asarray(start + xp.minimum(piece_steps, last_step - start))
         arrays = results | unchanging | {FIRST_STEP: start, LAST_STEP: end}
         if prepared.table_bytes:
             arrays |= _sample_tables(simulation, plan.stepping, start, piece_steps)
-        return calling.advance(arrays, call)
+        return advance(arrays, call)
 
     n_pieces = math.ceil(plan.steps / piece_steps)
     results = prepared.variables
@@ -133,7 +138,9 @@ def run_in_kernel(simulation: Simulation, plan: Plan, prepared: Prepared) -> Out
         # A loop's carry must have all its arrays from the start.
         shapes = call.result_shapes(plan.rows)
         blank = {key: jnp.zeros(x.shape, x.dtype) for key, x in shapes.items()}
-        results = jax.lax.fori_loop(0, n_pieces, run_piece, blank | results)
+        # A gradient samples each piece's tables again, and does not keep them all.
+        piece = jax.checkpoint(run_piece, prevent_cse=False) if is_reversible else run_piece  # pyright: ignore[reportPrivateImportUsage]
+        results = jax.lax.fori_loop(0, n_pieces, piece, blank | results)
     else:
         for number in range(n_pieces):
             results = run_piece(number, results)
@@ -170,7 +177,7 @@ def _ending(call: host.Call, results: Arrays, last_step: Array) -> Ending:
     program = call.program
     keys = [*program.variables, *map(spike_list_length_key, program.list_sizes)]
     variables = {key: results[key] for key in keys}
-    samples = {path: results[recording_key(path)] for path in program.sample_copies}
+    samples = {path: results[recording_key(path)] for path in program.recordings}
     # Nothing else holds the host's results, so JAX may take their memory over.
     variables, samples = jax.device_put((variables, samples), may_alias=True)
     return Ending(variables, samples, last_step, call.capacities)

@@ -4,8 +4,8 @@ For a stage that adds each synapse's weight to its target's current, it is::
 
     @loops.inlined
     def visit(frame, step, source, target, synapse, weight, feature, spike):
-        a0 = array(frame, 21, np.float32)[weight]
-        array(frame, 25, np.float32)[target] += a0
+        a0 = array(frame, 26, np.float32)[weight]
+        array(frame, 30, np.float32)[target] += a0
 
     @compiled
     def stage(frame, step, thread, n_threads):
@@ -15,7 +15,6 @@ For a stage that adds each synapse's weight to its target's current, it is::
 The numbers are the slots of the frame that hold the addresses of the two arrays.
 """
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -25,7 +24,15 @@ import numpy as np
 from pcdyn.spiking.engine.kernel.operands import Argument, Operand
 from pcdyn.spiking.engine.kernel.runtime import frames
 from pcdyn.spiking.engine.kernel.tracing import Store, TracedStage
-from pcdyn.spiking.engine.kernel.translation.lines import Lines, Settled, Term, known, type_name
+from pcdyn.spiking.engine.kernel.translation.lines import (
+    MAX_LINES,
+    NOTHING_SETTLED,
+    Lines,
+    Settled,
+    Term,
+    known,
+    type_name,
+)
 from pcdyn.spiking.engine.kernel.translation.translate import translate
 from pcdyn.spiking.engine.step.keys import Key
 from pcdyn.spiking.engine.step.stages import SPIKE_LIST_COLUMNS
@@ -37,7 +44,7 @@ def visit(frame, step, source, target, synapse, weight, feature, spike):
 
 @compiled
 def stage(frame, step, thread, n_threads):
-    low, high = loops.share(frame, thread, n_threads)
+    {opening}low, high = loops.share(frame, thread, n_threads)
     loops.{loop}(visit, frame, step, low, high, np.{block_type})
 """
 
@@ -72,28 +79,31 @@ class StageBody:
         assignments: Where their results go.
     """
 
-    def __init__(self, traced: TracedStage) -> None:
-        # Once the kernel has taken a function, it must take its derivative however long that is.
-        has_tangents = any(store.operand.key.is_tangent for store in traced.stores)
-        self.lines = Lines(limit=math.inf) if has_tangents else Lines()
+    def __init__(self, max_lines: float = MAX_LINES) -> None:
+        self.lines = Lines(max_lines)
         self.loads: dict[Term, Load] = {}
+        self.assignments: list[Assignment] = []
 
+    @classmethod
+    def of(cls, traced: TracedStage, max_lines: float = MAX_LINES) -> "StageBody":
+        """Translate a traced stage."""
+        body = cls(max_lines)
         jaxpr = traced.jaxpr
         constants = [
-            self._load(constant, variable) if isinstance(constant, Operand) else known(constant)
+            body._load(constant, variable) if isinstance(constant, Operand) else known(constant)
             for constant, variable in zip(traced.constants, jaxpr.constvars, strict=True)
         ]
         arguments = [
-            self._load(argument, variable)
+            body._load(argument, variable)
             for argument, variable in zip(traced.arguments, jaxpr.invars, strict=True)
         ]
-        results = translate(self.lines, jaxpr, arguments, constants)
+        results = translate(body.lines, jaxpr, arguments, constants)
 
-        self.assignments: list[Assignment] = []
         for store, terms in zip(traced.stores, results, strict=True):
             for offset, term in enumerate(terms.flat, store.offset):
-                self.assignments.append(Assignment(store._replace(offset=offset), term))
-        self.lines.check_length(len(self.lines.source(self._results())))
+                body.assignments.append(Assignment(store._replace(offset=offset), term))
+        body.lines.check_length(len(body.lines.source(body._results())))
+        return body
 
     def _load(self, argument: Argument, variable: Any) -> np.ndarray:
         """A new term for each scalar of one of the jaxpr's variables."""
@@ -107,13 +117,14 @@ class StageBody:
     def _results(self) -> list[Term]:
         return [assignment.term for assignment in self.assignments]
 
-    def _needed_loads(self, settled: Settled) -> dict[Term, Load]:
+    def needed_loads(self, settled: Settled = NOTHING_SETTLED) -> dict[Term, Load]:
+        """The loads that its results depend on, by default with the switches in any position."""
         needed = self.lines.needed(self._results(), settled)
         return {term: load for term, load in self.loads.items() if term.text in needed}
 
     def keys_read(self) -> set[Key]:
         """The arrays that its results depend on, with the switches in any position."""
-        arguments = [load.argument for load in self._needed_loads({}).values()]
+        arguments = [load.argument for load in self.needed_loads().values()]
         return {argument.key for argument in arguments if isinstance(argument, Operand)}
 
     def operands_written(self) -> list[Operand]:
@@ -124,33 +135,48 @@ class StageBody:
         """Leave out the assignments to these arrays and to their derivatives."""
         self.assignments = [x for x in self.assignments if x.store.operand.key.primal not in keys]
 
-    def source(self, loop: str, block_type: str, switched_on: Collection[Key]) -> StageSource:
-        """The source that applies it in one of the functions of `runtime.loops`."""
+    def source(
+        self, loop: str, block_type: str, switched_on: Collection[Key], is_adjoint: bool = False
+    ) -> StageSource:
+        """The source that applies it in one of the functions of `runtime.loops`.
+
+        An adjoint always runs on one thread, so it may round in whichever way is quickest.
+        """
         settled = {
             term.text: argument.key in switched_on
             for term, (argument, _) in self.loads.items()
             if isinstance(argument, Operand) and argument.role == "switch"
         }
-        loads = self._needed_loads(settled)
+        loads = self.needed_loads(settled)
         operands_read = [x.argument for x in loads.values() if isinstance(x.argument, Operand)]
         slots = lay_out_slots(operands_read, self.operands_written())
 
-        # All reads come before any write, which is what `Indexer` promises.
+        opening = ""
         body = []
+        if any(operand.role == "tape" for operand in slots):
+            opening = f"tape.start_{'reading' if is_adjoint else 'writing'}(frame, step)\n    "
+            body.append("entry = tape.next_entry(frame)")
+
+        # All reads come before any write, which is what `Indexer` promises.
         for term, (argument, offset) in loads.items():
             if isinstance(argument, Operand):
-                value = _entry(argument, slots[argument], offset, term.dtype)
+                array = _array(slots[argument], term.dtype)
+                value = f"{array}[{_index(argument, slots[argument], offset)}]"
             else:
                 value = f"np.int32({argument})"
             body.append(f"{term.text} = {value}")
         body += self.lines.source(self._results(), settled)
         for store, term in self.assignments:
-            entry = _entry(store.operand, slots[store.operand], store.offset, term.dtype)
-            operator = "+=" if store.adds else "="
-            body.append(f"{entry} {operator} {term.text}")
+            array = _array(slots[store.operand], store.dtype or term.dtype)
+            index = _index(store.operand, slots[store.operand], store.offset)
+            if store.adds and is_adjoint:
+                body.append(f"accumulate({array}, {index}, {term.text})")
+            else:
+                body.append(f"{array}[{index}] {'+=' if store.adds else '='} {term.text}")
 
         functions = _TEMPLATE.format(
-            decorator="fused" if loop == "units" else "inlined",
+            decorator="fused" if loop == "units" or is_adjoint else "inlined",
+            opening=opening,
             body="\n    ".join(body),
             loop=loop,
             block_type=block_type,
@@ -176,18 +202,20 @@ def lay_out_slots(read: Iterable[Operand], written: Collection[Operand]) -> dict
     return {operand: frames.FIRST_OPERAND + size * k for k, operand in enumerate(operands)}
 
 
-def _entry(operand: Operand, slot: int, offset: int, dtype: np.dtype) -> str:
-    """The source for an operand's entry at the place that is being visited."""
-    address = slot + frames.Operand.ADDRESS
-    return f"array(frame, {address}, {type_name(dtype)})[{_index(operand, slot, offset)}]"
+def _array(slot: int, dtype: np.dtype | str) -> str:
+    """The source for the array of the operand at a slot."""
+    return f"array(frame, {slot + frames.Operand.ADDRESS}, {type_name(dtype)})"
 
 
 def _index(operand: Operand, slot: int, offset: int) -> str:
+    """The source for the index of an operand's entry at the place that is being visited."""
     match operand.role:
         case "source" | "target" | "synapse" | "weight" | "feature" | "spike":
             return operand.role  # These are the names of `visit`'s arguments.
         case "shared" | "whole" | "switch":
             return str(offset)
+        case "tape":
+            return "entry"
         case "list_row":
             return f"{SPIKE_LIST_COLUMNS} * synapse + {offset}"
         case "step_shared":

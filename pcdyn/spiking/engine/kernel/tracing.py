@@ -1,6 +1,6 @@
 """A stage's function, traced at one place: from the scalars that it reads to its results."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from pcdyn.core.faults import is_traced
-from pcdyn.spiking.engine.kernel.operands import Argument, Inventory, Operand
+from pcdyn.spiking.engine.kernel.operands import Argument, Inventory, Operand, lists_of
 from pcdyn.spiking.engine.step.keys import Key, Kind
 from pcdyn.spiking.engine.step.stages import (
     AbstractContext,
@@ -32,11 +32,13 @@ class Store(NamedTuple):
         operand: The array.
         adds: Whether the result is added to it.
         offset: Which of the operand's entries, if it has several at a place.
+        dtype: The array's type, if it is not the result's.
     """
 
     operand: Operand
     adds: bool = False
     offset: int = 0
+    dtype: str | None = None
 
 
 class ScalarContext(AbstractContext):
@@ -79,7 +81,7 @@ class ScalarContext(AbstractContext):
         if self.loop.kind == "units":  # It visits silent units too, so it must look.
             return self._value(Operand("step_unit", spikes.key, self.loop.lags[0])).astype(float)
         # Other loops visit only where a spike arrives, and a neuron has at most one in a step.
-        return self._value(Operand("spike", spikes.key)) if spikes.has_counts else jnp.ones(())
+        return self._value(Operand("spike", spikes.key)) if spikes.holds_floats else jnp.ones(())
 
     def exists(self) -> Array:
         present = None if self.loop.wiring is None else self.loop.wiring.synapses.present
@@ -94,9 +96,12 @@ class ScalarContext(AbstractContext):
                 for column, value in enumerate(effect.columns):
                     results.append((Store(row, offset=column), _scalar(value, "int32")))
             elif isinstance(effect, Emission):
-                flags = Operand("target", effect.spikes.key.companion(Kind.FIRED_FLAGS))
+                fired = jnp.greater(effect.spike_count, 0)
+                for lists in lists_of(effect.spikes):
+                    is_listed = fired | effect.has_slope if lists.has_near else fired
+                    flags = Operand("target", lists.key(Kind.FIRED_FLAGS))
+                    results.append((Store(flags), _scalar(is_listed, bool)))
                 counts = Operand("step_unit", effect.spikes.key)
-                results.append((Store(flags), _scalar(jnp.greater(effect.spike_count, 0), bool)))
                 results.append((Store(counts), self._as_entry(counts, effect.spike_count)))
             else:
                 operand = Operand(effect.role, effect.key)
@@ -155,15 +160,12 @@ class TracedStage(NamedTuple):
             return self
 
         def values_and_tangents(values: list[Array], tangents: list[Array]) -> list[Array]:
-            def function(*perturbed_values: Array) -> list[Array]:
-                replaced = dict(zip(perturbed_reads, perturbed_values, strict=True))
-                return self._evaluate([replaced.get(k, x) for k, x in enumerate(values)])
-
+            function = self.as_function_of(list(perturbed_reads), values)
             primals = [values[k] for k in perturbed_reads]
             results, result_tangents = jax.jvp(function, primals, tangents)
             return [*results, *(result_tangents[k] for k in perturbed_stores)]
 
-        shapes = self._shapes_of_reads()
+        shapes = self.shapes_of_reads()
         traced = jax.make_jaxpr(values_and_tangents)(shapes, [shapes[k] for k in perturbed_reads])
         tangent_reads = [operand.tangent for operand in perturbed_reads.values()]
         tangent_stores = [x._replace(operand=x.operand.tangent) for x in perturbed_stores.values()]
@@ -171,11 +173,28 @@ class TracedStage(NamedTuple):
             traced.jaxpr, reads + tangent_reads, traced.consts, self.stores + tangent_stores
         )
 
-    def _shapes_of_reads(self) -> list[jax.ShapeDtypeStruct]:
+    def shapes_of_reads(self) -> list[jax.ShapeDtypeStruct]:
+        """The shape and type of each of `reads`."""
         pairs = zip(self.constants, self.jaxpr.constvars, strict=True)
         closed_over = [variable for x, variable in pairs if isinstance(x, Operand)]
         types: list[Any] = [variable.aval for variable in [*self.jaxpr.invars, *closed_over]]
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+
+    def shape_of_result(self, number: int) -> jax.ShapeDtypeStruct:
+        """The shape and type of what one of `stores` gets."""
+        result: Any = self.jaxpr.outvars[number].aval
+        return jax.ShapeDtypeStruct(result.shape, result.dtype)
+
+    def as_function_of(
+        self, positions: Sequence[int], values: Sequence[Array]
+    ) -> Callable[..., list[Array]]:
+        """The results as a function of some of `reads`, while the others keep these values."""
+
+        def function(*chosen: Array) -> list[Array]:
+            replaced = dict(zip(positions, chosen, strict=True))
+            return self._evaluate([replaced.get(k, x) for k, x in enumerate(values)])
+
+        return function
 
     def _evaluate(self, values: Sequence[Array]) -> list[Array]:
         """The results, given a value for each of `reads`."""

@@ -11,9 +11,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from pcdyn.spiking.engine.masked.matrices import Matrices
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
 from pcdyn.spiking.engine.step.recording import MAX_LIST_LENGTH
-from pcdyn.spiking.engine.step.stages import AbstractContext, Emission, ListEntry, Loop, Role, Write
+from pcdyn.spiking.engine.step.stages import (
+    AbstractContext,
+    Emission,
+    ListEntry,
+    Loop,
+    Role,
+    Sent,
+    Write,
+)
 from pcdyn.spiking.wiring import Rows
 
 T = TypeVar("T")
@@ -38,17 +47,25 @@ class ArrayContext(AbstractContext):
     Args:
         loop: The loop.
         rows: Its synapses, or None if it visits units.
+        matrices: The fixed weights that are kept as matrices.
         variables: The variables before the stage.
         tables: This step's row of each table.
         step: The number of the step.
     """
 
     def __init__(
-        self, loop: Loop, rows: Rows | None, variables: Arrays, tables: Arrays, step: Array
+        self,
+        loop: Loop,
+        rows: Rows | None,
+        matrices: Matrices,
+        variables: Arrays,
+        tables: Arrays,
+        step: Array,
     ) -> None:
         super().__init__()
         self.loop = loop
         self.rows = rows
+        self.matrices = matrices
         self.variables = variables
         self.tables = tables
         self.step = step
@@ -78,6 +95,16 @@ class ArrayContext(AbstractContext):
     def exists(self) -> Array:
         present = None if self.rows is None else self.rows.wiring.synapses.present
         return jnp.array(True) if present is None else present
+
+    def add_weighted(self, key: Key, sent: Sent, weights: Array | None) -> None:
+        matrix = None if self.rows is None else self.matrices.find(self.rows.wiring, weights)
+        if matrix is None:
+            return super().add_weighted(key, sent, weights)
+        # Without rows, a context gives an entry for each source.
+        sources = ArrayContext(
+            self.loop, None, self.matrices, self.variables, self.tables, self.step
+        )
+        self.whole.add(key, jnp.matmul(sent(sources), matrix, precision="highest"))
 
     def changed_variables(self) -> Arrays:
         """Carry out what the stage's function did. Gives the variables that it changed."""
@@ -135,7 +162,7 @@ class ArrayContext(AbstractContext):
 
     def _sum(self, role: Role, values: Array) -> Array:
         """The reverse: for each of an array's entries, the sum over the places that share it."""
-        if self.rows is None:
+        if self.rows is None or role == "whole":
             return values.sum() if role == "shared" else values
         wiring = self.rows.wiring
         visits_synapses = self.loop.kind != "shared_weights"

@@ -38,9 +38,8 @@ def _compiled_run(
     simulation: Simulation, rasters: Rasters | None, chosen_rows: np.ndarray | None, plan: Plan
 ) -> Outcome:
     schedule = simulation.schedule(plan.stepping)
-    for name, neurons in schedule.neurons.items():
-        neurons.surrogate_width = simulation.surrogate_width
-        if rasters is not None:
+    if rasters is not None:
+        for name, neurons in schedule.neurons.items():
             neurons.replayed = Key(Kind.TABLE, name, "replayed")
             schedule.tables[neurons.replayed] = partial(_fired, rasters[name], schedule.first_step)
     schedule.settle_dither()

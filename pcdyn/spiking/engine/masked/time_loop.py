@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from pcdyn.core.stepping import Plan
 from pcdyn.spiking.engine.masked.context import ArrayContext, arriving_spikes
+from pcdyn.spiking.engine.masked.matrices import Matrices
 from pcdyn.spiking.engine.step.keys import Arrays
 from pcdyn.spiking.engine.step.schedule import Schedule, bytes_of
 from pcdyn.spiking.engine.step.stages import Loop, Stage
@@ -93,6 +94,7 @@ class TimeLoop:
         # Each wiring's indices are worked out once, outside the loop.
         wirings = [projection.wiring for projection in schedule.projections.values()]
         self.rows = {id(wiring): Rows(wiring) for wiring in wirings}
+        self.matrices = Matrices(schedule)
 
     def run(self, variables: Arrays) -> tuple[Arrays, Samples]:
         """The last variables, and a row of each recording at the start and after every stride."""
@@ -169,7 +171,7 @@ class TimeLoop:
         rows = None if loop.wiring is None or loop.kind == "units" else self.rows[id(loop.wiring)]
 
         def run(variables: Arrays) -> Arrays:
-            context = ArrayContext(loop, rows, variables, tables, step)
+            context = ArrayContext(loop, rows, self.matrices, variables, tables, step)
             stage.function(context)
             return context.changed_variables()
 
@@ -185,11 +187,9 @@ class TimeLoop:
     def _may_skip(self, loop: Loop, rows: Rows) -> bool:
         """Whether to leave out a stage over synapses in the steps that have no spike for it."""
         # Silence has a gradient under a surrogate, and may have one if it is an input's count.
-        neurons = self.schedule.neurons.values()
-        has_surrogate = any(population.surrogate_width is not None for population in neurons)
-        has_counts = loop.spikes is not None and loop.spikes.has_counts
+        silence_counts = loop.spikes is not None and loop.spikes.holds_floats
         is_large = rows.wiring.synapses.places >= _MIN_SKIPPED_SYNAPSES
-        return is_large and not has_surrogate and not has_counts
+        return is_large and not silence_counts
 
     def _sample(self, carry: Carry) -> tuple[Carry, Samples]:
         """Take a row of each recording, and clear what is summed between samples."""

@@ -38,6 +38,12 @@ class Kind(enum.StrEnum):
     """For each row of a spike buffer: the numbers of the units that fired."""
     FIRED_LENGTHS = enum.auto()
     """For each row of a spike buffer: how many units fired."""
+    NEXT_EVENT = enum.auto()
+    """For a list of events: the first that has not been visited."""
+    TAPE = enum.auto()
+    """Values that a run keeps for its backward pass, one for each place that a stage visits."""
+    TAPE_MARKS = enum.auto()
+    """Where each step starts on a tape."""
 
 
 class Key(NamedTuple):
@@ -48,7 +54,8 @@ class Key(NamedTuple):
         part: The name of the population, projection or modulator that owns it, if any does.
         name: Its name there.
         detail: Tells apart arrays of one name, such as one for each variable of a modulator.
-        is_tangent: Whether it is the forward derivative of the array that the rest names.
+        is_tangent: Whether it is a derivative of the array that the rest names: its tangent, or
+            in a backward pass its cotangent.
     """
 
     kind: Kind

@@ -115,7 +115,8 @@ class LearningPart(ProjectionPart):
             # As in `correct_current`, but this spike is not yet in the activation.
             activation = at.source[self.key(ACTIVATION)] + released
             amount += (new_weight - weight) * activation
-        self.transmit(at, amount)
+        at.target.add(self.receiver, self.with_sign(amount))
+        self.count_jumps(at)
 
     def _on_post_spike(self, at: AbstractContext) -> None:
         weight = at.weight[self.weight_key]

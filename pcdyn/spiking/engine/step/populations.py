@@ -6,14 +6,15 @@ from functools import partial
 from typing import NamedTuple
 
 import diffrax
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from pcdyn.core.errors import InputError, returned_dict, unknown
+from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.stepping import whole_steps
+from pcdyn.core.surrogates import AbstractSurrogate
+from pcdyn.spiking.engine.step.firing import Firing
 from pcdyn.spiking.engine.step.inputs import InputSource
 from pcdyn.spiking.engine.step.integration import Current, Integrator, every_variable
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
@@ -142,7 +143,7 @@ class NeuronPart(PopulationPart):
         currents: For each projection or modulator that drives it, what gives that step's current.
         inbox: Where voltage jumps arrive, if any projection makes them.
         stable_above: The potential below which its steps are unstable, if there is one.
-        surrogate_width: The width of the threshold's surrogate derivative, if it has one.
+        surrogate: The slope of its threshold, if it is given one.
         raster: The key of a bit for each of the last 32 steps: whether the neuron fired.
         replayed: The key of a table that says who fires in place of the threshold, if any does.
     """
@@ -154,8 +155,10 @@ class NeuronPart(PopulationPart):
         spikes: SpikeBuffer,
         dt: float,
         solver: diffrax.AbstractSolver,
+        surrogate: AbstractSurrogate | None,
     ) -> None:
-        super().__init__(name, neuron, spikes)
+        self.surrogate = surrogate if neuron.has_threshold else None
+        super().__init__(name, neuron, spikes._replace(has_slopes=self.surrogate is not None))
         self.dt = dt
         self.neuron, first = neuron.flattened()
         self.variable_names = tuple(first)
@@ -163,7 +166,6 @@ class NeuronPart(PopulationPart):
         self.integrator = Integrator(self.neuron, dt, solver)
         self.currents: list[Callable[[AbstractContext], StepCurrent]] = []
         self.inbox: JumpInbox | None = None
-        self.surrogate_width: Array | None = None
         self.raster = Key(Kind.SCRATCH, name, "raster")
         self.replayed: Key | None = None
 
@@ -220,10 +222,13 @@ class NeuronPart(PopulationPart):
         if self.refractory_steps and neuron.resets:
             flow["v"] = jnp.where(is_free, flow["v"], start["v"])
 
-        excess = neuron.above_threshold(flow)
-        fired = self._fires(at, neuron, start, excess, is_free)
-        self._emit(at, fired, excess, flow["v"])
-        for name, value in _reset(neuron, flow, fired).items():
+        excess = broadcast(neuron.above_threshold(flow), flow["v"].shape)
+        fired = broadcast(self._fires(at, neuron, start, excess, is_free), excess.shape)
+        # A refractory cell could not fire at any potential, so its count has no slope.
+        slope = None if self.surrogate is None else jnp.where(is_free, self.surrogate(excess), 0)
+        firing = Firing(fired, excess, slope)
+        self._emit(at, firing, flow["v"])
+        for name, value in firing.reset(neuron, flow).items():
             at.unit[self.key(name)] = value
         if self.kept_spikes is not None:
             # `_after_spike` would be cheaper, but it does not see the spikes that are deleted.
@@ -265,16 +270,13 @@ class NeuronPart(PopulationPart):
             return is_above & is_free
         return is_above & (neuron.above_threshold(start) < 0)
 
-    def _emit(self, at: AbstractContext, fired: Array, excess: Array, v: Array) -> None:
-        count = broadcast(fired, v.shape).astype(float)
-        if self.surrogate_width is not None:
-            count = _with_surrogate(count, broadcast(excess, v.shape) / self.surrogate_width)
-        count = self._thinned(at, count)
+    def _emit(self, at: AbstractContext, firing: Firing, v: Array) -> None:
+        count = self._thinned(at, firing.spike_count())
         if self.stable_above is not None:
             # A false spike lets `_after_spike` note an unstable neuron, which spares a pass over
             # all of them. It does no harm, since such a run fails anyway.
             count = jnp.where(v < self.stable_above, 1, count)
-        at.emit(self.spikes, count)
+        at.emit(self.spikes, count, has_slope=firing.slope is not None and firing.slope != 0)
 
     def _mean_potential(
         self,
@@ -343,27 +345,3 @@ class NeuronPart(PopulationPart):
             "it reached {:.0f} mV at {:g} ms",
             (variables[self.unstable_potential][earliest], after[earliest] * self.dt),
         )
-
-
-def _reset(neuron: AbstractNeuron, flow: Flow, fired: Array) -> Flow:
-    """The variables after the reset of the neurons that fired."""
-    after = dict(flow)
-    for name, value in returned_dict(neuron.reset, flow).items():
-        if name not in flow:
-            raise unknown("variable in the neuron's reset", name, flow)
-        after[name] = jnp.where(fired, value, flow[name])
-    return after
-
-
-@jax.custom_jvp
-def _with_surrogate(spikes: Array, excess: Array) -> Array:
-    """The spikes, with a derivative by the excess over the threshold, in surrogate widths."""
-    return spikes
-
-
-@_with_surrogate.defjvp
-def _fast_sigmoid(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    # The slope of Zenke and Ganguli (2018), scaled so that it integrates to one spike.
-    spikes, excess = primals
-    _, excess_tangent = tangents
-    return spikes, excess_tangent / (2 * (1 + abs(excess)) ** 2)

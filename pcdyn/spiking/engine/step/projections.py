@@ -37,6 +37,7 @@ class ProjectionPart(Part):
         arrivals: The loop over the sources whose spikes arrive.
         outgoing: The loop over their synapses.
         filter: Turns spikes into a current, or None if they make voltage jumps.
+        receiver: The key of the targets' array to which a spike adds its weight.
         decays: The decay of each variable of the filter, and of any trace.
     """
 
@@ -64,8 +65,10 @@ class ProjectionPart(Part):
         self.filter: AbstractFilter | None = None
         if synapses.filter is None:
             self.inbox = target.open_inbox()
+            self.receiver = self.inbox.total
         else:
             self.filter = self._connect_filter(synapses.filter)
+            self.receiver = self.key(next(iter(self.filter.decays)))
 
         self.short_term: ShortTermStage | None = None
         if synapses.short_term is not None:
@@ -124,17 +127,20 @@ class ProjectionPart(Part):
         return at.count() * at.source[self.short_term.efficacy]
 
     def _deliver(self, at: AbstractContext) -> None:
-        self.transmit(at, self.released(at) * at.weight(self.packed_weights))
+        def sent(at: AbstractContext) -> Array:
+            return self.with_sign(self.released(at))
 
-    def transmit(self, at: AbstractContext, amount: Array) -> None:
-        """Give the target the weighted spikes that arrive."""
+        at.add_weighted(self.receiver, sent, self.packed_weights)
+        self.count_jumps(at)
+
+    def with_sign(self, amount: Array) -> Array:
+        """An amount as `receiver` takes it. A filter holds magnitudes, and signs its current."""
+        return -amount if self.filter is None and self.synapses.sign == -1 else amount
+
+    def count_jumps(self, at: AbstractContext) -> None:
+        """Tell the target how many spikes arrive, if they make voltage jumps."""
         if self.filter is None:
-            sign = -1 if self.synapses.sign == -1 else 1
-            at.target.add(self.inbox.total, sign * amount)
-            at.target.add(self.inbox.events, jnp.where(at.exists(), at.count(), 0))
-        else:
-            first_variable = next(iter(self.filter.decays))
-            at.target.add(self.key(first_variable), amount)
+            at.add_weighted(self.inbox.events, lambda at: at.count(), weights=None)
 
     def _step_filter(self, linear: AbstractFilter, at: AbstractContext) -> StepCurrent:
         """Advance the filter at a target, and give its current during that step."""

@@ -14,6 +14,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.inputs import AbstractInput, Sampler, as_input
 from pcdyn.core.model import State
 from pcdyn.core.stepping import Stepping
+from pcdyn.core.surrogates import AbstractSurrogate
 from pcdyn.spiking.engine.step.continuing import EarlierRun
 from pcdyn.spiking.engine.step.inputs import InputSource
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
@@ -40,6 +41,7 @@ class Schedule:
         members: The circuit's populations, projections and modulators, by name.
         inputs: Their inputs.
         state: The state to continue, if any.
+        surrogate: The slope of the thresholds, if they are given one.
         stepping: The size of a step, its solver, and what to record.
 
     Attributes:
@@ -60,8 +62,10 @@ class Schedule:
         members: Mapping[str, Any],
         inputs: Mapping[str, AbstractInput],
         state: State | None,
+        surrogate: AbstractSurrogate | None,
         stepping: Stepping,
     ) -> None:
+        self.surrogate = surrogate
         self.stepping = stepping
         self.dt = stepping.dt
         self.earlier = EarlierRun(state)
@@ -139,14 +143,16 @@ class Schedule:
         return stages + [listed.stage(path) for path, listed in self.recordings.listed.items()]
 
     def _prepare_populations(self, members: Mapping[str, Any]) -> dict[str, PopulationPart]:
-        solver = _with_suitable_loop(self.stepping.solver, self.stepping.masked)
+        solver = _with_bounded_loop(self.stepping.solver)
         prepared: dict[str, PopulationPart] = {}
         for name, population in named(members, AbstractPopulation).items():
             # The smallest power of two that holds this step and all that a lag reaches back to.
             depth = 2 ** self.longest_lags[name].bit_length()
             spikes = SpikeBuffer(Key(Kind.SPIKES, name), population.size, depth)
             if isinstance(population, AbstractNeuron):
-                prepared[name] = NeuronPart(name, population, spikes, self.dt, solver)
+                prepared[name] = NeuronPart(
+                    name, population, spikes, self.dt, solver, self.surrogate
+                )
             else:
                 prepared[name] = SpikeSourcePart(name, population, spikes._replace(has_counts=True))
 
@@ -267,10 +273,8 @@ def _checked_lags(name: str, members: Mapping[str, Any], dt: float) -> tuple[int
     return lags
 
 
-def _with_suitable_loop(solver: diffrax.AbstractSolver, masked: bool) -> diffrax.AbstractSolver:
-    """A solver whose loop over its Runge-Kutta stages suits the engine."""
+def _with_bounded_loop(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
+    """A solver whose loop over its Runge-Kutta stages JAX can differentiate in both modes."""
     if not isinstance(solver, diffrax.AbstractRungeKutta):
         return solver
-    # JAX differentiates a "bounded" loop forwards and in reverse. The kernel unrolls a "lax" one.
-    kind = "bounded" if masked else "lax"
-    return eqx.tree_at(lambda x: x.scan_kind, solver, kind, is_leaf=lambda x: x is None)
+    return eqx.tree_at(lambda x: x.scan_kind, solver, "bounded", is_leaf=lambda x: x is None)

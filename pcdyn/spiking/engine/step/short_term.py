@@ -55,7 +55,7 @@ class ShortTermStage:
 
     def stage(self) -> Stage:
         """The stage that works out `efficacy`."""
-        return Stage(self.arrivals, self._release)
+        return Stage(self.arrivals._replace(visits_near=True), self._release)
 
     def _release(self, at: AbstractContext) -> None:
         count = at.count()
@@ -72,8 +72,8 @@ class ShortTermStage:
             occurs = count > spike
             changed = returned_dict(self.kind.on_spike, flow, interval)
             efficacy = self.kind.efficacy(flow | changed)
-            # The masked engine visits silent sources too. Their count of 0 has a surrogate
-            # derivative, which must be scaled by the efficacy that a first spike would have.
+            # Silent sources are visited too, if their count of 0 has a surrogate derivative. That
+            # must be scaled by the efficacy that a first spike would have.
             total += efficacy if spike == 0 else jnp.where(occurs, efficacy, 0)
             for name, value in changed.items():
                 flow = flow | {name: jnp.where(occurs, value, flow[name])}

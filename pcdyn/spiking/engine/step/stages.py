@@ -40,6 +40,9 @@ LoopKind = Literal[
     "events",  # The input events that are due.
 ]
 
+Sent = Callable[["AbstractContext"], Array]
+"""Gives what a source sends in this step. It may read only `at.count()` and `at.source`."""
+
 SPIKE_LIST_COLUMNS = 3
 """A row of a spike list holds a step, a unit and a count."""
 
@@ -52,12 +55,19 @@ class SpikeBuffer(NamedTuple):
         size: The number of units.
         depth: The number of rows. It is a power of two, so that the modulo is a bit mask.
         has_counts: Whether a unit can have several spikes in a step, as a `SpikeSource` can.
+        has_slopes: Whether a surrogate gives its counts a derivative, even those of 0.
     """
 
     key: Key
     size: int
     depth: int = 1
     has_counts: bool = False
+    has_slopes: bool = False
+
+    @property
+    def holds_floats(self) -> bool:
+        """Whether a Boolean for each unit would not do."""
+        return self.has_counts or self.has_slopes
 
 
 class EventTimes(NamedTuple):
@@ -78,6 +88,8 @@ class Loop(NamedTuple):
             several lags, each source counts as one unit for each.
         wiring: The synapses.
         events: The events.
+        visits_near: Whether it must also visit the units that are *near* threshold: those that
+            did not fire, but have a slope under a surrogate.
     """
 
     kind: LoopKind
@@ -86,6 +98,7 @@ class Loop(NamedTuple):
     lags: tuple[int, ...] = (0,)
     wiring: Wiring | None = None
     events: EventTimes | None = None
+    visits_near: bool = False
 
 
 class Write(NamedTuple):
@@ -98,10 +111,11 @@ class Write(NamedTuple):
 
 
 class Emission(NamedTuple):
-    """A unit's spikes in this step."""
+    """A unit's spikes in this step, and whether their count has a derivative."""
 
     spikes: SpikeBuffer
     spike_count: ArrayLike
+    has_slope: ArrayLike
 
 
 class ListEntry(NamedTuple):
@@ -190,9 +204,17 @@ class AbstractContext(abc.ABC):
     def exists(self) -> Bool[Array, "..."]:
         """Whether there is a synapse here, and not a gap in a row of the wiring."""
 
-    def emit(self, spikes: SpikeBuffer, count: ArrayLike) -> None:
+    def add_weighted(self, key: Key, sent: Sent, weights: Array | None) -> None:
+        """Add to the target what the source sends, times a fixed weight, or 1 for None.
+
+        Over all synapses that is a matrix product, which the masked engine may use.
+        """
+        weight = self.exists() if weights is None else self.weight(weights)
+        self.target.add(key, sent(self) * weight)
+
+    def emit(self, spikes: SpikeBuffer, count: ArrayLike, has_slope: ArrayLike = False) -> None:
         """Give the unit's spikes in this step."""
-        self.effects.append(Emission(spikes, count))
+        self.effects.append(Emission(spikes, count, has_slope))
 
     def append(self, key: Key, step: ArrayLike, unit: ArrayLike, count: ArrayLike) -> None:
         """Add a row to a spike list, unless its count is 0."""

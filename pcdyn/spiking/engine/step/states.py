@@ -48,8 +48,7 @@ def _first_spike_buffers(schedule: Schedule) -> Arrays:
     """The spike buffers, which are empty but for the spikes that the state has in flight."""
     buffers = {}
     for buffer in schedule.spike_buffers:
-        # A surrogate derivative needs spikes to be floats, and only the masked engine takes one.
-        dtype = float if buffer.has_counts or schedule.stepping.masked else bool
+        dtype = float if buffer.holds_floats or schedule.stepping.masked else bool
         buffers[buffer.key] = jnp.zeros((buffer.depth, buffer.size), dtype)
 
     for name, population in schedule.populations.items():

@@ -6,4 +6,5 @@ Read in this order:
 2. `driver.py`: the time loop, which calls the stages.
 3. `loops.py`: the loops over places, of which each stage has one.
 4. `machine.py`: the pointers, atomics and other instructions that those need.
+5. `tape.py` and `reverse.py`: what a run keeps for its gradient, and the time loop run backwards.
 """

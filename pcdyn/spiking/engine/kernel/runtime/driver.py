@@ -24,7 +24,7 @@ _MAX_SPINS = 20_000  # Reads of a barrier's count before a waiting thread offers
 def drive(run: Frame, step: int, thread: int, n_threads: int) -> None:
     """Take steps from this one until the last, or until the budget of work is spent."""
     program = array(run, Run.PROGRAM, np.int64)
-    sample_steps = array(run, Run.SAMPLE_STEPS, np.int64)
+    sample_steps = array(run, Run.SAMPLE_STEPS, np.int32)
     sample = run[Run.NEXT_SAMPLE]
     # The first multiple of the period from this step on. Step 0 needs no reset.
     period = run[Run.RESET_PERIOD]
@@ -149,8 +149,9 @@ def copy(frame: Frame, sample: int) -> None:
     destination = array(frame, Copy.DESTINATION, np.uint8)
     if frame[Copy.SOURCE]:
         offset = sample * frame[Copy.ROW_BYTES]
+        first = frame[Copy.FIRST_BYTE]
         for k in range(frame[Copy.N_BYTES]):
-            destination[offset + k] = source[k]
+            destination[offset + k] = source[first + k]
     else:
         for k in range(frame[Copy.N_BYTES]):
             destination[k] = 0

@@ -3,13 +3,14 @@
 Compiled code takes all its arguments through one, so every stage has the same signature, and new
 arrays or sizes need no new code. An address is 0 if there is no such array.
 
-The frame of a job in a step has four sections, one after the other:
+The frame of a job in a step has five sections, one after the other:
 
 | Section | Layout |
 |---|---|
 | What the driver reads | `Job` |
 | The spikes that it follows, if any | `Spikes` |
-| What its kind of loop needs | `Synapses`, `SharedWeights`, `Events`, `Appending` or `Listing` |
+| What its kind of loop needs | One of the layouts from `Synapses` to `History` |
+| The tape that it writes or reads, if any | `Tape` |
 | The arrays of its function | `Operand`, once for each, from `FIRST_OPERAND` on |
 
 `Copy` and `Run` are whole frames of their own.
@@ -79,7 +80,7 @@ class Events(IntEnum):
     STEPS = 13  # Address.
     UNITS = 14  # Address.
     COUNT = 15
-    NEXT = 16  # The first that has not been visited.
+    NEXT = 16  # Address of the number of the first that has not been visited.
 
 
 @unique
@@ -96,7 +97,30 @@ class Listing(IntEnum):
     FLAGS = 13  # Address. A byte for each unit, which says whether it fired.
 
 
-FIRST_OPERAND = 21
+@unique
+class History(IntEnum):
+    """What keeps the rows of a spike list on a tape, before later steps overwrite them."""
+
+    LISTS = 13  # Address. With these in place of `Spikes`' own, the job runs in silent steps too.
+    LENGTHS = 14  # Address.
+    COUNTS = 15  # Address of the spike buffer, or 0 if its counts need not be kept.
+    KEPT_UNITS = 16  # Address of a tape, which has each row's length and then its units.
+    KEPT_COUNTS = 17  # Address of a tape, which has their counts at the same entries.
+    RESET_PERIOD = 18
+
+
+@unique
+class Tape(IntEnum):
+    """Where a job is on its tape, which has an entry for each place that it has visited."""
+
+    CURSOR = 21  # The next entry.
+    LAST_START = 22  # From any later entry on, a step might not fit.
+    DROPPED = 23  # How many entries were overwritten for lack of room.
+    MARKS = 24  # Address. Where each step starts.
+    MARK_MASK = 25  # A step's mark is at its number with just these bits.
+
+
+FIRST_OPERAND = 26
 
 
 @unique
@@ -120,6 +144,8 @@ class Copy(IntEnum):
     DESTINATION = 1  # Address.
     N_BYTES = 2
     ROW_BYTES = 3  # How far the destination moves on with each sample.
+    FIRST_BYTE = 4  # Where in the source to start.
+    ITEM_BYTES = 5  # The size of one number. A backward pass needs it, since it adds.
 
 
 @unique
@@ -140,8 +166,9 @@ class Run(IntEnum):
     N_SAMPLES = 8
     BUDGET = 9  # The work after which the driver returns to Python.
     BARRIER_COUNT = 10  # Address of how many times any thread has come to a barrier.
+    FIRST_SAMPLE = 11  # For a backward pass: the first that belongs to this call.
 
     # The driver writes these as it returns.
-    NEXT_STEP = 11
-    NEXT_SAMPLE = 12
-    WORK_DONE = 13
+    NEXT_STEP = 12
+    NEXT_SAMPLE = 13
+    WORK_DONE = 14

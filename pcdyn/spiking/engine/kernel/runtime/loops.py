@@ -117,12 +117,13 @@ def appending(visit: Visit, frame: Frame, step: int, low: int, high: int, block_
 def events(visit: Visit, frame: Frame, step: int, low: int, high: int, block_type: type) -> None:
     """The events up to this step that have not been visited. Each has the place of a synapse."""
     steps = array(frame, Events.STEPS, np.int32)
-    event = frame[Events.NEXT]
+    next_event = array(frame, Events.NEXT, np.int64)
+    event = next_event[0]
     while event < frame[Events.COUNT] and steps[event] <= step:
         unit = np.int64(array(frame, Events.UNITS, np.int32)[event])
         visit(frame, step, 0, unit, event, 0, 0, 0)
         event += 1
-    frame[Events.NEXT] = event
+    next_event[0] = event
     frame[Job.IDLE_UNTIL] = steps[event] if event < frame[Events.COUNT] else _NEVER
 
 

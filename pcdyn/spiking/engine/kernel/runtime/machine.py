@@ -178,6 +178,27 @@ def select(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> 
 
 
 @_intrinsic
+def accumulate(typing_context: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Add to an entry. A loop that does so may sum in another order, and so can be vectorised.
+
+    Numba's `fastmath` would allow that for all of a function's arithmetic.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _emit_address(context, builder, signature, args)
+        old = builder.load(address)
+        term = context.cast(builder, args[2], value, pointer.dtype)
+        store = builder.store(
+            builder.fadd(old, term, flags=("reassoc", "contract", "nsz")), address
+        )
+        _mark_alias_group(builder, old, pointer)
+        _mark_alias_group(builder, store, pointer)
+        return context.get_dummy_value()
+
+    return types.void(pointer, index, value), emit
+
+
+@_intrinsic
 def prefetch(typing_context: Any, pointer: Any, index: Any) -> Any:
     """Start to bring an entry into the cache. It need not exist."""
 
