@@ -7,7 +7,13 @@ from pathlib import Path
 
 from benchmarks import harness
 
-STATISTICAL = ("calibration", "calibration_selection", "nmnist", "stimulus_design")
+STATISTICAL = (
+    "calibration",
+    "calibration_selection",
+    "nmnist",
+    "spiking_accuracy",
+    "stimulus_design",
+)
 """These time nothing, and run only when named."""
 
 
