@@ -255,7 +255,16 @@ class Raster(AbstractEventInput):
         counts = jnp.reshape(self.counts, (len(self.counts), -1))
 
         def sample(first: Array, count: int) -> Array:
-            return counts.at[first + jnp.arange(count)].get(mode="fill", fill_value=0)
+            def padded() -> Array:
+                return counts.at[first + jnp.arange(count)].get(mode="fill", fill_value=0)
+
+            def sliced() -> Array:
+                return lax.dynamic_slice_in_dim(counts, first, count)
+
+            # A slice is far quicker than a gather, and one of the whole raster is no work at all.
+            if count > len(counts):
+                return padded()
+            return lax.cond(first + count <= len(counts), sliced, padded)
 
         return sample
 

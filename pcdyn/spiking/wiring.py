@@ -217,6 +217,14 @@ class Wiring(eqx.Module):
     def n_targets(self) -> int:
         return self.n_blocks * self.width
 
+    @property
+    def is_one_row_per_source(self) -> bool:
+        """Whether row i is known to belong to group i, without reading any array."""
+        # A group has at most one wide row in a block. Rows of one synapse may repeat.
+        rows_are_distinct = self.n_blocks == 1 and self.width > 1
+        is_stored_by_source = self.by_source.rows is None
+        return rows_are_distinct and is_stored_by_source and len(self.block) == self.n_groups
+
     def sources(self, xp: ModuleType = jnp) -> Any:
         """The source of each row or, with several delays, its group, as an array of `xp`."""
         is_stored_by_block = self.by_block is not None and self.by_block.rows is None
@@ -265,7 +273,7 @@ class Rows:
 
     def from_sources(self, values: Float[Array, " sources"]) -> Float[Array, "rows 1"]:
         """The value of each row's source."""
-        if self._is_one_row_per_source(len(values)):
+        if self.wiring.is_one_row_per_source:
             return values[:, None]
         return values[self.source][:, None]
 
@@ -288,18 +296,10 @@ class Rows:
         """The weights as a dense matrix. Several synapses between one pair give their sum."""
         wiring = self.wiring
         weight_rows = self.spread(weight)
-        if self._is_one_row_per_source(wiring.n_groups):
+        if wiring.is_one_row_per_source:
             return weight_rows
         blocks = jnp.zeros((wiring.n_groups, wiring.n_blocks, wiring.width), weight.dtype)
         return blocks.at[self.source, self.block].add(weight_rows).reshape(wiring.n_groups, -1)
-
-    def _is_one_row_per_source(self, n_sources: int) -> bool:
-        """Whether row i is known to belong to source i, without reading any array."""
-        wiring = self.wiring
-        # A source has at most one wide row in a block. Rows of one synapse may repeat.
-        rows_are_distinct = wiring.n_blocks == 1 and wiring.width > 1
-        is_stored_by_source = wiring.by_source.rows is None
-        return rows_are_distinct and is_stored_by_source and len(self.source) == n_sources
 
 
 def _kernel_layout(

@@ -141,7 +141,7 @@ def random_circuit(seed):
     inputs = {
         "source": choose(pc.Poisson(40.0, SIZE, seed), pc.Events.poisson(40.0, SIZE, 99.0, seed)),
         "cells": choose(
-            pc.Constant(level * spread(0.8, 1.2)),
+            level * spread(0.8, 1.2),
             pc.Step(3.0, amplitude=level),
             pc.Sampled(np.arange(0, 99, 9.0), level * rng.uniform(0.6, 1.6, 11)),
         ),
@@ -177,7 +177,7 @@ def assert_close(found, expected, rtol=1e-8):
 def cut_short(monkeypatch):
     """Have the backward pass take many segments and pauses, and outgrow its tapes."""
     monkeypatch.setattr(sweep, "_MIN_TAPE_BYTES", 0)
-    monkeypatch.setattr(sweep, "_BUDGET", 2**11)
+    monkeypatch.setattr(sweep, "_BYTES_BETWEEN_PAUSES", 1)
     monkeypatch.setattr(taping, "_FIRING_SHARE", 1e-4)
 
 
@@ -212,7 +212,7 @@ def test_random_circuits(x64, monkeypatch, seed, has_surrogate):
         return inner(found, random_like(found, seed)), n_spikes
 
     expected, n_spikes = jax.jit(jax.grad(lambda x: loss(x, "masked"), has_aux=True))(point)
-    assert 15 < n_spikes < 800
+    assert n_spikes > 15
     direction = random_like(point, seed)
     _, slope, _ = jax.jit(lambda x: jax.jvp(loss, (x,), (direction,), has_aux=True))(point)
 

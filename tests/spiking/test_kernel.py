@@ -15,7 +15,7 @@ import pytest
 import pcdyn as pc
 from pcdyn.core.faults import collected
 from pcdyn.spiking.engine import run as engines
-from pcdyn.spiking.engine.kernel import cache, host, run
+from pcdyn.spiking.engine.kernel import cache, host, memory, run
 
 SOURCE = "@compiled\ndef stage(frame, step, thread, threads):\n    frame[0] = step + 1\n"
 
@@ -173,7 +173,7 @@ def test_a_traced_clock_does_not_wrap():
 def test_the_cache_is_used_and_survives_damage_and_loss(tmp_path, monkeypatch):
     def load():
         stage, frame = cache._compiled(cache._HEADER + SOURCE), np.zeros(1, np.int64)
-        host._STAGE(stage.address)(frame.ctypes.data, 41, 0, 1)
+        memory._STAGE(stage.address)(frame.ctypes.data, 41, 0, 1)
         assert frame[0] == 42
         return stage.cache_hits
 

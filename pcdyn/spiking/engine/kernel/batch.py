@@ -1,10 +1,10 @@
 """The members of a `vmap`, and how threads share them out."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from pcdyn.spiking.engine.kernel.bookkeeping import check_bounds
 from pcdyn.spiking.engine.kernel.memory import HostArrays, slot_values
 from pcdyn.spiking.engine.kernel.program import Program
 from pcdyn.spiking.engine.step.keys import Key
-
-T = TypeVar("T")
 
 
 class Batch:
@@ -37,46 +35,42 @@ class Batch:
         self.size = math.prod(shape)
         self.values = slot_values(self.arrays, shape)
         self.stopped = threading.Event()
-        self._switches = {key: self.numbers(key) for key in program.switches}
+        self._switches = {
+            key: np.broadcast_to(arrays[key], shape).ravel() for key in program.switches
+        }
 
-    def numbers(self, key: Key) -> list[int]:
-        """Each member's value of an array that is one number."""
-        return np.broadcast_to(self.arrays[key], self.shape).ravel().tolist()
-
-    def switched_on(self, member: int) -> frozenset[Key]:
-        """The switches that are on for a member."""
-        return frozenset([key for key, is_on in self._switches.items() if is_on[member]])
+    def groups(self, members: range, max_size: int) -> Iterator[tuple[range, frozenset[Key]]]:
+        """Cut some members into groups that run the same code, with the switches that are on."""
+        own = slice(members.start, members.stop)
+        cuts = {*members[::max_size], members.stop}
+        for is_on in self._switches.values():
+            cuts.update((members.start + 1 + np.flatnonzero(np.diff(is_on[own]))).tolist())
+        for start, stop in itertools.pairwise(sorted(cuts)):
+            if self.stopped.is_set():
+                return
+            yield (
+                range(start, stop),
+                frozenset(x for x, is_on in self._switches.items() if is_on[start]),
+            )
 
     def own(self, key: Key, member: int) -> np.ndarray:
         """A member's part of an array that none of them share, as a view to write into."""
         array = self.arrays[key]
         return array.reshape(self.size, *array.shape[len(self.shape) :])[member, ...]
 
-    def in_blocks(
-        self, new_worker: Callable[[], Callable[[range], T]], max_blocks: int, n_threads: int
-    ) -> Iterator[T]:
-        """Cut the members into blocks, and give the result for each block in order.
-
-        Each thread makes one worker, and calls it with the blocks that it takes.
-        """
-        n_blocks = min(max_blocks, self.size)
-        blocks = [
-            range(k * self.size // n_blocks, (k + 1) * self.size // n_blocks)
-            for k in range(n_blocks)
-        ]
-        if n_blocks == 1 or n_threads == 1:
-            yield from map(new_worker(), blocks)
+    def share_out(self, work: Callable[[range], None], parts: list[range], n_threads: int) -> None:
+        """Have threads call a function with each of some parts of the members."""
+        if len(parts) == 1 or n_threads == 1:
+            work(range(self.size))
             return
-
-        own = threading.local()
-
-        def work(block: range) -> T:
-            if not hasattr(own, "worker"):
-                own.worker = new_worker()
-            return own.worker(block)
-
         with ThreadPoolExecutor(n_threads) as pool:
             try:
-                yield from pool.map(work, blocks)
+                list(pool.map(work, parts))
             finally:
                 self.stopped.set()  # After Ctrl-C or an error, the other members must not run on.
+
+
+def split(count: int, max_parts: int) -> list[range]:
+    """Cut the numbers below a count into parts of about equal length, none of them empty."""
+    n_parts = min(max_parts, count)
+    return [range(k * count // n_parts, (k + 1) * count // n_parts) for k in range(n_parts)]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from pcdyn.core.errors import InputError
+from pcdyn.spiking.engine.kernel.jobs import FAILURE
 from pcdyn.spiking.engine.kernel.memory import HostArrays, aligned_zeros
 from pcdyn.spiking.engine.kernel.operands import SpikeLists
 from pcdyn.spiking.engine.kernel.program import Program
@@ -22,56 +23,37 @@ def check_bounds(program: Program, arrays: HostArrays) -> None:
             raise InputError(f"{OUT_OF_BOUNDS}.")
 
 
-class Bookkeeping:
-    """Who fired in recent steps, and how far each list of events has got, in one network.
+def first_bookkeeping(
+    program: Program, variables: HostArrays, all_near: Collection[Key] = ()
+) -> HostArrays:
+    """Who has fired in recent steps, and how far each list of events has got, as a call starts.
 
     Args:
         program: The program.
-        arrays: The first values of the variables, for all members of a batch.
-        batch: The lengths of their leading axes.
+        variables: Its first variables. The arrays that go with one get its axes of a batch.
         all_near: The keys of the spike buffers in which every unit starts as near threshold.
-
-    Attributes:
-        arrays: Its own arrays.
     """
+    arrays = {
+        key: np.zeros((*variables[FAILURE].shape, 1), np.int64) for key in program.event_cursors
+    }
+    for lists in program.spike_lists:
+        counts = variables[lists.spikes.key]
+        lists_all = lists.has_near and lists.spikes.key in all_near
+        arrays |= _listed(lists, np.ones(counts.shape, bool) if lists_all else counts > 0)
+    return arrays
 
-    def __init__(
-        self,
-        program: Program,
-        arrays: HostArrays,
-        batch: tuple[int, ...],
-        all_near: Collection[Key] = (),
-    ) -> None:
-        # All counters lie together, so that one call clears them.
-        counters = dict.fromkeys(program.event_cursors, 1)
-        counters |= {x.key(Kind.FIRED_LENGTHS): x.spikes.depth for x in program.spike_lists}
-        ends = np.cumsum(list(counters.values()))
-        self._counters = np.zeros(ends[-1], np.int64)
-        self.arrays: HostArrays = {
-            key: self._counters[end - size : end]
-            for (key, size), end in zip(counters.items(), ends, strict=True)
-        }
 
-        self._batch = batch
-        self._first_listed: dict[SpikeLists, np.ndarray] = {}
-        for lists in program.spike_lists:
-            key, size, depth, *_ = lists.spikes
-            self.arrays[lists.key(Kind.FIRED_LISTS)] = np.zeros((depth, size), np.int32)
-            flags = aligned_zeros((size + FLAGS_PER_WORD,), np.uint8)
-            self.arrays[lists.key(Kind.FIRED_FLAGS)] = flags
-
-            is_listed = np.True_ if lists.has_near and key in all_near else arrays[key] > 0
-            if is_listed.any():
-                self._first_listed[lists] = np.broadcast_to(is_listed, (*batch, depth, size))
-
-    def start(self, member: int) -> None:
-        """Get ready for a member of the batch, which may have spikes in flight."""
-        self._counters.fill(0)
-        for lists, is_listed in self._first_listed.items():
-            own = is_listed[np.unravel_index(member, self._batch)] if self._batch else is_listed
-            rows, units = np.divmod(np.flatnonzero(own), lists.spikes.size)
-            lengths = np.bincount(rows, minlength=lists.spikes.depth)
-            units_before_row = np.cumsum(lengths) - lengths
-            positions = np.arange(len(rows)) - units_before_row[rows]
-            self.arrays[lists.key(Kind.FIRED_LISTS)][rows, positions] = units
-            self.arrays[lists.key(Kind.FIRED_LENGTHS)][:] = lengths
+def _listed(lists: SpikeLists, is_listed: np.ndarray) -> HostArrays:
+    """The arrays that list these units, in each row of a spike buffer."""
+    *batch, depth, size = is_listed.shape
+    rows, units = np.divmod(np.flatnonzero(is_listed), size)
+    lengths = np.bincount(rows, minlength=is_listed.size // size).astype(np.int64)
+    units_before_row = np.cumsum(lengths) - lengths
+    positions = np.arange(len(rows)) - units_before_row[rows]
+    table = np.zeros((len(lengths), size), np.int32)
+    table[rows, positions] = units
+    return {
+        lists.key(Kind.FIRED_LISTS): table.reshape(*batch, depth, size),
+        lists.key(Kind.FIRED_LENGTHS): lengths.reshape(*batch, depth),
+        lists.key(Kind.FIRED_FLAGS): aligned_zeros((*batch, size + FLAGS_PER_WORD), np.uint8),
+    }

@@ -4,6 +4,7 @@ The driver returns to Python after each *stretch* of steps. That lets Ctrl-C in,
 lists, and moves the progress bar.
 """
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ import jax
 import numba
 import numpy as np
 
-from pcdyn.spiking.engine.kernel.batch import Batch
-from pcdyn.spiking.engine.kernel.bookkeeping import Bookkeeping
+from pcdyn.spiking.engine.kernel.batch import Batch, split
+from pcdyn.spiking.engine.kernel.bookkeeping import first_bookkeeping
 from pcdyn.spiking.engine.kernel.jobs import (
     FIRST_STEP,
     LAST_STEP,
@@ -24,12 +25,17 @@ from pcdyn.spiking.engine.kernel.jobs import (
     SAMPLE_STEPS,
     tangent_copies,
 )
-from pcdyn.spiking.engine.kernel.layout import MIN_WORK
+from pcdyn.spiking.engine.kernel.layout import MIN_WORK, FrameSpec
 from pcdyn.spiking.engine.kernel.memory import (
+    Frames,
     HostArrays,
     Routine,
     aligned_zeros,
-    compiled,
+    as_calls,
+    call_in_turn,
+    callable_from_python,
+    function_address,
+    of_members,
     slot_values,
 )
 from pcdyn.spiking.engine.kernel.program import Program
@@ -51,7 +57,8 @@ _MAX_THREADS = 8
 _BETWEEN_TRIALS = 32  # Stretches, after which the slower number of threads is tried again.
 _TRIAL_SHORTENING = 8  # A trial is this many times shorter than other stretches.
 _PAST_EVERY_BARRIER = 2**62
-_BLOCKS_PER_CORE = 8  # Of a batch's members. With several, no core waits long for the others.
+_MAX_GROUP = 256  # Members whose frames are made together.
+_PARTS_PER_CORE = 2  # Of a batch's members. With several, no core waits long for the others.
 _CACHE_LINE_WORDS = 8
 
 
@@ -99,26 +106,24 @@ def advance(call: Call, arrays: HostArrays, shape: tuple[int, ...] = ()) -> Host
         shape: The leading axes of a `vmap`. An array that all members share has length 1 there.
     """
     results = _first_results(call, arrays, shape)
-    batch = Batch(call.program, arrays | results, shape)
+    batch = Batch(call.program, arrays | results | first_bookkeeping(call.program, results), shape)
 
-    def run_members(runner: _Runner, members: range) -> None:
-        for member in members:
-            for key, pieces in runner.run(member).items():
-                if call.capacities is None:  # Then nothing is traced, so there is only one member.
-                    results[key] = np.concatenate([arrays.get(key, results[key]), *pieces])
-                else:
-                    length = batch.own(key.companion(Kind.SPIKE_LIST_LENGTH), member)
-                    _append_spikes(batch.own(key, member), length, pieces)
+    def keep_spikes(member: int, key: Key, pieces: list[np.ndarray]) -> None:
+        if call.capacities is None:  # Then nothing is traced, so there is only one member.
+            results[key] = np.concatenate([arrays.get(key, results[key]), *pieces])
+        else:
+            length = batch.own(key.companion(Kind.SPIKE_LIST_LENGTH), member)
+            _append_spikes(batch.own(key, member), length, pieces)
 
     # Members need no barriers, so the cores share them out and each network gets one thread.
     max_team = cores() if batch.size == 1 else 1
     team_size = max(min(max_team, call.program.n_units // _UNITS_PER_THREAD, _MAX_THREADS), 1)
     with ThreadPoolExecutor(team_size) as team:
 
-        def new_worker() -> Callable[[range], None]:
-            return partial(run_members, _Runner(call, batch, team, team_size))
+        def run(members: range) -> None:
+            _Runner(call, batch, keep_spikes, team, team_size).run(members)
 
-        list(batch.in_blocks(new_worker, _BLOCKS_PER_CORE * cores(), cores()))
+        batch.share_out(run, split(batch.size, _PARTS_PER_CORE * cores()), cores())
     return results
 
 
@@ -141,78 +146,110 @@ def _append_spikes(spike_list: np.ndarray, length: np.ndarray, pieces: list[np.n
     length[...] = min(int(length) + len(rows), MAX_LIST_LENGTH)
 
 
-class _Runner:
-    """Runs members of a batch one after another, changing their arrays in place."""
+@functools.lru_cache(maxsize=32)
+def _routine(program: Program, perturbed: frozenset[Key], switched_on: frozenset[Key]) -> Routine:
+    own: FrameSpec = {
+        Run.NEXT_STEP: FIRST_STEP,
+        Run.LAST_STEP: LAST_STEP,
+        Run.RESET_PERIOD: RESET_PERIOD,
+        Run.SAMPLE_STEPS: SAMPLE_STEPS,
+        Run.NEXT_SAMPLE: NEXT_SAMPLE,
+    }
+    samples = program.samples + tangent_copies(program.samples, perturbed)
+    resets = program.resets + tangent_copies(program.resets, perturbed)
+    return Routine(own, samples, resets, program.jobs(perturbed, switched_on))
 
-    def __init__(self, call: Call, batch: Batch, team: ThreadPoolExecutor, team_size: int) -> None:
+
+class _Runner:
+    """Runs members of a batch one after another, changing their arrays in place.
+
+    Args:
+        call: What to run.
+        batch: The members.
+        keep_spikes: Takes a member's number, the key of a spike list, and its new pieces.
+        team: Threads that may help with one network.
+        team_size: How many may work on it, with the caller's own.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        batch: Batch,
+        keep_spikes: Callable[[int, Key, list[np.ndarray]], None],
+        team: ThreadPoolExecutor,
+        team_size: int,
+    ) -> None:
         self.call = call
         self.batch = batch
+        self.keep_spikes = keep_spikes
         self.team = team
         self.choice = _ThreadChoice(team_size)
-        self.drive = compiled(DRIVE)
-        self.bookkeeping = Bookkeeping(call.program, batch.arrays, batch.shape)
-        self.next_samples = batch.arrays[NEXT_SAMPLE].reshape(-1)
         # It has a cache line to itself, since all threads keep reading it.
         self.barrier_count = aligned_zeros((_CACHE_LINE_WORDS,), np.int64)
-
         # Each spike counts some work, so a stretch has no more than this, with its last step.
         capacity = _BUDGET // MIN_WORK + call.program.n_units + 1
         self.new_spikes = {
             spike_list_key(path): np.empty((capacity, SPIKE_LIST_COLUMNS), np.int32)
             for path in call.program.list_sizes
         }
-        self.values = batch.values | slot_values(self.bookkeeping.arrays | self.new_spikes)
-        self._routines: dict[frozenset[Key], Routine] = {}
 
-    def run(self, member: int) -> dict[Key, list[np.ndarray]]:
-        """Run one network. Gives the new pieces of each spike list."""
-        routine = self._routine(self.batch.switched_on(member))
-        routine.select(member)
-        self.bookkeeping.start(member)
+    def run(self, part: range) -> None:
+        """Run some members to their end."""
+        for members, switched_on in self.batch.groups(part, _MAX_GROUP):
+            own = slice(members.start, members.stop)
+            values = of_members(self.batch.values, own) | slot_values(self.new_spikes)
+            routine = _routine(self.call.program, self.call.perturbed, switched_on)
+            frames = routine.filled(values, len(members))
+            frames.own[:, Run.N_SAMPLES] = self.batch.arrays[SAMPLE_STEPS].shape[-1]
+            frames.own[:, Run.BARRIER_COUNT] = self.barrier_count.ctypes.data
+
+            if len(members) > 1 and not self.new_spikes:
+                self._finish_together(frames)
+            else:
+                for row, member in enumerate(members):
+                    for key, pieces in self._finish(routine, frames, row).items():
+                        self.keep_spikes(member, key, pieces)
+            self.batch.arrays[NEXT_SAMPLE].reshape(-1)[own] = frames.own[:, Run.NEXT_SAMPLE]
+
+    def _finish_together(self, frames: Frames) -> None:
+        """Take members to their ends. They share each stretch, so short runs need just one."""
+        steps = frames.own[:, Run.NEXT_STEP]
+        while not self.batch.stopped.is_set():
+            unfinished = np.flatnonzero(steps < frames.own[:, Run.LAST_STEP])
+            if not unfinished.size:
+                return
+            before = steps[unfinished]
+            frames.own[:, Run.BUDGET] = _BUDGET // len(unfinished)
+            call_in_turn(
+                as_calls(function_address(DRIVE), frames.addresses[unfinished], before, 0, 1)
+            )
+            self.call.report(int((steps[unfinished] - before).sum()) / self.batch.size)
+
+    def _finish(self, routine: Routine, frames: Frames, row: int) -> dict[Key, list[np.ndarray]]:
+        """Take one member to its end. Gives the new pieces of each spike list."""
+        frame = frames.own[row]
+        pairs = zip(routine.jobs, frames.of_jobs, strict=True)
+        appending = {job.spike_list: x[row] for job, x in pairs if job.spike_list is not None}
         spikes = {key: [rows[:0]] for key, rows in self.new_spikes.items()}
 
-        step = routine.frame.item(Run.NEXT_STEP)
-        while not self.batch.stopped.is_set():
-            first_step = step
+        while frame[Run.NEXT_STEP] < frame[Run.LAST_STEP] and not self.batch.stopped.is_set():
+            first_step = int(frame[Run.NEXT_STEP])
             n_threads, budget = self.choice.next_stretch()
-            seconds_per_visit = self._run_stretch(routine, step, n_threads, budget)
-            self.choice.seconds_per_visit[n_threads] = seconds_per_visit
+            self.choice.seconds_per_visit[n_threads] = self._run_stretch(frame, n_threads, budget)
 
-            for key, frame in routine.appending_frames.items():
-                rows = self.new_spikes[key][: frame[Appending.LENGTH]]
+            for key, job_frame in appending.items():
+                rows = self.new_spikes[key][: job_frame[Appending.LENGTH]]
                 # The rows of units that were not chosen have a count of 0.
                 spikes[key].append(rows.compress(rows[:, -1] > 0, axis=0))
-                frame[Appending.LENGTH] = 0
-            step = routine.frame.item(Run.NEXT_STEP)
-            self.call.report((step - first_step) / self.batch.size)
-            if step >= routine.frame.item(Run.LAST_STEP):
-                break
-        self.next_samples[member] = routine.frame[Run.NEXT_SAMPLE]
+                job_frame[Appending.LENGTH] = 0
+            self.call.report((int(frame[Run.NEXT_STEP]) - first_step) / self.batch.size)
         return spikes
 
-    def _routine(self, switched_on: frozenset[Key]) -> Routine:
-        if switched_on not in self._routines:
-            program, perturbed, *_ = self.call
-            own = {
-                Run.NEXT_STEP: FIRST_STEP,
-                Run.LAST_STEP: LAST_STEP,
-                Run.RESET_PERIOD: RESET_PERIOD,
-                Run.SAMPLE_STEPS: SAMPLE_STEPS,
-                Run.N_SAMPLES: self.batch.arrays[SAMPLE_STEPS].shape[-1],
-                Run.NEXT_SAMPLE: NEXT_SAMPLE,
-                Run.BARRIER_COUNT: self.barrier_count.ctypes.data,
-            }
-            samples = program.samples + tangent_copies(program.samples, perturbed)
-            resets = program.resets + tangent_copies(program.resets, perturbed)
-            jobs = program.jobs(perturbed, switched_on)
-            self._routines[switched_on] = Routine(self.values, own, samples, resets, jobs)
-        return self._routines[switched_on]
-
-    def _run_stretch(self, routine: Routine, step: int, n_threads: int, budget: int) -> float:
+    def _run_stretch(self, frame: np.ndarray, n_threads: int, budget: int) -> float:
         """Take steps until a budget of work is spent. Gives the seconds that each visit took."""
-        routine.frame[Run.BUDGET] = budget
+        drive = partial(callable_from_python(DRIVE), frame.ctypes.data, int(frame[Run.NEXT_STEP]))
+        frame[Run.BUDGET] = budget
         self.barrier_count[0] = 0
-        drive = partial(self.drive, routine.address, step)
 
         start = time.perf_counter()
         try:
@@ -223,7 +260,7 @@ class _Runner:
             raise
         for other in others:
             other.result()
-        return (time.perf_counter() - start) / max(routine.frame.item(Run.WORK_DONE), 1)
+        return (time.perf_counter() - start) / max(frame[Run.WORK_DONE], 1)
 
 
 class _ThreadChoice:

@@ -192,6 +192,8 @@ def _over_synapses(function: str, loop: Loop, wiring: Wiring, frame: FrameSpec) 
 
 def _outgoing_function(wiring: Wiring) -> str:
     """The quickest loop over the synapses at which spikes arrive."""
+    if wiring.is_one_row_per_source and wiring.lags == 1 and wiring.kernels is None:
+        return "outgoing_dense"
     if not wiring.is_scattered:
         return "outgoing"
     has_few = wiring.synapses.places < _MIN_UNQUEUED * wiring.n_groups

@@ -2,32 +2,37 @@
 
 import ctypes
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from pcdyn.spiking.engine.kernel import cache
 from pcdyn.spiking.engine.kernel.jobs import NUMBERS, Copy, Job
+from pcdyn.spiking.engine.kernel.layout import FrameSpec
 from pcdyn.spiking.engine.kernel.runtime import frames
 from pcdyn.spiking.engine.step.keys import Key
 
 HostArrays = dict[Key, np.ndarray]
 SlotValue = int | Int[np.ndarray, " members"]
 """A number or an address: one for all the members of a batch, or one for each."""
-Slots = Mapping[int, SlotValue | Key]
 
 _CACHE_LINE_BYTES = 64
-_SLOTS_PER_LINE = _CACHE_LINE_BYTES // 8
+_SLOT_BYTES = 8
 _BYTES_PER_VISIT = 16  # Copying so many counts as much work as visiting one place.
 _STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # A call releases the GIL.
 
 
-def compiled(call: str) -> Any:
-    """A function of the runtime, given as the source of a call, made callable from Python."""
-    source = f"@compiled\ndef stage(run, step, thread, n_threads):\n    {call}\n"
-    return _STAGE(cache.address(source))
+def function_address(call: str) -> int:
+    """The address of a function of the runtime, which is given as the source of a call of it."""
+    return cache.address(f"@compiled\ndef stage(run, step, thread, n_threads):\n    {call}\n")
+
+
+def callable_from_python(call: str) -> Any:
+    """That function itself."""
+    return _STAGE(function_address(call))
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -48,96 +53,147 @@ def slot_values(arrays: HostArrays, batch: tuple[int, ...] = ()) -> dict[Key, Sl
     """
     values: dict[Key, SlotValue] = {}
     for key, array in arrays.items():
-        own_batch = array.shape[: len(batch)]
-        n_copies = math.prod(own_batch)
         if key in NUMBERS:
-            found = np.maximum(array, NUMBERS[key], dtype=np.int64)
-        elif n_copies == 1:
-            found = array.ctypes.data
+            numbers = np.maximum(array, NUMBERS[key], dtype=np.int64)
+            values[key] = np.broadcast_to(numbers, batch).ravel()
         else:
-            offsets = np.arange(n_copies).reshape(own_batch) * (array.nbytes // n_copies)
-            found = array.ctypes.data + offsets
-        values[key] = (
-            int(np.ravel(found)[0]) if n_copies == 1 else np.broadcast_to(found, batch).ravel()
-        )
+            values[key] = addresses_of(array, batch)
     return values
 
 
+def addresses_of(array: np.ndarray, batch: tuple[int, ...]) -> SlotValue:
+    """Where each member of a batch has its part of an array."""
+    own_batch = array.shape[: len(batch)]
+    n_copies = math.prod(own_batch)
+    if n_copies == 1:
+        return array.ctypes.data
+    addresses = array.ctypes.data + np.arange(n_copies) * (array.nbytes // n_copies)
+    if own_batch == batch:
+        return addresses
+    return np.broadcast_to(addresses.reshape(own_batch), batch).ravel()
+
+
+def of_members(values: Mapping[Key, SlotValue], members: Any) -> dict[Key, SlotValue]:
+    """The values for some members, which are given as a slice or by their numbers."""
+    return {key: x if isinstance(x, int) else x[members] for key, x in values.items()}
+
+
+class Frames(NamedTuple):
+    """A routine's frames, with a row for each of several runs.
+
+    Attributes:
+        addresses: Where each run has the driver's own frame.
+        own: Those frames.
+        of_jobs: The frames of each job.
+    """
+
+    addresses: Int[np.ndarray, " runs"]
+    own: Int[np.ndarray, "runs slots"]
+    of_jobs: list[Int[np.ndarray, "runs slots"]]
+
+
 class Routine:
-    """All the frames that a driver needs, in one block of memory.
+    """All the frames that a driver needs, laid out in one row of slots. It holds no arrays.
 
     Args:
-        values: What each key stands for.
         own: Slots of the driver's own frame.
         samples: The copies at a sample.
         resets: The copies at a reset.
-        jobs: The jobs of a step.
-
-    Attributes:
-        frame: The driver's own frame.
-        address: Its address.
-        job_frames: The frame of each job.
-        appending_frames: Those of the jobs that add to a spike list, by its key.
+        jobs: The jobs of a step. Those that are not compiled yet are compiled now.
     """
 
     def __init__(
         self,
-        values: Mapping[Key, SlotValue],
-        own: Slots,
+        own: FrameSpec,
         samples: Sequence[Copy] = (),
         resets: Sequence[Copy] = (),
         jobs: Sequence[Job] = (),
     ) -> None:
-        steps = [*(copy.frame() for copy in [*samples, *resets]), *map(_with_function, jobs)]
-        self._program = np.zeros(len(steps), np.int64)
-        own = {
-            frames.Run.PROGRAM: self._program.ctypes.data,
+        self.jobs = jobs
+        program = [*(copy.frame() for copy in [*samples, *resets]), *map(_with_function, jobs)]
+        own = own | {
             frames.Run.RESETS_START: len(samples),
             frames.Run.JOBS_START: len(samples) + len(resets),
-            frames.Run.PROGRAM_END: len(steps),
+            frames.Run.PROGRAM_END: len(program),
             frames.Run.RESET_WORK: sum(copy.n_bytes for copy in resets) // _BYTES_PER_VISIT,
-            **own,
         }
 
-        # Each frame has its own cache lines, since threads write to some.
-        shared: list[int] = []
-        varying: dict[int, np.ndarray] = {}
+        # The row starts with the program, which is the address of each frame but the driver's.
+        row = _whole_lines(len(program))
         starts = []
-        for slots in [*steps, own]:
-            start = len(shared)
+        self._slots_by_key: dict[Key, list[int]] = defaultdict(list)
+        for frame in [*program, own]:
+            start = len(row)
             starts.append(start)
-            n_lines = max(*slots, frames.FIRST_OPERAND) // _SLOTS_PER_LINE + 1
-            shared += [0] * (n_lines * _SLOTS_PER_LINE)
-            for slot, given in slots.items():
-                value = values[given] if isinstance(given, Key) else given
-                if isinstance(value, np.ndarray):
-                    varying[start + slot] = value
+            is_copy = len(starts) <= len(samples) + len(resets)
+            row += _whole_lines(max(*frame, 0 if is_copy else frames.FIRST_OPERAND) + 1)
+            for slot, value in frame.items():
+                if isinstance(value, Key):
+                    self._slots_by_key[value].append(start + slot)
                 else:
-                    shared[start + slot] = value
+                    row[start + slot] = value
 
-        self._shared = np.array(shared, np.int64)
-        self._varying_slots = np.array(list(varying), np.intp)
-        self._varying = np.stack(list(varying.values()), axis=1) if varying else None
-        self._block = aligned_zeros(self._shared.shape, np.int64)
-        addresses = self._block.ctypes.data + self._block.itemsize * np.array(starts)
-        self._program[:] = addresses[:-1]
-        self.address = int(addresses[-1])
-        self.frame = self._block[starts[-1] :]
-        self.job_frames = [self._block[start:] for start in starts[len(steps) - len(jobs) : -1]]
-        self.appending_frames = {
-            job.spike_list: frame
-            for job, frame in zip(jobs, self.job_frames, strict=True)
-            if job.spike_list is not None
-        }
+        *frame_starts, self._own_start = starts
+        self._job_starts = frame_starts[len(program) - len(jobs) :]
+        row[: len(program)] = [start * _SLOT_BYTES for start in frame_starts]
+        # These hold addresses within the row, counted from its start.
+        self._relative_slots = [*range(len(program)), self._own_start + frames.Run.PROGRAM]
+        self._row = np.array(row, np.int64)
+        self._key_slots = [slot for slots in self._slots_by_key.values() for slot in slots]
+        self._n_slots_by_key = [len(slots) for slots in self._slots_by_key.values()]
 
-    def select(self, member: int) -> None:
-        """Set every slot to its first value for a member of the batch, counted in row order."""
-        self._block[:] = self._shared
-        if self._varying is not None:
-            self._block[self._varying_slots] = self._varying[member]
+    def filled(self, values: Mapping[Key, SlotValue], n_runs: int) -> Frames:
+        """New frames for some runs, in which each key is replaced by what it stands for."""
+        by_key = np.empty((len(self._slots_by_key), n_runs), np.int64)
+        for number, key in enumerate(self._slots_by_key):
+            by_key[number] = values[key]
+
+        rows = aligned_zeros((n_runs, len(self._row)), np.int64)
+        rows[:] = self._row
+        rows[:, self._key_slots] = by_key.repeat(self._n_slots_by_key, axis=0).T
+        row_addresses = rows.ctypes.data + self._row.nbytes * np.arange(n_runs)
+        rows[:, self._relative_slots] += row_addresses[:, None]
+        return Frames(
+            addresses=row_addresses + self._own_start * _SLOT_BYTES,
+            own=rows[:, self._own_start :],
+            of_jobs=[rows[:, start:] for start in self._job_starts],
+        )
 
 
-def _with_function(job: Job) -> Slots:
+def _whole_lines(n_slots: int) -> list[int]:
+    """At least so many empty slots. Threads write to some frames, so none share a cache line."""
+    slots_per_line = _CACHE_LINE_BYTES // _SLOT_BYTES
+    return [0] * (math.ceil(n_slots / slots_per_line) * slots_per_line)
+
+
+def _with_function(job: Job) -> FrameSpec:
     if job.source is None:
         return job.frame
     return job.frame | {frames.Job.FUNCTION: cache.address(job.source)}
+
+
+def as_calls(function: int, *arguments: Any) -> Int[np.ndarray, "*calls 5"]:
+    """Calls of the function at an address. Its four arguments are broadcast against each other."""
+    return np.stack(np.broadcast_arrays(function, *arguments), axis=-1)
+
+
+def call_in_turn(calls: Int[np.ndarray, "calls 5"], stop: np.ndarray | None = None) -> int:
+    """Call compiled functions, without returning to Python in between.
+
+    Threads that did return after each short call would spend their time waiting for the GIL.
+
+    Args:
+        calls: For each, its address and then its four arguments.
+        stop: One integer. The calls end early after any that sets it.
+
+    Returns:
+        How many were made.
+    """
+    calls = np.ascontiguousarray(calls, np.int64)
+    stop = np.zeros(1, np.int64) if stop is None else stop
+    frame = np.zeros(len(frames.Calls), np.int64)
+    frame[frames.Calls.TABLE] = calls.ctypes.data
+    frame[frames.Calls.COUNT] = len(calls)
+    frame[frames.Calls.STOP] = stop.ctypes.data
+    callable_from_python("driver.call_in_turn(run)")(frame.ctypes.data, 0, 0, 1)
+    return int(frame[frames.Calls.N_MADE])

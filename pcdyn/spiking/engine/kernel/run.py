@@ -116,7 +116,7 @@ def run_in_kernel(
 
     first_step = xp.asarray(0 if simulation.state is None else simulation.state.clock, "int32")
     last_step = xp.asarray(first_step + plan.steps)
-    piece_steps = _piece_steps(plan, call, prepared.table_bytes)
+    piece_steps = _piece_steps(plan, call, prepared.table_bytes, is_transformed)
     unchanging = prepared.constants | {
         RESET_PERIOD: np.int32(plan.period or _NO_RESETS),
         SAMPLE_STEPS: first_step + plan.samples().astype("int32"),
@@ -155,14 +155,14 @@ def run_in_kernel(
     return batched_with(simulation, outcome) if is_transformed else outcome
 
 
-def _piece_steps(plan: Plan, call: host.Call, table_bytes: int) -> int:
+def _piece_steps(plan: Plan, call: host.Call, table_bytes: int, is_transformed: bool) -> int:
     """How many steps to take in one call of the host."""
     if not table_bytes:
         return plan.steps
     result_bytes = bytes_of(call.result_shapes(plan.rows))
     affordable = int(max(_TABLE_BYTES, _TABLES_PER_STATE * result_bytes)) // table_bytes + 1
-    # With a power of two, runs of similar lengths share the compiled code that samples tables.
-    whole_run = 2 ** (plan.steps - 1).bit_length()
+    # With a power of two, eager runs of similar lengths share the compiled code that samples tables.
+    whole_run = plan.steps if is_transformed else 2 ** (plan.steps - 1).bit_length()
     return min(affordable, whole_run, _MAX_PIECE_STEPS)
 
 

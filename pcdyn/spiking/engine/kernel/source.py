@@ -4,8 +4,8 @@ For a stage that adds each synapse's weight to its target's current, it is::
 
     @loops.inlined
     def visit(frame, step, source, target, synapse, weight, feature, spike):
-        a0 = array(frame, 26, np.float32)[weight]
-        array(frame, 30, np.float32)[target] += a0
+        a0 = array(frame, 27, np.float32)[weight]
+        array(frame, 31, np.float32)[target] += a0
 
     @compiled
     def stage(frame, step, thread, n_threads):

@@ -154,7 +154,10 @@ class Schedule:
                     name, population, spikes, self.dt, solver, self.surrogate
                 )
             else:
-                prepared[name] = SpikeSourcePart(name, population, spikes._replace(has_counts=True))
+                # Under a surrogate, spikes that a state has in flight are not held.
+                has_slopes = self.surrogate is not None and depth > 1
+                spikes = spikes._replace(has_counts=True, has_slopes=has_slopes)
+                prepared[name] = SpikeSourcePart(name, population, spikes)
 
         for number, thinning in enumerate(named(members, Thinning).values()):
             thinned = prepared[thinning.population]

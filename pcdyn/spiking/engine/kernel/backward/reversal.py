@@ -1,19 +1,39 @@
 """A program's backward pass: the jobs of a step that is taped, and of one that is run backwards."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pcdyn.spiking.engine.kernel.backward.activity import active_keys, dependencies
 from pcdyn.spiking.engine.kernel.backward.adjoints import adjoint
-from pcdyn.spiking.engine.kernel.backward.taping import Tape, TapedJob, history_jobs, put_on_tape
-from pcdyn.spiking.engine.kernel.jobs import Job, listing_jobs, stage_job, tangent_copies
-from pcdyn.spiking.engine.kernel.layout import LoopLayout
+from pcdyn.spiking.engine.kernel.backward.taping import Tape, history_jobs, put_on_tape
+from pcdyn.spiking.engine.kernel.jobs import (
+    LAST_STEP,
+    NEXT_SAMPLE,
+    RESET_PERIOD,
+    SAMPLE_STEPS,
+    Job,
+    listing_jobs,
+    stage_job,
+    tangent_copies,
+)
+from pcdyn.spiking.engine.kernel.layout import FrameSpec, LoopLayout
+from pcdyn.spiking.engine.kernel.memory import Routine
 from pcdyn.spiking.engine.kernel.operands import Operand
 from pcdyn.spiking.engine.kernel.program import UNPERTURBED, Program
+from pcdyn.spiking.engine.kernel.runtime.frames import Run
 from pcdyn.spiking.engine.kernel.source import StageBody
 from pcdyn.spiking.engine.step.keys import Key
+
+# A segment is short, so the driver need not pause in it.
+_FORWARDS: FrameSpec = {Run.LAST_STEP: LAST_STEP, Run.RESET_PERIOD: RESET_PERIOD, Run.BUDGET: 2**62}
+_BACKWARDS: FrameSpec = {
+    Run.RESET_PERIOD: RESET_PERIOD,
+    Run.SAMPLE_STEPS: SAMPLE_STEPS,
+    Run.FIRST_SAMPLE: NEXT_SAMPLE,
+}
 
 
 class Adjoint(NamedTuple):
@@ -32,12 +52,20 @@ class Adjoint(NamedTuple):
     tape: Tape | None = None
 
 
-class Step(NamedTuple):
-    """The jobs of a step as it is, of one that also writes the tapes, and of one run backwards."""
+class Routines(NamedTuple):
+    """Three ways to take steps.
 
-    plain: list[Job]
-    taped: list[TapedJob]
-    backward: list[TapedJob]
+    Attributes:
+        plain: As the run itself took them.
+        taped: The same, while writing the tapes.
+        backward: Backwards, while reading them.
+        tapes: Each tape, by the number of the job of `taped` that writes it.
+    """
+
+    plain: Routine
+    taped: Routine
+    backward: Routine
+    tapes: dict[int, Tape]
 
 
 class Reversal:
@@ -53,18 +81,14 @@ class Reversal:
 
     Attributes:
         active: The keys of the arrays that have cotangents.
-        samples: The copies of those at a sample, which the backward pass transposes.
-        resets: The same at a reset.
     """
 
     def __init__(self, program: Program, perturbed: frozenset[Key], used: frozenset[Key]) -> None:
         self.program = program
         self._dependencies = [dependencies(stage) for stage in program.stages]
         self.active = active_keys(program, self._dependencies, perturbed, used)
-        self.samples = tangent_copies(program.samples, self.active)
-        self.resets = tangent_copies(program.resets, self.active)
         self._adjoints = [self._adjoints_of(number) for number in range(len(program.stages))]
-        self._steps: dict[frozenset[Key], Step] = {}
+        self._routines: dict[frozenset[Key], Routines] = {}
 
     def _adjoints_of(self, number: int) -> list[Adjoint]:
         """The parts of a stage's adjoint, in the order in which they run."""
@@ -87,43 +111,53 @@ class Reversal:
                 found.append(Adjoint(body, layout, *(taping or ())))
         return found
 
-    def step(self, switched_on: frozenset[Key]) -> Step:
-        """The jobs of a step, while these switches are on."""
-        if switched_on not in self._steps:
-            self._steps[switched_on] = self._new_step(switched_on)
-        return self._steps[switched_on]
+    def routines(self, switched_on: frozenset[Key]) -> Routines:
+        """What to run while these switches are on."""
+        if switched_on not in self._routines:
+            self._routines[switched_on] = self._new_routines(switched_on)
+        return self._routines[switched_on]
 
-    def _new_step(self, switched_on: frozenset[Key]) -> Step:
+    def _new_routines(self, switched_on: frozenset[Key]) -> Routines:
         program = self.program
-
-        def job(
-            body: StageBody, layout: LoopLayout, tape: Tape | None = None, is_adjoint: bool = False
-        ) -> TapedJob:
-            made = stage_job(body, layout, program.spike_buffers, switched_on, is_adjoint)
-            return TapedJob(made, tape)
-
-        all_lists = [x.layout.lists for parts in self._adjoints for x in parts]
+        job = partial(stage_job, spike_buffers=program.spike_buffers, switched_on=switched_on)
+        all_lists = [part.layout.lists for parts in self._adjoints for part in parts]
         followed_back = [lists for lists in dict.fromkeys(all_lists) if lists is not None]
         followed = list(dict.fromkeys(program.followed + followed_back))
 
         plain: list[Job] = []
-        taped: list[TapedJob] = []
-        backward: list[TapedJob] = []
+        taped: list[Job] = []
+        backward: list[Job] = []
+        tapes: dict[int, Tape] = {}
         bodies = program.translate(UNPERTURBED)
         for body, layout, parts in zip(bodies, program.layouts, self._adjoints, strict=True):
-            taped += [job(x.writer, x.layout, x.tape) for x in parts if x.writer is not None]
+            for part in reversed(parts):
+                adjoint_job = job(part.body, part.layout, is_adjoint=True)
+                if part.writer is not None and part.tape is not None:
+                    tapes[len(taped)] = part.tape
+                    taped.append(part.tape.used_by(job(part.writer, part.layout)))
+                    adjoint_job = part.tape.used_by(adjoint_job)
+                backward.insert(0, adjoint_job)
+
             # The run itself has recorded any spike times already.
             is_repeated = body.assignments and layout.function != "appending"
-            own = [job(body, layout).job] if is_repeated else []
+            own = [job(body, layout)] if is_repeated else []
             own += listing_jobs(body, followed)
             plain += own
-            taped += map(TapedJob, own)
-            backward[:0] = [job(x.body, x.layout, x.tape, is_adjoint=True) for x in parts]
+            taped += own
 
         for number, lists in enumerate(followed_back):
             spikes = lists.spikes
             count_type = program.shapes[spikes.key].dtype if spikes.holds_floats else np.float32
-            keep, restore = history_jobs(lists, np.dtype(count_type), name=f"lists {number}")
+            keep, restore, tape = history_jobs(lists, np.dtype(count_type), name=f"lists {number}")
+            tapes[len(taped)] = tape
             taped.append(keep)
             backward.insert(0, restore)
-        return Step(plain, taped, backward)
+
+        samples = tangent_copies(program.samples, self.active)
+        resets = tangent_copies(program.resets, self.active)
+        return Routines(
+            plain=Routine(_FORWARDS, [], program.resets, plain),
+            taped=Routine(_FORWARDS, [], program.resets, taped),
+            backward=Routine(_BACKWARDS, samples, resets, backward),
+            tapes=tapes,
+        )

@@ -18,6 +18,9 @@ from pcdyn.spiking.engine.kernel.tracing import Store
 from pcdyn.spiking.engine.kernel.translation.lines import Term, type_name
 from pcdyn.spiking.engine.step.keys import Key, Kind
 
+HAS_DROPPED = Key(Kind.CONTROL, name="has dropped")
+MARK_MASK = Key(Kind.CONTROL, name="mark mask")
+
 # A guess at the share of units that fire in a step. A tape that proves too short is replaced.
 _FIRING_SHARE = 0.02
 _HISTORY_SOURCE = """@compiled
@@ -47,16 +50,24 @@ class Tape(NamedTuple):
         return Key(Kind.TAPE_MARKS, detail=self.name)
 
     @property
+    def capacity(self) -> Key:
+        """The key that stands for the last entry at which a step may start."""
+        return Key(Kind.CONTROL, name="capacity", detail=self.name)
+
+    def used_by(self, job: Job) -> Job:
+        """A job, with the slots that it needs to write or read this tape."""
+        slots = {
+            frames.Tape.LAST_START: self.capacity,
+            frames.Tape.HAS_DROPPED: HAS_DROPPED,
+            frames.Tape.MARKS: self.marks,
+            frames.Tape.MARK_MASK: MARK_MASK,
+        }
+        return job._replace(frame=job.frame | slots)
+
+    @property
     def usual_bytes_per_step(self) -> float:
         mark_bytes = np.dtype(np.int64).itemsize
         return mark_bytes + self.usual_per_step * sum(x.itemsize for x in self.columns.values())
-
-
-class TapedJob(NamedTuple):
-    """A job, and the tape that it writes or reads, if any."""
-
-    job: Job
-    tape: Tape | None = None
 
 
 def _usual_share(lists: SpikeLists | None) -> float:
@@ -93,8 +104,8 @@ def _moves_on(operand: Operand) -> bool:
     return operand.role != "spike"  # `history_jobs` puts these back.
 
 
-def history_jobs(lists: SpikeLists, count_type: np.dtype, name: str) -> tuple[TapedJob, TapedJob]:
-    """The job that keeps some lists of units at the end of a step, and that which restores them."""
+def history_jobs(lists: SpikeLists, count_type: np.dtype, name: str) -> tuple[Job, Job, Tape]:
+    """The job that keeps some lists of units after a step, that which restores them, their tape."""
     spikes = lists.spikes
     units = Key(Kind.TAPE, name, "units")
     columns = {units: np.dtype(np.int32)}
@@ -116,8 +127,8 @@ def history_jobs(lists: SpikeLists, count_type: np.dtype, name: str) -> tuple[Ta
         name, columns, spikes.depth * (spikes.size + 1), 1 + spikes.size * _usual_share(lists)
     )
 
-    def job(function: str) -> TapedJob:
+    def job(function: str) -> Job:
         source = _HISTORY_SOURCE.format(function=function, count_type=type_name(count_type))
-        return TapedJob(Job(source, frame, accesses=[]), tape)
+        return tape.used_by(Job(source, frame, accesses=[]))
 
-    return job("keep_spikes"), job("restore_spikes")
+    return job("keep_spikes"), job("restore_spikes"), tape

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from pcdyn.spiking.engine.kernel.runtime.frames import LIST_SPIKES, Copy, Job, Listing, Run, Spikes
+from pcdyn.spiking.engine.kernel.runtime.frames import (
+    LIST_SPIKES,
+    Calls,
+    Copy,
+    Job,
+    Listing,
+    Run,
+    Spikes,
+)
 from pcdyn.spiking.engine.kernel.runtime.loops import Frame, inlined
 from pcdyn.spiking.engine.kernel.runtime.machine import (
     FLAGS_PER_WORD,
@@ -155,3 +163,14 @@ def copy(frame: Frame, sample: int) -> None:
     else:
         for k in range(frame[Copy.N_BYTES]):
             destination[k] = 0
+
+
+@inlined
+def call_in_turn(frame: Frame) -> None:
+    """Make the `Calls`."""
+    table = array(frame, Calls.TABLE, np.int64)
+    stop = array(frame, Calls.STOP, np.int64)
+    while frame[Calls.N_MADE] < frame[Calls.COUNT] and not stop[0]:
+        k = 5 * frame[Calls.N_MADE]
+        call(table[k], frame_at(table[k + 1]), table[k + 2], table[k + 3], table[k + 4])
+        frame[Calls.N_MADE] += 1

@@ -13,7 +13,7 @@ The frame of a job in a step has five sections, one after the other:
 | The tape that it writes or reads, if any | `Tape` |
 | The arrays of its function | `Operand`, once for each, from `FIRST_OPERAND` on |
 
-`Copy` and `Run` are whole frames of their own.
+`Copy`, `Run` and `Calls` are whole frames of their own.
 """
 
 from enum import IntEnum, unique
@@ -116,11 +116,12 @@ class Tape(IntEnum):
     CURSOR = 21  # The next entry.
     LAST_START = 22  # From any later entry on, a step might not fit.
     DROPPED = 23  # How many entries were overwritten for lack of room.
-    MARKS = 24  # Address. Where each step starts.
-    MARK_MASK = 25  # A step's mark is at its number with just these bits.
+    HAS_DROPPED = 24  # Address of a number that is then set. All tapes share it.
+    MARKS = 25  # Address. Where each step starts.
+    MARK_MASK = 26  # A step's mark is at its number with just these bits.
 
 
-FIRST_OPERAND = 26
+FIRST_OPERAND = 27
 
 
 @unique
@@ -172,3 +173,13 @@ class Run(IntEnum):
     NEXT_STEP = 12
     NEXT_SAMPLE = 13
     WORK_DONE = 14
+
+
+@unique
+class Calls(IntEnum):
+    """A list of calls of compiled functions."""
+
+    TABLE = 0  # Address. Each row has a function's address, and then its four arguments.
+    COUNT = 1
+    STOP = 2  # Address of a number. Once it is not 0, no more calls are made.
+    N_MADE = 3

@@ -217,6 +217,21 @@ def shared_weights(
             visit(frame, step, 0, 0, 0, row * n_features + feature, feature, 0)
 
 
+@inlined
+def outgoing_dense(
+    visit: Visit, frame: Frame, step: int, low: int, high: int, block_type: type
+) -> None:
+    """A quicker form of `outgoing`, where row i is that of source i and reaches every target."""
+    lists = array(frame, Spikes.LISTS, np.int32)
+    width = frame[Synapses.WIDTH]
+    start, stop = spike_range(frame, step, 0)
+    for k in range(start, stop):
+        source = np.int64(lists[k])
+        for target in range(low, high):
+            synapse = source * width + target
+            visit(frame, step, source, target, synapse, synapse, target, start + source)
+
+
 # Quicker forms of `outgoing` for a sparse wiring. Each of its rows is one synapse, and so a block
 # is one target. The synapses lie in the order of their sources, and then of their targets.
 

@@ -6,7 +6,7 @@ here. The jobs are the stages' adjoints, which the host has put in reverse order
 
 import numpy as np
 
-from pcdyn.spiking.engine.kernel.runtime import driver
+from pcdyn.spiking.engine.kernel.runtime import driver, loops
 from pcdyn.spiking.engine.kernel.runtime.frames import Copy, Job, Run
 from pcdyn.spiking.engine.kernel.runtime.loops import Frame, inlined
 from pcdyn.spiking.engine.kernel.runtime.machine import array, call, flush_denormals, frame_at
@@ -20,16 +20,15 @@ def drive_back(run: Frame, step: int, first_step: int, is_start: int) -> None:
     """
     program = array(run, Run.PROGRAM, np.int64)
     sample_steps = array(run, Run.SAMPLE_STEPS, np.int32)
-    sample = run[Run.NEXT_SAMPLE]
+    sample = loops.bisect_left(sample_steps, 0, run[Run.N_SAMPLES], step + 1)
     period = run[Run.RESET_PERIOD]
     last_reset = (step - 1) // period * period
 
     was_flushing = flush_denormals(True)
     while step > first_step or is_start:
-        while sample > run[Run.FIRST_SAMPLE] and sample_steps[sample - 1] >= step:
+        if sample > run[Run.FIRST_SAMPLE] and sample_steps[sample - 1] == step:
             sample -= 1
-            if sample_steps[sample] == step:  # A later one belongs to a later call.
-                copy_back(run, 0, run[Run.RESETS_START], sample)
+            copy_back(run, 0, run[Run.RESETS_START], sample)
         if step <= first_step:
             break
 
@@ -43,7 +42,6 @@ def drive_back(run: Frame, step: int, first_step: int, is_start: int) -> None:
             last_reset -= period
 
     flush_denormals(was_flushing)
-    run[Run.NEXT_SAMPLE] = sample
 
 
 @inlined

@@ -16,6 +16,7 @@ def start_writing(frame: Frame, step: int) -> None:
     """Mark where a step starts. A full tape starts again, and the host then brings a longer one."""
     if frame[Tape.CURSOR] > frame[Tape.LAST_START]:
         frame[Tape.DROPPED] += frame[Tape.CURSOR]
+        array(frame, Tape.HAS_DROPPED, np.int64)[0] = 1
         frame[Tape.CURSOR] = 0
     array(frame, Tape.MARKS, np.int64)[step & frame[Tape.MARK_MASK]] = frame[Tape.CURSOR]
 
