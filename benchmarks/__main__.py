@@ -24,7 +24,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="run a few cases, and save nothing")
     parser.add_argument(
-        "--data", dest="folder", type=Path, help="the folder of recordings that nmnist needs"
+        "--data", dest="folder", type=Path, help="the folder of N-MNIST's recordings"
     )
     parser.add_argument(
         "--python",

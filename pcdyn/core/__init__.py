@@ -5,7 +5,8 @@ Read the first four groups in order. The others can wait until a name leads ther
 1. What a model is. `model` has the protocols and the `State`. `parameters` declares and replaces
    their fields, `paths` names those, and `slices` names part of a population.
 2. What drives it. `inputs` has the protocol, and `edges` the handling of discontinuities. `steps`,
-   `noise` and `events` have the built-in kinds. The last uses `bisection` and `hashing`.
+   `noise` and `events` have the built-in kinds. The last uses `event_lists`, `bisection`
+   and `hashing`.
    `jets` adds time derivatives to a signal.
 3. How it runs. `simulate` gathers its arguments (`run_times`), and hands a hierarchy to the package
    `continuous` and a circuit to `stepping`, with one of `surrogates`. `faults` carries a failure

@@ -1,6 +1,7 @@
 """Inputs made of events: lists of them, Poisson trains and pulses."""
 
 import dataclasses
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,9 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from pcdyn.core.arrays import as_doubles, as_numbers
 from pcdyn.core.bisection import count_below, count_leading, padded_length
-from pcdyn.core.counts import as_count, as_seed, as_size, seed_for
+from pcdyn.core.counts import as_seed, as_size, seed_for
 from pcdyn.core.edges import has_passed, require_resolved
 from pcdyn.core.errors import InputError
+from pcdyn.core.event_lists import as_channels, as_tables, batch_length, check_events, stored
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, uniform
 from pcdyn.core.inputs import NEVER, AbstractInput, Constant, Sampler, as_input
@@ -74,17 +76,17 @@ class Events(AbstractEventInput):
         are_traced = is_traced(times, channels)
         xp: Any = jnp if are_traced else np  # NumPy keeps float64, whatever JAX's precision.
         times = xp.asarray(as_numbers(times, "times", "ms"), dtype=float).ravel()
-        channels = _as_channels(channels, times.shape, xp)
+        channels = as_channels(channels, times.shape, xp)
         if size is None:
             if is_traced(channels) and channels.size:
                 raise InputError("Events built under jit or grad need size=....")
             size = int(channels.max(initial=0)) + 1
         self.size = as_size(size)
         if not are_traced:
-            _check_events(times, channels, self.size)
+            check_events(times, channels, self.size)
 
-        stored = _stored(times, channels, padded_length(times.size), xp)
-        self.whole, self.fraction, self.channels = jax.device_put(stored)
+        arrays = stored(times, channels, padded_length(times.size), xp)
+        self.whole, self.fraction, self.channels = jax.device_put(arrays)
 
     @classmethod
     def batch(cls, times: Any, channels: Any, size: int, capacity: int | None = None) -> "Events":
@@ -95,21 +97,43 @@ class Events(AbstractEventInput):
                 array with a row for each run, and infinity where an event does not happen.
             channels: The unit of each event, in the same form. One row may serve every run.
             size: The number of units.
-            capacity: The room for each run's events. Batches with the same room share compiled
-                code. By default it is the longest list or row, rounded up to a power of two.
+            capacity: The most events that a run may have. Batches of one capacity share compiled
+                code. By default it is the first of 1,024, 4,096, 16,384 and so on that fits.
         """
-        times, channels = _as_tables(times, channels)
+        times, channels = as_tables(times, channels)
         happens = times != np.inf
-        _check_events(times[happens], channels[happens], as_size(size))
-        longest = int(happens.sum(axis=1).max())
-        room = times.shape[1] if capacity is None else as_count(capacity, "capacity")
-        if longest > room:
-            raise InputError(f"A run has {longest:,} events, but capacity is {room:,}. Raise it.")
+        check_events(times[happens], channels[happens], as_size(size))
+        length = batch_length(int(happens.sum(axis=1).max()), capacity)
+        return cls._of_runs(stored(times, np.where(happens, channels, 0), length, np), size)
 
-        stored = _stored(times, np.where(happens, channels, 0), padded_length(room), np)
+    @classmethod
+    def stack(cls, runs: Sequence["Events"], capacity: int | None = None) -> "Events":
+        """The same as `batch`, from the `Events` of each run, such as recordings' `to_input()`."""
+        runs = list(runs) if np.iterable(runs) else []
+        are_events = all(isinstance(x, Events) and x.whole.ndim == 1 for x in runs)
+        if not runs or not are_events or is_traced(runs):
+            raise InputError("Events.stack needs a list with the Events of each run, outside jit.")
+        sizes = sorted({run.size for run in runs})
+        if len(sizes) > 1:
+            raise InputError(f"The runs have the sizes {sizes}. Give all their Events one size.")
+
+        counts = [np.count_nonzero(np.asarray(run.whole) != NEVER) for run in runs]
+        shape = (len(runs), batch_length(int(max(counts)), capacity))
+        whole = np.full(shape, NEVER, "int32")
+        fraction = np.zeros(shape, runs[0].fraction.dtype)
+        channels = np.zeros(shape, "int32")
+        for row, (run, count) in enumerate(zip(runs, counts, strict=True)):
+            whole[row, :count] = np.asarray(run.whole)[:count]
+            fraction[row, :count] = np.asarray(run.fraction)[:count]
+            channels[row, :count] = np.asarray(run.channels)[:count]
+        return cls._of_runs((whole, fraction, channels), sizes[0])
+
+    @classmethod
+    def _of_runs(cls, arrays: tuple[Any, Any, Any], size: int) -> "Events":
+        """A batch, which the constructor would flatten."""
         empty = cls([], [], size)
         return eqx.tree_at(
-            lambda x: (x.whole, x.fraction, x.channels), empty, jax.device_put(stored)
+            lambda x: (x.whole, x.fraction, x.channels), empty, jax.device_put(arrays)
         )
 
     @classmethod
@@ -174,72 +198,6 @@ class Events(AbstractEventInput):
             return lax.fori_loop(begin, end, add_event, jnp.zeros((count, self.size)))
 
         return sample
-
-
-def _stored(times: Any, channels: Any, length: int, xp: Any) -> tuple[Any, Any, Any]:
-    """The arrays of `Events`, sorted and brought to a length along their last axis."""
-    order = xp.argsort(times, stable=True)[..., :length]
-    times = xp.take_along_axis(times, order, -1)
-    channels = xp.take_along_axis(channels, order, -1)
-    happens = times != xp.inf
-    times = xp.where(happens, times, 0)
-    floor = xp.floor(times)
-    whole = xp.where(happens, floor.astype("int32"), NEVER).astype("int32")
-
-    padding = [(0, 0)] * (times.ndim - 1) + [(0, length - times.shape[-1])]
-    return (
-        xp.pad(whole, padding, constant_values=NEVER),
-        xp.pad(times - floor, padding),
-        xp.pad(channels.astype("int32"), padding),
-    )
-
-
-def _as_tables(times: Any, channels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A batch's times and channels with a row for each run. Short rows end in infinite times."""
-    if is_traced(times, channels):
-        raise InputError("Make Events.batch outside jit. Inside a vmap, use Events itself.")
-    if not np.iterable(times) or len(times) == 0 or not all(np.ndim(x) == 1 for x in times):
-        raise InputError("Events.batch needs a list of times for each run.")
-    has_rows = np.iterable(channels) and any(np.ndim(x) for x in channels[:1])
-    if has_rows and len(channels) != len(times):
-        raise InputError(
-            f"There are times for {len(times)} runs, but channels for {len(channels)}."
-        )
-
-    shape = len(times), max(map(len, times))
-    time_table = np.full(shape, np.inf)
-    channel_table = np.zeros(shape, np.int64)
-    for run, own_times in enumerate(times):
-        count = len(own_times)
-        time_table[run, :count] = as_numbers(own_times, "times", "ms")
-        channel_table[run, :count] = _as_channels(
-            channels[run] if has_rows else channels, (count,), np
-        )
-    return time_table, channel_table
-
-
-def _as_channels(channels: Any, shape: tuple[int, ...], xp: Any) -> Any:
-    """An integer for each event, as an array of `xp`, which is NumPy or `jax.numpy`."""
-    channels = xp.ravel(xp.asarray(as_numbers(channels, "channels")))
-    try:
-        channels = xp.broadcast_to(channels, shape)
-    except (TypeError, ValueError):
-        raise InputError("Events needs a list of times, and a channel for each.") from None
-    if channels.size and channels.dtype.kind not in "iu":
-        raise InputError(f"Event channels must be integers, but they are {channels.dtype}.")
-    return channels
-
-
-def _check_events(times: np.ndarray, channels: np.ndarray, size: int) -> None:
-    bad_times = times[~((times >= 0) & (times < NEVER))]  # In this form, NaN is bad too.
-    if bad_times.size:
-        raise InputError(
-            f"Event times must lie between 0 and {NEVER:.1e} ms, but one is {bad_times[0]:g}. "
-            "Count them from the start of the run."
-        )
-    bad_channels = channels[(channels < 0) | (channels >= size)]
-    if bad_channels.size:
-        raise InputError(f"Event channel {bad_channels[0]} is outside 0 to {size - 1}. Set size.")
 
 
 class Raster(AbstractEventInput):

@@ -309,7 +309,7 @@ class TestBatches:
         circuit = network()
         before = gradient(circuit, batch(20, 30, 0))
         compilations.clear()
-        after = gradient(circuit, batch(3, 17, 25))
+        after = gradient(circuit, batch(3, 170, 900))
         assert not compilations
         assert not eqx.tree_equal(before, after)
 
@@ -321,6 +321,7 @@ class TestBatches:
 
         expected = gradient(19, 0.3)
         monkeypatch.setattr(engines, "_MAX_DENSE_SYNAPSES", 100)
+        monkeypatch.setattr(engines, "_MAX_DENSE_MEMBERS", 10)
         with monkeypatch.context() as patch:
             patch.setattr(calling, "_reversal", None)
             assert_close(gradient(19, 0.3), expected)

@@ -214,6 +214,15 @@ class TestBatchOfEvents:
         with pytest.raises(pc.InputError, match=message):
             pc.Events.batch(*arguments)
 
+    def test_events_of_single_runs_are_stacked(self):
+        runs = [pc.Events([2.5, 0.0, 2.0], [1, 0, 1], size=3), pc.Events([], [], size=3)]
+        found = jax.vmap(self.counts)(pc.Events.stack(runs))
+        np.testing.assert_array_equal(found, [self.counts(run) for run in runs])
+        with pytest.raises(pc.InputError, match="one size"):
+            pc.Events.stack([*runs, pc.Events([1.0], size=4)])
+        with pytest.raises(pc.InputError, match="Events of each run"):
+            pc.Events.stack([[1.0]])
+
     def test_it_needs_a_vmap(self):
         with pytest.raises(pc.InputError, match=r"jax\.vmap"):
             self.counts(pc.Events.batch([[1.0], [2.0]], 0, size=3))

@@ -33,7 +33,7 @@ from pcdyn.spiking.projection import Synapses
 
 # Beyond both of these, a matrix product over the batch is quicker than the kernel's backward pass.
 _MAX_DENSE_SYNAPSES = 1_000_000
-_MAX_DENSE_MEMBERS = 16
+_MAX_DENSE_MEMBERS = 64
 
 NoteEngine = Callable[[str], None]
 """Is told the name of the engine that ran. A function and its custom derivative must return

@@ -161,7 +161,7 @@ def _piece_steps(plan: Plan, call: host.Call, table_bytes: int, is_transformed: 
         return plan.steps
     result_bytes = bytes_of(call.result_shapes(plan.rows))
     affordable = int(max(_TABLE_BYTES, _TABLES_PER_STATE * result_bytes)) // table_bytes + 1
-    # With a power of two, eager runs of similar lengths share the compiled code that samples tables.
+    # With a power of two, eager runs of similar lengths share the code that samples tables.
     whole_run = plan.steps if is_transformed else 2 ** (plan.steps - 1).bit_length()
     return min(affordable, whole_run, _MAX_PIECE_STEPS)
 

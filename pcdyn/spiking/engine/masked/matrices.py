@@ -10,7 +10,7 @@ from pcdyn.spiking.engine.step.schedule import Schedule
 from pcdyn.spiking.wiring import Rows, Wiring
 
 # Gathering and scattering one synapse takes longer than so many entries of a product.
-_MAX_ENTRIES_PER_SYNAPSE = 32
+_MAX_ENTRIES_PER_SYNAPSE = 64
 # A matrix may take more memory than the wiring's rows do only up to this many entries.
 _MAX_PADDED_ENTRIES = 2**25
 

@@ -4,7 +4,6 @@ Members that share a parameter add to one gradient. Each block of members sums i
 blocks' sums are added in order. The blocks do not depend on the threads, so nor does the sum.
 """
 
-
 from typing import Any
 
 import numpy as np
