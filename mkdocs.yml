@@ -11,6 +11,7 @@ nav:
       - tutorials/recording.md
       - tutorials/rivals.md
       - tutorials/deleting-spikes.md
+      - tutorials/training.md
       - tutorials/own-parts.md
       - coming-from.md
   - Gallery: gallery.md

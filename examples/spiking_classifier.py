@@ -18,24 +18,27 @@ STEPS, HIDDEN, BATCH = 20, 64, 64
 
 def main(quick=False):
     images, labels = load_digits(return_X_y=True)
-    rasters = (np.arange(STEPS)[:, None] == 16 - images[:, None]) & (images[:, None] > 0)
-    x, x_test, y, y_test = train_test_split(rasters.astype(float), labels, random_state=0)
+    latencies = np.where(images > 0, 16 - images, np.inf)
+    x, x_test, y, y_test = train_test_split(latencies, labels, random_state=0)
 
     rng, signed = np.random.default_rng(0), {"synapse": "jump", "sign": None}
     circuit = pc.Circuit(
         pixels=pc.SpikeSource(64),
         hidden=pc.IntegrateAndFire(HIDDEN, tau=10, v_rest=0, v_threshold=1),
-        digits=pc.IntegrateAndFire(10, tau=10, v_rest=0, v_threshold=1e6),
+        digits=pc.LeakyIntegrator(10, tau=10),
         see=pc.Projection("pixels", "hidden", weight=lambda n: rng.normal(0, 0.3, n), **signed),
         read=pc.Projection("hidden", "digits", weight=lambda n: rng.normal(0, 0.1, n), **signed),
     )
 
-    def respond(weights, raster):
-        options = {"record": ["digits.v", "hidden.spikes"], "surrogate": 0.5, "engine": "masked"}
-        return pc.simulate(pc.replace(circuit, weights), raster, until=STEPS, dt=1.0, **options)
+    def as_events(latencies):
+        return pc.Events.batch(latencies, np.arange(64), size=64, capacity=64)
 
-    def loss(weights, rasters, labels):
-        scores = jax.vmap(respond, (None, 0))(weights, rasters)["digits.v"].mean(1)
+    def respond(weights, events):
+        options = {"record": ["digits.v", "hidden.spikes"], "surrogate": pc.Triangle(1.0, 0.5)}
+        return pc.simulate(pc.replace(circuit, weights), events, until=STEPS, dt=1.0, **options)
+
+    def loss(weights, events, labels):
+        scores = jax.vmap(respond, (None, 0))(weights, events)["digits.v"].mean(1)
         return optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
 
     @jax.jit
@@ -48,9 +51,9 @@ def main(quick=False):
     optimizer, losses = optax.adam(0.01), []
     moments = optimizer.init(weights)
     for batch in rng.integers(len(x), size=(100 if quick else 600, BATCH)):
-        weights, moments, value = update(weights, moments, x[batch], y[batch])
+        weights, moments, value = update(weights, moments, as_events(x[batch]), y[batch])
         losses.append(value)
-    runs = jax.vmap(respond, (None, 0))(weights, x_test)
+    runs = jax.vmap(respond, (None, 0))(weights, as_events(x_test))
     accuracy = np.mean(runs["digits.v"].mean(1).argmax(1) == y_test)
     print(f"Test accuracy: {accuracy:.1%}")
 

@@ -91,7 +91,7 @@ _undefined = new_primitive(
 )
 
 
-# A derivative that comes from one function in forward mode, and from another in reverse mode.
+# A derivative that comes from another function in each mode.
 
 
 class IrreversibleError(Exception):

@@ -1,4 +1,4 @@
-"""Activity analysis (Hascoët and Pascual 2013): which arrays need a cotangent.
+"""Activity analysis: which arrays need a cotangent.
 
 An array is *active* if it depends on what is perturbed, and a result that the loss uses depends on
 it. Leaving out the rest saves work, and keeps an infinite derivative from meeting a cotangent of 0.
