@@ -115,7 +115,8 @@ class Modes(NamedTuple):
 
     def transformed(self, transform: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Modes":
         """The same with each function transformed."""
-        return Modes(*map(transform, [self.forward, self.reverse, self.general]), self.max_members)
+        forward, reverse, general = map(transform, [self.forward, self.reverse, self.general])
+        return Modes(forward, reverse, general, self.max_members)
 
 
 def tangent_by_mode(modes: Modes, point: PyTree, tangents: PyTree, value: T) -> T:

@@ -38,9 +38,11 @@ def as_tables(times: Any, channels: Any) -> tuple[np.ndarray, np.ndarray]:
     """A batch's times and channels with a row for each run. Short rows end in infinite times."""
     if is_traced(times, channels):
         raise InputError("Make Events.batch outside jit. Inside a vmap, use Events itself.")
-    if not np.iterable(times) or len(times) == 0 or not all(np.ndim(x) == 1 for x in times):
+    times = list(times) if np.iterable(times) else []
+    if not times or not all(np.ndim(x) == 1 for x in times):
         raise InputError("Events.batch needs a list of times for each run.")
-    has_rows = np.iterable(channels) and any(np.ndim(x) for x in channels[:1])
+    channels = list(channels) if np.iterable(channels) else [channels]
+    has_rows = any(np.ndim(x) for x in channels[:1])
     if has_rows and len(channels) != len(times):
         raise InputError(
             f"There are times for {len(times)} runs, but channels for {len(channels)}."

@@ -139,6 +139,7 @@ def test_no_name_enters_the_source():
     [
         (lambda x: x.parts["local"].wiring.block, lambda x: x + 300),
         (lambda x: x.parts["local"].wiring.by_source.starts, lambda x: -x),
+        (lambda x: x.parts["local"].wiring.by_source.starts, lambda x: x[::-1]),
         (lambda x: x.parts["read"].wiring.source_by_block, lambda x: x + 1),
         (lambda x: x.parts["local"].wiring.block, lambda x: x[1:]),
         (lambda x: x.parts["cells"].v_reset, lambda x: jnp.zeros(3)),

@@ -21,6 +21,10 @@ def check_bounds(program: Program, arrays: HostArrays) -> None:
         indices = arrays[key].view(f"u{arrays[key].itemsize}")
         if indices.max() >= bound:
             raise InputError(f"{OUT_OF_BOUNDS}.")
+    # Groups that overlapped could visit more synapses in a step than a tape has room for.
+    for key in program.group_starts:
+        if (arrays[key][..., 1:] < arrays[key][..., :-1]).any():
+            raise InputError(f"{OUT_OF_BOUNDS}.")
 
 
 def first_bookkeeping(

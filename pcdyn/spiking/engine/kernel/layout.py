@@ -60,12 +60,14 @@ class Layouts:
     Attributes:
         bounds: For each array of indices that they use, the number that all must be below. Compiled
             code trusts those, so the host checks them before each run.
+        group_starts: The keys of those that must not decrease, so that no two groups overlap.
         event_cursors: For each list of events, the key of the number of the next.
     """
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
         self.bounds: dict[Key, int] = {}
+        self.group_starts: set[Key] = set()
         self.event_cursors: list[Key] = []
 
     def of(self, loop: Loop) -> LoopLayout:
@@ -146,6 +148,7 @@ class Layouts:
     def _wiring_slots(self, wiring: Wiring, grouping: Grouping, n_groups: int) -> FrameSpec:
         n_rows, width = wiring.synapses.shape
         n_weight_rows, _ = wiring.weights.shape
+        self.group_starts.add(self.inventory.constant(grouping.starts))
         return {
             Synapses.STARTS: self._indices(grouping.starts, n_groups + 1, bound=n_rows + 1),
             Synapses.ROWS: self._indices(grouping.rows, n_rows, bound=n_rows),

@@ -35,6 +35,7 @@ class Program:
         stages: The stages that store anything.
         layouts: The loop of each.
         bounds: For each array of indices, the number that all must be below.
+        group_starts: The keys of those that must not decrease.
         event_cursors: For each list of events, the key of the number of the next.
         recordings: For each recording, by path, the copy that gives it a row.
         samples: All the copies of a sample. After those, they clear what is summed between samples.
@@ -67,6 +68,7 @@ class Program:
                 self.layouts.append(layouts.of(stage.loop))
                 self.switches |= {x.key for x in traced.operands_read() if x.role == "switch"}
         self.bounds = layouts.bounds
+        self.group_starts = layouts.group_starts
         self.event_cursors = layouts.event_cursors
         self.followed = list(dict.fromkeys(x.lists for x in self.layouts if x.lists is not None))
 

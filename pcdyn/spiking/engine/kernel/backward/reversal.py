@@ -48,8 +48,8 @@ class Adjoint(NamedTuple):
 
     body: StageBody
     layout: LoopLayout
-    writer: StageBody | None = None
-    tape: Tape | None = None
+    writer: StageBody | None
+    tape: Tape | None
 
 
 class Routines(NamedTuple):
@@ -107,8 +107,8 @@ class Reversal:
             traced = adjoint(stage, self._dependencies[number], self.active, is_wanted)
             if traced is not None:
                 body = StageBody.of(traced)
-                taping = put_on_tape(body, layout, name=f"{number}.{part}")
-                found.append(Adjoint(body, layout, *(taping or ())))
+                writer, tape = put_on_tape(body, layout, name=f"{number}.{part}") or (None, None)
+                found.append(Adjoint(body, layout, writer, tape))
         return found
 
     def routines(self, switched_on: frozenset[Key]) -> Routines:
