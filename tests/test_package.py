@@ -86,6 +86,7 @@ def test_the_constructors_in_core_show_only_what_a_user_gives():
         "Sampled": ["ts", "values", "interpolation"],
         "State": ["flow", "held", "clock", "dt"],
         "Step": ["on", "off", "amplitude", "baseline"],
+        "Triangle": ["width", "scale"],
     }
 
 

@@ -56,6 +56,11 @@ def trace_hash(probe: Callable[..., Any], *trees: Any) -> Hashable:
     return digest
 
 
+def closes_over_tracers(code: Hashable) -> bool:
+    """Whether the code with this `trace_hash` reads a value of the caller's `jit` or `grad`."""
+    return type(code) is object
+
+
 def _is_random(traced: jex.ClosedJaxpr, retrace: Callable[[], jex.ClosedJaxpr]) -> bool:
     """Whether tracing the code again gives other numbers, or advances a random generator."""
     return _digest_of_constants(retrace()) != _digest_of_constants(traced) or draws_numbers(retrace)

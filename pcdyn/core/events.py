@@ -95,7 +95,7 @@ class Events(AbstractEventInput):
         Args:
             times: A list of times in ms for each run. The lists may differ in length. Or give an
                 array with a row for each run, and infinity where an event does not happen.
-            channels: The unit of each event, in the same form. One row may serve every run.
+            channels: The unit of each event, in the same form. One flat list may serve all runs.
             size: The number of units.
             capacity: The most events that a run may have. Batches of one capacity share compiled
                 code. By default it is the first of 1,024, 4,096, 16,384 and so on that fits.

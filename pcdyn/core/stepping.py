@@ -8,19 +8,20 @@ from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from pcdyn.core.arrays import as_numbers
-from pcdyn.core.compiling import trace_hash
+from pcdyn.core.compiling import closes_over_tracers, trace_hash
 from pcdyn.core.containment import blanked
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.holding import holding
-from pcdyn.core.inputs import AbstractInput
+from pcdyn.core.inputs import AbstractInput, Function
 from pcdyn.core.model import AbstractSteppedModel, State
 from pcdyn.core.progress import ProgressOption, StepCounter
 from pcdyn.core.result import Result
@@ -158,6 +159,8 @@ def integrate(
 
     inputs = {name: given.counted(dt) for name, given in model.as_inputs(inputs).items()}
     code = trace_hash(probe, model, inputs, surrogate)
+    if closes_over_tracers(code):
+        inputs = _with_closures_as_leaves(inputs)
     masked = _uses_masked_engine(model, options.engine, code)
 
     period = None
@@ -193,6 +196,20 @@ def integrate(
     stats = {"steps": extent.steps, "engine": Engine(engine)}
     result = Result(ts, recordings, last_state, stats, spikes)
     return result if options.throw else blanked(result, diagnosis)
+
+
+def _with_closures_as_leaves(inputs: dict[str, AbstractInput]) -> dict[str, AbstractInput]:
+    """Inputs whose functions hold what they close over. A run's derivative sees only its leaves."""
+
+    def convert(node: Any) -> Any:
+        if not isinstance(node, Function):
+            return node
+        converted = eqx.filter_closure_convert(lambda t: node.function(t), jnp.zeros(()))
+        # Under `grad`, a traced value may stand for one of Python's numbers.
+        converted = jax.tree.map(lambda x: jnp.array(x) if is_traced(x) else x, converted)
+        return eqx.tree_at(lambda x: x.function, node, converted)
+
+    return jax.tree.map(convert, inputs, is_leaf=lambda node: isinstance(node, Function))
 
 
 def pass_over_kernel(reason: str | None, needs_kernel: bool) -> None:

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -75,10 +76,10 @@ class OwnSurrogate(AbstractSurrogate):
         return jnp.vectorize(self._slope)(excess)
 
     def _slope(self, excess: Float[Array, ""]) -> Float[Array, ""]:
-        slope = jnp.asarray(isolated(self.function)(excess), float)
-        if slope.ndim:
-            raise InputError(f"A surrogate must give one slope, but gave shape {slope.shape}.")
-        return slope
+        slope = isolated(self.function)(excess)
+        if not eqx.is_array_like(slope) or jnp.ndim(slope):
+            raise InputError("A surrogate must return one slope for the one distance that it gets.")
+        return jnp.asarray(slope, float)
 
 
 def as_surrogate(given: Any) -> AbstractSurrogate | None:

@@ -385,6 +385,9 @@ def _raise_cause_of_failure(problem: Problem, values: Values, place: str) -> NoR
 def _raise_no_gradient(experiment: Experiment) -> NoReturn:
     remedy = "Free other parameters, or observe something that they affect."
     if experiment.is_circuit:
-        remedy += " Spikes have no exact gradient: surrogate=5.0 (mV) gives a biased one."
+        remedy += (
+            " Spikes have no exact gradient: surrogate=5.0 (mV) gives a biased one. A Triangle "
+            "gives one only to cells that come within its width of the threshold."
+        )
     names = ", ".join(free.name for free in experiment.free.parameters)
     raise InputError(f"The gradient is identically zero for {names}. {remedy}")

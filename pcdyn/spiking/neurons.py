@@ -83,11 +83,8 @@ class AbstractNeuron(AbstractPopulation):
         # The test for misspelt methods lets this one through, since the name exists here.
         if callable(self.resets):
             raise InputError(f"{type(self).__name__} defines resets. Did you mean reset?")
-        if not self.has_threshold and (self.resets or self.refractory):
-            raise InputError(
-                f"{type(self).__name__} never spikes, since it has no above_threshold, so it "
-                "can have no reset and no refractory time."
-            )
+        if not self.has_threshold:
+            _refuse_signs_of_spiking(self)
 
     @abc.abstractmethod
     def initial_flow(self) -> Flow:
@@ -170,6 +167,19 @@ class AbstractNeuron(AbstractPopulation):
 
         flow_shapes = eqx.filter_eval_shape(lambda: self.flattened()[1])
         return is_elementwise(step, eqx.filter(self, eqx.is_array), flow_shapes)
+
+
+def _refuse_signs_of_spiking(neuron: AbstractNeuron) -> None:
+    """Refuse a neuron without a threshold that was evidently meant to have one."""
+    own_names = {*dir(neuron)} - {*dir(AbstractNeuron)}
+    signs = sorted(name for name in own_names if "thresh" in name.lower())
+    signs += ["reset"] if neuron.resets else []
+    signs += ["refractory time"] if neuron.refractory else []
+    if signs:
+        raise InputError(
+            f"{type(neuron).__name__} has a {signs[0]}, but no above_threshold, so it would never "
+            f"spike. Define that method, or leave out the {signs[0]}."
+        )
 
 
 def _check_variable_names(neuron: AbstractNeuron, flow: Flow) -> None:

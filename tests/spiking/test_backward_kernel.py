@@ -341,11 +341,12 @@ def test_a_run_in_pieces_or_split_in_two_has_the_gradient_of_the_whole(x64, monk
         return total
 
     expected = gradient_of(lambda x: loss(x, engine="masked"), network())
-    monkeypatch.setattr(engines, "run_masked", None)
     assert_close(gradient_of(lambda x: loss(x, durations=(11.0, 19.0)), network()), expected)
-    monkeypatch.setattr(run, "_TABLE_BYTES", 400)
+    monkeypatch.setattr(run, "_TABLE_BYTES", 0)
     monkeypatch.setattr(run, "_TABLES_PER_STATE", 0)
-    assert_close(gradient_of(loss, network()), expected)
+    # A prime number of pieces does not fill the last group between checkpoints.
+    expected = gradient_of(lambda x: loss(x, (29.0,), reset_every=12.0, engine="masked"), network())
+    assert_close(gradient_of(lambda x: loss(x, (29.0,), reset_every=12.0), network()), expected)
 
 
 @pytest.mark.slow
@@ -377,6 +378,30 @@ def test_a_long_run_takes_little_memory_and_sums_accurately():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 1e6 < peak < 40e6
+
+
+@pytest.mark.slow
+def test_a_run_in_many_pieces_keeps_the_weights_of_few(monkeypatch):
+    learning = pc.Projection("cells", "cells", weight=0.01, rule=pc.STDP(0.01, 0.01, 9.0))
+    circuit = pc.Circuit(cells=pc.LIF(300), learning=learning)
+    monkeypatch.setattr(run, "_TABLE_BYTES", 0)
+    monkeypatch.setattr(run, "_TABLES_PER_STATE", 0)  # Each piece is then one step.
+
+    def loss(current):
+        found = pc.simulate(circuit, lambda t: current * jnp.cos(t), until=1601.0, dt=1.0)
+        return found.state["cells.v"].sum()
+
+    memory = jax.jit(jax.grad(loss)).lower(1.0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 200 * 300**2 * 4
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+def test_an_input_may_close_over_what_is_differentiated(differentiate):
+    def potential(slope):
+        circuit = pc.Circuit(cell=pc.LeakyIntegrator(1, tau=1e9))
+        return pc.simulate(circuit, lambda t: slope * t, until=4.0, dt=1.0).state["cell.v"][0]
+
+    assert differentiate(potential)(1.0) == pytest.approx(float(potential(1.0)), rel=1e-5)
 
 
 def test_a_derivative_that_the_kernel_lacks_warns_and_is_still_right():

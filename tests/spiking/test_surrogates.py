@@ -132,6 +132,7 @@ def test_a_function_gives_the_slope_as_it_is_now(engine):
         ("triangle", "a width, a Triangle or a function"),
         (pc.Triangle, r"Call it, as in Triangle\("),
         (lambda x: jnp.stack([x, x]), "one slope"),
+        (lambda x: None, "one slope"),
         (lambda x: 1.0 if x > 0 else 0.0, "jnp.where"),
     ],
 )
@@ -163,8 +164,13 @@ class TestWithoutAThreshold:
             def reset(self, flow):
                 return {"v": 0.0}
 
-        with pytest.raises(pc.InputError, match="no above_threshold"):
-            Resetting(1)
+        class Misnamed(Readout):
+            def threshold(self, flow):
+                return flow["v"] - 1
+
+        for kind in Resetting, Misnamed:
+            with pytest.raises(pc.InputError, match="no above_threshold"):
+                kind(1)
         with pytest.raises(pc.InputError, match="no above_threshold"):
             Readout(1, refractory=2.0)
         with pytest.raises(pc.InputError, match="no spikes to send"):

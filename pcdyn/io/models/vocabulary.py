@@ -20,6 +20,7 @@ from pcdyn.core.model import State
 from pcdyn.core.noise import Noise
 from pcdyn.core.outputs import Output, OutputSum
 from pcdyn.core.steps import Sampled, Step
+from pcdyn.core.surrogates import Triangle
 from pcdyn.predictive.adaptation import Adaptation
 from pcdyn.predictive.attention import InputName
 from pcdyn.predictive.generalised import Generalised
@@ -82,6 +83,7 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.System": System,
     "pcdyn.Thinning": Thinning,
     "pcdyn.Trace": Trace,
+    "pcdyn.Triangle": Triangle,
     "pcdyn.TsodyksMarkram": TsodyksMarkram,
     "pcdyn.Wiring": Wiring,
 }

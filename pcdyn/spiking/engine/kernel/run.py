@@ -15,6 +15,7 @@ from jaxtyping import Array
 from pcdyn.core.faults import is_traced
 from pcdyn.core.result import SpikeList, check_size
 from pcdyn.core.stepping import Outcome, Plan, Stepping
+from pcdyn.spiking.engine.checkpoints import checkpointed_scan
 from pcdyn.spiking.engine.kernel import calling, host
 from pcdyn.spiking.engine.kernel.backward import calling as backward
 from pcdyn.spiking.engine.kernel.jobs import (
@@ -138,9 +139,8 @@ def run_in_kernel(
         # A loop's carry must have all its arrays from the start.
         shapes = call.result_shapes(plan.rows)
         blank = {key: jnp.zeros(x.shape, x.dtype) for key, x in shapes.items()}
-        # A gradient samples each piece's tables again, and does not keep them all.
-        piece = jax.checkpoint(run_piece, prevent_cse=False) if is_reversible else run_piece  # pyright: ignore[reportPrivateImportUsage]
-        results = jax.lax.fori_loop(0, n_pieces, piece, blank | results)
+        loop = _reversible_loop if is_reversible else jax.lax.fori_loop
+        results = loop(0, n_pieces, run_piece, blank | results)
     else:
         for number in range(n_pieces):
             results = run_piece(number, results)
@@ -153,6 +153,20 @@ def run_in_kernel(
     }
     outcome = outcome._replace(spikes=lists)
     return batched_with(simulation, outcome) if is_transformed else outcome
+
+
+def _reversible_loop(
+    first: int, end: int, body: Callable[[Array, Arrays], Arrays], arrays: Arrays
+) -> Arrays:
+    """`fori_loop`, with a gradient that keeps neither each piece's tables nor each one's state."""
+
+    def turn(carry: tuple[Array, Arrays]) -> tuple[tuple[Array, Arrays], None]:
+        number, arrays = carry
+        arrays = jax.lax.cond(number < end, body, lambda _, same: same, number, arrays)
+        return (number + 1, arrays), None
+
+    (_, arrays), _ = checkpointed_scan(turn, (jnp.int32(first), arrays), end - first)
+    return arrays
 
 
 def _piece_steps(plan: Plan, call: host.Call, table_bytes: int, is_transformed: bool) -> int:

@@ -7,9 +7,8 @@ two: a whole number of blocks, and of rows.
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pcdyn.core.stepping import Plan
+from pcdyn.spiking.engine.checkpoints import checkpointed_scan, group_size, joined
 from pcdyn.spiking.engine.masked.context import ArrayContext, arriving_spikes
 from pcdyn.spiking.engine.masked.matrices import Matrices
 from pcdyn.spiking.engine.step.keys import Arrays
@@ -24,7 +24,6 @@ from pcdyn.spiking.engine.step.schedule import Schedule, bytes_of
 from pcdyn.spiking.engine.step.stages import Loop, Stage
 from pcdyn.spiking.wiring import Rows
 
-T = TypeVar("T")
 Samples = dict[str, Array]
 
 # A block's tables take about this much memory, within the limits on its steps.
@@ -33,8 +32,6 @@ _MIN_BLOCK_STEPS = 8
 _MAX_BLOCK_STEPS = 64
 # For fewer synapses, the branch that skips a silent step costs more than it saves.
 _MIN_SKIPPED_SYNAPSES = 4096
-# A scan of up to this length keeps all its carries for a gradient.
-_MAX_FLAT_SCAN = 16
 
 
 class Carry(NamedTuple):
@@ -78,8 +75,8 @@ class Blocking(NamedTuple):
 
         is_exact = (
             n_pages * rows_per_page * blocks_per_page * stretch == plan.steps
-            and n_pages % _group_size(n_pages) == 0
-            and blocks_per_page % _group_size(blocks_per_page) == 0
+            and n_pages % group_size(n_pages) == 0
+            and blocks_per_page % group_size(blocks_per_page) == 0
         )
         return cls(n_pages, rows_per_page, blocks_per_page, stretch, is_exact)
 
@@ -101,11 +98,11 @@ class TimeLoop:
         start, first_row = self._sample(Carry(variables, self.schedule.first_step))
         has_one_block = self.blocking.blocks_per_page == 1
         page = self._page_of_rows if has_one_block else self._page_of_blocks
-        end, pages = _checkpointed_scan(page, start, self.blocking.n_pages)
+        end, pages = checkpointed_scan(page, start, self.blocking.n_pages)
 
         samples = {}
         for path, rows in pages.items():
-            later_rows = _joined(rows, self.plan.rows)
+            later_rows = joined(rows, self.plan.rows)
             samples[path] = jnp.concatenate([first_row[path][None], later_rows])
         return end.variables, samples
 
@@ -133,7 +130,7 @@ class TimeLoop:
             self._report(carry, after)
             return after, None
 
-        end, _ = _checkpointed_scan(block, start, self.blocking.blocks_per_page)
+        end, _ = checkpointed_scan(block, start, self.blocking.blocks_per_page)
         end, row = self._sample(end)
         return end, {path: values[None] for path, values in row.items()}
 
@@ -202,35 +199,3 @@ class TimeLoop:
     def _report(self, before: Carry, after: Carry) -> None:
         if self.plan.report.is_shown:
             jax.debug.callback(self.plan.report, after.step - before.step)
-
-
-def _checkpointed_scan(
-    function: Callable[[T], tuple[T, Any]], carry: T, length: int
-) -> tuple[T, Any]:
-    """A scan whose gradient keeps about 2 √length carries, by checkpoints on two levels.
-
-    It runs in whole groups, so it may call the function more than `length` times.
-    """
-    # Inside a scan, XLA cannot undo a checkpoint, so it need not be guarded against that.
-    checkpoint: Any = partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-    body = checkpoint(lambda carry, _: function(carry))
-    if length <= _MAX_FLAT_SCAN:
-        return lax.scan(body, carry, length=length)
-    size = _group_size(length)
-    group = checkpoint(lambda carry, _: lax.scan(body, carry, length=size))
-    carry, outputs = lax.scan(group, carry, length=math.ceil(length / size))
-    return carry, jax.tree.map(lambda by_group: _joined(by_group, length), outputs)
-
-
-def _group_size(length: int) -> int:
-    """The length of `_checkpointed_scan`'s inner scan: near √length, and if possible a divisor."""
-    if length <= _MAX_FLAT_SCAN:
-        return 1
-    root = math.isqrt(length)
-    divisors = (size for size in range(root, root // 3, -1) if length % size == 0)
-    return next(divisors, root)
-
-
-def _joined(nested: Array, length: int) -> Array:
-    """The outputs of two nested scans as one sequence, cut to a length."""
-    return nested.reshape(-1, *nested.shape[2:])[:length]
