@@ -328,7 +328,9 @@ def test_compare_finds_the_equivalent_mass_and_cannot_tell_the_two_apart():
     friction, smoothness = generalised.values.values()
     rates = sorted([1 / friction, 2 * smoothness**2 / friction])
     np.testing.assert_allclose(rates, [1, 2], rtol=0.1)
-    assert generalised.gains["velocity"] == pytest.approx(0, abs=0.02)
+    # Reading some velocity undoes a short onset delay, so only the net lead is determined.
+    lead = generalised.gains["velocity"] / generalised.gains["state"] - generalised.delay
+    assert lead == pytest.approx(0, abs=0.02)
     with pytest.raises(pc.InputError, match="must be of order 2"):
         pc.compare(ts, 1.0 * (ts >= 1), response, rivals={"deep": tracker(order=3)})
 
