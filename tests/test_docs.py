@@ -19,6 +19,8 @@ TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 COMING_FROM = ROOT / "docs" / "coming-from.md"
 SLOW = {"generalised.md", "gradients.md", "systems.md"}
 PICTURES = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
+# Which start ends best among equals, and after how many steps, depends on the processor's rounding.
+SEARCH_COUNT = re.compile(r"(?<=Converged in )\d+|\d+(?= of \d+ starts)")
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
@@ -49,8 +51,12 @@ def test_a_tutorial_prints_and_draws_what_it_shows(page, run, capsys):
     printed = capsys.readouterr().out
     shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", page.read_text("utf-8")))
     assert NUMBER.sub("", printed).split() == NUMBER.sub("", shown).split()
-    found, expected = ([*map(float, NUMBER.findall(text))] for text in (printed, shown))
-    assert found == pytest.approx(expected, rel=0.02)
+    found, expected = (NUMBER.findall(SEARCH_COUNT.sub("", text)) for text in (printed, shown))
+    for number, as_shown in zip(found, expected, strict=True):
+        # A number on the edge between two last digits may be rounded to either.
+        decimals = len(as_shown.partition(".")[2])
+        rounding = 1.01 * 10**-decimals if decimals else 0
+        assert float(number) == pytest.approx(float(as_shown), rel=0.02, abs=rounding)
 
 
 @pytest.mark.slow

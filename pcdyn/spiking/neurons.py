@@ -71,6 +71,11 @@ class AbstractNeuron(AbstractPopulation):
 
     They are stepped by the exponential Euler method.
     """
+    detached: ClassVar[tuple[str, ...]] = ("v",)
+    """The variables through whose reset no surrogate gradient flows.
+
+    A reset acts back on v so fast and so strongly that such a gradient would swing and explode.
+    """
 
     def check(self) -> None:
         for name, value in parameters(self).items():
@@ -155,7 +160,8 @@ class AbstractNeuron(AbstractPopulation):
         neuron, flow = self.flattened()
         _check_variable_names(self, flow)
         is_exponential = [name in self.exponential for name in flow]
-        settings = (is_exponential, neuron.time_constants(), neuron.stable_above(1.0))
+        is_detached = [name in self.detached for name in flow]
+        settings = (is_exponential, is_detached, neuron.time_constants(), neuron.stable_above(1.0))
         return flow, settings, _call_step_methods(neuron, flow)
 
     def is_elementwise(self) -> bool:
@@ -279,6 +285,7 @@ class LIF(AbstractNeuron):
     v_start: PerNeuron = parameter(0.0)
 
     synapse: ClassVar = "jump"
+    detached: ClassVar = ("v", "recovery")  # That trace is this cell's refractory period.
 
     def check(self) -> None:
         super().check()

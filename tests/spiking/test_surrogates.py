@@ -96,6 +96,19 @@ def test_an_adaptive_network_has_the_gradient_of_bellecs_equations(x64, engine):
         np.testing.assert_allclose(x, y, rtol=1e-8, atol=1e-10)
 
 
+def test_more_input_means_more_spikes_for_the_default_lif():
+    """Through its refractory trace, a narrow surrogate's gradient would explode."""
+
+    def count(weight):
+        drive = pc.Projection("source", "cell", weight=weight)
+        circuit = pc.Circuit(source=pc.SpikeSource(20), cell=pc.LIF(1), drive=drive)
+        options = {"ts": [1000.0], "dt": 0.5, "record": "cell.spikes", "surrogate": 0.5}
+        return pc.simulate(circuit, pc.Poisson(40.0, 20), **options)["cell.spikes"].sum()
+
+    slopes = jax.jit(jax.vmap(jax.grad(count)))(jnp.linspace(0.6, 1.0, 5))
+    assert ((slopes > 10) & (slopes < 1000)).all()
+
+
 def slope_at(excess, surrogate, **options):
     """The derivative of one step's spike by the potential, for a cell that hardly leaks."""
 

@@ -35,8 +35,7 @@ class Firing(NamedTuple):
             if name not in flow:
                 raise unknown("variable in the neuron's reset", name, flow)
             after[name] = broadcast(jnp.where(self.fired, value, flow[name]), self.fired.shape)
-            # A slope through the reset of v would feed back on v in every step near threshold.
-            if name != "v":
+            if name not in neuron.detached:
                 after[name] = self._jumping_by(value - flow[name], after[name])
         return after
 

@@ -29,6 +29,7 @@ TEMPLATES = {
     "neg": "-{0}",
     "not": "~{0}",
     "square": "{0} * {0}",
+    "one_minus_square": "(1 - {0}) * (1 + {0})",  # JAX 0.12's derivative of tanh.
     "max": "np.maximum({0}, {1})",
     "min": "np.minimum({0}, {1})",
     "clamp": "np.minimum(np.maximum({1}, {0}), {2})",
