@@ -65,6 +65,7 @@ def test_implicit_steps_take_the_kick_in_float32():
     np.testing.assert_allclose(run["u.state"], step_response(TS - 1), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_linear_model_takes_a_step_at_any_order():
     model = pc.Hierarchy(u=pc.Generalised(order=4), v=pc.Massive(0.3, prior=pc.Gaussian()))
     run = pc.simulate(model, pc.Step(on=0.1), ts=TS)

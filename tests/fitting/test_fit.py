@@ -203,6 +203,7 @@ def test_a_step_that_blows_up_is_retried_and_a_start_that_does_is_reported():
         pc.fit(Leak(1.0, 5.0), 1.0, TS, observed, **options)
 
 
+@pytest.mark.slow
 def test_an_optax_optimiser_minimises_a_robust_loss():
     data = leaking(TS, 2.0) + 5.0 * (np.arange(len(TS)) % 10 == 0)
     data[3] = np.nan

@@ -148,6 +148,7 @@ def short(fit, **options):
     return fit.sample(**{"draws": 30, "warmup": 40, "progress": False} | options)
 
 
+@pytest.mark.slow
 def test_draws_are_labelled_and_repeat_with_their_seed(fit):
     settings = dict(jax.config.values)
     reports = []

@@ -362,6 +362,7 @@ def test_a_hessian_matches_differences_of_the_gradient(x64):
     assert jax.jit(jax.grad(jax.grad(loss)))(8.0) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_run_takes_little_memory_and_sums_accurately():
     """Keeping each potential would take 400 MB. Each cell tends to v = current × tau."""
     n_cells, n_steps = 500, 200_000
@@ -404,6 +405,7 @@ def test_an_input_may_close_over_what_is_differentiated(differentiate):
     assert differentiate(potential)(1.0) == pytest.approx(float(potential(1.0)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_derivative_that_the_kernel_lacks_warns_and_is_still_right():
     @jax.custom_jvp
     def leak(v):

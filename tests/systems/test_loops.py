@@ -79,6 +79,7 @@ def arm_position(delay, mode="reverse"):
     return pc.simulate(reaching(delay), goal, ts=TS, mode=mode, **PRECISE)["arm.x"]
 
 
+@pytest.mark.slow
 def test_a_delayed_loop_and_its_gradient_by_the_delay_match_scipy(x64):
     np.testing.assert_allclose(arm_position(0.2), reaching_by_scipy(0.2), atol=1e-8)
 
@@ -303,6 +304,7 @@ def test_the_gradient_by_round_delays_matches_scipy():
     np.testing.assert_allclose(found[:, 0], expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_gradient_by_an_onset_passes_through_a_delayed_kick(x64):
     def state(on):
         model = pc.Hierarchy(u=pc.Generalised(friction=0.5, delay=0.2))
