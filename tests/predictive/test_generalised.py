@@ -331,8 +331,9 @@ def test_compare_finds_the_equivalent_mass_and_cannot_tell_the_two_apart():
     # Reading some velocity undoes a short onset delay, so only the net lead is determined.
     lead = generalised.gains["velocity"] / generalised.gains["state"] - generalised.delay
     assert lead == pytest.approx(0, abs=0.02)
-    with pytest.raises(pc.InputError, match="must be of order 2"):
-        pc.compare(ts, 1.0 * (ts >= 1), response, rivals={"deep": tracker(order=3)})
+    deep = pc.Hierarchy(u=pc.Generalised(order=3, friction=0.4, smoothness=0.4))
+    rivals = {"deep": (deep, ["u.friction", "u.smoothness"])}
+    assert pc.compare(ts, 1.0 * (ts >= 1), response, rivals=rivals).fits["deep"].r2 > 0.99
 
 
 def test_an_action_that_descends_the_errors_is_a_pid_controller():

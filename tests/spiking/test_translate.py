@@ -39,6 +39,7 @@ def of_floats(x, y):
         *(lax.round(x, way) for way in lax.RoundingMethod),
         lax.clamp(-jnp.ones_like(x), x, abs(y)),
         jax.jvp(lambda x: x * x + x, (x,), (jnp.ones_like(x),))[1],
+        jax.jvp(jnp.tanh, (x.clip(-1, 1),), (jnp.ones_like(x),))[1],
         x.astype("int32"),
         x.astype(bool),
         ~(x > y) ^ (x > 0) | (y > 0) & (x < 1),
@@ -111,6 +112,8 @@ def test_no_template_goes_untested():
     traces = [jax.make_jaxpr(of_floats)(1.0, 1.0), jax.make_jaxpr(of_integers)(1, 1)]
     used = {x.primitive.name for traced in traces for x in equations(traced.jaxpr)}
     used |= {"lt_to", "le_to"}  # In `searchsorted`, which JAX 0.12 does not open up.
+    if jax.__version_info__ < (0, 12):
+        used.add("one_minus_square")  # Only later does the derivative of tanh use it.
     assert {name if isinstance(name, str) else name[0] for name in TEMPLATES} <= used
 
 
