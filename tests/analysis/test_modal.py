@@ -71,6 +71,7 @@ def test_each_cell_has_its_own_mass():
     np.testing.assert_allclose(pc.modes(pc.Izhikevich(2, a=a)).mass, 1 / (0.8 * a))
 
 
+@pytest.mark.slow
 def test_frequency_response_of_the_reference_model():
     frequencies = np.array([0, 0.1, 0.27, 5])
 

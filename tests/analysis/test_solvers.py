@@ -22,6 +22,7 @@ def test_eulers_error_and_cost_in_float32():
     assert np.isnan(unstable["error"]) and "unstable" in unstable["failure"]
 
 
+@pytest.mark.slow
 def test_evaluations_match_a_count():
     calls = []
 
@@ -47,6 +48,7 @@ def test_evaluations_match_a_count():
         assert 0 < table.error[0] < 0.05
 
 
+@pytest.mark.slow
 def test_spike_time_error_against_scipy(x64):
     def field(t, y):
         return [0.04 * y[0] ** 2 + 5 * y[0] + 150 - y[1], 0.02 * (0.2 * y[0] - y[1])]

@@ -58,6 +58,7 @@ def trained():
     return train(epochs=2).column
 
 
+@pytest.mark.slow
 def test_streaming_learns_what_one_run_of_each_phase_does():
     column, events = tiny_column(), whole(RECORDINGS[0])
     first = pc.simulate(column.without("simple_distant"), events, until=3000.0, dt=0.5)
@@ -84,6 +85,7 @@ def test_a_phase_with_nothing_to_learn_is_counted_and_changes_no_weight(frozen):
     assert reports[-1] == (2, 2)
 
 
+@pytest.mark.slow
 def test_only_the_weights_carry_over_from_one_recording_to_the_next():
     layer = pc.Massless(friction=20.0, predict=1.0, prior=pc.Gaussian())
     model = pc.Hierarchy(u=layer).adapting({"u.predict.*": 0.01})

@@ -78,6 +78,7 @@ def test_the_report_shows_the_fit_and_keeps_text_as_text(pcdyn_fit, tmp_path, br
     assert browser_page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 2
 
 
+@pytest.mark.slow
 def test_mass_or_delay_comes_with_the_next_stimulus(pcdyn_fit, tmp_path):
     columns = MS, 40 * (MS >= 50), RINGING + 6 * NOISE
     file = write(tmp_path / "cell.csv", "time_ms,stimulus_pA,response", *columns)
@@ -89,6 +90,7 @@ def test_mass_or_delay_comes_with_the_next_stimulus(pcdyn_fit, tmp_path):
     assert "The next experiment" in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_subjects_are_fitted_over_their_conditions_and_pooled(pcdyn_fit, tmp_path):
     rows = [
         {"who": who, "dose": dose, "time_ms": scale * MS, "stimulus": dose * (MS >= 50)}

@@ -185,6 +185,7 @@ class TestFloat32:
 
 @pytest.mark.usefixtures("x64")
 class TestStiffness:
+    @pytest.mark.slow
     def test_no_value_recompiles(self, compilations):
         def run(mass, until, rtol, on):
             model = pc.replace(reference(), {"*.mass": mass})
@@ -216,6 +217,7 @@ class TestStiffness:
         assert run.stats["stiff"] == (mass < 0.01) and run.stats["steps"] < 2000
         np.testing.assert_allclose(variables(run), exact(TS, mass), rtol=0, atol=1e-7)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("size", [(), 50])
     def test_a_run_does_not_depend_on_its_batch(self, size):
         masses = jnp.array([0.08, 1e-6, 2.0])
@@ -258,6 +260,7 @@ class TestGradients:
         expected = [self.expected([mass, 1, 1.03, 3.52])[0] for mass in (0.08, 2, 1e-4)]
         np.testing.assert_allclose(found, expected, rtol=2e-3)
 
+    @pytest.mark.slow
     def test_a_tiny_mass_at_a_loose_tolerance(self):
         def loss(mass):
             return jnp.sum(
@@ -267,6 +270,7 @@ class TestGradients:
         expected = self.expected([1e-4, 1, 1.03, 3.52])[0]
         assert jax.jacfwd(loss)(1e-6) == pytest.approx(expected, rel=2e-3)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
     def test_damping_ratio(self, transform):
         mode = "forward" if transform is jax.jacfwd else "reverse"
@@ -294,6 +298,7 @@ class TestGradients:
         expected = [exact([6], 0.5, 0.04, on, on + 1)[0, 0] for on in range(6)]
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
+    @pytest.mark.slow
     def test_a_function_may_close_over_what_is_differentiated(self):
         def final(omega):
             run = pc.simulate(Growth(rate=0.0), lambda t: jnp.cos(omega * t), until=1.0)

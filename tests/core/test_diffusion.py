@@ -24,6 +24,7 @@ class Walks(pc.AbstractModel):
         return self.sizes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "variances"),
     [
@@ -37,6 +38,7 @@ def test_each_variable_gets_its_own_size_of_noise(sizes, variances):
     assert [run["x"].var(), run["v"].var()] == pytest.approx(variances, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_part_may_give_one_number_for_an_array():
     run = pc.simulate(pc.System(a=Walks(lambda: {"x": 2.0, "v": 0.0})), ts=[1.0], dt=0.25)
     assert [run["a.x"].var(), run["a.v"].var()] == pytest.approx([4, 0], rel=0.1)

@@ -50,6 +50,7 @@ def test_an_ordinary_run_has_succeeded():
     assert runs.failure.tolist() == [None, None]
 
 
+@pytest.mark.slow
 def test_failed_members_give_nan_soon_and_leave_the_others_alone():
     good = [(0.3, 0.6), (1 / HUGE, 1.0), (HUGE, 1.0)]
     outside = [(mass, 0.6) for mass in OUTSIDE] + [(0.3, -1.0), (0.3, np.nan)]
@@ -153,6 +154,7 @@ def test_values_may_be_left_to_the_run_but_mistakes_are_not():
         jax.jit(lambda run: run.failure)(run)
 
 
+@pytest.mark.slow
 def test_a_run_that_continues_a_failed_one_fails():
     def in_two_parts(mass):
         state = layer(mass, 0.6, solver=diffrax.Tsit5()).state

@@ -93,6 +93,7 @@ def test_a_tiny_mass_in_nonlinear_layers():
     np.testing.assert_allclose(gradients(build, "u.state", mode="reverse"), expected, rtol=3e-3)
 
 
+@pytest.mark.slow
 def test_a_tiny_friction_whose_transient_the_clock_cannot_follow():
     """A leak-free sum of the state falls behind by the area of its nonlinear transient."""
 
@@ -112,6 +113,7 @@ def test_a_tiny_friction_whose_transient_the_clock_cannot_follow():
     np.testing.assert_allclose(gradients(Summed, "sum"), area * np.sum(TS > ON), rtol=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
 def test_the_gradient_of_a_gain_and_a_spectrum_by_a_tiny_mass(derivative):
     def powers(mass):

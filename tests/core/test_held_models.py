@@ -69,6 +69,7 @@ def test_the_holders_own_noise_does_not_stand_for_the_inner_models():
         pc.simulate(Forgetful(), until=1.0)
 
 
+@pytest.mark.slow
 def test_noise_that_is_passed_on_acts():
     inner = Noisy()
 

@@ -165,6 +165,7 @@ def test_a_function_jumps_on_the_edges_that_it_declares():
         state_of(tracker(), lambda t: late_step(t) + jnp.sin(5 * t))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "build"),
     [

@@ -176,6 +176,7 @@ def test_changed_noise_has_no_known_spectrum_and_still_needs_whole_steps():
         currents(times_t(pc.Noise)(interval=0.1))
 
 
+@pytest.mark.slow
 def test_a_users_sampler_is_run_as_it_is_at_each_call():
     settings = {}
 

@@ -32,6 +32,7 @@ def total(model, mode):
     return states.sum() / states[0].size
 
 
+@pytest.mark.slow
 def test_massless_layers_that_a_small_sigma_ties_together():
     def loss(sigma):
         model = pc.Hierarchy(lower=pc.Massless(), upper=pc.Massless(friction=2.0, sigma=sigma))

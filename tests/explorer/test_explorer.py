@@ -147,6 +147,7 @@ def url():
     thread.join()
 
 
+@pytest.mark.slow
 def test_the_page_follows_its_controls(browser_page, url):
     page, requests, errors = browser_page, [], []
     page.set_default_timeout(90_000)

@@ -18,6 +18,7 @@ def test_it_passes_scikit_learns_checks():
     check_estimator(pc.PCClassifier(hidden_layer_sizes=8, learning_rate=0.02))
 
 
+@pytest.mark.slow
 def test_defaults_classify_digits_in_any_units_and_the_model_can_be_saved(tmp_path):
     x, x_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
     classifier = pc.PCClassifier(random_state=0).fit(1e6 + 255 * x, y)

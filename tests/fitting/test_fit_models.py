@@ -76,6 +76,7 @@ def test_noise_of_ones_own_needs_its_seed():
         pc.fit(Diffusing(), 0.0, TS, {"x": TS}, free="size")
 
 
+@pytest.mark.slow
 def test_a_nonlinear_fit_has_a_damping_ratio_only_where_its_inputs_agree():
     """With g = tanh, k = (1 − x²)² at an input x, so ζ = γ / (2 √m (1 − x²))."""
     truth = pc.Hierarchy(u=pc.Massive(0.25, 0.4, predict=jnp.tanh))

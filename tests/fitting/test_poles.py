@@ -443,6 +443,7 @@ def test_nonlinear_equations_have_no_evaluator(shape):
     assert evaluator is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [

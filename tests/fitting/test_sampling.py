@@ -181,6 +181,7 @@ def test_what_cannot_be_sampled_is_refused(fit):
             fit.sample(**{name: value})
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_a_divergence(fit, monkeypatch):
     limit = 1.02 * fit["u.friction"][0]
     whole = Posterior.__call__

@@ -84,6 +84,7 @@ def test_mass_is_measured_at_rest():
     assert pickle.loads(pickle.dumps(fit)).log_likelihood == pytest.approx(fit.log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_short_series_with_gaps_has_the_exact_likelihood_and_its_maximum():
     data = noisy(sampled(oscillator(), (200,))[:, 0], 0.2)
     data[[3, 50, 51, 52, 120]] = np.nan

@@ -35,6 +35,7 @@ def loop(friction, loop_delay, share, delay=0, fine=100):
     return signal.lfilter([0, 2], lags, np.repeat(np.roll(PULSE, delay), fine))[::fine]
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     scale=st.floats(2, 25),

@@ -97,6 +97,7 @@ def noisy_subjects(denominator, count, delay):
     return {f"S{n}": (time, stimulus, response) for n, response in enumerate(noisy)}
 
 
+@pytest.mark.slow
 def test_the_massive_fit_of_massless_subjects_holds_their_truth():
     result = pc.compare_groups(noisy_subjects([1, 1], 10, delay=2))
     for name, truth in {"mass": 0, "friction": 1, "delay": 0.3}.items():
@@ -113,6 +114,7 @@ def test_pooling_keeps_the_lopsided_part_of_an_interval():
     assert 3 < high < 3.3
 
 
+@pytest.mark.slow
 def test_a_delay_that_most_subjects_cannot_tell_from_0_is_not_told_from_it_by_pooling():
     result = pc.compare_groups(noisy_subjects([1, 0.8, 1], 8, delay=0))
     assert result.estimates["massive"]["delay"] > 0  # An estimate can only err upwards.

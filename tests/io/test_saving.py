@@ -72,6 +72,7 @@ def path(tmp_path):
     return tmp_path / "model.pcdyn"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_loaded_run_continues_exactly(path, kind):
     build, run = MODELS[kind]
@@ -169,6 +170,7 @@ def test_pooling_as_0_1_saved_it(path):
     assert eqx.tree_equal(pc.load(path).model, model)
 
 
+@pytest.mark.slow
 def test_a_stack_of_states_is_saved(path):
     model = every_layer()
     states = jax.vmap(lambda x: pc.simulate(model, x, until=0.1).state)(jnp.arange(3.0))

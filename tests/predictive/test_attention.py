@@ -28,6 +28,7 @@ def test_every_kind_of_layer_takes_an_input_as_its_sigma(kind):
     np.testing.assert_allclose(run["u.error"], (1 - run["u.state"]) / sigma**2)
 
 
+@pytest.mark.slow
 def test_a_sigma_may_be_a_function_or_a_name():
     def attention(t):
         return (1 + t) ** -0.5
@@ -41,6 +42,7 @@ def test_a_sigma_may_be_a_function_or_a_name():
     np.testing.assert_allclose(named(model)["u.state"], expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_parameters_of_a_sigma_have_paths_and_gradients():
     model = pc.Hierarchy(u=pc.Massless(sigma=pc.Step(**SHARPENING)))
 
@@ -53,12 +55,14 @@ def test_the_parameters_of_a_sigma_have_paths_and_gradients():
     np.testing.assert_allclose(jax.grad(found)(values), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_delayed_error_has_the_sigma_of_its_own_moment():
     model = pc.Hierarchy(u=pc.Massless(sigma=pc.Step(0.2, baseline=1.0, amplitude=-0.5), delay=1.0))
     run = pc.simulate(model, pc.Step(), ts=[1.1, 1.7])
     np.testing.assert_allclose(run["u.state"], [0.1, 0.2 + 4 * 0.5], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_linear_model_of_order_3_takes_a_step_under_a_steady_sigma():
     def run(sigma):
         model = pc.Hierarchy(u=pc.Generalised(order=3, sigma=sigma))

@@ -50,6 +50,7 @@ def test_the_plain_delay_equation():
     np.testing.assert_allclose(run["y.velocity"], [-1, 0, 1 / 2], atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mass", [0.05, 1e-6])
 def test_two_delayed_layers_against_a_fine_loop(mass):
     run = pc.simulate(two_layers(mass), pc.Step(0.205, 1.005), until=3.0, every=0.1)
@@ -87,6 +88,7 @@ def test_a_trace_from_before_the_start_is_in_flight_and_survives_a_split():
     assert second.state["y.state"] == pytest.approx((0.1**2 - 0.8**2) / 2, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_the_gradient_by_an_onset_is_continuous_at_the_start():
     def final(on):
         model = pc.Hierarchy(y=pc.Massless(2.0, delay=0.5))

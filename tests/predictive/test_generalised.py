@@ -50,6 +50,7 @@ def test_it_follows_a_ramp_without_the_lag_of_the_plain_layers():
     np.testing.assert_allclose(lags, [0, 0.5 * 3, 0.5 * 3], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_its_response_is_that_of_a_massive_unit_read_with_its_velocity():
     frequencies = np.array([1.0, 0.2, 7.0]) / (2 * np.pi)
     response = pc.frequency_response(tracker(), frequencies)["u.state"]
@@ -203,6 +204,7 @@ def test_deconvolution_recovers_the_cause():
     assert "v.error" not in run
 
 
+@pytest.mark.slow
 def test_widths_adapt_to_the_errors_of_all_orders():
     layer = pc.Generalised(dynamics=-0.5, dynamics_sigma=1.5, prior=pc.Gaussian(0.0, 3.0))
     rates = {"u.sigma": 0.02, "u.dynamics*": 0.03, "u.prior.sigma": 0.04}

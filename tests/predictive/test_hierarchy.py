@@ -26,6 +26,7 @@ class Squashed(eqx.Module):
         return self.weight @ jnp.tanh(state)
 
 
+@pytest.mark.slow
 def test_mixed_nonlinear_layers_with_parameters_per_unit():
     rng = np.random.default_rng(0)
     w1, w2, x = rng.normal(size=(4, 3)), rng.normal(size=(3, 2)), rng.normal(size=4)
@@ -64,6 +65,7 @@ def test_mixed_nonlinear_layers_with_parameters_per_unit():
     np.testing.assert_allclose(run["total_energy"][0] - run["total_energy"], spent, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_images_and_modules_with_functions_inside():
     keys = jax.random.split(jax.random.key(0), 3)
     conv = eqx.nn.ConvTranspose2d(2, 1, 3, key=keys[0])

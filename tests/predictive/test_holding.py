@@ -125,6 +125,7 @@ def test_delays_that_are_passed_on_act():
     np.testing.assert_allclose(run["u.state"], [0, 1, 1.5], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_temperature_that_is_passed_on_acts():
     class Slowed(Noisy):
         @property

@@ -31,6 +31,7 @@ def test_states_sample_the_posterior_at_any_mass(mass):
         assert velocities.var() == pytest.approx(1 / mass, rel=0.04)
 
 
+@pytest.mark.slow
 def test_a_lightly_damped_layer_keeps_its_energy_as_friction_says():
     # Noise this weak leaves the decay of the first swing, which too long a step would slow.
     model = pc.Hierarchy(u=pc.Massive(1.0, 1e-3, temperature=1e-12))
@@ -115,6 +116,7 @@ def test_the_spectrum_of_a_temperature_and_of_a_noisy_input():
     np.testing.assert_allclose(measured.mean(1)[2:64], expected[2:64], rtol=0.15)
 
 
+@pytest.mark.slow
 def test_inputs_add_and_scale_and_keep_their_edges():
     model, (a, b) = pc.Hierarchy(u=pc.Massless()), (pc.Step(1.0, 1.001), pc.Noise(0.5, 0.1, seed=2))
 

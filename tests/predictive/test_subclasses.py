@@ -44,6 +44,7 @@ def test_relaxation_ends_where_the_motion_does(build, settings):
     np.testing.assert_allclose(jax.value_and_grad(relaxed)(3.0), [1.5, 0.5], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [lambda: Shrunk(u=pc.Massive(1.0)), lambda: pc.Hierarchy(u=Leaky(1.0))]
 )

@@ -396,6 +396,7 @@ def test_a_run_in_many_pieces_keeps_the_weights_of_few(monkeypatch):
     assert memory.temp_size_in_bytes < 200 * 300**2 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
 def test_an_input_may_close_over_what_is_differentiated(differentiate):
     def potential(slope):

@@ -77,6 +77,7 @@ def dense_lif_column(weights, events):
     return weights, np.array([*heard["simple"][1:], fired["simple"]])
 
 
+@pytest.mark.slow
 def test_the_lif_column_matches_a_dense_implementation(x64):
     column = pc.column(seed=3)
     first = {name: np.asarray(weights) for name, weights in dense(column).items()}
@@ -103,6 +104,7 @@ def test_calibration_gives_the_replications_values(dt, amplitude, cancel):
     assert calibrate(dt) == pytest.approx((amplitude, cancel), rel=2e-4)
 
 
+@pytest.mark.slow
 def test_the_izhikevich_column_and_its_field_match_the_reference_run(shared):
     reference = np.load(shared / "reference/column_izhikevich.npz")
     column = pc.column("izhikevich", weights={name: reference[f"initial/{name}"] for name in TABLE})

@@ -86,6 +86,7 @@ def adapt(circuit, state=None, **options):
     return pc.simulate(circuit, {"m": 2.0}, dt=0.1, duration=100.0, state=state, **options)
 
 
+@pytest.mark.slow
 def test_freezing_holds_what_a_coupled_model_has_learned():
     circuit, theta = adapting(), "m.u.predict.theta"
     state = adapt(circuit).state

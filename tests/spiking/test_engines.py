@@ -166,6 +166,7 @@ def test_an_engine_matches_direct_sums_over_spike_times(x64, case, engine):
         np.testing.assert_allclose(circuit.weights(name, run.state), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_run_split_in_two_equals_the_whole_run_bit_for_bit():
     circuit = build(*CASES["dense, with delays"]).thinned("cells", keep=0.7, seed=3)
     noise = pc.Poisson(120.0, size=50, seed=5)

@@ -189,6 +189,7 @@ def test_the_cache_is_used_and_survives_damage_and_loss(tmp_path, monkeypatch):
     assert load() == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_work():
     circuit = mixed()[0]
     options = {"record": None, "every": None, "reset_every": None}

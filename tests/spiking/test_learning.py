@@ -30,6 +30,7 @@ def four_neurons(modulator=None, v_floor=None):
     )
 
 
+@pytest.mark.slow
 def test_gain_zero_and_an_unreached_floor_change_no_bit():
     plain, *others = (
         pc.simulate(circuit, drive(2000.0), until=2000.0, dt=0.1).state
@@ -45,6 +46,7 @@ def test_gain_zero_and_an_unreached_floor_change_no_bit():
             np.testing.assert_array_equal(other[path], value, err_msg=path)
 
 
+@pytest.mark.slow
 def test_surprise_follows_its_equations(x64):
     times = {"tau_fast": 50.0, "tau_slow": 100.0}
     circuit = four_neurons(pc.Surprise("targets", gain=0.5, from_silence=True, **times))
@@ -86,6 +88,7 @@ def test_spike_counts_have_no_gradient_without_a_surrogate():
     assert jax.grad(count, has_aux=True)(0.5, 3.0)[0] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_are_finite_for_a_row_of_zeros_under_normalisation():
     def loss(weight):
         projection = pc.Projection(

@@ -100,6 +100,7 @@ def test_thinning_deletes_its_share_of_spikes_but_the_cell_still_resets(every_st
     np.testing.assert_array_equal(runs[0].state["cells.v"], runs[1].state["cells.v"])
 
 
+@pytest.mark.slow
 def test_a_member_of_a_batch_runs_as_it_does_alone(every_step):
     def weights(seed, rate):
         circuit = pc.replace(learner(), {"forward.rule.rate": rate})

@@ -33,6 +33,7 @@ def simulate(circuit, duration=40.0, **options):
     return pc.simulate(circuit, drive, duration=duration, dt=0.5, record="cells.v", **options)
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences_in_both_modes():
     circuit = depressing()
     names = "reversal tau short_term.use short_term.tau_recovery short_term.tau_facilitation"

@@ -111,6 +111,7 @@ def test_an_ordinary_circuit_has_no_dither_in_its_kernel(monkeypatch):
         assert any("-1640531527" in source for source in sources) == has_dither
 
 
+@pytest.mark.slow
 def test_a_rule_that_reads_the_time_is_refused_once_that_cannot_resolve_a_step():
     class Stamping(pc.AbstractRule):
         def on_post(self, synapse):

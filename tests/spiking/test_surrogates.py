@@ -96,6 +96,7 @@ def test_an_adaptive_network_has_the_gradient_of_bellecs_equations(x64, engine):
         np.testing.assert_allclose(x, y, rtol=1e-8, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_more_input_means_more_spikes_for_the_default_lif():
     """Through its refractory trace, a narrow surrogate's gradient would explode."""
 
@@ -125,6 +126,7 @@ def test_the_triangle_has_its_stated_slope():
     np.testing.assert_allclose(found, [0, 0.05, 0.15, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 @both_engines
 def test_a_function_gives_the_slope_as_it_is_now(engine):
     steepness = [1.0]

@@ -20,6 +20,7 @@ def settle(patches, lower, upper):
     return data - states @ first.T, states @ second.T, states[:, :96], states[:, 96:]
 
 
+@pytest.mark.slow
 def test_training_and_the_responses_follow_the_papers_equations():
     results = pc.studies.run(pc.studies.get("end-stopping").with_settings(**SHORT), [0])
     (run,), protocol = results["end-stopping"], pc.studies.RaoBallard(**SHORT)

@@ -135,6 +135,7 @@ def test_no_damaged_or_misplaced_run_is_used(tmp_path):
         assert store.load("noisy", 1) is None
 
 
+@pytest.mark.slow
 def test_a_worker_that_grows_is_replaced_without_a_warning(recwarn):
     def run(seed):
         if hasattr(sys, "grown"):

@@ -89,6 +89,7 @@ def test_unusable_scenes():
         drifting_gratings([0], Camera(threshold=0))
 
 
+@pytest.mark.slow
 def test_photographs_give_orientation_tuning():
     study = pc.studies.get("natural-tuning")
     run = study.run(1, **study.settings | {"sequences": 1000})

@@ -90,11 +90,13 @@ def test_a_delayed_loop_and_its_gradient_by_the_delay_match_scipy(x64):
     assert reverse == pytest.approx(expected.sum(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_delays_gives_each_its_own_run(x64):
     swept = jax.vmap(arm_position)(jnp.array([0.2, 0.35]))
     np.testing.assert_allclose(swept[1], reaching_by_scipy(0.35), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_split_run_equals_the_whole():
     goal = {"goal": pc.Step(on=ON)}
     whole = pc.simulate(reaching(), goal, ts=[1.0, 2.0])
@@ -107,6 +109,7 @@ def loop_gain(s):
     return 2 / ((0.02 * s**2 + 0.4 * s + 1) * (0.5 * s + 1))
 
 
+@pytest.mark.slow
 def test_the_response_and_the_poles_are_those_of_the_transfer_function(x64):
     frequencies = np.array([0.1, 0.7, 3.0])
     s = 2j * np.pi * frequencies
@@ -190,6 +193,7 @@ def state_and_error(delay, on=ON, mode="forward"):
     return jnp.stack([run["area.u.state"], run["area.u.error"]], axis=1)
 
 
+@pytest.mark.slow
 def test_a_delayed_loop_of_errors_and_its_gradients_match_scipy(x64):
     # The onset is two delays after the start, so that two series of echoes coincide.
     np.testing.assert_allclose(state_and_error(0.25), echoing_by_scipy(0.25), atol=1e-8)
@@ -210,6 +214,7 @@ def test_the_reverse_gradient_through_echoes_holds_in_float32():
     assert jax.grad(total)(0.25) == pytest.approx(expected.sum(), abs=1e-3 * abs(expected).sum())
 
 
+@pytest.mark.slow
 def test_a_split_loop_of_errors_keeps_its_echoes():
     first = pc.simulate(echoing(), pc.Step(on=ON), ts=TS[:12])
     second = pc.simulate(echoing(), pc.Step(on=ON), ts=TS[12:24], state=first.state)
@@ -279,6 +284,7 @@ def test_a_generalised_layer_in_a_delayed_loop_matches_scipy(x64):
     np.testing.assert_allclose(by_delay, central_difference(pursuit_by_scipy, 0.19), atol=5e-5)
 
 
+@pytest.mark.slow
 def test_the_gradient_by_round_delays_matches_scipy():
     # Sums of these fall on each other but for rounding, and so do the kinks that they leave.
     def response(delays):

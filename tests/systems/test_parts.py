@@ -60,6 +60,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hierarchy", FEATURES.values(), ids=FEATURES)
 def test_a_hierarchy_runs_in_nested_systems_as_it_does_alone(hierarchy):
     alone = pc.simulate(hierarchy, STEP, until=2.0, every=0.25)
@@ -74,6 +75,7 @@ def test_a_hierarchy_runs_in_nested_systems_as_it_does_alone(hierarchy):
         assert learned == pytest.approx(float(alone.state["u.predict.theta"]), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_gradient_by_a_tiny_mass_survives_beside_another_part():
     def final(mass):
         brain = pc.Hierarchy(u=pc.Massive(mass))
@@ -87,6 +89,7 @@ def test_the_gradient_by_a_tiny_mass_survives_beside_another_part():
     assert jax.jacfwd(final)(1e-8) == pytest.approx(expected(1.0), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_copies_of_a_part_get_independent_noise():
     warm = layer(temperature=0.5, size=200)
     run = pc.simulate(pc.System(a=warm, b=warm), ts=[5.0, 10.0, 15.0])
@@ -106,6 +109,7 @@ def linear_system(forward, back, of_goal):
     )
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000))
 def test_matrices_give_the_matrix_exponential(seed):
     rng = np.random.default_rng(seed)
@@ -274,6 +278,7 @@ def test_a_saved_system_goes_on_as_it_would_have(tmp_path):
     assert pc.simulate(loaded, STEP, ts=[2.0], state=state)["arm.x"] == expected["arm.x"]
 
 
+@pytest.mark.slow
 def test_a_changed_global_in_a_part_or_a_function_is_noticed():
     factors = {"part": 1.0, "through": 1.0}
 
