@@ -104,7 +104,10 @@ class ArrayContext(AbstractContext):
         sources = ArrayContext(
             self.loop, None, self.matrices, self.variables, self.tables, self.step
         )
-        self.whole.add(key, jnp.matmul(sent(sources), matrix, precision="highest"))
+        # Only accelerators round a product's factors. On a CPU, asking JAX 0.12 for the highest
+        # precision makes the product of one run ten times as slow.
+        precision = None if jax.default_backend() == "cpu" else "highest"
+        self.whole.add(key, jnp.matmul(sent(sources), matrix, precision=precision))
 
     def changed_variables(self) -> Arrays:
         """Carry out what the stage's function did. Gives the variables that it changed."""
