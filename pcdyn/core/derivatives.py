@@ -176,9 +176,10 @@ def _by_mode_transpose(
 
     in_general = partial(pull_back, tangent_maps.general)
 
+    # A derivative of the gradient itself, as in a Hessian, goes through `general`.
     @eqx.filter_custom_jvp
     def gradient(point: list[Any], used: dict[int, Array]) -> Any:
-        if tangent_maps.max_members >= 1:
+        if tangent_maps.max_members >= 1:  # Each `vmap` has divided it by its size.
             with contextlib.suppress(IrreversibleError):
                 return pull_back(tangent_maps.reverse, point, used)
         return in_general(point, used)

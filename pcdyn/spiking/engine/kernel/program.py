@@ -73,7 +73,6 @@ class Program:
         self.followed = list(dict.fromkeys(x.lists for x in self.layouts if x.lists is not None))
 
         self._bodies: dict[frozenset[Key], list[StageBody]] = {}
-        self._jobs: dict[tuple[frozenset[Key], frozenset[Key]], list[Job]] = {}
         self.translate(UNPERTURBED)
 
     def translate(self, perturbed: frozenset[Key]) -> list[StageBody]:
@@ -107,8 +106,6 @@ class Program:
 
     def jobs(self, perturbed: frozenset[Key], switched_on: frozenset[Key]) -> list[Job]:
         """One step, once `translate` has prepared it for these derivatives."""
-        if (perturbed, switched_on) in self._jobs:
-            return self._jobs[perturbed, switched_on]
         jobs = []
         for body, layout in zip(self._bodies[perturbed], self.layouts, strict=True):
             if body.assignments:
@@ -117,7 +114,6 @@ class Program:
 
         for number in place_barriers([job.accesses for job in jobs]):
             jobs[number].frame[frames.Job.NEEDS_BARRIER] = True
-        self._jobs[perturbed, switched_on] = jobs
         return jobs
 
 

@@ -39,10 +39,8 @@ def adjoint(
     stores = {k: store for k, store in enumerate(stage.stores) if store.operand.key in active}
     written = list(dict.fromkeys(store.operand for store in stores.values()))
     # What an entry held before it was overwritten has no effect but through the stage's reads.
-    overwritten = [
-        x for x in written if any(s.operand == x and not s.adds for s in stores.values())
-    ]
-    overwritten = list(filter(is_wanted, overwritten))
+    assigned = {store.operand for store in stores.values() if not store.adds}
+    overwritten = [operand for operand in written if operand in assigned and is_wanted(operand)]
 
     needed = set().union(*(dependencies[k] for k in stores))
     reads = {

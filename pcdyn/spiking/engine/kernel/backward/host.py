@@ -24,6 +24,7 @@ from pcdyn.spiking.engine.kernel.memory import (
 )
 from pcdyn.spiking.engine.step.keys import Key
 
+# Each block has its own sum of a shared gradient, and at most this many threads can help.
 _MAX_BLOCKS = 8
 
 

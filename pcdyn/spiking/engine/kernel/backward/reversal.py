@@ -27,8 +27,12 @@ from pcdyn.spiking.engine.kernel.runtime.frames import Run
 from pcdyn.spiking.engine.kernel.source import StageBody
 from pcdyn.spiking.engine.step.keys import Key
 
-# A segment is short, so the driver need not pause in it.
-_FORWARDS: FrameSpec = {Run.LAST_STEP: LAST_STEP, Run.RESET_PERIOD: RESET_PERIOD, Run.BUDGET: 2**62}
+_ENDLESS_BUDGET = 2**62  # A segment is short, so the driver need not pause in it.
+_FORWARDS: FrameSpec = {
+    Run.LAST_STEP: LAST_STEP,
+    Run.RESET_PERIOD: RESET_PERIOD,
+    Run.BUDGET: _ENDLESS_BUDGET,
+}
 _BACKWARDS: FrameSpec = {
     Run.RESET_PERIOD: RESET_PERIOD,
     Run.SAMPLE_STEPS: SAMPLE_STEPS,

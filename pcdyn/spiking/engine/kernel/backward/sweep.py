@@ -156,7 +156,7 @@ class _CallList:
         member, segment = np.indices(self.shape).reshape(2, -1)
         member += members.start
         given = of_members(sweep.batch.values, member)
-        self.values = values = of_members(sweep.values, member)
+        values = of_members(sweep.values, member)
         start = values[FIRST_STEP] + segment * sweep.segment_steps
         end = values[LAST_STEP] = np.minimum(start + sweep.segment_steps, values[LAST_STEP])
 
@@ -184,7 +184,7 @@ class _CallList:
         wanted = {key: x for key, x in sweep.cotangents.items() if key in sweep.gradients}
         gradients = of_members(sweep.gradients, member)
         parts.append(self._copies(wanted, gradients, values, is_transposed=True)[:, :1])
-        self.calls = np.concatenate(parts, axis=1).reshape(-1, 5)
+        self.calls = np.concatenate(parts, axis=1).reshape(-1, frames.CALL_COLUMNS)
 
     def _filled(self, routine: Routine, values: Addresses) -> Frames:
         self._frames.append(routine.filled(values, math.prod(self.shape)))
@@ -211,7 +211,7 @@ class _CallList:
 
 def _alternating(*parts: Calls) -> Calls:
     """For each member, the first call of every part, then the second of each, and so on."""
-    return np.stack(parts, axis=2).reshape(len(parts[0]), -1, 5)
+    return np.stack(parts, axis=2).reshape(len(parts[0]), -1, frames.CALL_COLUMNS)
 
 
 def _source_of(key: Key) -> Key:

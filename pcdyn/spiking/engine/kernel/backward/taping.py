@@ -123,9 +123,9 @@ def history_jobs(lists: SpikeLists, count_type: np.dtype, name: str) -> tuple[Jo
         columns[counts] = count_type
         frame |= {frames.History.COUNTS: spikes.key, frames.History.KEPT_COUNTS: counts}
     # A row takes one more entry than it has units, for its length.
-    tape = Tape(
-        name, columns, spikes.depth * (spikes.size + 1), 1 + spikes.size * _usual_share(lists)
-    )
+    max_per_step = spikes.depth * (spikes.size + 1)
+    usual_per_step = spikes.size * _usual_share(lists) + 1
+    tape = Tape(name, columns, max_per_step, usual_per_step)
 
     def job(function: str) -> Job:
         source = _HISTORY_SOURCE.format(function=function, count_type=type_name(count_type))

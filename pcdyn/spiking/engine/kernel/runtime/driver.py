@@ -3,6 +3,7 @@
 import numpy as np
 
 from pcdyn.spiking.engine.kernel.runtime.frames import (
+    CALL_COLUMNS,
     LIST_SPIKES,
     Calls,
     Copy,
@@ -171,6 +172,6 @@ def call_in_turn(frame: Frame) -> None:
     table = array(frame, Calls.TABLE, np.int64)
     stop = array(frame, Calls.STOP, np.int64)
     while frame[Calls.N_MADE] < frame[Calls.COUNT] and not stop[0]:
-        k = 5 * frame[Calls.N_MADE]
+        k = CALL_COLUMNS * frame[Calls.N_MADE]
         call(table[k], frame_at(table[k + 1]), table[k + 2], table[k + 3], table[k + 4])
         frame[Calls.N_MADE] += 1

@@ -175,11 +175,15 @@ class Run(IntEnum):
     WORK_DONE = 14
 
 
+CALL_COLUMNS = 5
+"""A call is a function's address, and then its four arguments."""
+
+
 @unique
 class Calls(IntEnum):
     """A list of calls of compiled functions."""
 
-    TABLE = 0  # Address. Each row has a function's address, and then its four arguments.
+    TABLE = 0  # Address. It has a row for each call.
     COUNT = 1
     STOP = 2  # Address of a number. Once it is not 0, no more calls are made.
     N_MADE = 3
