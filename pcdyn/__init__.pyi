@@ -73,6 +73,11 @@ from .predictive.relaxation import Relaxed as Relaxed
 from .predictive.relaxation import relax as relax
 from .spiking.calibration import Calibration as Calibration
 from .spiking.calibration import calibrate as calibrate
+from .spiking.cells import LIF as LIF
+from .spiking.cells import AdaptiveIntegrateAndFire as AdaptiveIntegrateAndFire
+from .spiking.cells import IntegrateAndFire as IntegrateAndFire
+from .spiking.cells import Izhikevich as Izhikevich
+from .spiking.cells import LeakyIntegrator as LeakyIntegrator
 from .spiking.circuit import Circuit as Circuit
 from .spiking.column import FEEDFORWARD as FEEDFORWARD
 from .spiking.column import PREDICTIVE as PREDICTIVE
@@ -88,12 +93,7 @@ from .spiking.coupled import Coupled as Coupled
 from .spiking.modulators import AbstractModulator as AbstractModulator
 from .spiking.modulators import Reading as Reading
 from .spiking.modulators import Surprise as Surprise
-from .spiking.neurons import LIF as LIF
 from .spiking.neurons import AbstractNeuron as AbstractNeuron
-from .spiking.neurons import AdaptiveIntegrateAndFire as AdaptiveIntegrateAndFire
-from .spiking.neurons import IntegrateAndFire as IntegrateAndFire
-from .spiking.neurons import Izhikevich as Izhikevich
-from .spiking.neurons import LeakyIntegrator as LeakyIntegrator
 from .spiking.neurons import SpikeSource as SpikeSource
 from .spiking.phases import INHIBITION as INHIBITION
 from .spiking.phases import Presentation as Presentation

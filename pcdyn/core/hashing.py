@@ -34,6 +34,15 @@ def uniform(
     return ((whole.astype("float32") + 0.5) * 2.0**-31).astype(float)
 
 
+def normal(
+    seed: UInt32[Array, ""], step: Int[Array, "..."], unit: Int[Array, "..."]
+) -> Float[Array, "..."]:
+    """A standard normal draw, by the Box-Muller transform of two uniform ones."""
+    radius = jnp.sqrt(-2 * jnp.log(uniform(seed, step, unit)))
+    angle = 2 * math.pi * uniform(_mix(seed + _GOLDEN_RATIO), step, unit)
+    return radius * jnp.cos(angle)
+
+
 def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     """MurmurHash3's 32-bit finaliser (Appleby, public domain). Each bit affects every other."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

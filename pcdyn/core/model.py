@@ -34,7 +34,7 @@ class State(eqx.Module):
         clock: The time of a continuous model. A spiking model counts whole steps of `dt` instead,
             because a float32 time cannot resolve a step late in a long run.
         dt: The step of a spiking model, otherwise None.
-        origin: The first weights and the delays of the circuit that ran, by projection. A
+        origin: The first weights, the delays and the seed of the circuit that ran, by part. A
             continued run tells from them what has been changed since.
         dithered: Whether a circuit's slow variables are rounded without bias. It is False in
             states that 0.2 saved, so that they go on as they did.
@@ -252,5 +252,7 @@ class AbstractSteppedModel(Component):
         """Why the model needs the masked engine and cannot run event by event, if it does."""
 
     @abc.abstractmethod
-    def advance(self, inputs: PyTree, state: State | None, surrogate: Any, plan: Any) -> Any:
+    def advance(
+        self, inputs: PyTree, state: State | None, surrogate: Any, seed: Any, plan: Any
+    ) -> Any:
         """The `stepping.Outcome` of a run with a `stepping.Plan`, and the engine that ran it."""

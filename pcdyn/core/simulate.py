@@ -53,7 +53,8 @@ def simulate(
         model: A `Hierarchy`, a `System`, a `Circuit`, or your own `AbstractModel`.
         inputs: An input, a function of time or a constant. A circuit takes a dictionary of them
             by population name, and a hierarchy one by the names that its layers predict. A bare
-            input goes to the first population, or to a hierarchy's only input.
+            input goes to the first population, or to a hierarchy's only input. "cells.dendrite"
+            names a port, and events under "cells.spikes" are imposed on the cells.
         until: The time at which to stop.
         duration: How long to run, in place of `until`.
         ts: The times at which to record. The run stops at the last, unless `until` is later.
@@ -74,7 +75,8 @@ def simulate(
         max_steps: Hierarchies: the most solver steps to allow.
         mode: "forward" lets `jax.jacfwd` and `jax.jvp` through a hierarchy. Circuits allow
             both kinds of derivative in either mode.
-        seed: Hierarchies with a temperature: picks the Brownian path. By default the state's, or 0.
+        seed: Picks the Brownian path of a hierarchy with a temperature, or the draws of neurons
+            with a `diffusion` or a `hazard`. By default the state's, or 0.
         history: Hierarchies with a delay: how many solver steps to remember. Outside `jit` and
             `vmap`, this grows as needed.
         reset_every: Circuits: reset everything but what is learned at each multiple of this
@@ -118,7 +120,6 @@ def simulate(
             rtol=rtol,
             atol=atol,
             max_steps=max_steps,
-            seed=seed,
             history=history,
         )
         stepped_options = SteppedOptions(
@@ -126,6 +127,7 @@ def simulate(
             solver=solver,
             reset_every=reset_every,
             surrogate=surrogate,
+            seed=seed,
             engine=engine,
             max_spikes=max_spikes,
             progress=progress,

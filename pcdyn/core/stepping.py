@@ -17,7 +17,7 @@ from jaxtyping import Array, Int
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.compiling import closes_over_tracers, trace_hash
 from pcdyn.core.containment import blanked
-from pcdyn.core.counts import as_count
+from pcdyn.core.counts import as_count, as_seed
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import Diagnosis, is_traced
 from pcdyn.core.holding import holding
@@ -51,6 +51,7 @@ class SteppedOptions(NamedTuple):
     solver: diffrax.AbstractSolver | None
     reset_every: float | None
     surrogate: Any
+    seed: Any
     engine: str
     max_spikes: int | None
     progress: ProgressOption
@@ -151,6 +152,7 @@ def integrate(
         raise unknown("engine", options.engine, _ENGINES)
     solver = _explicit_solver(options.solver)
     surrogate = as_surrogate(options.surrogate)
+    seed = None if options.seed is None else as_seed(options.seed)
 
     first_step = _first_step(state)
     extent = _extent(times, dt, first_step)
@@ -182,7 +184,7 @@ def integrate(
             report=counter,
             throw=options.throw,
         )
-        outcome, engine = model.advance(inputs, state, surrogate, plan)
+        outcome, engine = model.advance(inputs, state, surrogate, seed, plan)
         unchecked = outcome.recordings, outcome.spikes, outcome.state
         diagnosis = outcome.diagnosis
         if options.throw:
@@ -236,8 +238,8 @@ def probe(
     return of_model, [given.probe() for given in inputs.values()], of_surrogate
 
 
-def whole_steps(time: Any, dt: float, name: str) -> Any:
-    """The argument `name`, a time in ms, as a number of steps of `dt`. Only "ts" may be an array.
+def whole_steps(time: Any, dt: float, name: str, may_be_array: bool = False) -> Any:
+    """The argument `name`, a time in ms, as a number of steps of `dt`.
 
     Rounding a time would silently change the model, so one that falls between steps is refused.
     """
@@ -260,7 +262,7 @@ def whole_steps(time: Any, dt: float, name: str) -> Any:
 
     if given.ndim == 0:
         return int(steps)
-    if name != "ts":
+    if not may_be_array:
         raise InputError(f"{name} must be one number, but has shape {given.shape}.")
     return steps.astype(int)
 
@@ -336,7 +338,7 @@ def _extent_from_clock_times(times: RunTimes, dt: float, first_step: int) -> _Ex
 
 
 def _sample_steps(ts: Any, dt: float, first_step: int) -> Int[np.ndarray, " samples"]:
-    samples = np.atleast_1d(whole_steps(ts, dt, "ts")) - first_step
+    samples = np.atleast_1d(whole_steps(ts, dt, "ts", may_be_array=True)) - first_step
     is_list = samples.ndim == 1 and samples.size > 0
     if not is_list or samples[0] < 0 or (np.diff(samples) <= 0).any():
         raise InputError("ts must be a list of increasing times, from the start of the run on.")

@@ -10,8 +10,8 @@ import numpy as np
 from pcdyn.core.errors import InputError
 from pcdyn.core.events import Events, Pulses
 from pcdyn.core.simulate import simulate
+from pcdyn.spiking.cells import Izhikevich
 from pcdyn.spiking.circuit import Circuit
-from pcdyn.spiking.neurons import Izhikevich
 from pcdyn.spiking.projection import Projection
 from pcdyn.spiking.synapses import Stepwise
 

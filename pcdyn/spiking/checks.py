@@ -15,7 +15,7 @@ from pcdyn.core.parameters import as_floats
 from pcdyn.core.slices import population_of
 from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
-from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.neurons import IMPOSED, AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Synapses
 
 Parts = Mapping[str, Any]
@@ -42,9 +42,15 @@ def find_part(parts: Parts, name: str, kind: type | UnionType, label: str) -> An
 
 
 def checked_input(parts: Parts, name: str, given: Any) -> AbstractInput:
-    """What the user gave for the part `name`, as an input that this part can take."""
-    part = find_part(parts, name, AbstractPopulation | AbstractModulator, "population")
-    is_source = isinstance(part, SpikeSource)
+    """What the user gave under `name`, as an input that can be taken there.
+
+    The name is that of a part, or "cells.PORT", or "cells.spikes".
+    """
+    owner, has_dot, entry = name.partition(".") if isinstance(name, str) else (name, "", "")
+    part = find_part(parts, owner, AbstractPopulation | AbstractModulator, "population")
+    if has_dot:
+        _check_entry(owner, part, entry)
+    is_source = isinstance(part, SpikeSource) or entry == IMPOSED
 
     is_raster = False
     if is_source and not callable(given):
@@ -62,7 +68,7 @@ def checked_input(parts: Parts, name: str, given: Any) -> AbstractInput:
         raise InputError(
             f'"{name}" cannot take a {type(checked).__name__}. A SpikeSource takes Events, '
             "Poisson or an array of counts by step and unit. Neurons take currents, such "
-            "as Step or Pulses(Events(...))."
+            f'as Step or Pulses(Events(...)), and spikes to impose under "cells.{IMPOSED}".'
         )
     elif has_events and checked.event_channels != part.size:
         remedy = "Give counts as [step, unit]" if is_raster else f"Give it size={part.size}"
@@ -71,6 +77,17 @@ def checked_input(parts: Parts, name: str, given: Any) -> AbstractInput:
             f"population has {part.size} units. {remedy}."
         )
     return checked
+
+
+def _check_entry(name: str, part: Any, entry: str) -> None:
+    """Refuse an input to a port that a part lacks, or spikes that it cannot have."""
+    if not isinstance(part, AbstractNeuron):
+        raise InputError(f'Give the input of "{name}" under that name, without ".{entry}".')
+    entries = [*part.ports, IMPOSED] if part.can_spike else list(part.ports)
+    if entry == IMPOSED and not part.can_spike:
+        raise InputError(f'"{name}" has neither a threshold nor a hazard, so it takes no spikes.')
+    if entry not in entries:
+        raise unknown("input", f"{name}.{entry}", [name, *(f"{name}.{x}" for x in entries)])
 
 
 def check_modulator(parts: Parts, name: str) -> None:

@@ -74,12 +74,17 @@ class Circuit(AbstractSteppedModel):
     def freeze(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy in which these parts, or with no argument all, do not learn.
 
-        Give the names of projections and of `Coupled` models, or lists of them. `*` is a wildcard.
+        Give the names of projections, of `Coupled` models and of neurons that learn, or lists of
+        them. `*` is a wildcard.
         """
-        chosen = list(named(self.parts, Synapses | Coupled))
+        neurons = self._learning_neurons()
+        chosen = [*named(self.parts, Synapses | Coupled), *neurons]
         if names:
-            chosen = select(_flattened(names), chosen, "projection or coupled model")
-        return self._with_field("frozen", dict.fromkeys(chosen, True))
+            chosen = select(_flattened(names), chosen, "projection or other part that learns")
+
+        circuit = self._with_field("frozen", {name: True for name in chosen if name not in neurons})
+        frozen = {name: neurons[name].without_learning() for name in chosen if name in neurons}
+        return circuit._with_parts(frozen) if frozen else circuit
 
     def without(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy that leaves out these parts. Give names or lists of them. `*` is a wildcard."""
@@ -88,15 +93,18 @@ class Circuit(AbstractSteppedModel):
         return Circuit(**kept)
 
     def learned(self, state: State) -> "Circuit":
-        """A copy that starts from the weights in `state`, and from what adapted in its models."""
+        """A copy that starts from the weights in `state`, and from what its other parts learned."""
         variables = as_state(state).variables()
         projections = [name for name in self._projections() if f"{name}.weight" in variables]
         adapted = self._adapted_parameters(variables)
-        if not projections and not adapted:
+        neurons = self._taught_neurons(variables)
+        if not (projections or adapted or neurons):
             raise InputError("The state has no weights for this circuit. Pass one of its runs'.")
 
         weights = {name: self._weight(name, state) for name in projections}
         circuit = self._with_field("weight", weights)
+        if neurons:
+            circuit = circuit._with_parts(neurons)
         return replace(circuit, adapted) if adapted else circuit
 
     def normalised(self) -> "Circuit":
@@ -168,11 +176,19 @@ class Circuit(AbstractSteppedModel):
                 return f"{type(neuron).__name__} is not elementwise"
         return None
 
-    def advance(self, inputs: Any, state: State | None, surrogate: Any, plan: Any) -> Any:
+    def advance(
+        self, inputs: Any, state: State | None, surrogate: Any, seed: Any, plan: Any
+    ) -> Any:
         from pcdyn.spiking.engine import run  # Numba takes a while to import.
 
+        is_noisy = any(neuron.is_noisy for neuron in named(self.parts, AbstractNeuron).values())
+        if seed is not None and not is_noisy:
+            raise InputError(
+                "seed is for neurons with a diffusion or a hazard, and this circuit has none. "
+                "Poisson and Noise have their own."
+            )
         state = without_untouched_weights(state, self.parts)
-        return run.advance(run.Simulation(self, inputs, state, surrogate), plan)
+        return run.advance(run.Simulation(self, inputs, state, surrogate, seed), plan)
 
     def __repr__(self) -> str:
         lines = [f"  {name}: {describe(part)}" for name, part in self.parts.items()]
@@ -183,6 +199,21 @@ class Circuit(AbstractSteppedModel):
 
     def _projection(self, name: str) -> Synapses:
         return find_part(self.parts, name, Synapses, "projection")
+
+    def _learning_neurons(self) -> dict[str, AbstractNeuron]:
+        neurons = named(self.parts, AbstractNeuron)
+        return {name: neuron for name, neuron in neurons.items() if neuron.learned}
+
+    def _taught_neurons(self, variables: Mapping[str, Array]) -> dict[str, AbstractNeuron]:
+        """The populations whose learned variables are among a state's, starting from those."""
+        taught = {}
+        for name, neuron in self._learning_neurons().items():
+            paths = {variable: f"{name}.{variable}" for variable in neuron.learned}
+            if all(path in variables for path in paths.values()):
+                taught[name] = neuron.starting_from({x: variables[paths[x]] for x in paths})
+                with naming_part(name):
+                    taught[name].check()
+        return taught
 
     def _projection_probes(self) -> list[_Probe]:
         """A probe for each part of a projection that is a user's own code."""
@@ -267,7 +298,7 @@ def _as_member(name: str, parts: Mapping[str, Member | Projection]) -> Member:
 
     source = find_part(parts, population_of(part.source), AbstractPopulation, "population")
     target = find_part(parts, population_of(part.target), AbstractNeuron, "population of neurons")
-    if isinstance(source, AbstractNeuron) and not source.has_threshold:
+    if isinstance(source, AbstractNeuron) and not source.can_spike:
         raise InputError(f'"{part.source}" has no threshold, so it has no spikes to send.')
     if part.modulator is not None:
         find_part(parts, part.modulator, AbstractModulator, "modulator")

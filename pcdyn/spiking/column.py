@@ -9,9 +9,10 @@ import numpy as np
 from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.spiking.calibration import V_FLOOR, calibrate
+from pcdyn.spiking.cells import LIF, Izhikevich
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.connectivity import Shape
-from pcdyn.spiking.neurons import LIF, AbstractPopulation, Izhikevich, SpikeSource
+from pcdyn.spiking.neurons import AbstractPopulation, SpikeSource
 from pcdyn.spiking.projection import Projection
 from pcdyn.spiking.receptive_field import ReceptiveField
 from pcdyn.spiking.rules import PCL, AbstractRule

@@ -1,20 +1,23 @@
-"""Populations of spiking neurons. Time is in ms and potential in mV."""
+"""What a population is, and the interface of a kind of neuron. `cells` has those built in."""
 
 import abc
+import copy
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, Float
 
+from pcdyn.core.arrays import as_numbers
 from pcdyn.core.counts import as_shape
 from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import is_traced
-from pcdyn.core.parameters import Component, Numbers, parameter, parameters
-from pcdyn.spiking.elementwise import is_elementwise
+from pcdyn.core.parameters import Component, Numbers, parameters
+from pcdyn.spiking.elementwise import depends_on_argument, is_elementwise
 
 Flow = dict[str, Any]
 """The variables of a part that change continuously, by name."""
@@ -30,6 +33,20 @@ _RESERVED_NAMES = {
     "refractory_until",
     "spike_times",
 }
+
+IMPOSED = "spikes"
+"""An input under "cells.spikes" makes the cells fire at its events, and at no other time."""
+
+
+def _as_static_times(times: Any) -> Any:
+    """An array of times as tuples, which a static field can hold. One time stays as it is."""
+    if is_traced(times) or not np.ndim(times):
+        return times
+
+    def as_tuples(entries: Any) -> Any:
+        return tuple(map(as_tuples, entries)) if isinstance(entries, list) else entries
+
+    return as_tuples(np.asarray(as_numbers(times, "refractory", "ms"), float).tolist())
 
 
 class AbstractPopulation(Component):
@@ -60,12 +77,25 @@ class AbstractNeuron(AbstractPopulation):
     Args:
         shape: The number of neurons, or (height, width, features).
         refractory: For so many ms after a spike, v stays at its reset value. Whole steps.
+            One time, or one for each neuron.
+        spikes_per_step: With 1, only the neuron furthest above its threshold fires in a step.
     """
 
-    refractory: float = eqx.field(static=True, default=0.0, kw_only=True)
+    refractory: Any = eqx.field(static=True, default=0.0, kw_only=True, converter=_as_static_times)
+    spikes_per_step: Literal[1] | None = eqx.field(static=True, default=None, kw_only=True)
+    # `Circuit.learned` and `Circuit.freeze` set these two.
+    learned_start: dict[str, Array] | None = eqx.field(default=None, kw_only=True, repr=False)
+    learning_frozen: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
 
     synapse: ClassVar[Literal["current", "jump"]] = "current"
     """The kind of synapse that projections onto it have by default."""
+    ports: ClassVar[tuple[str, ...]] = ()
+    """The names of the places at which currents enter, such as ("soma", "dendrite").
+
+    With any, `vector_field` gets a dictionary of currents. What names no port goes to the first.
+    """
+    learned: ClassVar[tuple[str, ...]] = ()
+    """The variables that it learns. They are reset, frozen and kept as weights are."""
     exponential: ClassVar[tuple[str, ...]] = ()
     """The variables, like gates, whose time derivatives are linear in themselves.
 
@@ -84,11 +114,14 @@ class AbstractNeuron(AbstractPopulation):
                     f"{type(self).__name__}'s {name} has shape {value.shape}. Give one number, "
                     f"or an array with the population's shape, {self.shape}."
                 )
-        check_time(self.refractory, "refractory")
+        _check_refractory(self)
+        _check_ports(self)
+        if self.spikes_per_step not in (None, 1):
+            raise InputError(f"spikes_per_step must be 1 or None, not {self.spikes_per_step!r}.")
         # The test for misspelt methods lets this one through, since the name exists here.
         if callable(self.resets):
             raise InputError(f"{type(self).__name__} defines resets. Did you mean reset?")
-        if not self.has_threshold:
+        if not self.can_spike:
             _refuse_signs_of_spiking(self)
 
     @abc.abstractmethod
@@ -96,20 +129,52 @@ class AbstractNeuron(AbstractPopulation):
         """The variables at the start of a run."""
 
     @abc.abstractmethod
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        """The time derivative of each variable, per ms."""
+    def vector_field(self, flow: Flow, current: Any) -> Flow:
+        """The time derivative of each variable, per ms. With `ports`, `current` is by port."""
+
+    def diffusion(self, flow: Flow) -> Flow:
+        """The standard deviation, per √ms, of the white noise on each variable that has any."""
+        return {}
 
     def above_threshold(self, flow: Flow) -> PerNeuron:
         """How far above its threshold the neuron is. It spikes at 0 or more.
 
-        Without this method it never spikes, and can serve as a readout.
+        Without this method or `hazard` it never spikes, and can serve as a readout or a rate unit.
         """
         return jnp.full_like(flow["v"], -jnp.inf)
 
+    def hazard(self, flow: Flow) -> PerNeuron:
+        """The rate at which it fires at random, in spikes per ms. It takes a threshold's place."""
+        return jnp.zeros_like(flow["v"])
+
+    def output(self, flow: Flow) -> PerNeuron:
+        """What its graded synapses carry, such as a rate."""
+        raise InputError(f"{type(self).__name__} needs output(flow), for its graded synapses.")
+
+    def defines(self, method: str) -> bool:
+        """Whether its class has a method of its own under this name of the interface."""
+        member = getattr(type(self), method, None)
+        return callable(member) and member is not getattr(AbstractNeuron, method)
+
+    @property
+    def has_hazard(self) -> bool:
+        """Whether it fires at random."""
+        return self.defines("hazard")
+
     @property
     def has_threshold(self) -> bool:
-        """Whether its class defines `above_threshold`."""
-        return type(self).above_threshold is not AbstractNeuron.above_threshold
+        """Whether it fires when it reaches a threshold."""
+        return self.defines("above_threshold") and not self.has_hazard
+
+    @property
+    def can_spike(self) -> bool:
+        """Whether it fires in either way."""
+        return self.has_hazard or self.has_threshold
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether its steps draw random numbers."""
+        return self.has_hazard or self.defines("diffusion")
 
     def reset(self, flow: Flow) -> Flow:
         """The variables that a spike changes, with their new values.
@@ -122,7 +187,7 @@ class AbstractNeuron(AbstractPopulation):
     @property
     def resets(self) -> bool:
         """Whether its class defines `reset`."""
-        return type(self).reset is not AbstractNeuron.reset
+        return self.defines("reset")
 
     def time_constants(self) -> dict[str, PerNeuron]:
         """The time constant in ms of each variable that leaks linearly.
@@ -139,11 +204,42 @@ class AbstractNeuron(AbstractPopulation):
         """The potential below which steps of `dt` are unstable. A run that gets there fails."""
         return None
 
+    def as_current(self, value: Any, port: str | None = None) -> Any:
+        """What `vector_field` gets if this is the only current, by default at the first port."""
+        if not self.ports:
+            return value
+        return dict.fromkeys(self.ports, jnp.zeros_like(value)) | {port or self.ports[0]: value}
+
+    def potential_at(self, port: str | None) -> str | None:
+        """The variable that a port's current charges: v, or else the only one that it acts on."""
+        if not self.ports:
+            return "v"
+        neuron, flow = self.flattened()
+
+        def is_charged(name: str) -> bool:
+            return depends_on_argument(
+                lambda current: neuron.vector_field(flow, self.as_current(current, port))[name]
+            )
+
+        charged = [name for name in flow if is_charged(name)]
+        if "v" in charged:
+            return "v"
+        return charged[0] if len(charged) == 1 else None
+
+    def starting_from(self, learned: Mapping[str, Array]) -> Self:
+        """A copy whose `learned` variables start from these values."""
+        return _with_field(self, "learned_start", dict(learned))
+
+    def without_learning(self) -> Self:
+        """A copy whose `learned` variables stay as they are."""
+        return _with_field(self, "learning_frozen", True)
+
     def flattened(self) -> tuple[Self, Flow]:
         """The population and its first variables as a run holds them, along one axis."""
         neuron = jax.tree.map(lambda x: x.ravel() if jnp.ndim(x) else x, self)
         flow = {}
-        for name, value in returned_dict(neuron.initial_flow).items():
+        first = returned_dict(neuron.initial_flow) | (neuron.learned_start or {})
+        for name, value in first.items():
             value = jnp.asarray(value, float)
             if value.shape == self.shape:
                 value = value.ravel()
@@ -161,8 +257,11 @@ class AbstractNeuron(AbstractPopulation):
         _check_variable_names(self, flow)
         is_exponential = [name in self.exponential for name in flow]
         is_detached = [name in self.detached for name in flow]
-        settings = (is_exponential, is_detached, neuron.time_constants(), neuron.stable_above(1.0))
-        return flow, settings, _call_step_methods(neuron, flow)
+        is_learned = [name in self.learned for name in flow]
+        ports = {port: number for number, port in enumerate(self.ports)}
+        settings = (is_exponential, is_detached, is_learned, ports)
+        limits = (neuron.time_constants(), neuron.stable_above(1.0))
+        return flow, settings, limits, _call_step_methods(neuron, flow)
 
     def is_elementwise(self) -> bool:
         """Whether its methods can be applied to one neuron at a time."""
@@ -175,12 +274,44 @@ class AbstractNeuron(AbstractPopulation):
         return is_elementwise(step, eqx.filter(self, eqx.is_array), flow_shapes)
 
 
+def _with_field(neuron: Any, name: str, value: Any) -> Any:
+    """A copy with one field changed. The constructor of a user's class may take other arguments."""
+    changed = copy.copy(neuron)
+    object.__setattr__(changed, name, value)
+    return changed
+
+
+def _check_refractory(neuron: AbstractNeuron) -> None:
+    if not isinstance(neuron.refractory, tuple):
+        return check_time(neuron.refractory, "refractory")
+    times = np.asarray(neuron.refractory)
+    if times.shape not in (neuron.shape, (neuron.size,)):
+        raise InputError(
+            f"refractory has shape {times.shape}. Give one time, or an array with the "
+            f"population's shape, {neuron.shape}."
+        )
+    check_time(float(times.min()), "refractory")
+    check_time(float(times.max()), "refractory")
+
+
+def _check_ports(neuron: AbstractNeuron) -> None:
+    ports = neuron.ports
+    are_names = isinstance(ports, tuple | list) and all(str(port).isidentifier() for port in ports)
+    if not are_names or len(set(ports)) < len(ports) or IMPOSED in ports:
+        raise InputError(
+            f"{type(neuron).__name__}.ports must be a tuple of different Python names, such as "
+            f'("soma", "dendrite"), and none may be "{IMPOSED}". It is {ports!r}.'
+        )
+
+
 def _refuse_signs_of_spiking(neuron: AbstractNeuron) -> None:
     """Refuse a neuron without a threshold that was evidently meant to have one."""
     own_names = {*dir(neuron)} - {*dir(AbstractNeuron)}
-    signs = sorted(name for name in own_names if "thresh" in name.lower())
+    is_rate_unit = neuron.defines("output")  # Its threshold is that of its output.
+    signs = [] if is_rate_unit else sorted(name for name in own_names if "thresh" in name.lower())
     signs += ["reset"] if neuron.resets else []
     signs += ["refractory time"] if neuron.refractory else []
+    signs += ["spikes_per_step"] if neuron.spikes_per_step else []
     if signs:
         raise InputError(
             f"{type(neuron).__name__} has a {signs[0]}, but no above_threshold, so it would never "
@@ -193,246 +324,30 @@ def _check_variable_names(neuron: AbstractNeuron, flow: Flow) -> None:
     if "v" not in flow:
         raise InputError(f'{kind} needs a membrane potential named "v".')
     for name in flow:
-        if name in _RESERVED_NAMES:
+        is_recorded_method = name in ("hazard", "output") and neuron.defines(name)
+        if name in _RESERVED_NAMES or is_recorded_method:
             raise InputError(f'The name "{name}" is taken. Rename it in {kind}.')
-    for name in neuron.exponential:
-        if name not in flow:
-            raise unknown(f"variable in {kind}.exponential", name, flow)
+    for setting in ("exponential", "learned"):
+        names = getattr(neuron, setting)
+        if isinstance(names, str) and len(names) > 1:
+            raise InputError(f'{kind}.{setting} must be a tuple: ("{names}",), with a comma.')
+        for name in names:
+            if name not in flow:
+                raise unknown(f"variable in {kind}.{setting}", name, flow)
 
 
 def _call_step_methods(neuron: AbstractNeuron, flow: Flow) -> list[Any]:
     """Call each method that a step does, to be traced. The values mean nothing."""
     any_array = flow["v"]
+    current = dict.fromkeys(neuron.ports, any_array) if neuron.ports else any_array
+    optional = [name for name in ("diffusion", "hazard", "output") if neuron.defines(name)]
     return [
-        neuron.vector_field(flow, any_array),
+        neuron.vector_field(flow, current),
         neuron.receive(flow, any_array, any_array),
         neuron.above_threshold(flow),
         neuron.reset(flow),
+        {name: getattr(neuron, name)(flow) for name in optional},
     ]
-
-
-class Izhikevich(AbstractNeuron):
-    """Izhikevich's (2003) neuron, regular spiking by default.
-
-        v̇ = 0.04 v² + 5 v + 140 − u + I,    u̇ = a (b v − u)
-
-    At v ≥ 30 it spikes, v ← c and u ← u + d.
-
-    Args:
-        shape: The number of neurons, or (height, width, features).
-        a: The rate of recovery, per ms.
-        b: The sensitivity of recovery to v.
-        c: The reset potential.
-        d: The jump in recovery at a spike.
-        v_start: The first potential. u starts at b times this.
-        v_floor: A lower bound on v. Set it if strong inhibition makes the step unstable.
-    """
-
-    a: PerNeuron = parameter(0.02)
-    b: PerNeuron = parameter(0.2)
-    c: PerNeuron = parameter(-65.0, at_most=29.0)
-    d: PerNeuron = parameter(8.0)
-    v_start: PerNeuron = parameter(-65.0)
-    v_floor: PerNeuron | None = parameter(None, at_most=29.0)
-
-    def initial_flow(self) -> Flow:
-        return {"v": self.v_start, "u": self.b * self.v_start}
-
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        v = flow["v"]
-        u = flow["u"]
-        return {"v": 0.04 * v * v + 5 * v + 140 - u + current, "u": self.a * (self.b * v - u)}
-
-    def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
-        return flow | {"v": _floored(flow["v"] + jump, self.v_floor)}
-
-    def above_threshold(self, flow: Flow) -> PerNeuron:
-        return flow["v"] - 30
-
-    def reset(self, flow: Flow) -> Flow:
-        return {"v": self.c, "u": flow["u"] + self.d}
-
-    def stable_above(self, dt: float) -> float:
-        # Euler's method is stable while dt ∂v̇/∂v > −2, and ∂v̇/∂v = 0.08 v + 5.
-        return -(5 + 2 / dt) / 0.08
-
-
-class LIF(AbstractNeuron):
-    """The leaky integrate-and-fire cell of Predictive Coding Light, a simple cell by default.
-
-        v̇ = −v / tau + I
-
-    Each input event makes v jump by its signed weight, less `refractory_drop` times a trace that
-    is 1 at the cell's last spike. `IntegrateAndFire` is the textbook cell.
-
-    Args:
-        shape: The number of neurons, or (height, width, features).
-        tau: The membrane time constant, in ms.
-        v_threshold: The potential at which it spikes.
-        v_reset: The potential after a spike.
-        v_floor: A lower bound on v.
-        refractory_drop: What each event loses, in mV, just after a spike.
-        refractory_tau: The time constant with which that loss fades, in ms.
-        v_start: The first potential.
-    """
-
-    tau: PerNeuron = parameter(18.0, above=0)
-    v_threshold: PerNeuron = parameter(10.0)
-    v_reset: PerNeuron = parameter(-10.0)
-    v_floor: PerNeuron | None = parameter(-20.0)
-    refractory_drop: PerNeuron | None = parameter(10.0, at_least=0)
-    refractory_tau: PerNeuron = parameter(5.0, above=0)
-    v_start: PerNeuron = parameter(0.0)
-
-    synapse: ClassVar = "jump"
-    detached: ClassVar = ("v", "recovery")  # That trace is this cell's refractory period.
-
-    def check(self) -> None:
-        super().check()
-        _check_reset(self, self.v_reset, self.v_threshold)
-
-    def initial_flow(self) -> Flow:
-        return {"v": self.v_start} | self._recovery(0.0)
-
-    def time_constants(self) -> dict[str, PerNeuron]:
-        return {"v": self.tau} | self._recovery(self.refractory_tau)
-
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        leak = {name: flow[name] * (-1 / tau) for name, tau in self.time_constants().items()}
-        return leak | {"v": leak["v"] + current}
-
-    def receive(self, flow: Flow, jump: PerNeuron, events: PerNeuron) -> Flow:
-        if self.refractory_drop is not None:
-            jump = jump - events * self.refractory_drop * flow["recovery"]
-        return flow | {"v": _floored(flow["v"] + jump, self.v_floor)}
-
-    def above_threshold(self, flow: Flow) -> PerNeuron:
-        return flow["v"] - self.v_threshold
-
-    def reset(self, flow: Flow) -> Flow:
-        return {"v": self.v_reset} | self._recovery(1.0)
-
-    def _recovery(self, value: ArrayLike) -> Flow:
-        """An entry for the trace of its last spike, which it keeps only for `refractory_drop`."""
-        return {} if self.refractory_drop is None else {"recovery": value}
-
-
-class IntegrateAndFire(AbstractNeuron):
-    """The textbook leaky integrate-and-fire cell.
-
-        v̇ = (v_rest − v) / tau + I / capacitance
-
-    With a capacitance in pF, currents are in pA and conductances in nS.
-
-    Args:
-        shape: The number of neurons, or (height, width, features).
-        tau: The membrane time constant, in ms.
-        v_rest: The potential that it leaks to.
-        v_threshold: The potential at which it spikes.
-        v_reset: The potential after a spike. By default `v_rest`.
-        capacitance: The membrane's capacitance.
-        v_start: The first potential. By default `v_rest`.
-    """
-
-    tau: PerNeuron = parameter(20.0, above=0)
-    v_rest: PerNeuron = parameter(-60.0)
-    v_threshold: PerNeuron = parameter(-50.0)
-    v_reset: PerNeuron | None = parameter(None)
-    capacitance: PerNeuron = parameter(200.0, above=0)
-    v_start: PerNeuron | None = parameter(None)
-
-    def check(self) -> None:
-        super().check()
-        _check_reset(self, self._or_rest(self.v_reset), self.v_threshold)
-
-    def initial_flow(self) -> Flow:
-        return {"v": self._or_rest(self.v_start)}
-
-    def time_constants(self) -> dict[str, PerNeuron]:
-        return {"v": self.tau}
-
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        return {"v": (self.v_rest - flow["v"]) * (1 / self.tau) + current * (1 / self.capacitance)}
-
-    def above_threshold(self, flow: Flow) -> PerNeuron:
-        return flow["v"] - self.v_threshold
-
-    def reset(self, flow: Flow) -> Flow:
-        return {"v": self._or_rest(self.v_reset)}
-
-    def _or_rest(self, v: PerNeuron | None) -> PerNeuron:
-        return self.v_rest if v is None else v
-
-
-class AdaptiveIntegrateAndFire(IntegrateAndFire):
-    """An `IntegrateAndFire` cell whose threshold rises at each spike (Bellec et al. 2018).
-
-        ȧ = −a / adaptation_tau
-
-    It spikes at v ≥ v_threshold + a. Then a grows by `adaptation_jump`. Its variable a is named
-    "adaptation". It takes the arguments of `IntegrateAndFire`, and these by name.
-
-    Args:
-        adaptation_tau: The time constant with which the threshold falls back, in ms.
-        adaptation_jump: How far each spike raises the threshold, in mV.
-    """
-
-    adaptation_tau: PerNeuron = parameter(200.0, above=0, kw_only=True)
-    adaptation_jump: PerNeuron = parameter(1.0, at_least=0, kw_only=True)
-
-    def initial_flow(self) -> Flow:
-        return super().initial_flow() | {"adaptation": 0.0}
-
-    def time_constants(self) -> dict[str, PerNeuron]:
-        return super().time_constants() | {"adaptation": self.adaptation_tau}
-
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        decay = flow["adaptation"] * (-1 / self.adaptation_tau)
-        return super().vector_field(flow, current) | {"adaptation": decay}
-
-    def above_threshold(self, flow: Flow) -> PerNeuron:
-        return super().above_threshold(flow) - flow["adaptation"]
-
-    def reset(self, flow: Flow) -> Flow:
-        return super().reset(flow) | {"adaptation": flow["adaptation"] + self.adaptation_jump}
-
-
-class LeakyIntegrator(AbstractNeuron):
-    """A cell that never spikes. Its potential reads out the spikes that reach it.
-
-        v̇ = −v / tau + I
-
-    By default, each spike makes v jump by its weight.
-
-    Args:
-        shape: The number of cells, or (height, width, features).
-        tau: The time constant, in ms.
-    """
-
-    tau: PerNeuron = parameter(20.0, above=0)
-
-    synapse: ClassVar = "jump"
-
-    def initial_flow(self) -> Flow:
-        return {"v": 0.0}
-
-    def time_constants(self) -> dict[str, PerNeuron]:
-        return {"v": self.tau}
-
-    def vector_field(self, flow: Flow, current: PerNeuron) -> Flow:
-        return {"v": flow["v"] * (-1 / self.tau) + current}
-
-
-def _check_reset(neuron: AbstractNeuron, reset: PerNeuron, threshold: PerNeuron) -> None:
-    if is_traced(reset, threshold):
-        return
-    if (np.ravel(reset) >= np.ravel(threshold)).any():
-        name = type(neuron).__name__
-        raise InputError(f"{name}'s v_reset must be below v_threshold, or it never stops firing.")
-
-
-def _floored(v: PerNeuron, floor: PerNeuron | None) -> PerNeuron:
-    return v if floor is None else jnp.where(v < floor, floor, v)
 
 
 def check_time(value: Any, name: str) -> None:

@@ -28,7 +28,8 @@ A projection has these:
 - "longest_lag": the most steps that one of its spikes takes to arrive.
 - "delay_checksum": a number that changes if the delay of any synapse does.
 
-A modulator has "learned": the names of its variables that learn, as the keys of a dictionary.
+A modulator or a population that learns has "learned": the names of its variables that do, as the
+keys of a dictionary. A population with noise has "seed".
 """
 
 

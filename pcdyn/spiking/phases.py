@@ -13,10 +13,11 @@ from pcdyn.core.model import State
 from pcdyn.core.simulate import simulate
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.calibration import calibrate
+from pcdyn.spiking.cells import Izhikevich
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.column import PREDICTIVE
 from pcdyn.spiking.coupled import Coupled
-from pcdyn.spiking.neurons import Izhikevich
+from pcdyn.spiking.neurons import AbstractNeuron
 from pcdyn.spiking.projection import Synapses
 
 INHIBITION: Mapping[str, str] = {
@@ -76,8 +77,8 @@ def train_column(
         state: What the first presentation goes on from, if it `continues`. To resume training,
             pass the column and the state that `on_presented` got last, and the presentations
             that remain. A phase that is finished has none: `[]`.
-        weights_only: Whether to forget what adapts in `Coupled` models, each time that the cells
-            start at rest and at the end. By default it is kept, as the weights are.
+        weights_only: Whether to forget what neurons and `Coupled` models learn, each time that the
+            cells start at rest and at the end. By default it is kept, as the weights are.
     """
     if not isinstance(column, Circuit):
         raise InputError(f"train_column takes a Circuit first, not a {type(column).__name__}.")
@@ -171,13 +172,17 @@ def _projections(column: Circuit) -> dict[str, Synapses]:
 
 def _with_learned(circuit: Circuit, state: State, weights_only: bool) -> Circuit:
     """As `Circuit.learned`, without checking the weights, which costs more than a short run."""
-    if not weights_only and any(isinstance(part, Coupled) for part in circuit.parts.values()):
-        return circuit.learned(state)  # Its models may have adapted too.
+    if not weights_only and any(map(_learns_more_than_weights, circuit.parts.values())):
+        return circuit.learned(state)
 
     variables = state.variables()
     names = [name for name in _projections(circuit) if f"{name}.weight" in variables]
     weights = [variables[f"{name}.weight"] for name in names]
     return eqx.tree_at(lambda tree: [tree.parts[name].weight for name in names], circuit, weights)
+
+
+def _learns_more_than_weights(part: Any) -> bool:
+    return isinstance(part, Coupled) or (isinstance(part, AbstractNeuron) and bool(part.learned))
 
 
 def _phase_durations(duration: Any) -> tuple[float | None, float | None]:

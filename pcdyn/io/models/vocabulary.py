@@ -29,17 +29,17 @@ from pcdyn.predictive.layers import Massive, Massless, Motion
 from pcdyn.predictive.networks import Dense
 from pcdyn.predictive.predictions import Gain
 from pcdyn.predictive.priors import Cauchy, Gaussian
-from pcdyn.spiking.circuit import Circuit
-from pcdyn.spiking.coupled import Coupled
-from pcdyn.spiking.modulators import Surprise, Thinning
-from pcdyn.spiking.neurons import (
+from pcdyn.spiking.cells import (
     LIF,
     AdaptiveIntegrateAndFire,
     IntegrateAndFire,
     Izhikevich,
     LeakyIntegrator,
-    SpikeSource,
 )
+from pcdyn.spiking.circuit import Circuit
+from pcdyn.spiking.coupled import Coupled
+from pcdyn.spiking.modulators import Surprise, Thinning
+from pcdyn.spiking.neurons import SpikeSource
 from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram

@@ -43,16 +43,19 @@ class Simulation(NamedTuple):
         inputs: Its inputs, by the name of the part that takes each.
         state: The state to continue, if any.
         surrogate: The slope of its thresholds, if they are given one.
+        seed: Picks the draws of its neurons, if one is given.
     """
 
     circuit: Any
     inputs: dict[str, AbstractInput]
     state: State | None
     surrogate: AbstractSurrogate | None
+    seed: Array | None
 
     def schedule(self, stepping: Stepping) -> Schedule:
         """Its step. This makes arrays, so each compiled function needs its own."""
-        return Schedule(self.circuit.parts, self.inputs, self.state, self.surrogate, stepping)
+        parts = self.circuit.parts
+        return Schedule(parts, self.inputs, self.state, self.surrogate, self.seed, stepping)
 
 
 class Ending(NamedTuple):

@@ -169,7 +169,9 @@ class StageBody:
         for store, term in self.assignments:
             array = _array(slots[store.operand], store.dtype or term.dtype)
             index = _index(store.operand, slots[store.operand], store.offset)
-            if store.adds and is_adjoint:
+            if store.keeps_largest:
+                body.append(f"{array}[{index}] = max({array}[{index}], {term.text})")
+            elif store.adds and is_adjoint:
                 body.append(f"accumulate({array}, {index}, {term.text})")
             else:
                 body.append(f"{array}[{index}] {'+=' if store.adds else '='} {term.text}")

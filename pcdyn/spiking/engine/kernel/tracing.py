@@ -33,12 +33,14 @@ class Store(NamedTuple):
         adds: Whether the result is added to it.
         offset: Which of the operand's entries, if it has several at a place.
         dtype: The array's type, if it is not the result's.
+        keeps_largest: Whether the result is stored only if it is larger than the entry.
     """
 
     operand: Operand
     adds: bool = False
     offset: int = 0
     dtype: str | None = None
+    keeps_largest: bool = False
 
 
 class ScalarContext(AbstractContext):
@@ -105,7 +107,8 @@ class ScalarContext(AbstractContext):
                 results.append((Store(counts), self._as_entry(counts, effect.spike_count)))
             else:
                 operand = Operand(effect.role, effect.key)
-                results.append((Store(operand, effect.adds), self._as_entry(operand, effect.value)))
+                store = Store(operand, effect.adds, keeps_largest=effect.keeps_largest)
+                results.append((store, self._as_entry(operand, effect.value)))
         return results
 
     def _value(self, argument: Argument) -> Array:

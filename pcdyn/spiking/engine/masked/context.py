@@ -124,6 +124,8 @@ class ArrayContext(AbstractContext):
 
     def _write(self, write: Write, old: Array) -> Array:
         value = jnp.asarray(write.value, old.dtype)
+        if write.keeps_largest:
+            return jnp.maximum(old, value.max())
         if write.adds:
             return old + self._sum(write.role, value)
         if self.rows is None:

@@ -20,7 +20,7 @@ class EarlierRun:
         state: The state, if any.
         clock: The step that it had reached.
         variables: Its variables, by path.
-        origin: What it kept of each projection and modulator of the circuit that ran.
+        origin: What it kept of each part of the circuit that ran.
         conflicts: Where it may disagree with the present circuit.
     """
 
@@ -43,6 +43,10 @@ class EarlierRun:
                 f"{found}. Continue from a run of the same circuit."
             )
         return value
+
+    def seed(self, population: str) -> Array:
+        """The seed with which a population's draws go on."""
+        return self.origin.get(population, {}).get("seed", jnp.uint32(0))
 
     def in_flight(self, population: str) -> Array | None:
         """A population's recent spikes, if the state has them. Row j was j + 1 steps ago."""

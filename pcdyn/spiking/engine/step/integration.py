@@ -7,15 +7,15 @@ from typing import Any, Literal
 import diffrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
 from pcdyn.core.errors import InputError, returned_dict
+from pcdyn.spiking.engine.step.ports import Drive, Port
+from pcdyn.spiking.engine.step.relaxation import inverse_mean_decay, slope_of
 from pcdyn.spiking.engine.step.stages import AbstractContext, broadcast
 from pcdyn.spiking.neurons import AbstractNeuron, Flow
 from pcdyn.spiking.rounding import Dither, is_slow, where_needed
 
-Current = Callable[[Array], Array]
-"""The current at a membrane potential."""
 Field = Callable[[Flow], Flow]
 
 # A potential that relaxes by less than this share in a step moves in a nearly straight line.
@@ -28,8 +28,7 @@ class Integrator:
     """A population's equations, prepared for steps of one size.
 
     Attributes:
-        leak: dt over the membrane's time constant, or 0 if the neuron declares none.
-        conductances: The kinds of those that it gets, if any. "exact" if at least one is.
+        conductances: For each potential that has any, their kind. "exact" if at least one is.
         exactness: The factors on the rates that make an Euler step land on exp(−dt/τ), and not on
             1 − dt/τ, by variable.
     """
@@ -39,20 +38,24 @@ class Integrator:
         self.dt = dt
         self.solver = solver
         self.is_euler = isinstance(solver, diffrax.Euler)
-        self.conductances: Literal["stepwise", "exact"] | None = None
+        self.conductances: dict[str, Literal["stepwise", "exact"]] = {}
 
         taus = neuron.time_constants()
-        self.leak = dt / jnp.asarray(taus.get("v", jnp.inf), float)
+        self.leaks = {name: dt / jnp.asarray(tau, float) for name, tau in taus.items()}
         self.exactness = {
             name: -jnp.expm1(-dt / tau) * tau / dt
             for name, tau in taus.items()
             if self.is_euler and name not in neuron.exponential
         }
 
-    def add_conductance(self, is_stepwise: bool) -> None:
-        """Note that one of the currents depends on the potential."""
-        if self.conductances != "exact":
-            self.conductances = "stepwise" if is_stepwise else "exact"
+    def leak(self, potential: str) -> Array:
+        """dt over a potential's time constant, or 0 if the neuron declares none."""
+        return self.leaks[potential] if potential in self.leaks else jnp.zeros(())
+
+    def add_conductance(self, potential: str, is_stepwise: bool) -> None:
+        """Note that one of the currents depends on a potential."""
+        if self.conductances.get(potential) != "exact":
+            self.conductances[potential] = "stepwise" if is_stepwise else "exact"
 
     def has_slow_variables(self, first: Flow) -> Bool[Array, ""]:
         """Whether any variable relaxes so slowly that it needs dither.
@@ -61,7 +64,8 @@ class Integrator:
         """
 
         def rates(flow: Flow) -> Flow:
-            return every_variable(self.neuron, "vector_field", flow, jnp.zeros_like(flow["v"]))
+            no_current = self.neuron.as_current(jnp.zeros_like(flow["v"]))
+            return every_variable(self.neuron, "vector_field", flow, no_current)
 
         taus = self.neuron.time_constants()
         slopes = [1 / jnp.asarray(tau, float) for tau in taus.values()]
@@ -73,90 +77,133 @@ class Integrator:
             slopes.append(jnp.fmax(abs(above), abs(below)))
         return is_slow(self.dt * reduce(jnp.fmin, slopes)).any()
 
-    def step(
-        self, at: AbstractContext, start: Flow, current: Current, dither: Dither | None
-    ) -> Flow:
+    def step(self, at: AbstractContext, start: Flow, drive: Drive, dither: Dither | None) -> Flow:
         """The variables one step later."""
         if dither is not None:  # It is added to the rates, so it works with any solver.
             dither = dither._replace(noise=dither.noise / self.dt)
         neuron = at.unit(self.neuron)
-        factors = self._factors(at, start, current)
-        slowing = self._slowing(at, start, current)
+        factors = self._factors(at, start, drive)
+        shunts = {name: self._shunt(neuron, start, drive, name) for name in self._shunted()}
+        slowings = {name: self._slowing(at, name, shunt) for name, shunt in shunts.items()}
 
         def field(flow: Flow) -> Flow:
-            rates = every_variable(neuron, "vector_field", flow, current(flow["v"]))
+            rates = every_variable(neuron, "vector_field", flow, drive.at(flow))
             rates |= {name: rates[name] * factor for name, factor in factors.items()}
-            if slowing is not None:
-                rates["v"] /= slowing
+            rates |= {name: rates[name] / slowing for name, slowing in slowings.items()}
             return {name: where_needed(dither, rate, start[name]) for name, rate in rates.items()}
 
         if self.is_euler:
             return solver_step(diffrax.Euler(), field, start, self.dt)
         end = self._runge_kutta(neuron, field, start)
-        if self.conductances != "exact":
+        if not shunts:
             return end
         # Where conductances are faster than the step, the exponential Euler step is the better.
-        is_stiff = self._shunt(neuron, start, current) > 1
+        is_stiff = reduce(jnp.maximum, shunts.values()) > 1
         euler = solver_step(diffrax.Euler(), field, start, self.dt)
         return jax.tree.map(partial(jnp.where, is_stiff), euler, end)
 
     def mean_potential(
-        self, at: AbstractContext, start: Flow, change: Array, current: Current
+        self,
+        at: AbstractContext,
+        port: Port,
+        drive: Drive,
+        start: Flow,
+        end: Flow,
+        is_free: ArrayLike,
     ) -> Array:
-        """The mean of v over a step that changed it by so much.
+        """The mean of a port's potential over a step, in which the neuron may be refractory.
 
         A conductance's current at this potential is the charge that the cell took, over dt.
         """
+        name = port.potential
+        if self.conductances.get(name) != "exact":
+            return start[name]
         neuron = at.unit(self.neuron)
-
-        def rate(v: Array) -> Array:
-            return every_variable(neuron, "vector_field", start | {"v": v}, current(v))["v"]
+        change = end[name] - start[name]
+        if name == "v" and neuron.resets:
+            # The equations do not hold beyond the threshold, nor while v is kept at its reset.
+            if neuron.has_threshold:
+                distance = jnp.maximum(-neuron.above_threshold(start), 0)
+                crosses = neuron.above_threshold(end) >= 0
+                change = jnp.where(crosses, jnp.minimum(change, distance), change)
+            change = jnp.where(is_free, change, 0)
 
         # The rate of a linear cell falls as v moves. The mean rate is that at the mean potential.
-        relaxation = -self.dt * _slope(rate, start["v"])
-        shortfall = self.dt * rate(start["v"]) - change
+        rate = partial(_own_rate, neuron, start, drive, name)
+        relaxation = -self.dt * slope_of(rate, start[name])
+        shortfall = self.dt * rate(start[name]) - change
         curved = shortfall / jnp.maximum(relaxation, _MIN_CURVED)
         curved = jnp.clip(curved, jnp.minimum(change, 0), jnp.maximum(change, 0))
-        return start["v"] + jnp.where(relaxation > _MIN_CURVED, curved, change / 2)
+        return start[name] + jnp.where(relaxation > _MIN_CURVED, curved, change / 2)
 
-    def _factors(self, at: AbstractContext, start: Flow, current: Current) -> Flow:
+    def without_runaway(self, at: AbstractContext, flow: Flow) -> Flow:
+        """The variables of a neuron that may not fire yet, with v no higher than its threshold.
+
+        That applies only to one whose v would otherwise grow without bound, as in an upswing.
+        """
+        neuron = at.unit(self.neuron)
+        if not (neuron.has_threshold and neuron.resets):
+            return flow
+        zero = jnp.zeros_like(flow["v"])
+
+        def excess(v: Array) -> Array:
+            return broadcast(neuron.above_threshold(flow | {"v": v}), zero.shape)
+
+        def rate(v: Array) -> Array:
+            return neuron.vector_field(flow | {"v": v}, neuron.as_current(zero))["v"]
+
+        # One Newton step. It starts from 0, since v may be too large for an accurate difference.
+        threshold = -excess(zero) / slope_of(excess, zero)
+        runs_away = (flow["v"] > threshold) & (slope_of(rate, threshold) > 0)
+        return flow | {"v": jnp.where(runs_away, threshold, flow["v"])}
+
+    def _exponential(self) -> tuple[str, ...]:
+        """The variables that take the exponential Euler step."""
+        return self.neuron.exponential if self.is_euler else ()
+
+    def _shunted(self) -> list[str]:
+        """The other potentials that have exact conductances, and so need `_slowing`."""
+        exact = [name for name, kind in self.conductances.items() if kind == "exact"]
+        return [name for name in exact if name not in self._exponential()]
+
+    def _factors(self, at: AbstractContext, start: Flow, drive: Drive) -> Flow:
         """The factors on the rates that make a step exact for what is linear, by variable."""
         neuron = at.unit(self.neuron)
         factors = dict(at.unit(self.exactness))
-
-        def own_rate(name: str, value: Array) -> Array:
-            flow = start | {name: value}
-            return every_variable(neuron, "vector_field", flow, current(flow["v"]))[name]
-
-        # The exponential Euler method, for the variables that ask for it.
-        exponential = neuron.exponential if self.is_euler else ()
-        for name in exponential:
-            slope = _slope(partial(own_rate, name), start[name])
+        for name in self._exponential():
+            slope = slope_of(partial(_own_rate, neuron, start, drive, name), start[name])
             factors[name] = _exponential_euler_factor(self.dt * slope)
-        if self.conductances is None or "v" in exponential:
-            return factors
-        if self.conductances == "exact":
-            factors.pop("v", None)  # `_slowing` covers the leak too.
-            return factors
-        # A step that took v past the conductances' reversal could swing into false spikes, so it
-        # is cut to end there.
-        pull = _slope(lambda v: neuron.vector_field(start, current(v))["v"], start["v"])
-        return factors | {"v": factors.get("v", 1) / jnp.maximum(1, -self.dt * pull)}
 
-    def _slowing(self, at: AbstractContext, start: Flow, current: Current) -> Array | None:
-        """The divisor of v's rate that makes a step exact under conductances, if one is needed."""
-        neuron = at.unit(self.neuron)
-        if self.conductances != "exact" or (self.is_euler and "v" in neuron.exponential):
-            return None
-        shunt = self._shunt(neuron, start, current)
-        slowing = _inverse_mean_decay(at.unit(self.leak) + shunt)
+        for name, kind in self.conductances.items():
+            if name in self._exponential():
+                continue
+            if kind == "exact":
+                factors.pop(name, None)  # `_slowing` covers the leak too.
+                continue
+            # A step that took v past the conductances' reversal could swing into false spikes, so
+            # it is cut to end there.
+            pull = slope_of(partial(_pulled_rate, neuron, start, drive, name), start[name])
+            factors[name] = factors.get(name, 1) / jnp.maximum(1, -self.dt * pull)
+        return factors
+
+    def _slowing(self, at: AbstractContext, name: str, shunt: Array) -> Array:
+        """The divisor of a potential's rate that makes a step exact under conductances."""
+        slowing = inverse_mean_decay(at.unit(self.leak(name)) + shunt)
         return slowing if self.is_euler else jnp.where(shunt > 1, slowing, 1)
 
-    def _shunt(self, neuron: AbstractNeuron, start: Flow, current: Current) -> Array:
-        """The step over the time constant that all conductances together give v: g dt / C."""
-        # As two factors, the one that is the same at every step is worked out once.
-        gain = _slope(lambda total: neuron.vector_field(start, total)["v"], current(start["v"]))
-        return _slope(current, start["v"]) * (-self.dt * gain)
+    def _shunt(self, neuron: AbstractNeuron, start: Flow, drive: Drive, name: str) -> Array:
+        """The step over the time constant that all its conductances give a potential: g dt / C."""
+
+        def rate(port: Port, current: Array) -> Array:
+            return neuron.vector_field(start, drive.with_current(port, current).at(start))[name]
+
+        terms = []
+        for port, current in drive.items():
+            if port.potential == name:
+                # As two factors, the one that is the same at every step is worked out once.
+                gain = slope_of(partial(rate, port), current(start[name]))
+                terms.append(slope_of(current, start[name]) * (-self.dt * gain))
+        return sum(terms[1:], terms[0])
 
     def _runge_kutta(self, neuron: AbstractNeuron, field: Field, start: Flow) -> Flow:
         """A Runge-Kutta step, or Euler's for a neuron that leaps as far as its threshold is.
@@ -164,7 +211,7 @@ class Integrator:
         Its equations do not hold beyond that, and a stage in an exponential upswing would throw
         every variable far off, in either direction.
         """
-        if not neuron.resets:
+        if not (neuron.resets and neuron.has_threshold):
             return solver_step(self.solver, field, start, self.dt)
         excess = neuron.above_threshold
         distance = -broadcast(excess(start), start["v"].shape)
@@ -207,14 +254,15 @@ def solver_step(solver: diffrax.AbstractSolver, field: Any, flow: Any, dt: float
     return end
 
 
-def _slope(function: Callable[[Array], Any], x: Array) -> Array:
-    """The derivative of an elementwise function."""
+def _own_rate(neuron: AbstractNeuron, start: Flow, drive: Drive, name: str, value: Array) -> Array:
+    """A variable's rate if it had this value, and the others those at the start."""
+    flow = start | {name: value}
+    return every_variable(neuron, "vector_field", flow, drive.at(flow))[name]
 
-    def value(x: Array) -> Array:
-        return broadcast(jnp.asarray(function(x), float), x.shape)
 
-    _, slope = jax.jvp(value, (x,), (jnp.ones_like(x),))
-    return slope
+def _pulled_rate(neuron: AbstractNeuron, start: Flow, drive: Drive, name: str, v: Array) -> Array:
+    """The same for a potential, where only the conductances see the new value."""
+    return neuron.vector_field(start, drive.at(start | {name: v}))[name]
 
 
 def _exponential_euler_factor(z: Array) -> Array:
@@ -223,14 +271,3 @@ def _exponential_euler_factor(z: Array) -> Array:
     safe = jnp.where(is_tiny, 1, z)
     series = 1 + z * (1 / 2 + z * (1 / 6 + z / 24))
     return jnp.where(is_tiny, series, (jnp.exp(safe) - 1) / safe)
-
-
-def _inverse_mean_decay(x: Array) -> Array:
-    """x / (1 − exp(−x)), to 10⁻⁶ at x = 0.01, and to 0.15 % at any x above 0.
-
-    An exponential would double the time of the kernel's loop over neurons. The function starts
-    as 1 + x/2 + x²/12 and tends to x. Its cubic here is a minimax fit, and it is never below x, so
-    that a step never overshoots.
-    """
-    cubic = 1 + x * (1 / 2 + x * (0.0892 - 0.00552 * x))
-    return jnp.where(cubic > x, cubic, x)

@@ -10,7 +10,7 @@ from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import Fault
 from pcdyn.spiking.engine.step.filters import Decay
 from pcdyn.spiking.engine.step.keys import Key
-from pcdyn.spiking.engine.step.populations import NeuronPart
+from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.projections import ProjectionPart
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, SpikeBuffer, Stage
 from pcdyn.spiking.engine.step.weights import ACTIVATION, plastic_weights

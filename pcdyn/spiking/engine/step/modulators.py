@@ -12,8 +12,10 @@ from pcdyn.core.faults import Fault
 from pcdyn.spiking.engine.step.copies import Copies
 from pcdyn.spiking.engine.step.inputs import InputSource
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
+from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.part import Part
-from pcdyn.spiking.engine.step.populations import NeuronPart, PopulationPart, StepCurrent
+from pcdyn.spiking.engine.step.populations import PopulationPart
+from pcdyn.spiking.engine.step.ports import StepCurrent
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, Stage
 from pcdyn.spiking.engine.step.stiffness import StiffnessWatch
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
@@ -69,8 +71,11 @@ class ModulatorPart(Part):
         self.used_outputs: dict[Key, str] = {}
         for target, population in populations.items():
             if isinstance(population, NeuronPart) and CURRENT + target in self.shapes:
-                read = self.use_output(CURRENT + target)
-                population.currents.append(partial(_constant_current, read))
+                self._drive(population)
+
+    def _drive(self, population: NeuronPart) -> None:
+        read = self.use_output(CURRENT + population.name)
+        population.port(None).currents.append(lambda at: StepCurrent.constant(read(at)))
 
     def attach(self, source: InputSource) -> None:
         """Give it its signal."""
@@ -208,9 +213,3 @@ class ModulatorPart(Part):
             name: self.copies.unflatten(variables, self.key(name), self.shapes[name])
             for name in self.variable_names
         }
-
-
-def _constant_current(read: Callable[[AbstractContext], Array], at: AbstractContext) -> StepCurrent:
-    """An output as a current, which holds through the step at any potential."""
-    current = read(at)
-    return StepCurrent(mean=lambda v: current, effective=lambda v: current)

@@ -43,6 +43,13 @@ class Part:
         self.scratch[key] = jnp.zeros(size, dtype)
         return key
 
+    def loggable(self) -> dict[Key, int]:
+        """The variables that exist only on request, with their sizes.
+
+        They tell what happened during a step, where a state tells how things stand after it.
+        """
+        return {}
+
     def has_slow_variables(self) -> Bool[Array, ""]:
         """Whether rounding would bias any of its variables."""
         return jnp.array(False)

@@ -10,8 +10,9 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.spiking.engine.step.filters import AbstractFilter, Decay, filter_for
 from pcdyn.spiking.engine.step.keys import Arrays, Key
+from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.part import Part
-from pcdyn.spiking.engine.step.populations import NeuronPart, StepCurrent
+from pcdyn.spiking.engine.step.ports import StepCurrent
 from pcdyn.spiking.engine.step.short_term import ShortTermStage
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, SpikeBuffer, Stage
 from pcdyn.spiking.projection import Synapses
@@ -64,7 +65,7 @@ class ProjectionPart(Part):
         self.decays: dict[str, Decay] = {}
         self.filter: AbstractFilter | None = None
         if synapses.filter is None:
-            self.inbox = target.open_inbox()
+            self.inbox = target.open_inbox("v")
             self.receiver = self.inbox.total
         else:
             self.filter = self._connect_filter(synapses.filter)
@@ -79,11 +80,11 @@ class ProjectionPart(Part):
     def _connect_filter(self, kind: AbstractSynapse) -> AbstractFilter:
         """Give each target the filter's variables, which the target's own stage then steps."""
         integrator = self.target.integrator
-        linear = filter_for(kind, self.synapses.stepwise, self.dt, integrator.leak)
+        linear = filter_for(kind, self.synapses.stepwise, self.dt, integrator.leak("v"))
         self.add_decaying(linear.decays, self.target.size)
-        self.target.currents.append(partial(self._step_filter, linear))
+        self.target.port(None).currents.append(partial(self._step_filter, linear))
         if linear.is_conductance():
-            integrator.add_conductance(self.synapses.stepwise)
+            integrator.add_conductance("v", self.synapses.stepwise)
         return linear
 
     def new_key(self, name: str) -> Key:

@@ -20,8 +20,9 @@ from pcdyn.spiking.engine.step.inputs import InputSource
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
 from pcdyn.spiking.engine.step.learning import LearningPart
 from pcdyn.spiking.engine.step.modulators import ModulatorPart
+from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.part import Part
-from pcdyn.spiking.engine.step.populations import NeuronPart, PopulationPart, SpikeSourcePart
+from pcdyn.spiking.engine.step.populations import PopulationPart, SpikeSourcePart
 from pcdyn.spiking.engine.step.projections import ProjectionPart
 from pcdyn.spiking.engine.step.recording import Recordings, Sampled, choose_recordings
 from pcdyn.spiking.engine.step.stages import SpikeBuffer, Stage
@@ -42,13 +43,14 @@ class Schedule:
         inputs: Their inputs.
         state: The state to continue, if any.
         surrogate: The slope of the thresholds, if they are given one.
+        seed: Picks the draws of noisy neurons, in place of the state's seed.
         stepping: The size of a step, its solver, and what to record.
 
     Attributes:
         stages: One step, in order.
         parts: All the prepared members, which are also listed by kind.
         longest_lags: For each population, the most steps that any of its spikes takes to arrive.
-        origin: What the last state will keep of each projection.
+        origin: What the last state will keep of each projection, and of each noisy population.
         tables: A sampler for each input that is worked out in advance.
         recordings: What is recorded.
         logs: The first values of the variables that exist only on request.
@@ -63,9 +65,11 @@ class Schedule:
         inputs: Mapping[str, AbstractInput],
         state: State | None,
         surrogate: AbstractSurrogate | None,
+        seed: Array | None,
         stepping: Stepping,
     ) -> None:
         self.surrogate = surrogate
+        self.seed = seed
         self.stepping = stepping
         self.dt = stepping.dt
         self.earlier = EarlierRun(state)
@@ -150,9 +154,12 @@ class Schedule:
             depth = 2 ** self.longest_lags[name].bit_length()
             spikes = SpikeBuffer(Key(Kind.SPIKES, name), population.size, depth)
             if isinstance(population, AbstractNeuron):
+                seed = self.earlier.seed(name) if self.seed is None else self.seed
                 prepared[name] = NeuronPart(
-                    name, population, spikes, self.dt, solver, self.surrogate
+                    name, population, spikes, self.dt, solver, self.surrogate, seed
                 )
+                if population.is_noisy:
+                    self.origin[name] = {"seed": seed}
             else:
                 # Under a surrogate, spikes that a state has in flight are not held.
                 has_slopes = self.surrogate is not None and depth > 1
@@ -188,9 +195,10 @@ class Schedule:
         }
         receivers = {**self.populations, **self.modulators}
         sources = []
-        for name, given in {**silent, **inputs}.items():
-            source = InputSource(name, receivers[name].shape, given, self.dt, self.stepping.masked)
-            receivers[name].attach(source)
+        for path, given in {**silent, **inputs}.items():
+            receiver = receivers[path.partition(".")[0]]
+            source = InputSource(path, receiver.shape, given, self.dt, self.stepping.masked)
+            receiver.attach(source)
             self.tables |= source.tables
             sources.append(source)
         return sources

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pcdyn.spiking.engine.step.keys import Key
@@ -102,12 +103,16 @@ class Loop(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A value that a stage stores in an array, or adds to it."""
+    """A value that a stage stores in an array, or adds to it.
+
+    With `keeps_largest`, it is stored only if it is larger than the entry.
+    """
 
     role: Role
     key: Key
     value: ArrayLike
     adds: bool
+    keeps_largest: bool = False
 
 
 class Emission(NamedTuple):
@@ -143,6 +148,11 @@ class Indexer:
     def add(self, key: Key, value: ArrayLike) -> None:
         """Add to an entry. All the places that share it add up."""
         self.context.effects.append(Write(self.role, key, value, adds=True))
+
+    def raise_to(self, key: Key, value: ArrayLike) -> None:
+        """Have a shared entry be the largest that any place gives. That has no derivative."""
+        value = lax.stop_gradient(value)
+        self.context.effects.append(Write(self.role, key, value, adds=False, keeps_largest=True))
 
     def __call__(self, parameters: T) -> T:
         """A pytree of parameters, with each array read at this index. Scalars hold everywhere."""

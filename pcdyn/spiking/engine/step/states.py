@@ -12,8 +12,8 @@ from pcdyn.core.model import State
 from pcdyn.spiking.engine.step.continuing import IN_FLIGHT, EarlierRun
 from pcdyn.spiking.engine.step.keys import Arrays
 from pcdyn.spiking.engine.step.learning import LearningPart
+from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.part import Part
-from pcdyn.spiking.engine.step.populations import NeuronPart
 from pcdyn.spiking.engine.step.schedule import Schedule
 from pcdyn.spiking.engine.step.stages import SpikeBuffer
 
@@ -94,9 +94,10 @@ def last_state(schedule: Schedule, variables: Arrays, clock: Int[Array, ""]) -> 
         else:
             held[name]["weight"] = projection.unpack(key, variables[key])
 
-    for name, modulator in schedule.modulators.items():
-        if modulator.learned:
-            origin[name] = {"learned": dict.fromkeys(modulator.modulator.learned_variables())}
+    for name, part in schedule.parts.items():
+        if part.learned:
+            learned = dict.fromkeys(sorted(key.name for key in part.learned))
+            origin[name] = origin.get(name, {}) | {"learned": learned}
     return State(dict(flow), dict(held), clock, schedule.dt, origin, schedule.is_dithered)
 
 
