@@ -85,10 +85,7 @@ from .spiking.column import column as column
 from .spiking.connectivity import AbstractConnectivity as AbstractConnectivity
 from .spiking.connectivity import AllToAll as AllToAll
 from .spiking.connectivity import Edges as Edges
-from .spiking.connectivity import FixedInDegree as FixedInDegree
-from .spiking.connectivity import FixedTotal as FixedTotal
 from .spiking.connectivity import OneToOne as OneToOne
-from .spiking.connectivity import Random as Random
 from .spiking.coupled import Coupled as Coupled
 from .spiking.modulators import AbstractModulator as AbstractModulator
 from .spiking.modulators import Reading as Reading
@@ -99,6 +96,9 @@ from .spiking.phases import INHIBITION as INHIBITION
 from .spiking.phases import Presentation as Presentation
 from .spiking.phases import train_column as train_column
 from .spiking.projection import Projection as Projection
+from .spiking.random_connectivity import FixedInDegree as FixedInDegree
+from .spiking.random_connectivity import FixedTotal as FixedTotal
+from .spiking.random_connectivity import Random as Random
 from .spiking.receptive_field import ReceptiveField as ReceptiveField
 from .spiking.rules import PCL as PCL
 from .spiking.rules import STDP as STDP

@@ -11,7 +11,7 @@ import pcdyn as pc
 from pcdyn.core.errors import option_error
 from pcdyn.io.events.recording import EventRecording, event_files
 from pcdyn.io.reading import FilePath
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 Recordings = FilePath | np.ndarray | Iterable[FilePath | np.ndarray]
 """Event files, folders of them or structured arrays: one, or several."""

@@ -24,7 +24,7 @@ from pcdyn.predictive.wiring import input_shapes
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 from pcdyn.systems.ports import find_ports
 from pcdyn.systems.system import System
 
@@ -227,7 +227,8 @@ def _circuit_diagram(circuit: Circuit) -> Diagram:
         if isinstance(part, Thinning):
             nodes[part.population].details.append(f"keeps {_value_range(part.keep)} of its spikes")
 
-    legend = "Arrows carry spikes"
+    is_continuous = any(isinstance(x, Synapses) and x.continuous for x in circuit.parts.values())
+    legend = "Arrows are projections" if is_continuous else "Arrows carry spikes"
     if any(arrow.inhibits for arrow in arrows):
         legend += ". Dots inhibit"
     return Diagram(nodes, arrows, legend)
@@ -280,12 +281,13 @@ def _connected_slice(synapse_counts: np.ndarray) -> str | None:
 
 def _synapse_lines(synapses: Synapses) -> list[str]:
     """Lines on a projection's synapses: their number and kind, delays and plasticity."""
-    # Without a filter, a spike makes the target's voltage jump.
-    kind = type(synapses.filter).__name__.lower() if synapses.filter else "jump"
+    kind = synapses.kind_name
     if synapses.sign is None:
         kind = f"signed {kind}"
 
     lines = [_counted((synapses.wiring.synapses.size,), kind)]
+    if synapses.port is not None:
+        lines.append(f"at the {synapses.port}")
     if synapses.reversal is not None:
         lines.append(f"reversal {_value_range(synapses.reversal)} mV")
     if any(synapses.delays):

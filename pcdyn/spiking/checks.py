@@ -16,7 +16,7 @@ from pcdyn.core.slices import population_of
 from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
 from pcdyn.spiking.neurons import IMPOSED, AbstractNeuron, AbstractPopulation, SpikeSource
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 Parts = Mapping[str, Any]
 
@@ -88,6 +88,61 @@ def _check_entry(name: str, part: Any, entry: str) -> None:
         raise InputError(f'"{name}" has neither a threshold nor a hazard, so it takes no spikes.')
     if entry not in entries:
         raise unknown("input", f"{name}.{entry}", [name, *(f"{name}.{x}" for x in entries)])
+
+
+def check_ends(synapses: Synapses, source: AbstractPopulation, target: AbstractNeuron) -> None:
+    """Refuse a projection that does not fit the populations at its two ends."""
+    _check_source(synapses, source)
+    _check_port(synapses, target)
+    if synapses.rule is None:
+        return
+
+    has_total = synapses.incoming_total is not None or synapses.outgoing_total is not None
+    if has_total and not target.can_spike:
+        raise InputError(
+            f'A total is restored when a target spikes, and "{synapses.target}" never does. Bound '
+            "the weights in the rule, as Oja's does."
+        )
+    source_spikes = not isinstance(source, AbstractNeuron) or source.can_spike
+    if not (source_spikes or target.can_spike or synapses.rule.has_vector_field):
+        raise InputError("Neither of its populations spikes, so its rule needs a vector_field.")
+
+
+def _check_source(synapses: Synapses, source: AbstractPopulation) -> None:
+    name = synapses.source
+    if not isinstance(source, AbstractNeuron):
+        if synapses.continuous is not None:
+            raise InputError(f'"{name}" has only spikes, which no "{synapses.continuous}" carries.')
+    elif synapses.continuous is None and not source.can_spike:
+        raise InputError(
+            f'"{name}" has no threshold, so it has no spikes to send. For a rate unit, give '
+            'synapse="graded".'
+        )
+    elif synapses.continuous == "graded" and not source.defines("output"):
+        raise InputError(f"A graded synapse needs {type(source).__name__} to define output(flow).")
+
+
+def _check_port(synapses: Synapses, target: AbstractNeuron) -> None:
+    port = synapses.port
+    if not target.ports:
+        if port is not None:
+            raise InputError(f"{type(target).__name__} has no ports. Leave out port={port!r}.")
+        return
+    if port is not None and port not in target.ports:
+        raise unknown("port", port, target.ports)
+
+    port = port or target.ports[0]
+    potential = target.potential_at(port)
+    bypasses_port = potential is None or (potential == "v" and port != target.ports[0])
+    if synapses.makes_jumps and bypasses_port:
+        raise InputError(
+            f'The port "{port}" has no potential of its own to jump. Give synapse="current".'
+        )
+    if potential is None and synapses.is_conductance:
+        raise InputError(
+            f'A conductance needs the potential at "{port}", but its current acts neither on v nor '
+            "on just one other variable."
+        )
 
 
 def check_modulator(parts: Parts, name: str) -> None:

@@ -2,48 +2,37 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pcdyn.core.errors import InputError
 from pcdyn.core.inputs import AbstractInput
 from pcdyn.core.model import AbstractSteppedModel, State, as_state
 from pcdyn.core.own_code import own_code
-from pcdyn.core.parameters import Component, as_floats, parameters, replace
+from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of
-from pcdyn.spiking.checks import check_modulator, checked_input, find_part, naming_part
+from pcdyn.spiking.checks import check_ends, check_modulator, checked_input, find_part, naming_part
 from pcdyn.spiking.coupled import Coupled
-from pcdyn.spiking.elementwise import is_elementwise
 from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.origin import without_untouched_weights
+from pcdyn.spiking.pooling import poolings
 from pcdyn.spiking.printing import describe
-from pcdyn.spiking.projection import Projection, Synapses
+from pcdyn.spiking.probes import projection_probes
+from pcdyn.spiking.projection import Projection
+from pcdyn.spiking.wired import Synapses
 from pcdyn.spiking.wiring import Rows, Wiring
 
 Member = AbstractPopulation | AbstractModulator | Synapses | Thinning
 """What a circuit holds. A `Projection` becomes `Synapses` when it is put in one."""
 
 _MAX_DENSE_ENTRIES = 500_000_000  # That is 2 GB in float32.
-
-
-class _Probe(NamedTuple):
-    """A rule, a kind of synapse or short-term plasticity, and a way to exercise it.
-
-    Attributes:
-        call: Calls all the part's methods, with one array as the value of every variable.
-    """
-
-    part: Component
-    call: Callable[[Array], Any]
 
 
 class Circuit(AbstractSteppedModel):
@@ -157,18 +146,17 @@ class Circuit(AbstractSteppedModel):
     def probe(self) -> list[Any]:
         parts = named(self.parts, AbstractNeuron | AbstractModulator).values()
         results = [part.probe() for part in parts if own_code(part)]
-        results += [probe.call(jnp.zeros(1)) for probe in self._projection_probes()]
-        return results
+        return results + [probe.on_one_place() for probe in projection_probes(self.parts)]
 
     def needs_masks(self) -> str | None:
         # Neither engine can run a part of a projection that mixes synapses, so that is an error.
-        for probe in self._projection_probes():
-            if not is_elementwise(probe.call, np.zeros(1, "float32")):
+        for probe in projection_probes(self.parts):
+            if not probe.is_elementwise():
                 raise InputError(
                     f"{type(probe.part).__name__} is not elementwise: it sees one synapse at a "
                     "time, so it cannot sum, index or draw over synapses, nor read an array with "
-                    "an entry for each. Keep such values in variables, and normalise with "
-                    "incoming_total."
+                    "an entry for each. Declare such an array with pc.parameter, and normalise "
+                    "with incoming_total."
                 )
 
         for neuron in named(self.parts, AbstractNeuron).values():
@@ -188,7 +176,8 @@ class Circuit(AbstractSteppedModel):
                 "Poisson and Noise have their own."
             )
         state = without_untouched_weights(state, self.parts)
-        return run.advance(run.Simulation(self, inputs, state, surrogate, seed), plan)
+        pooled = poolings(self._projections(), state)
+        return run.advance(run.Simulation(self, inputs, state, surrogate, seed, pooled), plan)
 
     def __repr__(self) -> str:
         lines = [f"  {name}: {describe(part)}" for name, part in self.parts.items()]
@@ -214,21 +203,6 @@ class Circuit(AbstractSteppedModel):
                 with naming_part(name):
                     taught[name].check()
         return taught
-
-    def _projection_probes(self) -> list[_Probe]:
-        """A probe for each part of a projection that is a user's own code."""
-        probes = []
-        for synapses in self._projections().values():
-            for part in (synapses.synapse, synapses.short_term):
-                if part is not None and own_code(part):
-                    probes.append(_Probe(part, part.probe))
-
-            rule = synapses.active_rule
-            if rule is not None and own_code(rule):
-                target = find_part(self.parts, synapses.target, AbstractNeuron, "population")
-                target_variables = tuple(target.initial_flow())
-                probes.append(_Probe(rule, partial(rule.probe, target_variables)))
-        return probes
 
     def _weight(self, name: str, state: State | None) -> Float[Array, " weights"]:
         """A projection's flat weights: the first ones, or those in `state`."""
@@ -298,16 +272,15 @@ def _as_member(name: str, parts: Mapping[str, Member | Projection]) -> Member:
 
     source = find_part(parts, population_of(part.source), AbstractPopulation, "population")
     target = find_part(parts, population_of(part.target), AbstractNeuron, "population of neurons")
-    if isinstance(source, AbstractNeuron) and not source.can_spike:
-        raise InputError(f'"{part.source}" has no threshold, so it has no spikes to send.')
     if part.modulator is not None:
         find_part(parts, part.modulator, AbstractModulator, "modulator")
     if isinstance(part, Projection):
-        return part.connect(name, source, target)
+        part = part.connect(name, source, target)
 
-    # It comes from another circuit, whose populations of these names may have been different.
+    # It may come from another circuit, whose populations of these names were different.
     if (part.wiring.n_sources, part.wiring.n_targets) != (source.size, target.size):
         raise InputError("It was wired between populations of other sizes. Make a new Projection.")
+    check_ends(part, source, target)
     return part
 
 

@@ -54,11 +54,12 @@ class Layout(eqx.Module):
         """The number of entries."""
         return self.places if self.position is None else len(self.position)
 
-    def pack(self, flat: Float[Array, " entries"]) -> Float[Array, " places"]:
-        """Put each entry in its place, and 0 in the gaps."""
+    def pack(self, flat: Float[Array, " entries"], in_gaps: Any = 0) -> Float[Array, " places"]:
+        """Put each entry in its place, and one number in the gaps."""
         if self.position is None:
             return flat
-        return jnp.zeros(self.places, flat.dtype).at[self.position].set(flat, unique_indices=True)
+        places = jnp.full(self.places, in_gaps, flat.dtype)
+        return places.at[self.position].set(flat, unique_indices=True)
 
     def unpack(self, packed: Float[Array, "*batch places"]) -> Float[Array, "*batch entries"]:
         """Take the entries from their places: the inverse of `pack`."""

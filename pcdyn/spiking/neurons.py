@@ -226,6 +226,10 @@ class AbstractNeuron(AbstractPopulation):
             return "v"
         return charged[0] if len(charged) == 1 else None
 
+    def readable(self) -> tuple[str, ...]:
+        """The names of what a rule can read of it: its variables, and any output."""
+        return (*self.initial_flow(), *(["output"] if self.defines("output") else []))
+
     def starting_from(self, learned: Mapping[str, Array]) -> Self:
         """A copy whose `learned` variables start from these values."""
         return _with_field(self, "learned_start", dict(learned))

@@ -17,7 +17,7 @@ from pcdyn.core.faults import Fault
 from pcdyn.core.model import State
 from pcdyn.core.stepping import whole_steps
 from pcdyn.spiking.neurons import AbstractNeuron
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 Origin = dict[str, Any]
 """What a state remembers of one part. The keys are part of the file format.
@@ -38,8 +38,7 @@ def lags_of(name: str, parts: Mapping[str, Any], dt: float) -> tuple[int, ...]:
     synapses = parts[name]
     # Within a step, spike sources emit, then voltage jumps land, and then neurons fire. So a
     # neuron's spike comes too late for this step's jumps, and waits for the next.
-    is_jump = synapses.filter is None
-    wait = 1 if is_jump and isinstance(parts[synapses.source], AbstractNeuron) else 0
+    wait = 1 if synapses.makes_jumps and isinstance(parts[synapses.source], AbstractNeuron) else 0
     return tuple(wait + whole_steps(delay, dt, f"{name}.delay") for delay in synapses.delays)
 
 

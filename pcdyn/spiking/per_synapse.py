@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose, is_traced
+from pcdyn.spiking.connectivity import is_sparse
 from pcdyn.spiking.neurons import check_time
 from pcdyn.spiking.wiring import Wiring
 
@@ -35,14 +36,21 @@ class Delays(NamedTuple):
 
 
 def drawn(given: Any, wiring: Wiring) -> Any:
-    """The values that a function gives for this many weights. Anything else stays as it is."""
+    """The flat values that a function or a sparse matrix gives. Anything else stays as it is."""
+    if is_sparse(given):
+        if given.shape != dense_shape(wiring):
+            raise InputError(
+                f"Its sparse matrix must have shape {dense_shape(wiring)}, not {given.shape}."
+            )
+        sources, targets = wiring.pairs(np)
+        return np.ravel(given.tocsr()[targets, sources])
     return given(wiring.weights.size) if callable(given) else given
 
 
 def weights_per_synapse(weight: Array, wiring: Wiring) -> Float[Array, " weights"]:
     """The flat weights, from one number, a flat array, a dense matrix or shared kernels."""
     _check_shape(weight, wiring, "weight")
-    if weight.shape == _dense_shape(wiring):
+    if weight.shape == dense_shape(wiring):
         return _from_dense(weight, wiring)
     xp: Any = jnp if is_traced(weight) else np
     return xp.broadcast_to(weight, wiring.weights.size)
@@ -77,7 +85,7 @@ def delays_per_synapse(given: Any, wiring: Wiring, n_sources: int) -> Delays:
 
     delays = np.asarray(as_numbers(given, "delay", "ms"))
     _check_shape(delays, wiring, "delay")
-    if delays.shape == _dense_shape(wiring):
+    if delays.shape == dense_shape(wiring):
         sources, targets = wiring.pairs(np)
         delays = delays[targets, sources]
     if not 0 <= delays.min() <= delays.max() < np.inf:
@@ -109,7 +117,7 @@ def _distinct_delays(delays: np.ndarray, n_sources: int) -> Delays:
     return Delays(tuple(distinct.tolist()), of_synapse)
 
 
-def _dense_shape(wiring: Wiring) -> tuple[int, ...]:
+def dense_shape(wiring: Wiring) -> tuple[int, ...]:
     """(targets, sources) or, for shared kernels, (features, height, width, channels)."""
     if wiring.kernels is None:
         return (wiring.n_targets, wiring.n_sources)
@@ -118,7 +126,7 @@ def _dense_shape(wiring: Wiring) -> tuple[int, ...]:
 
 def _check_shape(values: Array | np.ndarray | None, wiring: Wiring, name: str) -> None:
     count = wiring.weights.size
-    dense = _dense_shape(wiring)
+    dense = dense_shape(wiring)
     shape = None if values is None else values.shape
     if shape not in ((), (count,), dense):
         raise InputError(

@@ -18,7 +18,7 @@ from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.column import PREDICTIVE
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.neurons import AbstractNeuron
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 INHIBITION: Mapping[str, str] = {
     "local": "simple_local",

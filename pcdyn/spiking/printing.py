@@ -2,8 +2,7 @@
 
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractPopulation
-from pcdyn.spiking.projection import Synapses
-from pcdyn.spiking.synapses import Current
+from pcdyn.spiking.wired import Synapses
 
 
 def describe(part: AbstractPopulation | AbstractModulator | Synapses | Thinning) -> str:
@@ -21,6 +20,8 @@ def _describe_projection(synapses: Synapses) -> str:
         f"{synapses.source} {_verb(synapses)} {synapses.target}",
         f"{synapses.wiring.synapses.size:,} {_kind(synapses)} synapses",
     ]
+    if synapses.port is not None:
+        facts.append(f"at the {synapses.port}")
     if synapses.wiring.kernels is not None:
         facts.append("shared kernels")
 
@@ -42,13 +43,12 @@ def _describe_projection(synapses: Synapses) -> str:
 
 
 def _verb(synapses: Synapses) -> str:
-    """Only for jumps and plain currents does the sign tell what a spike does to its target."""
-    is_plain = synapses.filter is None or type(synapses.filter) is Current
+    """Only for jumps and plain currents does the sign tell what it does to its target."""
+    is_plain = synapses.kind_name in ("jump", "current", "graded")
     if synapses.sign is None or not is_plain:
         return "reaches"
     return "excites" if synapses.sign == 1 else "inhibits"
 
 
 def _kind(synapses: Synapses) -> str:
-    kind = "jump" if synapses.filter is None else type(synapses.filter).__name__.lower()
-    return f"stepwise {kind}" if synapses.stepwise else kind
+    return f"stepwise {synapses.kind_name}" if synapses.stepwise else synapses.kind_name

@@ -1,17 +1,17 @@
-"""Projections: as users describe them (`Projection`), and wired into a circuit (`Synapses`)."""
+"""Projections: as users describe them. `wired` has what they become in a circuit."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.faults import is_traced
-from pcdyn.core.parameters import Component, Numbers, as_floats, parameter
+from pcdyn.core.parameters import as_floats
 from pcdyn.core.slices import population_of, units_of
 from pcdyn.spiking.connectivity import (
     AbstractConnectivity,
@@ -21,6 +21,7 @@ from pcdyn.spiking.connectivity import (
     Shape,
     SliceShape,
     first_unit,
+    is_sparse,
     slice_offset,
 )
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
@@ -31,6 +32,7 @@ from pcdyn.spiking.per_synapse import (
     refuse_diagonal,
     weights_per_synapse,
 )
+from pcdyn.spiking.placement import array_parameters, over_whole_populations
 from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.synapses import (
     AbstractShortTerm,
@@ -39,10 +41,14 @@ from pcdyn.spiking.synapses import (
     Current,
     Stepwise,
 )
-from pcdyn.spiking.wiring import Rows, Wiring
+from pcdyn.spiking.wired import SignedSynapses, Synapses
+from pcdyn.spiking.wiring import Wiring
+
+SynapseName = Literal["current", "conductance", "jump", "gap", "graded"]
 
 _DEFAULT_TAU_MS = 2.0
-_KINDS = ("current", "conductance", "jump")
+_CONTINUOUS = ("gap", "graded")
+_KINDS = ("current", "conductance", "jump", *_CONTINUOUS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,24 +58,28 @@ class Projection:
     Args:
         source: The name of the presynaptic population, or a slice such as "cells[:800]".
         target: The same for the postsynaptic population.
-        weight: The first weights, as magnitudes: one number, a dense [target, source] matrix,
-            one value per synapse, or a function from the number of weights to that many values.
+        weight: The first weights, as magnitudes: one number, a [target, source] matrix, one value
+            per synapse, or a function from the number of weights to that many values. A SciPy
+            sparse matrix is also the default connectivity.
         sign: 1 to excite, or -1 to inhibit. With None, weights have their own signs.
         connectivity: `AllToAll`, `OneToOne`, `Edges`, `Random`, `FixedInDegree`, `FixedTotal`,
-            `ReceptiveField`, or a Boolean [target, source] mask.
+            `ReceptiveField`, or a [target, source] mask, Boolean or sparse.
         synapse: "current" adds weight × a decaying trace of the spikes to the target's current.
             "conductance" adds g (reversal − v), where a spike adds its weight to g. "jump" moves
-            the potential at once. Or give your own `AbstractSynapse`, or a `Stepwise` kind. By
-            default, jumps onto `LIF` cells and currents onto others.
-        tau: The time constant of a current or a conductance, in ms. By default 2.
-        reversal: The reversal potential of a conductance.
+            the potential at once. "gap" adds weight × (v_source − v_target), and "graded" adds
+            weight × the source's `output`. Or give your own `AbstractSynapse`, or a `Stepwise`
+            kind. By default, jumps onto `LIF` cells and currents onto others.
+        port: Where it enters a target that has `ports`. By default, at the first.
+        tau: The time constant of a current or a conductance, in ms. By default 2. One
+            number, or one for each target.
+        reversal: The reversal potential of a conductance, in the same forms.
         delay: Extra time that spikes travel, in ms and in whole steps, in any form that `weight`
             takes. Without it, a neuron's spike acts in the next step. The rule sees a spike when
             it arrives.
         short_term: Short-term plasticity, such as `TsodyksMarkram`. It goes on under `freeze`.
         rule: The plasticity rule, if any.
         modulator: The name of a modulator that scales the rule's changes.
-        plasticity: A constant factor on the rule's changes.
+        plasticity: A constant factor on the rule's changes, in any form that its parameters take.
         incoming_total: With a rule, a target's weights are rescaled to this sum when it spikes.
             One number, or one per target. `Circuit.normalised` rescales the first weights too.
         incoming_mean: The same, given as the mean weight.
@@ -83,7 +93,8 @@ class Projection:
     weight: Any
     sign: int | None = 1
     connectivity: Any = field(default_factory=AllToAll)
-    synapse: Literal["current", "conductance", "jump"] | AbstractSynapse | Stepwise | None = None
+    synapse: SynapseName | AbstractSynapse | Stepwise | None = None
+    port: str | None = None
     tau: ArrayLike | None = None
     reversal: ArrayLike | None = None
     delay: Any = 0.0
@@ -122,6 +133,18 @@ class Projection:
             raise InputError(
                 f"short_term must be like TsodyksMarkram(...), not {self.short_term!r}."
             )
+        if self._kind in _CONTINUOUS:
+            self._check_continuous()
+
+    def _check_continuous(self) -> None:
+        if self._kind == "gap" and self.sign != 1:
+            raise InputError("A gap junction is a conductance, and has no sign.")
+        has_delay = callable(self.delay) or np.ndim(self.delay) > 0 or self.delay != 0
+        if has_delay or self.short_term is not None or self.tau is not None:
+            raise InputError(
+                f'A "{self._kind}" synapse carries no spikes, and acts at once. It takes no delay, '
+                "tau or short_term."
+            )
 
     def _check_learning(self) -> None:
         if not isinstance(self.rule, AbstractRule | None):
@@ -153,28 +176,30 @@ class Projection:
         with jax.ensure_compile_time_eval():
             wiring = self._recipe.wire(*shapes, self._is_recurrent, name)
         weight = self._first_weights(wiring, shapes)
+        kind = self._kind or target.synapse
+        dynamics = self._dynamics(kind)
+
+        sizes = (source.size, target.size)
+        is_sliced = any(isinstance(shape, SliceShape) for shape in shapes)
+        if is_sliced:
+            widen = partial(over_whole_populations, wiring=wiring, slices=shapes, sizes=sizes)
+            dynamics = dynamics.widened(widen)
 
         # So far, neurons count from the start of their slices, as in the user's arrays.
         with jax.ensure_compile_time_eval():
             delays = delays_per_synapse(self.delay, wiring, source.size)
             has_several_delays = delays.of_synapse is not None
-            if has_several_delays or any(isinstance(shape, SliceShape) for shape in shapes):
-                wiring = _rewired(wiring, shapes, (source.size, target.size), delays)
+            if has_several_delays or is_sliced:
+                wiring = _rewired(wiring, shapes, sizes, delays)
 
         # Grouping by delay has shuffled the synapses. The user needs their old order only to match
-        # a list of pairs or of delays.
-        if has_several_delays and callable(self.delay) and not isinstance(self._recipe, Edges):
+        # a list of pairs, of delays or of a rule's parameters.
+        has_lists = isinstance(self._recipe, Edges) or bool(array_parameters(dynamics))
+        if has_several_delays and callable(self.delay) and not has_lists:
             wiring, weight = wiring.in_stored_order(weight)
 
-        incoming_total = self._incoming_total(wiring)
-        kind = self._kind or target.synapse
-        tau = self._time_constant(kind)
-        if self.rule is not None:
-            with jax.ensure_compile_time_eval():
-                wiring = wiring.indexed()
-
         synapses_class = SignedSynapses if self.sign is None else Synapses
-        return synapses_class(
+        synapses = synapses_class(
             source=population_of(self.source),
             target=population_of(self.target),
             sign=None if self.sign is None else int(self.sign),
@@ -182,20 +207,30 @@ class Projection:
             modulator=self.modulator,
             frozen=False,
             wiring=wiring,
-            rule=self.rule,
             weight=weight,
-            tau=as_floats(tau),
-            plasticity=None if self.rule is None else as_floats(self.plasticity),
-            incoming_total=as_floats(incoming_total),
+            incoming_total=as_floats(self._incoming_total(wiring)),
             outgoing_total=self.outgoing_total,
+            stepwise=isinstance(self.synapse, Stepwise),
+            continuous=kind if kind in _CONTINUOUS else None,
+            port=self.port,
+            **dynamics._asdict(),
+        )
+        return synapses.indexed()
+
+    def _dynamics(self, kind: str | AbstractSynapse) -> "_Dynamics":
+        return _Dynamics(
+            tau=as_floats(self._time_constant(kind)),
             reversal=as_floats(self.reversal),
             synapse=kind if isinstance(kind, AbstractSynapse) else None,
             short_term=self.short_term,
-            stepwise=isinstance(self.synapse, Stepwise),
+            rule=self.rule,
+            plasticity=None if self.rule is None else as_floats(self.plasticity),
         )
 
     @property
     def _recipe(self) -> AbstractConnectivity:
+        if is_sparse(self.weight) and isinstance(self.connectivity, AllToAll):
+            return Mask(self.weight)
         if isinstance(self.connectivity, AbstractConnectivity):
             return self.connectivity
         return Mask(self.connectivity)
@@ -240,6 +275,31 @@ class Projection:
         raise InputError(f"{type(kind).__name__} has its own time constants. Leave tau out.")
 
 
+class _Dynamics(NamedTuple):
+    """The fields of `Synapses` whose parameters may have an entry for each source or target."""
+
+    tau: Any
+    reversal: Any
+    synapse: AbstractSynapse | None
+    short_term: AbstractShortTerm | None
+    rule: AbstractRule | None
+    plasticity: Any
+
+    def widened(self, widen: Callable[[Any], Any]) -> "_Dynamics":
+        """A copy in which each has passed through `over_whole_populations`."""
+        return _Dynamics(
+            # A number alone does not show that it belongs to the targets, but its kind does.
+            tau=None if self.tau is None else widen(Current(self.tau)).tau,
+            reversal=None
+            if self.reversal is None
+            else widen(Conductance(1, self.reversal)).reversal,
+            synapse=widen(self.synapse),
+            short_term=widen(self.short_term),
+            rule=widen(self.rule),
+            plasticity=widen(self.plasticity),
+        )
+
+
 def _shape_of(name: str, population: AbstractPopulation) -> Shape:
     """The shape of the population, or of the slice of it that `name` has, as "cells[:800]" does."""
     units = units_of(name, population.size)
@@ -260,100 +320,3 @@ def _rewired(
         sources *= lags
         sources += delays.of_synapse
     return Wiring.of_pairs(sources, targets, sizes, lags)
-
-
-class Synapses(Component):
-    """A projection inside a circuit, with one weight per synapse or per entry of a shared kernel.
-
-    `Projection` describes the fields. With several delays, `delay` lists them in order. The kind of
-    synapse is a user's own if there is a `synapse`, a conductance if there is a `reversal`, a
-    current if there is only a `tau`, and otherwise a voltage jump.
-    """
-
-    source: str = eqx.field(static=True)
-    target: str = eqx.field(static=True)
-    sign: int | None = eqx.field(static=True)
-    delay: float | tuple[float, ...] = eqx.field(static=True)
-    modulator: str | None = eqx.field(static=True)
-    frozen: bool = eqx.field(static=True)
-    wiring: Wiring = eqx.field(repr=False)
-    rule: AbstractRule | None
-    weight: Float[Numbers, " weights"] = parameter(at_least=0)
-    tau: Float[Numbers, ""] | None = parameter(above=0)
-    plasticity: Float[Numbers, ""] | None = parameter()
-    incoming_total: Float[Numbers, "#targets"] | None = parameter(at_least=0)
-    outgoing_total: Float[Numbers, "#sources"] | None = parameter(at_least=0)
-    reversal: Float[Numbers, ""] | None = parameter(None)
-    synapse: AbstractSynapse | None = None
-    short_term: AbstractShortTerm | None = None
-    stepwise: bool = eqx.field(static=True, default=False)
-
-    def check(self) -> None:
-        wiring = self.wiring
-        is_shared = wiring.kernels is not None
-        if is_shared and self.outgoing_total is not None:
-            raise InputError("Shared kernels have no outgoing total. Use incoming_total.")
-        if wiring.lags > 1 and self.outgoing_total is not None:
-            raise InputError("With several delays there is no outgoing total. Use incoming_total.")
-
-        n_incoming_totals = wiring.width if is_shared else wiring.n_targets
-        allowed_shapes = {
-            "tau": [()],
-            "reversal": [()],
-            "plasticity": [()],
-            "incoming_total": [(), (n_incoming_totals,)],
-            "outgoing_total": [(), (wiring.n_sources,)],
-        }
-        for name, shapes in allowed_shapes.items():
-            value = getattr(self, name)
-            if value is not None and value.shape not in shapes:
-                choices = " or ".join(map(str, shapes))
-                raise InputError(f"{name} must have shape {choices}, not {value.shape}.")
-
-    @property
-    def active_rule(self) -> AbstractRule | None:
-        """The rule, unless the projection is frozen."""
-        return None if self.frozen else self.rule
-
-    @property
-    def delays(self) -> tuple[float, ...]:
-        """The different delays in ms, from the shortest, even if there is only one."""
-        return self.delay if isinstance(self.delay, tuple) else (self.delay,)
-
-    @property
-    def filter(self) -> AbstractSynapse | None:
-        """What makes a current of its spikes, or None for voltage jumps."""
-        if self.tau is None:
-            return self.synapse
-        if self.reversal is None:
-            return Current(self.tau)
-        return Conductance(self.tau, self.reversal)
-
-    def normalised(self) -> Float[Array, " weights"]:
-        """The weights, rescaled to their incoming or outgoing totals."""
-        rows = Rows(self.wiring)
-        layout = self.wiring.weights
-        weight = layout.pack(jnp.asarray(self.weight)).reshape(layout.shape)
-
-        if self.incoming_total is not None and self.wiring.kernels is not None:
-            weight *= scale_to(self.incoming_total, weight.sum(axis=0))  # A column is a kernel.
-        elif self.incoming_total is not None:
-            factors = scale_to(self.incoming_total, rows.sum_to_targets(weight))
-            weight *= rows.from_targets(factors)
-        elif self.outgoing_total is not None:
-            factors = scale_to(self.outgoing_total, rows.sum_to_sources(weight))
-            weight *= rows.from_sources(factors)
-        return layout.unpack(weight.ravel())
-
-
-class SignedSynapses(Synapses):
-    """Synapses whose weights have their own signs, and so may be below 0."""
-
-    weight: Float[Numbers, " weights"] = parameter()
-
-
-def scale_to(total: ArrayLike, present_sum: Float[Array, "..."]) -> Float[Array, "..."]:
-    """The factor that brings weights to a total. Weights that are all 0 stay so."""
-    is_positive = present_sum > 0
-    divisor = jnp.where(is_positive, present_sum, 1)  # Dividing by 0 would make the gradient NaN.
-    return jnp.where(is_positive, total / divisor, 1)

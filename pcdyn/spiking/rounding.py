@@ -64,4 +64,9 @@ def _with_noise(change: Array, value: Array, noise: Array) -> Array:
     eps = float(jnp.finfo(size.dtype).eps)
     # This adds between half a gap and a whole one, and so rounds to the next number up.
     gap = (size + size * (eps / 2 * (1 + eps))) - size
-    return change + jnp.where(change == 0, 0, noise * gap)
+
+    # Below a power of two the floats are twice as close. Noise that reversed a change would there
+    # round the wrong way, and could trap the variable. So it may at most cancel the change.
+    plain = lax.stop_gradient(change)
+    reverses = (plain == 0) | ((plain > 0) != (plain + noise * gap > 0))
+    return change + jnp.where(reverses, -plain, noise * gap)

@@ -1,4 +1,4 @@
-"""Plasticity rules: what one synapse does at a presynaptic and at a postsynaptic spike."""
+"""Plasticity rules: what one synapse does at its spikes, and between them."""
 
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -9,14 +9,16 @@ from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, returned_dict, unknown
 from pcdyn.core.faults import is_traced
-from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
+from pcdyn.core.parameters import Component, Numbers, parameter
 
 Scalar = Float[Array, ""]
+PerSynapse = Float[Numbers, "..."]
+"""One number, or one for each synapse, target or source."""
 Changes = dict[str, ArrayLike]
 """New values for a rule's variables, and the change in weight under "change"."""
 
 # A `Synapse` or its projection has these already, so a rule's traces and variables cannot.
-# "target" is allowed: it only hides the neuron's variables from the rule that takes the name.
+# "source" and "target" are allowed: they only hide a neuron's variables from such a rule.
 _RESERVED_NAMES = {"weight", "change", "count", "time", "current", "activation"}
 
 
@@ -35,35 +37,63 @@ class Synapse(SimpleNamespace):
 
     Attributes:
         weight: The weight's magnitude.
-        count: How many spikes arrive in this step. A `SpikeSource` can emit several.
+        count: At a spike: how many arrive in this step. A `SpikeSource` can emit several.
         time: The time in ms. In float32, a rule that reads it is refused after 8 million steps,
             which is all that it resolves. Traces have no such limit.
-        target: The variables of the postsynaptic neuron, as in ``synapse.target["v"]``.
+        target: The variables of the postsynaptic neuron, as in ``synapse.target["v"]``, and its
+            "output" if it has one.
+        source: The same for the presynaptic neuron.
+        current: The whole projection's current into the target, in this step, with its sign.
     """
 
 
-class _TargetVariables(dict[str, Any]):
+class Ends(NamedTuple):
+    """The names of what a rule can read of the neurons at the two ends of a synapse."""
+
+    source: tuple[str, ...]
+    target: tuple[str, ...]
+
+
+class _NeuronVariables(dict[str, Any]):
     """`synapse.target` in a probe, which names the choices when a rule asks for another."""
 
+    def __init__(self, end: str, names: tuple[str, ...], value: Any) -> None:
+        super().__init__(dict.fromkeys(names, value))
+        self.end = end
+
     def __missing__(self, name: str) -> Any:
-        raise unknown("variable of the target", name, self)
+        raise unknown(f"variable of the {self.end}", name, self)
+
+
+class _StandIn:
+    """A `Synapse` in a probe. It notes in `were_read` which of its attributes a rule asks for."""
+
+    def __init__(self, attributes: dict[str, Any], were_read: set[str]) -> None:
+        self._attributes = attributes
+        self._were_read = were_read
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Libraries look for their hooks.
+            raise AttributeError(name)
+        if name not in self._attributes:
+            raise AttributeError(f'A synapse has no "{name}" here, but {list(self._attributes)}.')
+        self._were_read.add(name)
+        return self._attributes[name]
 
 
 class AbstractRule(Component):
     """A plasticity rule. Subclass it to add your own, which runs as fast as those built in.
 
     `on_pre` and `on_post` work elementwise. They return new values for any of the rule's
-    `variables`, and the change in weight under "change". The engine does the rest: signs, masks,
-    modulation, sharing, clipping and normalisation.
+    `variables`, and the change in weight under "change". `vector_field` returns rates for the same.
+    The engine does the rest: signs, masks, modulation, sharing, clipping and normalisation.
 
-    Within a step, presynaptic spikes come first, and a trace rises after its own side's method.
+    Within a step, `vector_field` comes first, and then presynaptic spikes. A trace rises after its
+    own side's method. Each parameter is one number, or one for each synapse, target or source.
     """
 
     variables: ClassVar[tuple[str, ...]] = ()
-    """The names of the per-synapse variables. They start at 0 and change only at spikes."""
-
-    def check(self) -> None:
-        require_scalars(self)
+    """The names of the per-synapse variables. They start at 0."""
 
     def pre_traces(self) -> dict[str, Trace]:
         """The traces of presynaptic spikes, by name."""
@@ -81,38 +111,39 @@ class AbstractRule(Component):
         """What happens when the postsynaptic neuron spikes."""
         return {}
 
+    def vector_field(self, synapse: Synapse) -> Changes:
+        """What happens between spikes: rates per ms. With it, each step visits every synapse."""
+        return {}
+
+    @property
+    def has_vector_field(self) -> bool:
+        """Whether its class defines `vector_field`."""
+        return type(self).vector_field is not AbstractRule.vector_field
+
     def largest_weight(self) -> ArrayLike:
         """Weights are clipped to lie between 0 and this, or within ± this if they are signed."""
         return jnp.inf
 
-    def probe(self, of_target: tuple[str, ...], value: Any) -> Any:
+    def probe(self, ends: Ends, value: Any) -> Any:
         """Call all that a subclass may define, so that `trace_hash` sees any change in it.
 
-        Args:
-            of_target: The names of the postsynaptic neuron's variables.
-            value: The array that stands for each variable and trace.
-
-        Returns:
-            The results of `on_pre`, `on_post` and `largest_weight` as a tuple, and then those of
-            `pre_traces` and `post_traces`.
+        `value` is the array that stands for each variable and trace.
         """
         _check_declarations(self)
-        synapse = _timeless_synapse(self, of_target, value)
-        synapse.time = jnp.zeros(())
-        on_pre = returned_dict(self.on_pre, synapse)
-        on_post = returned_dict(self.on_post, synapse)
-        reactions = (on_pre, on_post, self.largest_weight())
-        return reactions, self.pre_traces(), self.post_traces()
+        reactions = reactions_of(self, ends, value)
+        return reactions.changes, self.largest_weight(), self.pre_traces(), self.post_traces()
 
-    def reads_time(self, of_target: tuple[str, ...]) -> bool:
-        """Whether either method asks for `synapse.time`, given the target's variables' names."""
-        synapse = _timeless_synapse(self, of_target, jnp.zeros(()))
-        try:
-            self.on_pre(synapse)
-            self.on_post(synapse)
-        except AttributeError as error:
-            return error.name == "time"
-        return False
+
+class Reactions(NamedTuple):
+    """What the methods of a rule do.
+
+    Attributes:
+        changes: What each returns, by its name.
+        were_read: The attributes of the synapse that any of them reads.
+    """
+
+    changes: dict[str, Changes]
+    were_read: set[str]
 
 
 class PCL(AbstractRule):
@@ -130,9 +161,9 @@ class PCL(AbstractRule):
             a unit.
     """
 
-    tau: Float[Numbers, ""] = parameter(above=0)
-    w_max: Float[Numbers, ""] = parameter(above=0)
-    rate: Float[Numbers, ""] = parameter(at_least=0)
+    tau: PerSynapse = parameter(above=0)
+    w_max: PerSynapse = parameter(above=0)
+    rate: PerSynapse = parameter(at_least=0)
 
     # "depression" is D so far, and "snapshot" the presynaptic trace at the last postsynaptic spike.
     variables: ClassVar = ("depression", "snapshot")
@@ -165,11 +196,11 @@ class STDP(AbstractRule):
         tau_minus: The width of the window of depression, in ms.
     """
 
-    a_plus: Float[Numbers, ""] = parameter()
-    a_minus: Float[Numbers, ""] = parameter()
-    w_max: Float[Numbers, ""] = parameter(above=0)
-    tau_plus: Float[Numbers, ""] = parameter(20.0, above=0)
-    tau_minus: Float[Numbers, ""] = parameter(20.0, above=0)
+    a_plus: PerSynapse = parameter()
+    a_minus: PerSynapse = parameter()
+    w_max: PerSynapse = parameter(above=0)
+    tau_plus: PerSynapse = parameter(20.0, above=0)
+    tau_minus: PerSynapse = parameter(20.0, above=0)
 
     def pre_traces(self) -> dict[str, Trace]:
         return {"pre": Trace(self.tau_plus)}
@@ -187,12 +218,27 @@ class STDP(AbstractRule):
         return self.w_max
 
 
-def _timeless_synapse(rule: AbstractRule, of_target: tuple[str, ...], value: Any) -> Synapse:
-    """A synapse without a `time`, in which everything else has one value."""
-    synapse = Synapse(target=_TargetVariables.fromkeys(of_target, value))
-    for name in ("weight", "count", *rule.variables, *rule.pre_traces(), *rule.post_traces()):
-        setattr(synapse, name, value)
-    return synapse
+def reactions_of(rule: AbstractRule, ends: Ends, value: Any) -> Reactions:
+    """Call a rule's methods on a synapse in which everything has one value."""
+    attributes = {
+        "time": jnp.zeros(()),
+        "source": _NeuronVariables("source", ends.source, value),
+        "target": _NeuronVariables("target", ends.target, value),
+    }
+    own = (*rule.variables, *rule.pre_traces(), *rule.post_traces())
+    attributes |= dict.fromkeys(("weight", "current", *own), value)
+
+    were_read: set[str] = set()
+    at_spike = _StandIn(attributes | {"count": value}, were_read)
+    changes = {
+        "on_pre": returned_dict(rule.on_pre, at_spike),
+        "on_post": returned_dict(rule.on_post, at_spike),
+        "vector_field": returned_dict(rule.vector_field, _StandIn(attributes, were_read)),
+    }
+    for name in [name for changed in changes.values() for name in changed]:
+        if name not in ("change", *rule.variables):
+            raise unknown("variable of the rule", name, ("change", *rule.variables))
+    return Reactions(changes, were_read - set(own))
 
 
 def _check_declarations(rule: AbstractRule) -> None:

@@ -2,32 +2,36 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float
 
 from pcdyn.core.errors import InputError, returned_dict
-from pcdyn.core.parameters import Component, Numbers, parameter, require_scalars
+from pcdyn.core.parameters import Component, Numbers, parameter
 from pcdyn.spiking.neurons import Flow, PerNeuron
 
 
 class AbstractSynapse(Component):
-    """A kind of synapse: a linear filter from spikes to a current. Subclass it to add your own.
+    """A kind of synapse: a filter from spikes to a current. Subclass it to add your own.
 
     A projection keeps the filter's variables once for each target, from 0. Write each method for
-    one target, elementwise.
+    one target, elementwise. Each parameter is one number, or one for each target.
     """
 
-    def check(self) -> None:
-        require_scalars(self)
+    per_source: ClassVar[bool] = False
+    """Whether its variables are gates, which are kept for each source instead.
+
+    A spike then adds 1, `coupling` may be nonlinear, and `current` gets their weighted sums. A
+    parameter of the gates is one number, or one for each source.
+    """
 
     @abc.abstractmethod
     def time_constants(self) -> dict[str, ArrayLike]:
         """Each variable's time constant of decay, in ms. A spike adds its weight to the first."""
 
     def coupling(self, flow: Flow) -> Flow:
-        """What the variables add to each other's time derivatives. It must be linear in them."""
+        """What the variables add to each other's time derivatives. Linear, unless `per_source`."""
         return {}
 
     @abc.abstractmethod
@@ -49,13 +53,13 @@ class AbstractSynapse(Component):
         current = self.current(flow, v)
         if current is None or isinstance(current, dict):
             raise InputError(f"{kind}.current must return the current itself.")
-        return taus, coupling, current
+        return taus, coupling, current, self.per_source
 
 
 class Current(AbstractSynapse):
     """A current that decays."""
 
-    tau: Float[Numbers, ""] = parameter(above=0)
+    tau: Float[Numbers, "#targets"] = parameter(above=0)
 
     def time_constants(self) -> dict[str, ArrayLike]:
         return {"current": self.tau}
@@ -67,8 +71,8 @@ class Current(AbstractSynapse):
 class Conductance(AbstractSynapse):
     """A conductance g that decays, and gives the current g (reversal − v)."""
 
-    tau: Float[Numbers, ""] = parameter(above=0)
-    reversal: Float[Numbers, ""] = parameter()
+    tau: Float[Numbers, "#targets"] = parameter(above=0)
+    reversal: Float[Numbers, "#targets"] = parameter()
 
     def time_constants(self) -> dict[str, ArrayLike]:
         return {"conductance": self.tau}
@@ -105,10 +109,8 @@ class AbstractShortTerm(Component):
     """Short-term plasticity: each spike's efficacy, from the spikes before it. Subclass it.
 
     A projection keeps its variables once for each source. They change only when spikes arrive.
+    Each parameter is one number, or one for each source.
     """
-
-    def check(self) -> None:
-        require_scalars(self)
 
     @abc.abstractmethod
     def initial_flow(self) -> Flow:
@@ -151,9 +153,9 @@ class TsodyksMarkram(AbstractShortTerm):
         tau_facilitation: The time constant with which u returns to `use`, in ms.
     """
 
-    use: Float[Numbers, ""] = parameter(above=0, at_most=1)
-    tau_recovery: Float[Numbers, ""] = parameter(at_least=0)
-    tau_facilitation: Float[Numbers, ""] = parameter(0.0, at_least=0)
+    use: Float[Numbers, "#sources"] = parameter(above=0, at_most=1)
+    tau_recovery: Float[Numbers, "#sources"] = parameter(at_least=0)
+    tau_facilitation: Float[Numbers, "#sources"] = parameter(0.0, at_least=0)
 
     def initial_flow(self) -> Flow:
         return {"u": 0.0, "x": 1.0}
@@ -170,7 +172,7 @@ class TsodyksMarkram(AbstractShortTerm):
         return flow["u"] * flow["x"]
 
 
-def _remaining(gap: PerNeuron, tau: Float[Numbers, ""]) -> PerNeuron:
+def _remaining(gap: PerNeuron, tau: Float[Numbers, "#sources"]) -> PerNeuron:
     """The share that an exponential decay leaves after `gap`. With a `tau` of 0, it is none."""
     divisor = jnp.where(tau > 0, tau, 1)  # Dividing by 0 would make the gradient NaN.
     return jnp.where(tau > 0, jnp.exp(-gap / divisor), 0)

@@ -15,7 +15,7 @@ from pcdyn.io.models.wiring import build_wiring, checked_synapses
 from pcdyn.io.reading import shorten
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
-from pcdyn.spiking.projection import SignedSynapses, Synapses
+from pcdyn.spiking.wired import SignedSynapses, Synapses
 from pcdyn.spiking.wiring import Wiring
 from pcdyn.systems.system import System
 

@@ -16,7 +16,7 @@ from pcdyn.core.model import State
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.modulators import Surprise
 from pcdyn.spiking.origin import lags_of, origin_of
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 
 def description_from_format_1(description: Any, known: Mapping[str, Any]) -> Any:

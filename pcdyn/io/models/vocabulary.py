@@ -40,9 +40,9 @@ from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import SpikeSource
-from pcdyn.spiking.projection import SignedSynapses, Synapses
 from pcdyn.spiking.rules import PCL, STDP, Trace
 from pcdyn.spiking.synapses import TsodyksMarkram
+from pcdyn.spiking.wired import SignedSynapses, Synapses
 from pcdyn.spiking.wiring import Wiring
 from pcdyn.systems.system import System
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from pcdyn.core.counts import MAX_UNITS, as_count, as_shape
 from pcdyn.spiking.neurons import check_time
-from pcdyn.spiking.projection import Projection, Synapses
+from pcdyn.spiking.projection import Projection
+from pcdyn.spiking.wired import Synapses
 from pcdyn.spiking.wiring import Wiring, check_synapses
 
 
@@ -95,7 +95,7 @@ def _refuse_repeats(places: np.ndarray) -> None:
 
 
 def checked_synapses(synapses: Synapses) -> Synapses:
-    """Loaded synapses, after the checks of `Projection`, with the indexes that a rule needs."""
+    """Loaded synapses, after the checks of `Projection`, with the indexes that a run needs."""
     delays = list(synapses.delays)
     for delay in delays:
         check_time(delay, "delay")
@@ -113,6 +113,9 @@ def checked_synapses(synapses: Synapses) -> Synapses:
         incoming_total=synapses.incoming_total,
         outgoing_total=synapses.outgoing_total,
         short_term=synapses.short_term,
+        synapse=synapses.continuous,
+        delay=max(delays),
+        port=synapses.port,
     )
 
     if synapses.weight.shape != (synapses.wiring.weights.size,):
@@ -121,5 +124,4 @@ def checked_synapses(synapses: Synapses) -> Synapses:
     if not isinstance(synapses.frozen, bool) or (has_rule and synapses.plasticity is None):
         raise ValueError("a projection does not say whether it learns")
 
-    wiring = synapses.wiring.indexed() if has_rule else synapses.wiring
-    return eqx.tree_at(lambda tree: tree.wiring, synapses, wiring)
+    return synapses.indexed()

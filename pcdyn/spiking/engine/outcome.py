@@ -22,6 +22,7 @@ from pcdyn.spiking.engine.step.keys import Arrays, Kind, spike_list_length_key
 from pcdyn.spiking.engine.step.learning import LearningPart
 from pcdyn.spiking.engine.step.schedule import Schedule
 from pcdyn.spiking.engine.step.states import last_state
+from pcdyn.spiking.pooling import Pooling
 
 OUT_OF_BOUNDS = "A synapse or an event lies outside its population"
 
@@ -44,6 +45,7 @@ class Simulation(NamedTuple):
         state: The state to continue, if any.
         surrogate: The slope of its thresholds, if they are given one.
         seed: Picks the draws of its neurons, if one is given.
+        poolings: Quicker forms of some projections' weights, by name.
     """
 
     circuit: Any
@@ -51,11 +53,19 @@ class Simulation(NamedTuple):
     state: State | None
     surrogate: AbstractSurrogate | None
     seed: Array | None
+    poolings: dict[str, Pooling]
 
     def schedule(self, stepping: Stepping) -> Schedule:
         """Its step. This makes arrays, so each compiled function needs its own."""
-        parts = self.circuit.parts
-        return Schedule(parts, self.inputs, self.state, self.surrogate, self.seed, stepping)
+        return Schedule(
+            self.circuit.parts,
+            self.inputs,
+            self.state,
+            self.surrogate,
+            self.seed,
+            self.poolings,
+            stepping,
+        )
 
 
 class Ending(NamedTuple):

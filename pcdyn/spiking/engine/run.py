@@ -29,7 +29,7 @@ from pcdyn.spiking.engine.outcome import Simulation
 from pcdyn.spiking.engine.step.recording import RASTER_STEPS
 from pcdyn.spiking.members import named
 from pcdyn.spiking.neurons import AbstractNeuron
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 # Beyond both of these, a matrix product over the batch is quicker than the kernel's backward pass.
 _MAX_DENSE_SYNAPSES = 1_000_000

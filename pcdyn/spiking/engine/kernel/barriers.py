@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 
 from pcdyn.spiking.engine.step.keys import Key
 
-Sharing = int | Literal["first thread", "any thread"]
+Sharing = int | Literal["first thread", "any thread", "by synapse"]
 """Which thread uses which entries of an array. A number says that they are shared out as that many
-units are, so that in two jobs with the same number, each thread uses the same entries."""
+units are, so that in two jobs with the same number, each thread uses the same entries. So does
+"by synapse", for a loop that cuts an array of synapses into equal stretches."""
 
 
 class Access(NamedTuple):

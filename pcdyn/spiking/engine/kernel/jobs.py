@@ -104,7 +104,9 @@ def stage_job(
     def sharing(operand: Operand) -> Sharing:
         if is_serial:
             return "first thread"
-        return layout.size if operand.role in layout.owned_roles else "any thread"
+        if operand.role not in layout.owned_roles:
+            return "any thread"
+        return "by synapse" if layout.splits_synapses else layout.size
 
     frame = dict(layout.frame)
     frame[frames.Job.IS_SERIAL] = is_serial

@@ -1,6 +1,6 @@
 """For each `Loop`: the compiled loop that visits its places, and the frame that this reads."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ class LoopLayout(NamedTuple):
         places: The most places that it can visit in a step.
         lists: The lists of units that it follows, if any.
         block_type: The integer type of the wiring's blocks.
+        splits_synapses: Whether the threads share out synapses, and not units or targets.
     """
 
     function: str
@@ -48,6 +49,7 @@ class LoopLayout(NamedTuple):
     places: int
     lists: SpikeLists | None = None
     block_type: str = "int32"
+    splits_synapses: bool = False
 
     def following(self, lists: SpikeLists) -> "LoopLayout":
         """The same loop, over other lists of the same spike buffer."""
@@ -70,8 +72,8 @@ class Layouts:
         self.group_starts: set[Key] = set()
         self.event_cursors: list[Key] = []
 
-    def of(self, loop: Loop) -> LoopLayout:
-        """The layout of a loop."""
+    def of(self, loop: Loop, needs_ends: Callable[[], bool]) -> LoopLayout:
+        """The layout of a loop. `needs_ends` tells whether its stage uses a source or a target."""
         if loop.kind == "units":
             return LoopLayout(
                 "units", loop.size, _job_slots(loop, loop.size), _ROLES_OF_UNITS, loop.size
@@ -89,7 +91,22 @@ class Layouts:
             raise _miswired()
         if loop.kind == "incoming":
             return self._by_target(loop, loop.wiring)
+        if loop.spikes is None:
+            return self._in_every_step(loop, loop.wiring, needs_ends())
         return self._by_source(loop, loop.wiring)
+
+    def _in_every_step(self, loop: Loop, wiring: Wiring, needs_ends: bool) -> LoopLayout:
+        """The quickest loop over all synapses."""
+        places = wiring.synapses.places
+        if not needs_ends and wiring.kernels is None:
+            # They are then just an array, over which the compiler vectorises the loop.
+            return self.of(Loop("units", places), lambda: False)._replace(splits_synapses=True)
+        if wiring.width > 1:
+            return self._by_source(loop, wiring)
+        layout = self._by_target(loop, wiring)
+        return layout._replace(
+            function="all_incoming", frame=layout.frame | _job_slots(loop, places)
+        )
 
     def _over_events(self, loop: Loop, events: EventTimes) -> LoopLayout:
         count = len(events.steps)
@@ -117,12 +134,11 @@ class Layouts:
         return _over_synapses("incoming", loop, wiring, frame)
 
     def _by_source(self, loop: Loop, wiring: Wiring) -> LoopLayout:
-        assert loop.spikes is not None
         n_rows, _ = wiring.synapses.shape
         if loop.kind == "all_synapses":
             function = "all_synapses"
             visits = wiring.synapses.places
-        elif wiring.n_groups == loop.spikes.size * len(loop.lags):
+        elif loop.spikes is not None and wiring.n_groups == loop.spikes.size * len(loop.lags):
             function = _outgoing_function(wiring)
             visits = wiring.synapses.places // wiring.n_groups
         else:
@@ -137,9 +153,12 @@ class Layouts:
         return layout._replace(block_type=wiring.block.dtype.name)
 
     def _followed_spikes(self, loop: Loop) -> FrameSpec:
+        lists = _lists_of(loop)
+        if lists is None:
+            return {}
         shortest = loop.lags[0]
         extra_lags = np.subtract(loop.lags, shortest, dtype="int32")
-        frame = _lists_of(loop).slots()
+        frame = lists.slots()
         frame[Spikes.N_LAGS] = len(loop.lags)
         frame[Spikes.SHORTEST_LAG] = shortest
         frame[Spikes.EXTRA_LAGS] = self.inventory.constant(extra_lags)
@@ -179,8 +198,9 @@ def _job_slots(loop: Loop, visits: int) -> FrameSpec:
     return {Job.SIZE: loop.size, Job.WORK: visits + MIN_WORK}
 
 
-def _lists_of(loop: Loop) -> SpikeLists:
-    assert loop.spikes is not None
+def _lists_of(loop: Loop) -> SpikeLists | None:
+    if loop.spikes is None:
+        return None
     return SpikeLists(loop.spikes, has_near=loop.visits_near and loop.spikes.has_slopes)
 
 

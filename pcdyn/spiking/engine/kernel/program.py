@@ -1,6 +1,7 @@
 """The program of one circuit: the jobs of a step, and what to copy at a sample and at a reset."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from pcdyn.spiking.engine.kernel.barriers import place_barriers
 from pcdyn.spiking.engine.kernel.jobs import Copy, Job, listing_jobs, stage_job
 from pcdyn.spiking.engine.kernel.layout import Layouts, LoopLayout
-from pcdyn.spiking.engine.kernel.operands import Inventory, SpikeLists, lists_of
+from pcdyn.spiking.engine.kernel.operands import Inventory, Operand, SpikeLists, lists_of
 from pcdyn.spiking.engine.kernel.runtime import frames
 from pcdyn.spiking.engine.kernel.source import StageBody
 from pcdyn.spiking.engine.kernel.tracing import TracedStage, trace_stage
@@ -65,7 +66,7 @@ class Program:
             traced = trace_stage(stage, inventory)
             if traced.stores:
                 self.stages.append(traced)
-                self.layouts.append(layouts.of(stage.loop))
+                self.layouts.append(layouts.of(stage.loop, partial(_needs_ends, traced)))
                 self.switches |= {x.key for x in traced.operands_read() if x.role == "switch"}
         self.bounds = layouts.bounds
         self.group_starts = layouts.group_starts
@@ -115,6 +116,14 @@ class Program:
         for number in place_barriers([job.accesses for job in jobs]):
             jobs[number].frame[frames.Job.NEEDS_BARRIER] = True
         return jobs
+
+
+def _needs_ends(stage: TracedStage) -> bool:
+    """Whether a stage over synapses uses anything of their sources or their targets."""
+    body = StageBody.of(stage)
+    arguments = [load.argument for load in body.needed_loads().values()]
+    operands = [x for x in arguments if isinstance(x, Operand)] + body.operands_written()
+    return any(operand.role in ("source", "target", "feature") for operand in operands)
 
 
 def _recording_copies(schedule: Schedule, inventory: Inventory) -> dict[str, Copy]:

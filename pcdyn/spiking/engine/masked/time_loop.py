@@ -89,8 +89,8 @@ class TimeLoop:
         self.plan = plan
         self.blocking = Blocking.of(plan, bytes_of(schedule.table_shapes()))
         # Each wiring's indices are worked out once, outside the loop.
-        wirings = [projection.wiring for projection in schedule.projections.values()]
-        self.rows = {id(wiring): Rows(wiring) for wiring in wirings}
+        wirings = {id(x.loop.wiring): x.loop.wiring for x in schedule.stages}
+        self.rows = {key: Rows(wiring) for key, wiring in wirings.items() if wiring is not None}
         self.matrices = Matrices(schedule)
 
     def run(self, variables: Arrays) -> tuple[Arrays, Samples]:
@@ -184,7 +184,7 @@ class TimeLoop:
     def _may_skip(self, loop: Loop, rows: Rows) -> bool:
         """Whether to leave out a stage over synapses in the steps that have no spike for it."""
         # Silence has a gradient under a surrogate, and may have one if it is an input's count.
-        silence_counts = loop.spikes is not None and loop.spikes.holds_floats
+        silence_counts = loop.spikes is None or loop.spikes.holds_floats
         is_large = rows.wiring.synapses.places >= _MIN_SKIPPED_SYNAPSES
         return is_large and not silence_counts
 

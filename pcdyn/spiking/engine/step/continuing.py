@@ -7,7 +7,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault
 from pcdyn.core.model import State
 from pcdyn.spiking.origin import Origin, changed_delay, continued_weights
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.wired import Synapses
 
 IN_FLIGHT = "in_flight"
 """A state's name for the spikes of a population that may not have arrived everywhere."""

@@ -1,19 +1,25 @@
 """The variables of a projection that decay between spikes: traces, and its synapse's filter.
 
 A filter is linear, so it is integrated exactly (Rotter and Diesmann 1999). The neuron gets its mean
-over the step, and so takes the exact charge of each spike, whatever the step is.
+over the step, and so takes the exact charge of each spike, whatever the step is. Gates need not be
+linear, and take a step of second order.
+
+Decays and filters are pytrees, so that a stage can read their arrays at its place.
 """
 
 import abc
+from collections import OrderedDict
+from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
-from pcdyn.spiking.elementwise import depends_on_argument
+from pcdyn.spiking.engine.step.relaxation import relaxed_change
 from pcdyn.spiking.neurons import Flow
 from pcdyn.spiking.rounding import Dither, dithered, is_slow, where_needed
 from pcdyn.spiking.synapses import AbstractSynapse
@@ -21,8 +27,13 @@ from pcdyn.spiking.synapses import AbstractSynapse
 _MAX_SERIES_EXPONENT = 1e-3  # Below this, five terms of a series are exact even in float64.
 
 
-class Decay:
+class Decay(eqx.Module):
     """One step of an exponential decay, by the factor exp(−exponent)."""
+
+    tau: Array
+    exponent: Array
+    factor: Array
+    dt: float = eqx.field(static=True)
 
     def __init__(self, tau: ArrayLike, dt: float) -> None:
         self.tau = jnp.asarray(tau, float)
@@ -46,16 +57,19 @@ def _decayed_slowly(value: Array, plain: Array, exponent: Array, noise: Array) -
     return jnp.where(is_slow(exponent), value + dithered(change, value, noise), plain)
 
 
-class AbstractFilter(abc.ABC):
+class AbstractFilter(eqx.Module):
     """A kind of synapse, prepared for steps of one size.
 
     Attributes:
-        decays: The decay of each variable. A spike adds to the first.
+        decays: The decay of each variable, in order. A spike adds to the first.
         mean: The coefficients with which `averaged` gives the variables' means over a step.
         leaky_mean: The same, with each moment weighed by how much of its charge the target's leak
             leaves at the end of the step. They may differ between targets.
     """
 
+    kind: AbstractSynapse
+    dt: float = eqx.field(static=True)
+    decays: OrderedDict[str, Decay]  # JAX would sort the keys of a plain dict.
     mean: Any = None
     leaky_mean: Any = None
 
@@ -63,7 +77,7 @@ class AbstractFilter(abc.ABC):
         self.kind = kind
         self.dt = dt
         taus = returned_dict(kind.time_constants)
-        self.decays = {name: Decay(tau, dt) for name, tau in taus.items()}
+        self.decays = OrderedDict((name, Decay(tau, dt)) for name, tau in taus.items())
 
     @abc.abstractmethod
     def stepped(self, flow: Flow, dither: Dither | None) -> Flow:
@@ -72,11 +86,6 @@ class AbstractFilter(abc.ABC):
     @abc.abstractmethod
     def averaged(self, flow: Flow, coefficients: Any) -> Flow:
         """A mean of the variables over the step that starts from `flow`."""
-
-    def is_conductance(self) -> bool:
-        """Whether the current depends on the target's potential."""
-        flow = dict.fromkeys(self.decays, jnp.zeros(()))
-        return depends_on_argument(lambda v: self.kind.current(flow, v))
 
     def faults(self) -> list[Fault]:
         """Whether the coupling has a constant term, which a trace does not show."""
@@ -127,21 +136,25 @@ class ExponentialFilter(AbstractFilter):
 class CoupledFilter(AbstractFilter):
     """Variables that drive each other, as in an alpha function. See `ExponentialFilter`."""
 
+    change: Any = None
+
     def __init__(self, kind: AbstractSynapse, dt: float, leak: Array) -> None:
         super().__init__(kind, dt)
-        exponents = jnp.stack([decay.exponent for decay in self.decays.values()])
-        coupling = jax.jacfwd(self._coupling)(jnp.zeros_like(exponents))
         # The variables x obey dx/ds = generator @ x, where s counts steps.
-        generator = dt * coupling - jnp.diag(exponents)
+        generator = self._generator()
+        size = len(self.decays)
+        targets = jnp.broadcast_shapes(generator.shape[:-2], leak.shape)
+        plain = generator.reshape(-1, size, size)
+        leaky = jnp.broadcast_to(generator, (*targets, size, size)).reshape(-1, size, size)
 
-        # The first of these has no leak. One call gives them all, so that it is compiled once.
-        leaks = jnp.append(0, leak)
-        means = jax.vmap(_leaky_mean, (None, 0))(generator, leaks)
-        leaky_means = means[1:].reshape(*leak.shape, *generator.shape)
-        self.mean = _entries(means[0])
-        self.leaky_mean = _entries(leaky_means)
+        # The first of these have no leak. One call gives them all, so that it is compiled once.
+        leaks = jnp.append(jnp.zeros(len(plain)), jnp.broadcast_to(leak, targets))
+        means = jax.vmap(_leaky_mean)(jnp.concatenate([plain, leaky]), leaks)
+        mean = means[: len(plain)].reshape(generator.shape)
+        self.mean = _entries(mean)
+        self.leaky_mean = _entries(means[len(plain) :].reshape(*targets, size, size))
         # This is exp(generator) − 1, without the subtraction that would lose a slow decay.
-        self.change = _entries(jnp.matmul(generator, means[0], precision="highest"))
+        self.change = _entries(jnp.matmul(generator, mean, precision="highest"))
 
     def stepped(self, flow: Flow, dither: Dither | None) -> Flow:
         moved = {}
@@ -156,14 +169,60 @@ class CoupledFilter(AbstractFilter):
             found[name] = sum(terms[1:], terms[0])
         return found
 
-    def _coupling(self, vector: Float[Array, " variables"]) -> Float[Array, " variables"]:
-        """The kind's coupling as a function of a vector, whose Jacobian is its matrix."""
-        driven = returned_dict(self.kind.coupling, dict(zip(self.decays, vector, strict=True)))
-        return jnp.stack([jnp.reshape(driven.get(name, 0.0), ()) for name in self.decays])
+    def _generator(self) -> Float[Array, "*targets n n"]:
+        """The matrix of the variables' equations, per step."""
+        rest = dict.fromkeys(self.decays, jnp.zeros(()))
+        entries = {}
+        for column, decay in self.decays.items():
+            # The coupling is linear, so its column is what it gives for a unit vector.
+            driven = returned_dict(self.kind.coupling, rest | {column: jnp.ones(())})
+            entries |= {(row, column): self.dt * driven.get(row, 0.0) for row in self.decays}
+            entries[column, column] -= decay.exponent
+
+        by_row = [entries[row, column] for row in self.decays for column in self.decays]
+        flat = jnp.stack(jnp.broadcast_arrays(*by_row), axis=-1)
+        return flat.reshape(*flat.shape[:-1], len(self.decays), len(self.decays))
+
+
+class GateFilter(AbstractFilter):
+    """Variables of one source, which may drive each other in any way.
+
+    Those that only decay are exact. The others take the exponential midpoint step (Sundnes et al.
+    2009), which is of second order, and keeps a gate between 0 and 1 however long the step is.
+    """
+
+    def __init__(self, kind: AbstractSynapse, dt: float) -> None:
+        super().__init__(kind, dt)
+        self.mean = {name: mean_decay(decay.exponent) for name, decay in self.decays.items()}
+
+    def stepped(self, flow: Flow, dither: Dither | None) -> Flow:
+        middle = self.averaged(flow, self.mean)
+        end = {name: self.decays[name](value, dither) for name, value in flow.items()}
+        for name in returned_dict(self.kind.coupling, flow):
+            change = relaxed_change(partial(self._rate, middle, name), flow[name], self.dt)
+            end[name] = flow[name] + where_needed(dither, change, flow[name])
+        return end
+
+    def averaged(self, flow: Flow, coefficients: Any) -> Flow:
+        driven = returned_dict(self.kind.coupling, flow)
+        others = flow | {x: coefficients[x] * flow[x] for x in flow if x not in driven}
+        middle = dict(others)
+        for name in driven:
+            middle[name] += relaxed_change(
+                partial(self._rate, others, name), flow[name], self.dt / 2
+            )
+        return middle
+
+    def _rate(self, others: Flow, name: str, value: Array) -> Array:
+        """A variable's rate if it had this value."""
+        driven = self.kind.coupling(others | {name: value})[name]
+        return driven - value * (1 / self.decays[name].tau)
 
 
 def filter_for(kind: AbstractSynapse, is_stepwise: bool, dt: float, leak: Array) -> AbstractFilter:
-    """The filter for a kind of synapse, which must be linear."""
+    """The filter for a kind of synapse, which must be linear unless it has gates."""
+    if kind.per_source:
+        return StepwiseFilter(kind, dt) if is_stepwise else GateFilter(kind, dt)
     rest = dict.fromkeys(returned_dict(kind.time_constants), jnp.zeros(()))
     is_coupled = bool(returned_dict(kind.coupling, rest))
     if is_coupled:
@@ -215,5 +274,5 @@ def _require_linear(kind: AbstractSynapse, rest: Flow) -> None:
         raise InputError(
             f"{type(kind).__name__}.coupling must be linear in its variables. They are summed over "
             "all the synapses onto a target, which would then saturate as one. To saturate each "
-            "source on its own, use short_term=."
+            "source on its own, set per_source = True."
         ) from None

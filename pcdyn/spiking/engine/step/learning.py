@@ -2,59 +2,97 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from pcdyn.core.errors import InputError, returned_dict, unknown
+from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import Fault
 from pcdyn.spiking.engine.step.filters import Decay
 from pcdyn.spiking.engine.step.keys import Key
 from pcdyn.spiking.engine.step.neurons import NeuronPart
+from pcdyn.spiking.engine.step.placed import Placed
+from pcdyn.spiking.engine.step.populations import PopulationPart
 from pcdyn.spiking.engine.step.projections import ProjectionPart
-from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, SpikeBuffer, Stage
+from pcdyn.spiking.engine.step.relaxation import relaxed_change
+from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, Stage
+from pcdyn.spiking.engine.step.weighted_sums import every_synapse
 from pcdyn.spiking.engine.step.weights import ACTIVATION, plastic_weights
-from pcdyn.spiking.projection import Synapses
-from pcdyn.spiking.rules import Changes, Synapse, Trace
+from pcdyn.spiking.placement import with_single_numbers
+from pcdyn.spiking.probes import ends_of
+from pcdyn.spiking.rounding import dithered
+from pcdyn.spiking.rules import Changes, Synapse, Trace, reactions_of
+from pcdyn.spiking.wired import Synapses
 
 
 class LearningPart(ProjectionPart):
     """A projection with a rule. It takes the arguments of `ProjectionPart`.
 
     Attributes:
+        reactions: What the rule's methods read and change.
         incoming: The loop over the synapses onto the targets that fired.
         weights: Makes the changes that the rule asks for.
         source_traces: The traces that each source has: the rule's, and any that `weights` needs.
         post_traces: Those that each target has.
         gate: Gives a modulator's factor on the rule's changes, if there is one.
+        source_copies: If the rule reads its source, the key of a copy of each variable. Within one
+            population, a backward pass could not write to the variable itself at both ends.
     """
+
+    learns = True
 
     def __init__(
         self,
         name: str,
         synapses: Synapses,
         first_weights: Array,
-        source_spikes: SpikeBuffer,
+        source: PopulationPart,
         lags: tuple[int, ...],
         target: NeuronPart,
     ) -> None:
-        super().__init__(name, synapses, first_weights, source_spikes, lags, target)
+        super().__init__(name, synapses, first_weights, source, lags, target)
         assert synapses.rule is not None
-        self.rule = synapses.rule
+        self.rule = Placed(synapses.rule, self.wiring)
+        self.plasticity: Placed[Any] = Placed(synapses.plasticity, self.wiring)
+        self.variables = synapses.rule.variables
         self.gate: Callable[[AbstractContext], Array] | None = None
         self.incoming = Loop("incoming", target.size, target.spikes, wiring=self.wiring)
         self.weights = plastic_weights(self, self.rule, self.incoming)
 
-        self.pre_traces = self.rule.pre_traces()
-        self.post_traces = self.rule.post_traces()
+        self.pre_traces = self.rule.only("source").pre_traces()
+        self.post_traces = self.rule.only("target").post_traces()
         self.source_traces = self.pre_traces | self.weights.traces()
         self._add_traces(self.source_traces, self.arrivals.size)
         self._add_traces(self.post_traces, target.size)
 
-        self.per_synapse = {self.new_key(variable) for variable in self.rule.variables}
-        for variable in self.rule.variables:
+        self.per_synapse = {self.new_key(variable) for variable in self.variables}
+        for variable in self.variables:
             self.held[self.key(variable)] = jnp.zeros(self.wiring.synapses.places)
         self.zeroed |= self.per_synapse
+
+        self.source = source
+        ends = ends_of(source.neuron if isinstance(source, NeuronPart) else None, target.neuron)
+        self.reactions = reactions_of(with_single_numbers(synapses.rule), ends, jnp.zeros(()))
+        self.source_copies: dict[str, Key] = {}
+        if "source" in self.reactions.were_read:
+            self._add_source_copies(ends.source)
+        if "current" in self.reactions.were_read:
+            if synapses.makes_jumps:
+                raise InputError(
+                    f'The rule of "{name}" reads synapse.current, but jumps make none.'
+                )
+            self.seen_current = self.add_scratch("seen current", target.size)
+
+    def _add_source_copies(self, names: tuple[str, ...]) -> None:
+        if self.wiring.lags > 1:
+            raise InputError(
+                f'The rule of "{self.name}" reads synapse.source, which needs one delay for all '
+                "its synapses. Use a Trace of the spikes, or a projection for each delay."
+            )
+        for name in names:
+            self.source_copies[name] = self.add_scratch("source", self.source.size, detail=name)
+        self.optional.update(self.source_copies.values())
 
     def _add_traces(self, traces: dict[str, Trace], size: int) -> None:
         self.add_decaying({name: Decay(trace.tau, self.dt) for name, trace in traces.items()}, size)
@@ -62,12 +100,20 @@ class LearningPart(ProjectionPart):
     def on_pre(self) -> list[Stage]:
         stages = self._decay_stages(self.source_traces, self.arrivals.size)
         stages += self._decay_stages(self.post_traces, self.target.size)
+        stages += self._copying_stages()
+        if self.reactions.changes["vector_field"]:
+            stages.append(Stage(every_synapse(self.wiring), self._between_spikes))
+        if "change" in self.reactions.changes["vector_field"]:
+            stages += self.weights.after_changes(every_synapse(self.wiring))
+
         stages += self.short_term_stages()
         stages.append(Stage(self.outgoing, self._on_pre_spike))
+        if self.summed is not None:
+            stages += self.summed.on_arrival()
         if self.source_traces:
             stages.append(Stage(self.arrivals, partial(self._raise_traces, self.source_traces)))
-        if self._changes_weights_on_pre():
-            stages += self.weights.after_pre_spikes()
+        if "change" in self.reactions.changes["on_pre"]:
+            stages += self.weights.after_changes(self.outgoing)
         return stages
 
     def on_post(self) -> list[Stage]:
@@ -76,21 +122,26 @@ class LearningPart(ProjectionPart):
             self.weights.clear_target(at)
 
         return [
+            # Jumps arrive before the neurons' step, so the copies that they saw are out of date.
+            *(self._copying_stages() if self.synapses.makes_jumps else []),
             Stage(self.incoming, self._on_post_spike),
             *self.weights.after_post_spikes(),
             Stage(Loop("fired", self.target.size, self.target.spikes), at_fired_target),
         ]
 
-    def _changes_weights_on_pre(self) -> bool:
-        reactions, *_ = self.rule.probe(self.target.variable_names, jnp.zeros(()))
-        changes_on_pre = reactions[0]
-        return "change" in changes_on_pre
+    def _copying_stages(self) -> list[Stage]:
+        def copy(at: AbstractContext) -> None:
+            assert isinstance(self.source, NeuronPart)
+            for name, value in self.source.read_all(at).items():
+                at.unit[self.source_copies[name]] = value
+
+        return [Stage(Loop("units", self.source.size), copy)] if self.source_copies else []
 
     def _decay_stages(self, traces: dict[str, Trace], size: int) -> list[Stage]:
         def decay(at: AbstractContext) -> None:
             for name in traces:
                 key = self.key(name)
-                at.unit[key] = self.decays[name](at.unit[key], self.dither(at))
+                at.unit[key] = at.unit(self.decays[name])(at.unit[key], self.dither(at))
 
         return [Stage(Loop("units", size), decay)] if traces else []
 
@@ -105,69 +156,96 @@ class LearningPart(ProjectionPart):
             else:
                 at.unit[key] += at.count()
 
+    def _between_spikes(self, at: AbstractContext) -> None:
+        """Take a step along the rule's vector field."""
+        rule = self.rule.at_synapse(at)
+        seen = self._as_rule_sees(at)
+        rates = returned_dict(rule.vector_field, Synapse(**seen))
+        # Each step's change may be far smaller than float32 resolves, so all of them get dither.
+        dither = self.dither(at)
+        noise = None if dither is None else dither.noise
+
+        def own_rate(name: str, value: Array) -> Array:
+            return rule.vector_field(Synapse(**seen | {name: value}))[name]
+
+        for name in self.variables:
+            if name in rates:
+                change = relaxed_change(partial(own_rate, name), seen[name], self.dt)
+                moved = seen[name] + dithered(jnp.asarray(change, float), seen[name], noise)
+                at.synapse[self.key(name)] = jnp.where(at.exists(), moved, seen[name])
+        if "change" not in rates:
+            return
+
+        weight = seen["weight"]
+        change = jnp.where(at.exists(), rates["change"] * (self.dt * self._factor(at)), 0)
+        new_weight = self.weights.change(at, dithered(change, weight, noise))
+        if new_weight is not None:
+            self.weights.correct_current(at, new_weight - weight)
+
     def _on_pre_spike(self, at: AbstractContext) -> None:
         """Deliver a spike, and let the rule react to it."""
         released = self.released(at)
         weight = at.weight[self.weight_key]
         amount = released * weight
-        new_weight = self._call_rule(at, self.rule.on_pre)
+        new_weight = self._react(at, self.rule.at_synapse(at).on_pre)
         if new_weight is not None and self.weights.corrects_current:
             # As in `correct_current`, but this spike is not yet in the activation.
             activation = at.source[self.key(ACTIVATION)] + released
             amount += (new_weight - weight) * activation
-        at.target.add(self.receiver, self.with_sign(amount))
-        self.count_jumps(at)
+        if self.receiver is not None:
+            at.target.add(self.receiver, self.with_sign(amount))
+            self.count_jumps(at)
 
     def _on_post_spike(self, at: AbstractContext) -> None:
         weight = at.weight[self.weight_key]
-        new_weight = self._call_rule(at, self.rule.on_post)
+        new_weight = self._react(at, self.rule.at_synapse(at).on_post)
         if new_weight is not None:
             self.weights.correct_current(at, new_weight - weight)
             weight = new_weight
         self.weights.note_post_spike(at, weight)
 
-    def _call_rule(self, at: AbstractContext, method: Callable[[Synapse], Changes]) -> Array | None:
+    def _react(self, at: AbstractContext, method: Callable[[Synapse], Changes]) -> Array | None:
         """Make the changes that a method of the rule asks for, where there are spikes.
 
         Returns:
             The new weight, if it has changed at once.
         """
-        changes = returned_dict(method, self._as_rule_sees(at))
+        changes = returned_dict(method, Synapse(**self._as_rule_sees(at), count=at.count()))
         is_active = at.exists() & (at.count() > 0)
         change = changes.pop("change", None)
         for name, value in changes.items():
-            if name not in self.rule.variables:
-                raise unknown("variable of the rule", name, ("change", *self.rule.variables))
             key = self.key(name)
             at.synapse[key] = jnp.where(is_active, value, at.synapse[key])
         if change is None:
             return None
+        return self.weights.change(at, jnp.where(is_active, change * self._factor(at), 0))
 
-        factor = self.synapses.plasticity
-        assert factor is not None
-        if self.gate is not None:
-            factor = factor * self.gate(at)
-        return self.weights.change(at, jnp.where(is_active, change * factor, 0))
+    def _factor(self, at: AbstractContext) -> Array:
+        """The factor on the changes in weight that the rule asks for."""
+        factor = self.plasticity.at_synapse(at)
+        return factor if self.gate is None else factor * self.gate(at)
 
-    def _as_rule_sees(self, at: AbstractContext) -> Synapse:
-        own = {name: at.synapse[self.key(name)] for name in self.rule.variables}
-        own |= {name: at.source[self.key(name)] for name in self.pre_traces}
-        own |= {name: at.target[self.key(name)] for name in self.post_traces}
+    def _as_rule_sees(self, at: AbstractContext) -> dict[str, Any]:
+        """The attributes of a `Synapse`, but for its count."""
+        seen = {
+            "weight": at.weight[self.weight_key],
+            "time": at.clock() * self.dt,
+            "source": {name: at.source[key] for name, key in self.source_copies.items()},
+            "target": self.target.read_all(at),
+        }
+        if self.seen_current is not None:
+            seen["current"] = at.target[self.seen_current]
         # A rule may call a trace of its own "target", which then hides the neuron's variables.
-        visible = {"target": self.target.read_flow(at)} | own
-        return Synapse(
-            weight=at.weight[self.weight_key],
-            count=at.count(),
-            time=at.clock() * self.dt,
-            **visible,
-        )
+        seen |= {name: at.synapse[self.key(name)] for name in self.variables}
+        seen |= {name: at.source[self.key(name)] for name in self.pre_traces}
+        return seen | {name: at.target[self.key(name)] for name in self.post_traces}
 
     def clock_faults(self, last_step: Array) -> list[Fault]:
         """Whether the rule reads a time that no longer resolves a step, by the last one."""
-        if not self.rule.reads_time(self.target.variable_names):
+        if "time" not in self.reactions.were_read:
             return []
         max_steps = 1 / float(jnp.finfo(jnp.result_type(float)).eps)
-        cause = f"{type(self.rule).__name__} reads synapse.time, which float32 cannot resolve"
+        cause = f"{type(self.rule.whole).__name__} reads synapse.time, which float32 cannot resolve"
         remedy = f"Use a Trace or jax.enable_x64(), or stay within {max_steps:,.0f} steps."
         return [Fault(last_step > max_steps, cause, remedy, error=InputError)]
 

@@ -111,6 +111,13 @@ class NeuronPart(PopulationPart):
         """What the graded synapses of a neuron with these variables carry."""
         return broadcast(jnp.asarray(at.unit(self.neuron).output(flow), float), flow["v"].shape)
 
+    def read_all(self, at: AbstractContext) -> Flow:
+        """What a rule can read of it: its variables, and any output."""
+        flow = self.read_flow(at)
+        return (
+            flow | {"output": self.read_output(at, flow)} if self.neuron.defines("output") else flow
+        )
+
     def _emitting_stages(self, logged: Collection[Key]) -> list[Stage]:
         units = Loop("units", self.size)
         if self.winner is None:

@@ -30,6 +30,10 @@ class StepCurrent(NamedTuple):
         """One that holds through the step, at any potential."""
         return cls(mean=lambda v: current, effective=lambda v: current)
 
+    def negated(self) -> "StepCurrent":
+        """The opposite current."""
+        return StepCurrent(lambda v: -self.mean(v), lambda v: -self.effective(v))
+
 
 class JumpInbox(NamedTuple):
     """The keys under which a step's voltage jumps are summed and counted, for each neuron."""

@@ -30,7 +30,8 @@ from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
 from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.origin import Origin, lags_of, origin_of
-from pcdyn.spiking.projection import Synapses
+from pcdyn.spiking.pooling import Pooling
+from pcdyn.spiking.wired import Synapses
 
 _MAX_IN_FLIGHT = 250_000_000  # Entries of a spike buffer.
 
@@ -44,6 +45,7 @@ class Schedule:
         state: The state to continue, if any.
         surrogate: The slope of the thresholds, if they are given one.
         seed: Picks the draws of noisy neurons, in place of the state's seed.
+        poolings: Quicker forms of some projections' weights, by name.
         stepping: The size of a step, its solver, and what to record.
 
     Attributes:
@@ -66,10 +68,12 @@ class Schedule:
         state: State | None,
         surrogate: AbstractSurrogate | None,
         seed: Array | None,
+        poolings: Mapping[str, Pooling],
         stepping: Stepping,
     ) -> None:
         self.surrogate = surrogate
         self.seed = seed
+        self.poolings = poolings
         self.stepping = stepping
         self.dt = stepping.dt
         self.earlier = EarlierRun(state)
@@ -124,10 +128,12 @@ class Schedule:
         for population in named(self.populations, SpikeSourcePart).values():
             stages += population.stages(self.logs)
 
-        # 2. Voltage jumps arrive.
+        # 2. Voltage jumps arrive. Gates, gaps and graded synapses add up what their sources send.
         for projection in projections:
-            if projection.filter is None:
+            if projection.synapses.makes_jumps:
                 stages += projection.on_pre()
+            if projection.summed is not None:
+                stages += projection.summed.stages(self.poolings.get(projection.name))
 
         # 3. Neurons integrate the currents that the last step left, then spike and reset.
         for neurons in self.neurons.values():
@@ -135,7 +141,7 @@ class Schedule:
 
         # 4. Spikes reach the other synapses, and then rules see the postsynaptic spikes.
         for projection in projections:
-            if projection.filter is not None:
+            if not projection.synapses.makes_jumps:
                 stages += projection.on_pre()
             stages += projection.on_post()
 
@@ -177,11 +183,11 @@ class Schedule:
     ) -> ProjectionPart:
         self.origin[name] = origin_of(synapses, lags)
         weights = self.earlier.first_weights(name, synapses, self.origin[name])
-        source_spikes = self.populations[synapses.source].spikes
+        source = self.populations[synapses.source]
         target = self.neurons[synapses.target]
         if synapses.active_rule is None:
-            return ProjectionPart(name, synapses, weights, source_spikes, lags, target)
-        learning = LearningPart(name, synapses, weights, source_spikes, lags, target)
+            return ProjectionPart(name, synapses, weights, source, lags, target)
+        learning = LearningPart(name, synapses, weights, source, lags, target)
         if synapses.modulator is not None:
             learning.gate = self.modulators[synapses.modulator].use_output("multiplier")
         return learning

@@ -9,6 +9,7 @@ from pcdyn.core.faults import Fault
 from pcdyn.core.inputs import NEVER
 from pcdyn.spiking.engine.step.keys import Arrays, Key
 from pcdyn.spiking.engine.step.part import Part
+from pcdyn.spiking.engine.step.placed import floats_at
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, Stage
 from pcdyn.spiking.synapses import AbstractShortTerm
 
@@ -22,7 +23,7 @@ class ShortTermStage:
 
     Args:
         part: The projection, to which it adds those variables, one of each for each source.
-        kind: Its equations.
+        kind: Its equations, with any arrays laid out by source.
         arrivals: The loop over the sources whose spikes arrive.
         dt: The step.
         new_key: Gives the key for a new variable of the projection.
@@ -59,6 +60,7 @@ class ShortTermStage:
 
     def _release(self, at: AbstractContext) -> None:
         count = at.count()
+        kind = floats_at(at.unit, self.kind)
         flow = {name: at.unit[key] for name, key in self.keys.items()}
         last_spike = at.unit[self.last_spike]
         # Before any spike, the interval is capped at 2³¹ steps, so that it cannot overflow.
@@ -70,8 +72,8 @@ class ShortTermStage:
         total = 0
         for spike in range(n_followed):
             occurs = count > spike
-            changed = returned_dict(self.kind.on_spike, flow, interval)
-            efficacy = self.kind.efficacy(flow | changed)
+            changed = returned_dict(kind.on_spike, flow, interval)
+            efficacy = kind.efficacy(flow | changed)
             # Silent sources are visited too, if their count of 0 has a surrogate derivative. That
             # must be scaled by the efficacy that a first spike would have.
             total += efficacy if spike == 0 else jnp.where(occurs, efficacy, 0)

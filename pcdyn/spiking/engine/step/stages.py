@@ -36,8 +36,8 @@ LoopKind = Literal[
     "appending",  # The same, for a stage that adds them to a spike list.
     "outgoing",  # The synapses at which spikes arrive.
     "incoming",  # The synapses onto the targets that fired.
-    "all_synapses",  # Every synapse, in steps that have any spike.
-    "shared_weights",  # Every weight that positions share, in steps that have any spike.
+    "all_synapses",  # Every synapse: in each step, or if it follows spikes in those with any.
+    "shared_weights",  # The same for every weight that positions share.
     "events",  # The input events that are due.
 ]
 
@@ -84,7 +84,7 @@ class Loop(NamedTuple):
     Attributes:
         kind: Which they are.
         size: The number of units, of the synapses' targets, or of the rows of shared weights.
-        spikes: The spikes that it follows.
+        spikes: The spikes that it follows, if any.
         lags: How many steps ago the spikes that now arrive were fired, in increasing order. With
             several lags, each source counts as one unit for each.
         wiring: The synapses.

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from pcdyn.spiking.engine.step.keys import Key, Kind
+from pcdyn.spiking.engine.step.placed import Placed
 from pcdyn.spiking.engine.step.projections import ProjectionPart
 from pcdyn.spiking.engine.step.stages import AbstractContext, Indexer, Loop, SpikeBuffer, Stage
-from pcdyn.spiking.projection import scale_to
+from pcdyn.spiking.placement import Owner
 from pcdyn.spiking.rules import AbstractRule, Trace
 from pcdyn.spiking.synapses import Current
+from pcdyn.spiking.wired import scale_to
 
 ACTIVATION = "activation"
 
@@ -25,14 +27,17 @@ class PlasticWeights:
 
     Args:
         part: Their projection.
-        rule: Its rule.
+        rule: Its rule, which bounds them.
         incoming: The loop over the synapses onto the targets that fired.
 
     Attributes:
         corrects_current: Whether the synapses make a plain current, which follows their weights.
     """
 
-    def __init__(self, part: ProjectionPart, rule: AbstractRule, incoming: Loop) -> None:
+    owners: tuple[Owner, ...] | None = None
+    """Whose parameters of the rule it can read where it bounds a weight. None is everyone's."""
+
+    def __init__(self, part: ProjectionPart, rule: Placed[AbstractRule], incoming: Loop) -> None:
         self.part = part
         self.rule = rule
         self.incoming = incoming
@@ -46,7 +51,7 @@ class PlasticWeights:
 
     def change(self, at: AbstractContext, change: Array) -> Array | None:
         """Take a change that the rule asks for. Gives the new weight, if it changes at once."""
-        new = self._bounded(at.weight[self.key], change)
+        new = self._bounded(at, change)
         at.weight[self.key] = new
         return new
 
@@ -58,8 +63,8 @@ class PlasticWeights:
 
     # The projection calls these in turn, in each step. Here they have nothing to do.
 
-    def after_pre_spikes(self) -> list[Stage]:
-        """The stages that follow the rule's changes at presynaptic spikes."""
+    def after_changes(self, loop: Loop) -> list[Stage]:
+        """The stages that follow the rule's changes between spikes, or at presynaptic ones."""
         return []
 
     def note_post_spike(self, at: AbstractContext, weight: Array) -> None:
@@ -72,10 +77,10 @@ class PlasticWeights:
     def clear_target(self, at: AbstractContext) -> None:
         """Called last, at each target that fired."""
 
-    def _bounded(self, weight: Array, change: Array) -> Array:
+    def _bounded(self, at: AbstractContext, change: Array) -> Array:
         """A weight after a change. One that starts beyond the rule's bound stays until it moves."""
-        new = weight + change
-        largest = self.rule.largest_weight()
+        new = at.weight[self.key] + change
+        largest = self.rule.at_synapse(at, self.owners).largest_weight()
         new = jnp.where((new > largest) & (change != 0), largest, new)
         if self.part.synapses.sign is not None:
             return jnp.where(new < 0, 0, new)
@@ -99,7 +104,7 @@ class PlasticWeights:
 class IncomingNormalised(PlasticWeights):
     """After a target fires, the weights onto it are scaled to `incoming_total`."""
 
-    def __init__(self, part: ProjectionPart, rule: AbstractRule, incoming: Loop) -> None:
+    def __init__(self, part: ProjectionPart, rule: Placed[AbstractRule], incoming: Loop) -> None:
         super().__init__(part, rule, incoming)
         self.sums = part.add_scratch("weight sums", part.target.size)
 
@@ -126,7 +131,7 @@ class OutgoingNormalised(PlasticWeights):
         due_sources: The sources with any, as if they were spikes, so that loops can follow them.
     """
 
-    def __init__(self, part: ProjectionPart, rule: AbstractRule, incoming: Loop) -> None:
+    def __init__(self, part: ProjectionPart, rule: Placed[AbstractRule], incoming: Loop) -> None:
         super().__init__(part, rule, incoming)
         n_sources = part.wiring.n_sources
         self.sums = part.add_scratch("weight sums", n_sources)
@@ -169,7 +174,9 @@ class SharedWeights(PlasticWeights):
         moved: The key of how far each weight then moved, for the correction of the currents.
     """
 
-    def __init__(self, part: ProjectionPart, rule: AbstractRule, incoming: Loop) -> None:
+    owners = ("weight",)
+
+    def __init__(self, part: ProjectionPart, rule: Placed[AbstractRule], incoming: Loop) -> None:
         super().__init__(part, rule, incoming)
         self.pending = part.add_scratch("pending changes", part.packed_weights.size)
         self.moved = part.add_scratch("moved", part.packed_weights.size)
@@ -182,8 +189,8 @@ class SharedWeights(PlasticWeights):
     def change(self, at: AbstractContext, change: Array) -> None:
         at.weight.add(self.pending, change)
 
-    def after_pre_spikes(self) -> list[Stage]:
-        return self._commit_stages(self.part.outgoing, normalises=False)
+    def after_changes(self, loop: Loop) -> list[Stage]:
+        return self._commit_stages(loop, normalises=False)
 
     def note_post_spike(self, at: AbstractContext, weight: Array) -> None:
         if self.has_total:
@@ -193,7 +200,7 @@ class SharedWeights(PlasticWeights):
         return self._commit_stages(self.incoming, normalises=self.has_total)
 
     def _commit_stages(self, trigger: Loop, normalises: bool) -> list[Stage]:
-        """Make the pending changes, in each step in which the trigger's loop had spikes."""
+        """Make the pending changes, in each step in which the trigger's loop has run."""
         n_rows = self.part.wiring.weights.shape[0]
         all_weights = trigger._replace(kind="shared_weights", size=n_rows)
         stages = [Stage(all_weights, partial(self._commit, normalises))]
@@ -207,7 +214,7 @@ class SharedWeights(PlasticWeights):
 
     def _commit(self, normalises: bool, at: AbstractContext) -> None:
         weight = at.weight[self.key]
-        new = self._bounded(weight, at.weight[self.pending])
+        new = self._bounded(at, at.weight[self.pending])
         at.weight[self.key] = new
         at.weight[self.pending] = 0
         at.weight[self.moved] = new - weight
@@ -227,7 +234,9 @@ class SharedWeights(PlasticWeights):
         self.correct_current(at, at.weight[self.moved])
 
 
-def plastic_weights(part: ProjectionPart, rule: AbstractRule, incoming: Loop) -> PlasticWeights:
+def plastic_weights(
+    part: ProjectionPart, rule: Placed[AbstractRule], incoming: Loop
+) -> PlasticWeights:
     """The kind of weights that a projection has."""
     if part.wiring.kernels is not None:
         return SharedWeights(part, rule, incoming)

@@ -50,7 +50,7 @@ class Spikes(IntEnum):
 
 @unique
 class Synapses(IntEnum):
-    """A wiring, in groups of rows: by source, or for incoming synapses by block of targets.
+    """A wiring, in groups of rows: by source, or by block of targets.
 
     `pcdyn.spiking.wiring` explains rows and blocks.
     """

@@ -188,6 +188,20 @@ def all_synapses(
 
 
 @inlined
+def all_incoming(
+    visit: Visit, frame: Frame, step: int, low: int, high: int, block_type: type
+) -> None:
+    """Every synapse of a wiring whose rows are single synapses, target by target."""
+    starts = array(frame, Synapses.STARTS, np.int32)
+    sources = array(frame, Synapses.SOURCES, np.int32)
+    for target in range(low, high):
+        for position in range(starts[target], starts[target + 1]):
+            synapse = np.int64(row_at(frame, position))
+            weight = weight_row_of(frame, synapse)
+            visit(frame, step, np.int64(sources[position]), target, synapse, weight, 0, 0)
+
+
+@inlined
 def incoming(visit: Visit, frame: Frame, step: int, low: int, high: int, block_type: type) -> None:
     """The synapses onto the targets that fired."""
     starts = array(frame, Synapses.STARTS, np.int32)
