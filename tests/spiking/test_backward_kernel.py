@@ -155,6 +155,91 @@ def random_circuit(seed):
     return circuit, inputs, options
 
 
+class Dendritic(pc.AdaptiveIntegrateAndFire):
+    """It has a dendrite, noise that depends on its state, an output and a threshold that learns."""
+
+    sigma: float = pc.parameter(0.1, kw_only=True)
+    ports = ("soma", "dendrite")
+    learned = ("adaptation",)
+
+    def initial_flow(self):
+        return super().initial_flow() | {"vd": 0.0}
+
+    def vector_field(self, flow, current):
+        rates = super().vector_field(flow, current["soma"] + flow["vd"] / 20)
+        return rates | {"vd": current["dendrite"] - flow["vd"] / 4}
+
+    def diffusion(self, flow):
+        return {"v": self.sigma, "vd": self.sigma * jnp.cos(flow["v"])}
+
+    def output(self, flow):
+        return jax.nn.sigmoid(flow["v"] - self.v_threshold / 2)
+
+
+class Escaping(Dendritic):
+    def hazard(self, flow):
+        return jnp.exp(self.above_threshold(flow))
+
+
+class Gate(Alpha):
+    per_source = True
+
+    def coupling(self, flow):
+        return {"g": flow["rise"] * (1 - flow["g"])}
+
+    def current(self, flow, v):
+        return flow["g"] * (30 - v) / 30
+
+
+class Following(Tagging):
+    """Between spikes, it reads both ends and the current."""
+
+    def vector_field(self, synapse):
+        hebbian = synapse.source["output"] * jnp.tanh(synapse.target["v"] / 9)
+        return {"tag": hebbian - synapse.tag / 5, "change": self.rate * (1 - synapse.current) / 9}
+
+
+class Fading(Tagging):
+    """Between spikes, it reads neither end."""
+
+    def vector_field(self, synapse):
+        return {"tag": -synapse.tag / 5, "change": self.rate * synapse.tag}
+
+
+def continuous_circuit(seed):
+    """All that acts between spikes: on dense wiring for an even seed, and otherwise on sparse."""
+    rng = np.random.default_rng(seed)
+    is_dense = seed % 2 == 0
+    settings = {"tau": 12.0, "v_rest": 0, "v_threshold": 10, "capacitance": 1}
+    refractory = rng.integers(0, 3, SIZE) / 2
+    if is_dense:
+        cells = Dendritic(CELLS, **settings, refractory=refractory, spikes_per_step=1)
+    else:
+        cells = Escaping(CELLS, **settings, refractory=refractory)
+
+    def projection(source, target, mean, **options):
+        wiring = pc.AllToAll() if is_dense else pc.Random(0.2)
+        weight = rng.uniform(0.5 * mean, 1.5 * mean, (SIZE, SIZE)) * (1 - np.eye(SIZE))
+        return pc.Projection(source, target, weight=weight, connectivity=wiring, **options)
+
+    by_source = Gate(rng.uniform(1, 3, SIZE))
+    circuit = pc.Circuit(
+        source=pc.SpikeSource(SOURCE),
+        cells=cells,
+        readout=pc.LeakyIntegrator(CELLS, tau=5.0),
+        gate=pc.Surprise("cells", tau_fast=5.0, tau_slow=30.0),
+        feed=projection("source", "cells", 0.6, synapse="jump", rule=Fading(), modulator="gate"),
+        gates=projection("cells", "cells", 0.1, synapse=by_source, port="dendrite", delay=1.0),
+        gaps=projection(
+            "cells", "cells", 0.002, synapse="gap", rule=Following(1e-4) if is_dense else None
+        ),
+        local=projection("cells", "cells", 0.1, rule=Following(rng.uniform(0, 0.01, (SIZE, 1)))),
+        read=projection("cells", "readout", 0.1, synapse="graded"),
+    )
+    inputs = {"source": pc.Poisson(40.0, SIZE, seed), "cells": rng.uniform(0.6, 0.9, SIZE)}
+    return circuit, inputs, {"dt": 0.5, "every": 3.5, "reset_every": None if is_dense else 22.0}
+
+
 def random_like(tree, seed):
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: rng.normal(size=x.shape), tree)
@@ -185,7 +270,16 @@ def cut_short(monkeypatch):
 @pytest.mark.parametrize("has_surrogate", [False, True], ids=["held", "surrogate"])
 @pytest.mark.parametrize("seed", range(6))
 def test_random_circuits(x64, monkeypatch, seed, has_surrogate):
-    circuit, inputs, options = random_circuit(seed)
+    assert_derivatives_agree(*random_circuit(seed), monkeypatch, seed, has_surrogate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "has_surrogate"), [(0, False), (1, True)])
+def test_circuits_that_act_between_spikes(x64, monkeypatch, seed, has_surrogate):
+    assert_derivatives_agree(*continuous_circuit(seed), monkeypatch, seed, has_surrogate)
+
+
+def assert_derivatives_agree(circuit, inputs, options, monkeypatch, seed, has_surrogate):
     surrogate = [pc.Triangle(3.0, 0.2), 4.0][seed % 2] if has_surrogate else None
     record = ["readout.v", "cells[3:9].v", "cells.current", "gate.*", "cells.spike_times"]
     options |= {"record": record + ["cells.spikes"] * has_surrogate, "surrogate": surrogate}
