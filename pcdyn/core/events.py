@@ -19,7 +19,7 @@ from pcdyn.core.edges import has_passed, require_resolved
 from pcdyn.core.errors import InputError
 from pcdyn.core.event_lists import as_channels, as_tables, batch_length, check_events, stored
 from pcdyn.core.faults import Fault, is_traced
-from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, uniform
+from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, poisson_tails, uniform
 from pcdyn.core.inputs import NEVER, AbstractInput, Constant, Sampler, as_input
 from pcdyn.core.parameters import Domain, Numbers, as_floats, internal_fields, parameter
 
@@ -306,12 +306,20 @@ class Poisson(AbstractEventInput):
 
         A varying rate that is out of range gives NaN, since it cannot be checked before the run.
         """
-        mean = lax.stop_gradient(rate_hz) * (dt / _MS_PER_SECOND)
-        counts = poisson(uniform(self.seed, step, unit), mean, self.most)
+        counts = self.drawn(self.tails(rate_hz, dt), step, unit)
         if self.varying is None:
             return counts
+        mean = rate_hz * (dt / _MS_PER_SECOND)
         is_valid = (mean >= 0) & (mean <= MAX_PER_STEP)
         return jnp.where(is_valid, counts, jnp.nan)
+
+    def tails(self, rate_hz: Array, dt: float) -> list[Array]:
+        """The chances of at least 1, 2, … events in a step."""
+        return poisson_tails(lax.stop_gradient(rate_hz) * (dt / _MS_PER_SECOND), self.most)
+
+    def drawn(self, tails: list[Array], step: Array, unit: Array) -> Float[Array, "..."]:
+        """The events of some units in some steps, given their `tails`."""
+        return poisson(uniform(self.seed, step, unit), tails)
 
     def sampler(self, dt: float) -> Sampler:
         sample_rates = self.rate.sampler(dt)

@@ -15,9 +15,12 @@ MAX_PER_STEP = 50
 # 2³² over the golden ratio, the usual constant for setting two hashes of one value apart.
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 # `largest_count` rounds a mean up to one of these, so that new rates seldom recompile.
-_ROUNDED_MEANS = (0.1, 2.5, 10, MAX_PER_STEP)
+_ROUNDED_MEANS = (0.1, 0.5, 2.5, 10, MAX_PER_STEP)
 # Half the smallest draw of `uniform`, which is 2⁻³².
 _LOG_NEGLIGIBLE = -33 * math.log(2)
+# The Taylor series of sin(x)/x in x², which is within 10⁻⁷ up to a right angle. A call of the sine
+# itself cannot be vectorised, and would take most of a noisy neuron's step.
+_SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6)))
 
 
 def uniform(
@@ -39,8 +42,12 @@ def normal(
 ) -> Float[Array, "..."]:
     """A standard normal draw, by the Box-Muller transform of two uniform ones."""
     radius = jnp.sqrt(-2 * jnp.log(uniform(seed, step, unit)))
-    angle = 2 * math.pi * uniform(_mix(seed + _GOLDEN_RATIO), step, unit)
-    return radius * jnp.cos(angle)
+    # Over half a turn, the sine takes each of its values once.
+    angle = math.pi * (uniform(_mix(seed + _GOLDEN_RATIO), step, unit) - 0.5)
+    series = 0.0
+    for coefficient in _SINE_SERIES:
+        series = series * angle * angle + coefficient
+    return radius * angle * series
 
 
 def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
@@ -50,24 +57,30 @@ def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     return x ^ (x >> 16)
 
 
-def poisson(
-    draw: Float[Array, "..."], mean: Float[Array, "..."], max_count: int
-) -> Float[Array, "..."]:
-    """A Poisson count N of at most `max_count`, by inverse transform sampling of a uniform draw.
+def poisson(draw: Float[Array, "..."], tails: list[Array]) -> Float[Array, "..."]:
+    """A Poisson count N, by inverse transform sampling of a uniform draw.
 
     It is the number of k ≥ 1 with draw < P(N ≥ k). Upper tails are used since they are small for
     a small mean, where floats are finest, while P(N < k) would round to 1.
     """
+    count = jnp.zeros((), "int32")
+    for tail in tails:
+        count += (draw < tail).astype("int32")
+    return count.astype(float)
+
+
+def poisson_tails(mean: Float[Array, "..."], max_count: int) -> list[Array]:
+    """P(N ≥ k) for each k from 1 to `max_count`."""
     probability = jnp.exp(-mean)  # P(N = k - 1) at the start of each turn.
     tail = -jnp.expm1(-mean)  # P(N ≥ k).
-    count = jnp.zeros((), "int32")
+    tails = []
     for k in range(1, max_count + 1):
-        count += (draw < tail).astype("int32")
+        tails.append(tail)
         probability *= mean * (1 / k)
         # A geometric series bounds the rest of the tail, which rounding could keep above 0.
         bound = jnp.where(k + 1 > mean, probability * mean / (k + 1 - mean), 1)
         tail = jnp.minimum(tail - probability, bound)
-    return count.astype(float)
+    return tails
 
 
 def largest_count(mean: float) -> int:

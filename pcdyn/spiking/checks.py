@@ -138,7 +138,7 @@ def _check_port(synapses: Synapses, target: AbstractNeuron) -> None:
         raise InputError(
             f'The port "{port}" has no potential of its own to jump. Give synapse="current".'
         )
-    if potential is None and synapses.is_conductance:
+    if potential is None and (synapses.is_conductance or synapses.continuous == "gap"):
         raise InputError(
             f'A conductance needs the potential at "{port}", but its current acts neither on v nor '
             "on just one other variable."

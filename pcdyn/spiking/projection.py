@@ -211,7 +211,7 @@ class Projection:
             incoming_total=as_floats(self._incoming_total(wiring)),
             outgoing_total=self.outgoing_total,
             stepwise=isinstance(self.synapse, Stepwise),
-            continuous=kind if kind in _CONTINUOUS else None,
+            continuous=kind if isinstance(kind, str) and kind in _CONTINUOUS else None,
             port=self.port,
             **dynamics._asdict(),
         )

@@ -53,7 +53,7 @@ class Random(AbstractConnectivity):
     symmetric: bool = False
 
     def __post_init__(self) -> None:
-        if not (callable(self.probability) or np.ndim(self.probability)):
+        if self._is_uniform:
             is_number = isinstance(self.probability, int | float | np.number)
             if not (is_number and 0 < self.probability <= 1):
                 raise InputError(
@@ -73,8 +73,7 @@ class Random(AbstractConnectivity):
             raise InputError("symmetric=True needs the same neurons as sources and as targets.")
 
         rng = _generator(self.seed, name)
-        is_uniform = not (callable(self.probability) or np.ndim(self.probability))
-        if is_uniform:
+        if self._is_uniform:
             sources, targets = self._draw_pairs(sizes, self_offset, rng)
         else:
             sources, targets = probabilities.draw_pairs(self._by_pair(source, target), sizes, rng)
@@ -85,9 +84,13 @@ class Random(AbstractConnectivity):
 
         if self.symmetric:
             sources, targets = _mirrored(sources, targets, sizes)
-        elif is_uniform and self.probability < MIN_DENSE_SHARE:
+        elif self._is_uniform and self.probability < MIN_DENSE_SHARE:
             return Wiring.build(sources, targets, sizes, width=1)
         return Wiring.of_pairs(sources, targets, sizes)
+
+    @property
+    def _is_uniform(self) -> bool:
+        return not (callable(self.probability) or np.ndim(self.probability))
 
     def _by_pair(self, source: Shape, target: Shape) -> probabilities.Probabilities:
         n_sources, n_targets = population_sizes(source, target)

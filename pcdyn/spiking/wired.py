@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from pcdyn.core.errors import InputError
 from pcdyn.core.parameters import Component, Numbers, parameter
 from pcdyn.spiking.elementwise import depends_on_argument
-from pcdyn.spiking.placement import owners_of, with_single_numbers
+from pcdyn.spiking.placement import array_parameters, owners_of, with_single_numbers
 from pcdyn.spiking.rules import AbstractRule, PerSynapse
 from pcdyn.spiking.synapses import AbstractShortTerm, AbstractSynapse, Conductance, Current
 from pcdyn.spiking.wiring import Rows, Wiring
@@ -69,9 +69,7 @@ class Synapses(Component):
         for part in (self.rule, self.short_term):
             owners_of(part, self.wiring)
         owners_of(self.plasticity, self.wiring, "plasticity")
-        if self.synapse is not None or any(
-            jnp.ndim(x) for x in (self.tau, self.reversal) if x is not None
-        ):
+        if array_parameters((self.tau, self.reversal, self.synapse)):
             owners_of(self.filter, self.wiring)
 
         is_plain_current = self.tau is not None and self.reversal is None
@@ -94,10 +92,10 @@ class Synapses(Component):
 
     @property
     def is_conductance(self) -> bool:
-        """Whether its current depends on the target's potential."""
+        """Whether it has a filter whose current depends on the target's potential."""
         kind = with_single_numbers(self.filter)
         if kind is None:
-            return self.continuous == "gap"
+            return False
         flow = dict.fromkeys(kind.time_constants(), jnp.zeros(()))
         return depends_on_argument(lambda v: kind.current(flow, v))
 

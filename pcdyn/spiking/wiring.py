@@ -71,7 +71,7 @@ class Wiring(eqx.Module):
         kernels: The layout of the weights, if kernels are shared.
         kernel_shape: A receptive field's (height, width, channels).
         delay_checksum: With several delays, a checksum of which synapse has which.
-        by_block: The rows of each block. Only rules need this, and `indexed` adds it.
+        by_block: The rows of each block. Only rules and weighted sums need this. `indexed` adds it.
         source_by_block: The group of each row, in that order.
     """
 
@@ -178,6 +178,18 @@ class Wiring(eqx.Module):
         if by_block.rows is not None:
             sources = sources[np.asarray(by_block.rows)]
         return dataclasses.replace(self, by_block=by_block, source_by_block=as_indices(sources))
+
+    def stored_by_block(self, weights: Float[Array, " places"]) -> tuple["Wiring", Array]:
+        """An `indexed` wiring of single synapses, with those onto each target side by side.
+
+        It comes with its weights, and serves only to add them up at the targets.
+        """
+        assert self.by_block is not None
+        order = self.by_block.rows
+        if self.width > 1 or self.kernels is not None or order is None:
+            return self, weights
+        by_block = Grouping(self.by_block.starts, rows=None)
+        return dataclasses.replace(self, block=self.block[order], by_block=by_block), weights[order]
 
     def in_stored_order(self, values: Array) -> tuple["Wiring", Array]:
         """A copy that numbers its synapses as they are stored, and their `values` in that order.

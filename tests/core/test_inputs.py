@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcdyn as pc
-from pcdyn.core.hashing import largest_count, poisson
+from pcdyn.core.hashing import largest_count, poisson, poisson_tails
 
 
 @jax.jit
@@ -37,7 +37,9 @@ def test_poisson_counts_have_the_poisson_distribution(mean):
 def test_the_rarest_draws_give_no_burst(draw):
     """Each of these comes in any long run."""
     means = np.geomspace(1e-4, 50, 200)
-    counts = jax.jit(poisson, static_argnums=2)(np.float32(draw), means, largest_count(50))
+    counts = jax.jit(lambda x: poisson(np.float32(draw), poisson_tails(x, largest_count(50))))(
+        means
+    )
     assert (counts <= scipy.stats.poisson.isf(draw / 10, means)).all()
     assert (counts >= scipy.stats.poisson.isf(1e-4, means)).all()
 

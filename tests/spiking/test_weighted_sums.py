@@ -102,17 +102,23 @@ class TestGates:
 
 class TestGaps:
     @ENGINES
-    @pytest.mark.parametrize("weight", [0.05, 500.0])
-    def test_two_cells_share_a_current(self, engine, weight):
-        gap = pc.Projection("cells", "cells", weight=weight, synapse="gap")
-        circuit = pc.Circuit(cells=pc.LeakyIntegrator(2, tau=10.0), gap=gap)
-        run = pc.simulate(circuit, [1.0, 0.0], until=200.0, dt=0.1, engine=engine)
-        v = run.state["cells.v"]
-        if weight == 0.05:
-            np.testing.assert_allclose(v, [7.5, 2.5], rtol=1e-5)
-            np.testing.assert_allclose(run.state["gap.current"], [-0.25, 0.25], rtol=1e-4)
-        else:  # Far too strong for a plain Euler step.
-            assert 0 < v[1] < v[0] < 5.01
+    def test_two_cells_share_a_current(self, engine):
+        def run(weight):
+            gap = pc.Projection("cells", "cells", weight=weight, synapse="gap")
+            circuit = pc.Circuit(cells=pc.LeakyIntegrator(2, tau=10.0), gap=gap)
+            options = {"dt": 0.1, "record": "cells.v", "engine": engine}
+            return pc.simulate(circuit, [1.0, 0.0], until=200.0, **options)
+
+        state = run(0.05).state
+        np.testing.assert_allclose(state["cells.v"], [7.5, 2.5], rtol=1e-5)
+        np.testing.assert_allclose(state["gap.current"], [-0.25, 0.25], rtol=1e-4)
+
+        # However strong the junction is, their sum charges as one cell does.
+        strong = run(8.0)
+        expected = -10 * np.expm1(-np.asarray(strong.ts) / 10)
+        np.testing.assert_allclose(strong["cells.v"].sum(1), expected, rtol=1e-4)
+        with pytest.raises(pc.SimulationError, match=r"too long for the gap.*0\.05 ms"):
+            run(20.0)
 
     @ENGINES
     def test_a_sparse_network_settles_where_its_laplacian_says(self, engine):

@@ -53,6 +53,7 @@ DRIVE = "driver.drive(run, step, thread, n_threads)"
 
 _BUDGET = 2**24  # Visits in a stretch, which take from 3 to 100 ms.
 _UNITS_PER_THREAD = 1500  # With fewer, a thread's waits cost more than its help is worth.
+_SWEPT_PER_THREAD = 15_000  # The same for synapses that every step visits.
 _MAX_THREADS = 8
 _BETWEEN_TRIALS = 32  # Stretches, after which the slower number of threads is tried again.
 _TRIAL_SHORTENING = 8  # A trial is this many times shorter than other stretches.
@@ -117,7 +118,8 @@ def advance(call: Call, arrays: HostArrays, shape: tuple[int, ...] = ()) -> Host
 
     # Members need no barriers, so the cores share them out and each network gets one thread.
     max_team = cores() if batch.size == 1 else 1
-    team_size = max(min(max_team, call.program.n_units // _UNITS_PER_THREAD, _MAX_THREADS), 1)
+    wanted = call.program.n_units / _UNITS_PER_THREAD + call.program.n_swept / _SWEPT_PER_THREAD
+    team_size = max(min(max_team, int(wanted), _MAX_THREADS), 1)
     with ThreadPoolExecutor(team_size) as team:
 
         def run(members: range) -> None:

@@ -64,6 +64,7 @@ class Layouts:
             code trusts those, so the host checks them before each run.
         group_starts: The keys of those that must not decrease, so that no two groups overlap.
         event_cursors: For each list of events, the key of the number of the next.
+        n_swept: The number of synapses that they visit in every step.
     """
 
     def __init__(self, inventory: Inventory) -> None:
@@ -71,6 +72,7 @@ class Layouts:
         self.bounds: dict[Key, int] = {}
         self.group_starts: set[Key] = set()
         self.event_cursors: list[Key] = []
+        self.n_swept = 0
 
     def of(self, loop: Loop, needs_ends: Callable[[], bool]) -> LoopLayout:
         """The layout of a loop. `needs_ends` tells whether its stage uses a source or a target."""
@@ -98,6 +100,7 @@ class Layouts:
     def _in_every_step(self, loop: Loop, wiring: Wiring, needs_ends: bool) -> LoopLayout:
         """The quickest loop over all synapses."""
         places = wiring.synapses.places
+        self.n_swept += places
         if not needs_ends and wiring.kernels is None:
             # They are then just an array, over which the compiler vectorises the loop.
             return self.of(Loop("units", places), lambda: False)._replace(splits_synapses=True)

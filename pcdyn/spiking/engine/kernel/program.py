@@ -30,7 +30,8 @@ class Program:
         shapes: The shape of each array that its stages use. A table has that of one step.
         variables: The same for those that a run changes.
         spike_buffers: The spike buffers, by key.
-        n_units: The number of units in all of those, as a measure of the circuit's size.
+        n_units: The number of units in all of those.
+        n_swept: The number of synapses that every step visits.
         spike_lists: All the lists of units that they have.
         followed: Those that some loop follows.
         stages: The stages that store anything.
@@ -68,6 +69,7 @@ class Program:
                 self.stages.append(traced)
                 self.layouts.append(layouts.of(stage.loop, partial(_needs_ends, traced)))
                 self.switches |= {x.key for x in traced.operands_read() if x.role == "switch"}
+        self.n_swept = layouts.n_swept
         self.bounds = layouts.bounds
         self.group_starts = layouts.group_starts
         self.event_cursors = layouts.event_cursors

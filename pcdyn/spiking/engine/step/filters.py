@@ -100,6 +100,9 @@ class AbstractFilter(eqx.Module):
 class StepwiseFilter(AbstractFilter):
     """The variables keep their first values through a step, and couple by Euler's method."""
 
+    def __init__(self, kind: AbstractSynapse, dt: float) -> None:
+        super().__init__(kind, dt)
+
     def stepped(self, flow: Flow, dither: Dither | None) -> Flow:
         driven = returned_dict(self.kind.coupling, flow)
         moved = flow | {name: flow[name] + self.dt * rate for name, rate in driven.items()}

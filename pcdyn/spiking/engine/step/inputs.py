@@ -76,6 +76,10 @@ class InputSource:
             return self._from_events(given)
         if kind is Pulses and given.onsets.size == self.size:
             return self._from_pulses(given)
+        if kind is Poisson and given.rate_hz is not None and given.rate_hz.size > 1:
+            # The compiler works out what one rate gives only once, but not what each unit's does.
+            tails = given.tails(given.rate_hz.ravel(), self.dt)
+            return lambda at: given.drawn(at.unit(tails), at.clock(), at.unit_number())
         if kind is Poisson:
             rate = self._reader(given.rate)
             return lambda at: given.counts(rate(at), at.clock(), at.unit_number(), self.dt)

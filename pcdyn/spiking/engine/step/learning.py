@@ -166,12 +166,12 @@ class LearningPart(ProjectionPart):
         noise = None if dither is None else dither.noise
 
         def own_rate(name: str, value: Array) -> Array:
-            return rule.vector_field(Synapse(**seen | {name: value}))[name]
+            return jnp.asarray(rule.vector_field(Synapse(**seen | {name: value}))[name], float)
 
         for name in self.variables:
             if name in rates:
                 change = relaxed_change(partial(own_rate, name), seen[name], self.dt)
-                moved = seen[name] + dithered(jnp.asarray(change, float), seen[name], noise)
+                moved = seen[name] + dithered(change, seen[name], noise)
                 at.synapse[self.key(name)] = jnp.where(at.exists(), moved, seen[name])
         if "change" not in rates:
             return

@@ -133,7 +133,8 @@ class Schedule:
             if projection.synapses.makes_jumps:
                 stages += projection.on_pre()
             if projection.summed is not None:
-                stages += projection.summed.stages(self.poolings.get(projection.name))
+                pooling = self.poolings.get(projection.name)
+                stages += projection.summed.stages(pooling, self.stepping.masked)
 
         # 3. Neurons integrate the currents that the last step left, then spike and reset.
         for neurons in self.neurons.values():

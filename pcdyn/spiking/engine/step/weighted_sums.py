@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from pcdyn.core.faults import Fault
 from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.engine.step.filters import filter_for
-from pcdyn.spiking.engine.step.keys import Key
+from pcdyn.spiking.engine.step.keys import Arrays, Key
 from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.placed import Placed, floats_at
 from pcdyn.spiking.engine.step.populations import PopulationPart
@@ -56,7 +57,7 @@ class AbstractWeightedSum(abc.ABC):
     def current(self, at: AbstractContext, sums: Flow) -> Current:
         """The current into a target that has these sums, before any sign."""
 
-    def stages(self, pooling: Pooling | None) -> list[Stage]:
+    def stages(self, pooling: Pooling | None, masked: bool) -> list[Stage]:
         """What must run before the targets' step."""
 
         def send(at: AbstractContext) -> None:
@@ -70,10 +71,16 @@ class AbstractWeightedSum(abc.ABC):
         if pooling is not None:
             return [sending, *self._pooled_stages(pooling)]
         synapses = Weighted(self.part.wiring, self.part.packed_weights)
+        if not masked:  # The kernel then reads the weights in order, which saves a third.
+            synapses = Weighted(*self.part.wiring.stored_by_block(self.part.packed_weights))
         return [sending, _summing(synapses, self.sent, self.sums)]
 
     def on_arrival(self) -> list[Stage]:
         """The stages at which spikes arrive."""
+        return []
+
+    def faults(self, variables: Arrays) -> list[Fault]:
+        """What may have gone wrong, as the last variables show."""
         return []
 
     def read(self, at: AbstractContext) -> StepCurrent:
@@ -142,7 +149,11 @@ class Graded(AbstractWeightedSum):
 
 
 class Gap(AbstractWeightedSum):
-    """Each source sends its potential. The weights are conductances to those potentials.
+    """Each source sends its potential.
+
+    Both ends of a junction are read at the start of the step, so one cell gains just the charge
+    that the other loses. If the target's end relaxed as under a conductance, coupled cells would
+    lag even where they move together.
 
     Attributes:
         potential: The source's potential at a port of the same name, or else its v.
@@ -154,15 +165,35 @@ class Gap(AbstractWeightedSum):
         super().__init__(part, ["v", "one"] if part.learns else ["v"])
         has_same_port = part.port.name in source.neuron.ports
         self.potential = source.key(source.port(part.port.name).potential if has_same_port else "v")
-        rows = Rows(part.wiring)
-        self.conductance = rows.sum_to_targets(rows.spread(part.packed_weights))
+        self.conductance = self._total(part.packed_weights)
+
+    def _total(self, weights: Array) -> Array:
+        rows = Rows(self.part.wiring)
+        return rows.sum_to_targets(rows.spread(weights))
 
     def send(self, at: AbstractContext) -> Flow:
         return {"v": at.unit[self.potential], "one": 1.0}
 
     def current(self, at: AbstractContext, sums: Flow) -> Current:
         conductance = sums["one"] if "one" in sums else at.target(self.conductance)
-        return lambda v: sums["v"] - conductance * v
+        start = at.target[self.part.target.key(self.part.port.potential)]
+        return lambda v: sums["v"] - conductance * start
+
+    def faults(self, variables: Arrays) -> list[Fault]:
+        """Whether a step can carry a cell past its neighbours, which makes false spikes."""
+        part = self.part
+        conductance = self.conductance
+        if part.learns:
+            conductance = jnp.maximum(conductance, self._total(variables[part.weight_key]))
+        fastest = jnp.max(conductance * part.target.inverse_capacitance(part.port))
+        fault = Fault(
+            part.dt * fastest > 1,
+            f'Steps of dt = {part.dt:g} ms are too long for the gap junctions of "{part.name}"',
+            "Use a smaller dt, or weaker junctions.",
+            "a cell's capacitance over their sum is {:.2g} ms",
+            (1 / fastest,),
+        )
+        return [fault]
 
 
 class Gates(AbstractWeightedSum):
