@@ -20,6 +20,7 @@ from pcdyn.core.errors import InputError
 from pcdyn.core.event_lists import as_channels, as_tables, batch_length, check_events, stored
 from pcdyn.core.faults import Fault, is_traced
 from pcdyn.core.hashing import MAX_PER_STEP, largest_count, poisson, poisson_tails, uniform
+from pcdyn.core.input_bounds import largest_magnitude
 from pcdyn.core.inputs import NEVER, AbstractInput, Constant, Sampler, as_input
 from pcdyn.core.parameters import Domain, Numbers, as_floats, internal_fields, parameter
 
@@ -292,7 +293,8 @@ class Poisson(AbstractEventInput):
 
     def counted(self, dt: float) -> AbstractInput:
         if self.varying is not None:
-            return dataclasses.replace(self, varying=self.varying.counted(dt))
+            most = largest_count(largest_magnitude(self.varying) * dt / _MS_PER_SECOND)
+            return dataclasses.replace(self, varying=self.varying.counted(dt), most=most)
         if is_traced(self.rate_hz):
             return self
         rates = np.asarray(self.rate_hz)
@@ -301,12 +303,15 @@ class Poisson(AbstractEventInput):
         largest_mean = np.max(rates) * dt / _MS_PER_SECOND
         return dataclasses.replace(self, most=largest_count(largest_mean))
 
-    def counts(self, rate_hz: Array, step: Array, unit: Array, dt: float) -> Float[Array, "..."]:
+    def counts(
+        self, rate_hz: Array, step: Array, unit: Array, dt: float, tails: list[Array] | None = None
+    ) -> Float[Array, "..."]:
         """The events of some units in some steps, at `rate_hz` events per second.
 
+        Give that rate's `tails` if they are known.
         A varying rate that is out of range gives NaN, since it cannot be checked before the run.
         """
-        counts = self.drawn(self.tails(rate_hz, dt), step, unit)
+        counts = poisson(uniform(self.seed, step, unit), tails or self.tails(rate_hz, dt))
         if self.varying is None:
             return counts
         mean = rate_hz * (dt / _MS_PER_SECOND)
@@ -316,10 +321,6 @@ class Poisson(AbstractEventInput):
     def tails(self, rate_hz: Array, dt: float) -> list[Array]:
         """The chances of at least 1, 2, … events in a step."""
         return poisson_tails(lax.stop_gradient(rate_hz) * (dt / _MS_PER_SECOND), self.most)
-
-    def drawn(self, tails: list[Array], step: Array, unit: Array) -> Float[Array, "..."]:
-        """The events of some units in some steps, given their `tails`."""
-        return poisson(uniform(self.seed, step, unit), tails)
 
     def sampler(self, dt: float) -> Sampler:
         sample_rates = self.rate.sampler(dt)

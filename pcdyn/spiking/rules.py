@@ -218,15 +218,15 @@ class STDP(AbstractRule):
         return self.w_max
 
 
-def reactions_of(rule: AbstractRule, ends: Ends, value: Any) -> Reactions:
-    """Call a rule's methods on a synapse in which everything has one value."""
+def reactions_of(rule: AbstractRule, ends: Ends, value: Any, /, **others: Any) -> Reactions:
+    """Call a rule's methods on a synapse in which everything but the `others` has one value."""
     attributes = {
         "time": jnp.zeros(()),
         "source": _NeuronVariables("source", ends.source, value),
         "target": _NeuronVariables("target", ends.target, value),
     }
     own = (*rule.variables, *rule.pre_traces(), *rule.post_traces())
-    attributes |= dict.fromkeys(("weight", "current", *own), value)
+    attributes |= dict.fromkeys(("weight", "current", *own), value) | others
 
     were_read: set[str] = set()
     at_spike = _StandIn(attributes | {"count": value}, were_read)

@@ -73,7 +73,7 @@ class Synapses(Component):
             owners_of(self.filter, self.wiring)
 
         is_plain_current = self.tau is not None and self.reversal is None
-        if is_plain_current and self.rule is not None and jnp.ndim(self.tau):
+        if is_plain_current and self.rule is not None and array_parameters(self.tau):
             raise InputError(
                 "With a rule, a current takes one tau: it follows its weights through one trace of "
                 "each source. Use a projection for each tau."

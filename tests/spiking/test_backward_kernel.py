@@ -206,37 +206,39 @@ class Fading(Tagging):
         return {"tag": -synapse.tag / 5, "change": self.rate * synapse.tag}
 
 
-def continuous_circuit(seed):
+def continuous_circuit(seed, shape=CELLS):
     """All that acts between spikes: on dense wiring for an even seed, and otherwise on sparse."""
     rng = np.random.default_rng(seed)
+    size = int(np.prod(shape))
     is_dense = seed % 2 == 0
     settings = {"tau": 12.0, "v_rest": 0, "v_threshold": 10, "capacitance": 1}
-    refractory = rng.integers(0, 3, SIZE) / 2
+    refractory = rng.integers(0, 3, size) / 2
     if is_dense:
-        cells = Dendritic(CELLS, **settings, refractory=refractory, spikes_per_step=1)
+        cells = Dendritic(shape, **settings, refractory=refractory, spikes_per_step=1)
     else:
-        cells = Escaping(CELLS, **settings, refractory=refractory)
+        cells = Escaping(shape, **settings, refractory=refractory)
 
     def projection(source, target, mean, **options):
         wiring = pc.AllToAll() if is_dense else pc.Random(0.2)
-        weight = rng.uniform(0.5 * mean, 1.5 * mean, (SIZE, SIZE)) * (1 - np.eye(SIZE))
+        weight = rng.uniform(0.5 * mean, 1.5 * mean, (size, size)) * (1 - np.eye(size))
+        weight *= SIZE / size
         return pc.Projection(source, target, weight=weight, connectivity=wiring, **options)
 
-    by_source = Gate(rng.uniform(1, 3, SIZE))
+    by_source = Gate(rng.uniform(1, 3, size))
     circuit = pc.Circuit(
-        source=pc.SpikeSource(SOURCE),
+        source=pc.SpikeSource(shape),
         cells=cells,
-        readout=pc.LeakyIntegrator(CELLS, tau=5.0),
+        readout=pc.LeakyIntegrator(shape, tau=5.0),
         gate=pc.Surprise("cells", tau_fast=5.0, tau_slow=30.0),
         feed=projection("source", "cells", 0.6, synapse="jump", rule=Fading(), modulator="gate"),
         gates=projection("cells", "cells", 0.1, synapse=by_source, port="dendrite", delay=1.0),
         gaps=projection(
             "cells", "cells", 0.002, synapse="gap", rule=Following(1e-4) if is_dense else None
         ),
-        local=projection("cells", "cells", 0.1, rule=Following(rng.uniform(0, 0.01, (SIZE, 1)))),
+        local=projection("cells", "cells", 0.1, rule=Following(rng.uniform(0, 0.01, (size, 1)))),
         read=projection("cells", "readout", 0.1, synapse="graded"),
     )
-    inputs = {"source": pc.Poisson(40.0, SIZE, seed), "cells": rng.uniform(0.6, 0.9, SIZE)}
+    inputs = {"source": pc.Poisson(40.0, size, seed), "cells": rng.uniform(0.6, 0.9, size)}
     return circuit, inputs, {"dt": 0.5, "every": 3.5, "reset_every": None if is_dense else 22.0}
 
 
@@ -277,6 +279,25 @@ def test_random_circuits(x64, monkeypatch, seed, has_surrogate):
 @pytest.mark.parametrize(("seed", "has_surrogate"), [(0, False), (1, True)])
 def test_circuits_that_act_between_spikes(x64, monkeypatch, seed, has_surrogate):
     assert_derivatives_agree(*continuous_circuit(seed), monkeypatch, seed, has_surrogate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_those_circuits_save_and_resume_exactly_on_any_threads(x64, monkeypatch, tmp_path, seed):
+    circuit, inputs, options = continuous_circuit(seed, shape=(6, 6, 4))
+    options |= {"record": "cells.spikes", "every": 20.0}
+    monkeypatch.setattr(host, "cores", lambda: 1)
+    whole = pc.simulate(circuit, inputs, duration=40.0, seed=5, **options)
+    assert whole["cells.spikes"].sum() > 30
+
+    monkeypatch.setattr(host, "_UNITS_PER_THREAD", 1)
+    monkeypatch.setattr(host, "cores", lambda: 3)
+    first = pc.simulate(circuit, inputs, duration=20.0, seed=5, **options)
+    pc.save(tmp_path / "saved.pcdyn", circuit, first.state)
+    own = [Dendritic, Escaping, Gate, Following, Fading]
+    loaded, state = pc.load(tmp_path / "saved.pcdyn", custom=own)
+    second = pc.simulate(loaded, inputs, duration=20.0, state=state, **options)
+    assert eqx.tree_equal(second.state.variables(), whole.state.variables())
 
 
 def assert_derivatives_agree(circuit, inputs, options, monkeypatch, seed, has_surrogate):

@@ -155,3 +155,9 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises((pc.InputError, AttributeError), match=message):
             pc.simulate(pc.Circuit(**driven(rule=rule)), until=1.0, dt=1.0)
+
+
+def test_a_variable_that_leaks_below_the_rounding_of_float32_still_decays():
+    circuit = pc.Circuit(**driven(rule=Eligibility(tau=1e8)))
+    run = pc.simulate(circuit, pc.Events([0.0], 0, 2), until=50_000.0, dt=1.0)
+    assert float(1 - run.state["p.tag"][0]) == pytest.approx(5e-4, rel=0.01)

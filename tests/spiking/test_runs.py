@@ -219,3 +219,17 @@ def test_random_parts_are_independent_under_their_default_seeds():
     a, b = np.ravel(run["a.spikes"]), np.ravel(run["b.spikes"])
     assert a.mean() == pytest.approx(0.1, rel=0.08)
     assert abs(np.corrcoef(a, b)[0, 1]) < 0.03
+
+
+def test_poisson_rates_that_change_for_each_unit_give_the_same_counts_in_both_engines():
+    rates = np.array([[0.0, 300.0, 2000.0], [2000.0, 300.0, 0.0]])
+    signal = 0.5 * pc.Sampled([0.0, 2000.0], 2 * rates) + pc.Step(1000.0, amplitude=100.0)
+    circuit = pc.Circuit(input=pc.SpikeSource(3), cells=pc.LIF(1))
+    options = {"until": 4000.0, "dt": 1.0, "record": "input.spikes", "every": 1000.0}
+    kernel, masked = (
+        pc.simulate(circuit, pc.Poisson(signal, size=3), engine=engine, **options)["input.spikes"]
+        for engine in ("events", "masked")
+    )
+    np.testing.assert_array_equal(kernel, masked)
+    expected = np.repeat(rates, 2, axis=0) + np.array([[0], [100], [100], [100]])
+    assert (abs(kernel - expected) <= 4 * np.sqrt(expected)).all()

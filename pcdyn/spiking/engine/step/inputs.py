@@ -17,7 +17,10 @@ from pcdyn.core.events import Events, Poisson, Pulses
 from pcdyn.core.inputs import NEVER, AbstractInput, Combined, Constant, Sampler
 from pcdyn.core.steps import Counted, Step
 from pcdyn.spiking.engine.step.keys import Arrays, Key, Kind
+from pcdyn.spiking.engine.step.poisson import PoissonByUnit
 from pcdyn.spiking.engine.step.stages import AbstractContext, EventTimes, Loop, Stage
+
+_MAX_KEPT_CHANCES = 2**25  # The most that `PoissonByUnit` may hold. That is 130 MB.
 
 Reader = Callable[[AbstractContext], Array]
 """Gives an input's value at a unit, in this step."""
@@ -76,13 +79,8 @@ class InputSource:
             return self._from_events(given)
         if kind is Pulses and given.onsets.size == self.size:
             return self._from_pulses(given)
-        if kind is Poisson and given.rate_hz is not None and given.rate_hz.size > 1:
-            # The compiler works out what one rate gives only once, but not what each unit's does.
-            tails = given.tails(given.rate_hz.ravel(), self.dt)
-            return lambda at: given.drawn(at.unit(tails), at.clock(), at.unit_number())
         if kind is Poisson:
-            rate = self._reader(given.rate)
-            return lambda at: given.counts(rate(at), at.clock(), at.unit_number(), self.dt)
+            return self._from_poisson(given)
         if kind is Constant or (kind is Counted and type(given.source) is Step):
             return self._from_formula(given)
         return self._from_table(given)
@@ -112,6 +110,15 @@ class InputSource:
         key = self._new_key(Kind.TABLE)
         self.tables[key] = sample_rows
         return lambda at: at.table(key)
+
+    def _from_poisson(self, given: Poisson) -> Reader:
+        rate = self._reader(given.rate)
+        if self._one_row(given.rate).size == 1 or given.most * self.size > _MAX_KEPT_CHANCES:
+            return lambda at: given.counts(rate(at), at.clock(), at.unit_number(), self.dt)
+        by_unit = PoissonByUnit(f"{self.name} {len(self.stages)}", given, rate, self.dt)
+        self.scratch |= by_unit.scratch
+        self.stages += by_unit.stages()
+        return by_unit.read
 
     def _from_events(self, given: Events) -> Reader:
         events = EventTimes(given.steps(self.dt), given.channels)

@@ -15,13 +15,13 @@ from pcdyn.spiking.engine.step.neurons import NeuronPart
 from pcdyn.spiking.engine.step.placed import Placed
 from pcdyn.spiking.engine.step.populations import PopulationPart
 from pcdyn.spiking.engine.step.projections import ProjectionPart
-from pcdyn.spiking.engine.step.relaxation import relaxed_change
+from pcdyn.spiking.engine.step.relaxation import relaxed_change, slope_of
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, Stage
 from pcdyn.spiking.engine.step.weighted_sums import every_synapse
 from pcdyn.spiking.engine.step.weights import ACTIVATION, plastic_weights
 from pcdyn.spiking.placement import with_single_numbers
 from pcdyn.spiking.probes import ends_of
-from pcdyn.spiking.rounding import dithered
+from pcdyn.spiking.rounding import dithered, is_slow, where_needed
 from pcdyn.spiking.rules import Changes, Synapse, Trace, reactions_of
 from pcdyn.spiking.wired import Synapses
 
@@ -72,11 +72,13 @@ class LearningPart(ProjectionPart):
         self.zeroed |= self.per_synapse
 
         self.source = source
-        ends = ends_of(source.neuron if isinstance(source, NeuronPart) else None, target.neuron)
-        self.reactions = reactions_of(with_single_numbers(synapses.rule), ends, jnp.zeros(()))
+        self.ends = ends_of(
+            source.neuron if isinstance(source, NeuronPart) else None, target.neuron
+        )
+        self.reactions = reactions_of(with_single_numbers(synapses.rule), self.ends, jnp.zeros(()))
         self.source_copies: dict[str, Key] = {}
         if "source" in self.reactions.were_read:
-            self._add_source_copies(ends.source)
+            self._add_source_copies(self.ends.source)
         if "current" in self.reactions.were_read:
             if synapses.makes_jumps:
                 raise InputError(
@@ -96,6 +98,22 @@ class LearningPart(ProjectionPart):
 
     def _add_traces(self, traces: dict[str, Trace], size: int) -> None:
         self.add_decaying({name: Decay(trace.tau, self.dt) for name, trace in traces.items()}, size)
+
+    def has_slow_variables(self) -> Array:
+        """The rule's variables are judged by how fast they relax when all that it reads is 0."""
+        has_slow = super().has_slow_variables()
+        drifting = [x for x in self.variables if x in self.reactions.changes["vector_field"]]
+        if drifting and self.rule.owners:  # Arrays of different owners meet only at a synapse.
+            return jnp.array(True)
+
+        def rate(name: str, value: Array) -> Any:
+            reactions = reactions_of(self.rule.whole, self.ends, jnp.zeros(()), **{name: value})
+            return reactions.changes["vector_field"][name]
+
+        for name in drifting:
+            slope = slope_of(partial(rate, name), jnp.zeros(()))
+            has_slow |= is_slow(self.dt * slope) | jnp.isnan(slope)
+        return has_slow
 
     def on_pre(self) -> list[Stage]:
         stages = self._decay_stages(self.source_traces, self.arrivals.size)
@@ -161,9 +179,7 @@ class LearningPart(ProjectionPart):
         rule = self.rule.at_synapse(at)
         seen = self._as_rule_sees(at)
         rates = returned_dict(rule.vector_field, Synapse(**seen))
-        # Each step's change may be far smaller than float32 resolves, so all of them get dither.
         dither = self.dither(at)
-        noise = None if dither is None else dither.noise
 
         def own_rate(name: str, value: Array) -> Array:
             return jnp.asarray(rule.vector_field(Synapse(**seen | {name: value}))[name], float)
@@ -171,13 +187,15 @@ class LearningPart(ProjectionPart):
         for name in self.variables:
             if name in rates:
                 change = relaxed_change(partial(own_rate, name), seen[name], self.dt)
-                moved = seen[name] + dithered(change, seen[name], noise)
+                moved = seen[name] + where_needed(dither, change, seen[name])
                 at.synapse[self.key(name)] = jnp.where(at.exists(), moved, seen[name])
         if "change" not in rates:
             return
 
         weight = seen["weight"]
         change = jnp.where(at.exists(), rates["change"] * (self.dt * self._factor(at)), 0)
+        # Nothing says beforehand how slowly a weight will drift, so it always gets the dither.
+        noise = None if dither is None else dither.noise
         new_weight = self.weights.change(at, dithered(change, weight, noise))
         if new_weight is not None:
             self.weights.correct_current(at, new_weight - weight)
