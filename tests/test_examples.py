@@ -7,8 +7,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from scipy.linalg import expm
+from scipy.ndimage import zoom
+from sklearn.datasets import load_digits
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# A circuit that falls back on the masked engine warns.
+IN_THE_KERNEL = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
@@ -205,6 +209,102 @@ def test_microcircuit(results):
 
 def test_vogels(results):
     assert results[0] > 15 and 3 < results[-10:].mean() < 4.5
+
+
+@pytest.mark.slow
+@IN_THE_KERNEL
+def test_boerlin(results):
+    run, x = results
+    assert run.stats["engine"] == "events"
+    error = np.asarray(x - run["readout.v"][:, 0])
+    assert abs(x).max() == pytest.approx(10) and abs(error).max() < 0.5
+
+    # The error drifts slowly, which the potential forgets. So compare them within spans of 20 ms.
+    spans = np.reshape([run["cells[199:200].v"][:, 0], 0.1 * error], (2, -1, 200))
+    v, expected = spans - spans.mean(axis=2, keepdims=True)
+    assert np.std(v - expected) < 0.25 * np.std(expected)
+
+    times, cells = map(np.asarray, run.spike_times("cells"))
+    is_late = times > 3001
+    assert (cells[is_late] % 200 >= 100).all()
+    assert is_late.sum() == pytest.approx((~is_late).sum(), rel=0.05)
+
+    # The spikes are irregular even while the signal is constant.
+    is_held = (times > 400) & (times < 1400)
+    intervals = np.concatenate([np.diff(times[is_held & (cells == k)]) for k in range(200)])
+    assert intervals.std() > 0.5 * intervals.mean()
+
+
+@pytest.mark.slow
+@IN_THE_KERNEL
+def test_hertaeg(results):
+    def responses(run):
+        """To a match, a prediction and vision, as shares of each cell's baseline."""
+        rates = np.asarray(run["pyramidal.output"])[99::100]
+        return rates[1::2] / rates[0] - 1
+
+    assert all(run.stats["engine"] == "events" for run in results)
+    before, after = map(responses, results[1:])
+    assert before[0].mean() > 0.5 and abs(before[2]).mean() > 0.2
+    assert abs(after[0]).mean() < 0.1 and abs(after[2]).mean() < 0.1
+    assert after[1].min() > 0.4
+
+
+@pytest.mark.slow
+@IN_THE_KERNEL
+def test_izhikevich_reward(results):
+    assert results.stats["engine"] == "events"
+    weights = np.asarray(results["excite.weight"])
+    chosen, others = weights[:, 0], weights[-1, 1:]
+    assert chosen[0] < 0.5 and chosen[-1] > 3
+    # The others began at 1.
+    assert others.mean() < 1 and np.mean(others > 3) < 0.1
+
+
+@IN_THE_KERNEL
+def test_clopath(results):
+    assert results.stats["engine"] == "events"
+    pre_first, post_first = np.reshape(results.state["synapses.weight"], (2, -1)) / 0.5 - 1
+    assert abs(pre_first[0]) < 0.003 and post_first[0] < -0.02
+    assert pre_first[-1] > 0.02 and post_first[-1] > 0.02
+    assert (np.diff(pre_first) > 0).all()
+
+
+@pytest.mark.slow
+@IN_THE_KERNEL
+def test_wang(results):
+    assert results.stats["engine"] == "events"
+    rates = 20 * np.reshape(results["e.spikes"][:, :480], (-1, 2, 240)).mean(axis=2)
+    assert rates[:6].mean(axis=0).max() < 4
+    # This is from 0.5 to 1 s after the stimulus.
+    winner, loser = rates[-10:].mean(axis=0)
+    assert winner > 8 and loser < 3
+
+
+@pytest.mark.slow
+@IN_THE_KERNEL
+def test_diehl_cook(results):
+    fields, accuracy = results
+    digits = load_digits()
+    means = [zoom(digits.images[digits.target == k].mean(axis=0), 2.5, order=1) for k in range(10)]
+    middles = np.reshape(fields[..., 4:-4, 4:-4], (-1, 400))
+    likeness = np.corrcoef(np.reshape(means, (10, 400)), middles)[10:, :10]
+    assert np.median(likeness.max(axis=1)) > 0.7
+    assert len(set(likeness.argmax(axis=1))) >= 6
+    assert accuracy > 0.35
+
+
+@IN_THE_KERNEL
+def test_gap_junctions(results):
+    def fano_factor(run):
+        """Of the network's spikes in bins of 5 ms. Independent cells give about 1."""
+        counts, _ = np.histogram(run.spike_times("cells")[0], 200, (2000, 3000))
+        return counts.var() / counts.mean()
+
+    assert all(run.stats["engine"] == "events" for run in results)
+    two, apart, joined = results
+    np.testing.assert_allclose(two["cells.v"][-1], [7.5, 2.5], rtol=1e-3)
+    assert fano_factor(apart) < 2 and fano_factor(joined) > 30
 
 
 def test_classify_digits(results):
