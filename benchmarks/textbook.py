@@ -16,7 +16,16 @@ import pandas as pd
 
 import pcdyn as pc
 from benchmarks import harness, spiking
-from examples import brunel, coba, cobahh, microcircuit, vogels
+from examples import (
+    brunel,
+    coba,
+    cobahh,
+    gap_junctions,
+    izhikevich_reward,
+    microcircuit,
+    vogels,
+    wang,
+)
 
 BRIAN = *spiking.BRIAN[:2], "brian_textbook.py"
 NEST = "nest", ["nest-simulator==3.10.0"], "nest_textbook.py"
@@ -35,7 +44,11 @@ NETWORKS = {
     "coba-delays": (partial(coba.network, 40_000, up_to_five_ms), 500.0),
     "brunel": (brunel.network, 500.0),
     "microcircuit": (microcircuit.network, 1500.0),
+    "wang": (wang.network, 4000.0),
+    "reward": (izhikevich_reward.network, 30_000.0),
+    "gaps": (partial(gap_junctions.network, 10_000), 1000.0),
 }
+STEPS = {"reward": 1.0}  # In ms. The others take 0.1.
 
 
 def ours(name):
@@ -44,7 +57,7 @@ def ours(name):
     circuit, inputs = build()
     built = time.perf_counter() - start
     cells = {k: x.size for k, x in circuit.parts.items() if isinstance(x, pc.AbstractNeuron)}
-    simulate = partial(pc.simulate, circuit, inputs, until=until, dt=0.1)
+    simulate = partial(pc.simulate, circuit, inputs, until=until, dt=STEPS.get(name, 0.1))
     repeats = 1 if name == "microcircuit" else 3
     first, plain, _ = harness.timed(simulate, repeats)
     listing = partial(simulate, record=[f"{x}.spike_times" for x in cells])

@@ -282,6 +282,8 @@ def _connected_slice(synapse_counts: np.ndarray) -> str | None:
 def _synapse_lines(synapses: Synapses) -> list[str]:
     """Lines on a projection's synapses: their number and kind, delays and plasticity."""
     kind = synapses.kind_name
+    if synapses.continuous == "graded" or synapses.synapse is not None:  # These names are no nouns.
+        kind += " synapse"
     if synapses.sign is None:
         kind = f"signed {kind}"
 

@@ -2,8 +2,8 @@
 
 Read the parts that users assemble first, and then the circuit that holds them:
 
-- `neurons`: populations, and `cells`: the built-in ones. `synapses`: what a spike does at its
-  target. `rules`: how weights learn.
+- `neurons`: populations, and `cells`: the built-in ones. `neuron_checks` refuses mistakes.
+- `synapses`: what a spike does at its target. `rules`: how weights learn.
 - `projection`: the synapses between two populations, which become `wired`. `connectivity`,
   `random_connectivity` (with `probabilities`) and `receptive_field` choose the pairs.
   `per_synapse` reads their weights and delays, and `placement` their other arrays.

@@ -15,7 +15,8 @@ from pcdyn.core.parameters import as_floats
 from pcdyn.core.slices import population_of
 from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import CURRENT, AbstractModulator, Reading
-from pcdyn.spiking.neurons import IMPOSED, AbstractNeuron, AbstractPopulation, SpikeSource
+from pcdyn.spiking.neuron_checks import IMPOSED
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, SpikeSource
 from pcdyn.spiking.wired import Synapses
 
 Parts = Mapping[str, Any]
@@ -145,6 +146,18 @@ def _check_port(synapses: Synapses, target: AbstractNeuron) -> None:
         )
 
 
+def check_one_spike_a_step(parts: Parts, name: str) -> None:
+    """Refuse a population in which the same neuron would win every step."""
+    neuron: AbstractNeuron = parts[name]
+    if not neuron.spikes_per_step or neuron.resets or neuron.refractory or neuron.has_hazard:
+        return
+    if not any(x.source == x.target == name for x in named(parts, Synapses).values()):
+        raise InputError(
+            "With spikes_per_step=1, the cell furthest above its threshold fires in every step. "
+            "Give it a reset, a refractory time, or a projection onto itself that brings it down."
+        )
+
+
 def check_modulator(parts: Parts, name: str) -> None:
     """Refuse a modulator that does not fit what it reads, drives or gates."""
     modulator: AbstractModulator = parts[name]
@@ -188,7 +201,7 @@ def _check_readable(parts: Parts, reading: Reading) -> None:
     population = find_part(parts, reading.population, AbstractPopulation, "population")
     readable = ["rate"]
     if isinstance(population, AbstractNeuron):
-        readable += ["current", *population.initial_flow()]
+        readable += ["current", *population.readable()]
     if reading.variable not in readable:
         raise unknown(f'variable of "{reading.population}"', reading.variable, readable)
 

@@ -16,7 +16,14 @@ from pcdyn.core.own_code import own_code
 from pcdyn.core.parameters import as_floats, parameters, replace
 from pcdyn.core.paths import listed, select
 from pcdyn.core.slices import population_of
-from pcdyn.spiking.checks import check_ends, check_modulator, checked_input, find_part, naming_part
+from pcdyn.spiking.checks import (
+    check_ends,
+    check_modulator,
+    check_one_spike_a_step,
+    checked_input,
+    find_part,
+    naming_part,
+)
 from pcdyn.spiking.coupled import Coupled
 from pcdyn.spiking.members import named
 from pcdyn.spiking.modulators import AbstractModulator, Thinning
@@ -59,6 +66,9 @@ class Circuit(AbstractSteppedModel):
         for name in named(self.parts, AbstractModulator):
             with naming_part(name):
                 check_modulator(self.parts, name)
+        for name in named(self.parts, AbstractNeuron):
+            with naming_part(name):
+                check_one_spike_a_step(self.parts, name)
 
     def freeze(self, *names: str | Iterable[str]) -> "Circuit":
         """A copy in which these parts, or with no argument all, do not learn.

@@ -17,14 +17,21 @@ Shape = tuple[int, ...]
 
 
 class SliceShape(tuple[int]):
-    """The shape of a slice of a population, which also knows the number of its `first` unit."""
+    """The shape of a slice of a population, which also knows where it lies.
+
+    Attributes:
+        first: The number of its first unit.
+        whole: The shape of the population.
+    """
 
     first: int
+    whole: Shape
 
     @classmethod
-    def of(cls, units: range) -> Self:
+    def of(cls, units: range, whole: Shape) -> Self:
         shape = cls((len(units),))
         shape.first = units.start
+        shape.whole = whole
         return shape
 
 

@@ -14,28 +14,15 @@ from jaxtyping import Array, Float
 
 from pcdyn.core.arrays import as_numbers
 from pcdyn.core.counts import as_shape
-from pcdyn.core.errors import InputError, returned_dict, unknown
+from pcdyn.core.errors import InputError, returned_dict
 from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import Component, Numbers, parameters
+from pcdyn.spiking import neuron_checks
 from pcdyn.spiking.elementwise import depends_on_argument, is_elementwise
 
 Flow = dict[str, Any]
 """The variables of a part that change continuously, by name."""
 PerNeuron = Float[Numbers, "#neurons"]
-
-# The engine has recordings and variables of these names, so a neuron's own cannot have them.
-_RESERVED_NAMES = {
-    "current",
-    "spikes",
-    "weight",
-    "change",
-    "in_flight",
-    "refractory_until",
-    "spike_times",
-}
-
-IMPOSED = "spikes"
-"""An input under "cells.spikes" makes the cells fire at its events, and at no other time."""
 
 
 def _as_static_times(times: Any) -> Any:
@@ -108,21 +95,22 @@ class AbstractNeuron(AbstractPopulation):
     """
 
     def check(self) -> None:
+        neuron_checks.check_members(self, AbstractNeuron)
         for name, value in parameters(self).items():
             if value.shape not in ((), self.shape, (self.size,)):
                 raise InputError(
                     f"{type(self).__name__}'s {name} has shape {value.shape}. Give one number, "
                     f"or an array with the population's shape, {self.shape}."
                 )
-        _check_refractory(self)
-        _check_ports(self)
+        neuron_checks.check_refractory(self)
+        neuron_checks.check_ports(self)
         if self.spikes_per_step not in (None, 1):
             raise InputError(f"spikes_per_step must be 1 or None, not {self.spikes_per_step!r}.")
         # The test for misspelt methods lets this one through, since the name exists here.
         if callable(self.resets):
             raise InputError(f"{type(self).__name__} defines resets. Did you mean reset?")
         if not self.can_spike:
-            _refuse_signs_of_spiking(self)
+            neuron_checks.refuse_signs_of_spiking(self, AbstractNeuron)
 
     @abc.abstractmethod
     def initial_flow(self) -> Flow:
@@ -258,7 +246,7 @@ class AbstractNeuron(AbstractPopulation):
     def probe(self) -> Any:
         """Call all that a subclass may define, so that `trace_hash` sees any change in it."""
         neuron, flow = self.flattened()
-        _check_variable_names(self, flow)
+        neuron_checks.check_variable_names(self, flow)
         is_exponential = [name in self.exponential for name in flow]
         is_detached = [name in self.detached for name in flow]
         is_learned = [name in self.learned for name in flow]
@@ -285,78 +273,17 @@ def _with_field(neuron: Any, name: str, value: Any) -> Any:
     return changed
 
 
-def _check_refractory(neuron: AbstractNeuron) -> None:
-    if not isinstance(neuron.refractory, tuple):
-        return check_time(neuron.refractory, "refractory")
-    times = np.asarray(neuron.refractory)
-    if times.shape not in (neuron.shape, (neuron.size,)):
-        raise InputError(
-            f"refractory has shape {times.shape}. Give one time, or an array with the "
-            f"population's shape, {neuron.shape}."
-        )
-    check_time(float(times.min()), "refractory")
-    check_time(float(times.max()), "refractory")
-
-
-def _check_ports(neuron: AbstractNeuron) -> None:
-    ports = neuron.ports
-    are_names = isinstance(ports, tuple | list) and all(str(port).isidentifier() for port in ports)
-    if not are_names or len(set(ports)) < len(ports) or IMPOSED in ports:
-        raise InputError(
-            f"{type(neuron).__name__}.ports must be a tuple of different Python names, such as "
-            f'("soma", "dendrite"), and none may be "{IMPOSED}". It is {ports!r}.'
-        )
-
-
-def _refuse_signs_of_spiking(neuron: AbstractNeuron) -> None:
-    """Refuse a neuron without a threshold that was evidently meant to have one."""
-    own_names = {*dir(neuron)} - {*dir(AbstractNeuron)}
-    is_rate_unit = neuron.defines("output")  # Its threshold is that of its output.
-    signs = [] if is_rate_unit else sorted(name for name in own_names if "thresh" in name.lower())
-    signs += ["reset"] if neuron.resets else []
-    signs += ["refractory time"] if neuron.refractory else []
-    signs += ["spikes_per_step"] if neuron.spikes_per_step else []
-    if signs:
-        raise InputError(
-            f"{type(neuron).__name__} has a {signs[0]}, but no above_threshold, so it would never "
-            f"spike. Define that method, or leave out the {signs[0]}."
-        )
-
-
-def _check_variable_names(neuron: AbstractNeuron, flow: Flow) -> None:
-    kind = type(neuron).__name__
-    if "v" not in flow:
-        raise InputError(f'{kind} needs a membrane potential named "v".')
-    for name in flow:
-        is_recorded_method = name in ("hazard", "output") and neuron.defines(name)
-        if name in _RESERVED_NAMES or is_recorded_method:
-            raise InputError(f'The name "{name}" is taken. Rename it in {kind}.')
-    for setting in ("exponential", "learned"):
-        names = getattr(neuron, setting)
-        if isinstance(names, str) and len(names) > 1:
-            raise InputError(f'{kind}.{setting} must be a tuple: ("{names}",), with a comma.')
-        for name in names:
-            if name not in flow:
-                raise unknown(f"variable in {kind}.{setting}", name, flow)
-
-
 def _call_step_methods(neuron: AbstractNeuron, flow: Flow) -> list[Any]:
     """Call each method that a step does, to be traced. The values mean nothing."""
     any_array = flow["v"]
-    current = dict.fromkeys(neuron.ports, any_array) if neuron.ports else any_array
-    optional = [name for name in ("diffusion", "hazard", "output") if neuron.defines(name)]
+    current = neuron_checks.CurrentsByPort.fromkeys(neuron.ports, any_array) or any_array
+    defined = filter(neuron.defines, neuron_checks.OPTIONAL_METHODS)
+    optional = {name: getattr(neuron, name)(flow) for name in defined}
+    neuron_checks.check_single_values(neuron, optional)
     return [
         neuron.vector_field(flow, current),
         neuron.receive(flow, any_array, any_array),
         neuron.above_threshold(flow),
         neuron.reset(flow),
-        {name: getattr(neuron, name)(flow) for name in optional},
+        optional,
     ]
-
-
-def check_time(value: Any, name: str) -> None:
-    """Refuse a delay or a refractory period that is not a plain, finite, non-negative number."""
-    # NumPy counts a timedelta as a number, but its unit need not be ms.
-    is_plain = isinstance(value, int | float | np.number) and not isinstance(value, np.timedelta64)
-    if not (is_plain and 0 <= value < math.inf):
-        raise InputError(f"{name} must be a plain number of ms, at least 0, but got {value!r}.")

@@ -11,7 +11,7 @@ from pcdyn.core.arrays import as_numbers
 from pcdyn.core.errors import InputError
 from pcdyn.core.faults import Fault, diagnose, is_traced
 from pcdyn.spiking.connectivity import is_sparse
-from pcdyn.spiking.neurons import check_time
+from pcdyn.spiking.neuron_checks import check_time
 from pcdyn.spiking.wiring import Wiring
 
 # Each source has a group of rows for each different delay, and a step visits every delay.
@@ -54,6 +54,15 @@ def weights_per_synapse(weight: Array, wiring: Wiring) -> Float[Array, " weights
         return _from_dense(weight, wiring)
     xp: Any = jnp if is_traced(weight) else np
     return xp.broadcast_to(weight, wiring.weights.size)
+
+
+def same_both_ways(weight: Array, wiring: Wiring) -> Float[Array, " weights"]:
+    """The flat weights of a symmetric wiring, where both synapses of a pair have the first's."""
+    sources, targets = wiring.pairs(np)
+    pair = np.minimum(sources, targets).astype(np.int64) * wiring.n_targets
+    pair += np.maximum(sources, targets)
+    _, first_of_pair, pair_of_synapse = np.unique(pair, return_index=True, return_inverse=True)
+    return weight[first_of_pair[pair_of_synapse]]
 
 
 def refuse_diagonal(weight: Float[Array, "_ _"], offset: int) -> Float[Array, "_ _"]:

@@ -16,12 +16,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from pcdyn.core.errors import InputError
+from pcdyn.core.faults import is_traced
 from pcdyn.core.parameters import parameters
 from pcdyn.core.paths import path_of
-from pcdyn.spiking.connectivity import Shape, first_unit
+from pcdyn.spiking.connectivity import Shape, SliceShape, first_unit
 from pcdyn.spiking.elementwise import depends_on_argument
 from pcdyn.spiking.per_synapse import dense_shape, weights_per_synapse
 from pcdyn.spiking.rules import AbstractRule
@@ -39,21 +41,17 @@ class _Choice(NamedTuple):
     reason: str = ""
 
 
-def owners_of(part: Any, wiring: Wiring, label: str | None = None) -> dict[str, Owner]:
+def owners_of(part: Any, wiring: Wiring) -> dict[str, Owner]:
     """The owner of each array in a part of a projection, by path. Single numbers have none.
 
-    Args:
-        part: A rule, a kind of synapse, short-term plasticity, or the array `plasticity`.
-        wiring: The projection's wiring.
-        label: What an error calls the part. By default, its class.
+    The part is a rule, a kind of synapse, short-term plasticity, or the array `plasticity`.
     """
     owners = {}
     for path, value in array_parameters(part).items():
-        name = label or f"{type(part).__name__}'s {path}"
         choice = _choice(part, path, wiring)
-        owners[path] = _the_owner(_fitting(value.shape, choice, wiring), value.shape, name)
+        owners[path] = _owner(_name(part, path), value.shape, choice, wiring)
         if owners[path] is None:
-            raise _misshapen(name, value.shape, choice, wiring)
+            raise _misshapen(_name(part, path), value.shape, choice, wiring)
     return owners
 
 
@@ -70,10 +68,14 @@ def over_whole_populations(
     """
 
     def widened(path: str, value: Array) -> Array:
-        fitting = _fitting(value.shape, _choice(part, path, wiring), wiring)
-        owner = _the_owner(fitting, value.shape, f"{type(part).__name__}'s {path}")
+        choice = _choice(part, path, wiring)
+        owner = _owner(_name(part, path), value.shape, choice, wiring)
         if owner is None:  # It may be for the whole population already.
             return value
+        for other in _fitting_cells(value.shape, sizes):
+            if other != owner and other in choice.owners and _is_sliced(other, slices):
+                raise _ambiguous(_name(part, path), value.size, [owner, other])
+
         if owner == "weight":
             return jnp.asarray(weights_per_synapse(value, wiring))
         end = 0 if owner == "source" else 1
@@ -144,28 +146,51 @@ def _synaptic_current(kind: AbstractSynapse) -> Any:
     return kind.current(dict.fromkeys(kind.time_constants(), jnp.zeros(())), jnp.zeros(()))
 
 
-def _fitting(shape: tuple[int, ...], choice: _Choice, wiring: Wiring) -> list[Owner]:
-    """Those of the allowed owners for which an array has the right shape."""
+def _name(part: Any, path: str) -> str:
+    return f"{type(part).__name__}'s {path}" if path else "plasticity"
+
+
+def _is_sliced(owner: Owner, slices: tuple[Shape, Shape]) -> bool:
+    return isinstance(slices[0 if owner == "source" else 1], SliceShape)
+
+
+def _fitting_cells(shape: tuple[int, ...], sizes: tuple[int, int]) -> list[Owner]:
+    """Whether an array could be for so many sources, or for so many targets."""
+    n_sources, n_targets = sizes
     size = math.prod(shape)
     is_row = len(shape) == 2 and shape[0] == 1 and size > 1
     is_column = len(shape) == 2 and shape[1] == 1 and size > 1
-    fits = {
-        "weight": shape in ((wiring.weights.size,), dense_shape(wiring)),
-        "target": size == wiring.n_targets and not is_row,
-        "source": size == wiring.n_sources and not is_column,
-    }
-    return [owner for owner in choice.owners if fits[owner]]
+    fitting: list[Owner] = []
+    if size == n_targets and not is_row:
+        fitting.append("target")
+    if size == n_sources and not is_column:
+        fitting.append("source")
+    return fitting
 
 
-def _the_owner(fitting: list[Owner], shape: tuple[int, ...], name: str) -> Any:
-    """The first of the owners that fit, or None. It is refused if that would be a guess."""
-    if fitting == ["target", "source"] and math.prod(shape) > 1:
-        size = math.prod(shape)
-        raise InputError(
-            f"{name} has {size} values, and there are as many sources as targets. Give it the "
-            f"shape ({size}, 1) for the targets, or (1, {size}) for the sources."
-        )
+def _owner(name: str, shape: tuple[int, ...], choice: _Choice, wiring: Wiring) -> Any:
+    """The allowed owner for which an array has the right shape, or None. A guess is refused."""
+    if "weight" in choice.owners and shape == dense_shape(wiring):
+        return "weight"
+    fitting = _fitting_cells(shape, (wiring.n_sources, wiring.n_targets))
+    if shape == (wiring.weights.size,):
+        fitting.insert(0, "weight")
+    fitting = [owner for owner in fitting if owner in choice.owners]
+
+    # A run sees a traced wiring, but the circuit has passed this test when it was built.
+    if len(fitting) > 1 and not is_traced(wiring):
+        sources, targets = wiring.pairs(np)
+        entries = {"weight": np.arange(len(sources)), "target": targets, "source": sources}
+        if any((entries[owner] != entries[fitting[0]]).any() for owner in fitting):
+            raise _ambiguous(name, math.prod(shape), fitting)
     return fitting[0] if fitting else None
+
+
+def _ambiguous(name: str, size: int, owners: list[Owner]) -> InputError:
+    return InputError(
+        f"{name} has {size} values, which could be one for each {' or each '.join(owners)}. Give "
+        f"the shape ({size}, 1) for targets, (1, {size}) for sources, or a [target, source] matrix."
+    )
 
 
 def _misshapen(name: str, shape: tuple[int, ...], choice: _Choice, wiring: Wiring) -> InputError:

@@ -24,15 +24,18 @@ from pcdyn.spiking.connectivity import (
     is_sparse,
     slice_offset,
 )
-from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation, check_time
+from pcdyn.spiking.neuron_checks import check_time
+from pcdyn.spiking.neurons import AbstractNeuron, AbstractPopulation
 from pcdyn.spiking.per_synapse import (
     Delays,
     delays_per_synapse,
     drawn,
     refuse_diagonal,
+    same_both_ways,
     weights_per_synapse,
 )
 from pcdyn.spiking.placement import array_parameters, over_whole_populations
+from pcdyn.spiking.random_connectivity import Random
 from pcdyn.spiking.rules import AbstractRule
 from pcdyn.spiking.synapses import (
     AbstractShortTerm,
@@ -149,6 +152,8 @@ class Projection:
     def _check_learning(self) -> None:
         if not isinstance(self.rule, AbstractRule | None):
             raise InputError(f"rule must be a rule, such as PCL(...), not {self.rule!r}.")
+        if is_sparse(self.plasticity):
+            raise InputError("plasticity cannot be a sparse matrix. Give a value for each synapse.")
         is_scaled = is_traced(self.plasticity) or np.any(self.plasticity != 1)
         if self.rule is None and (self.modulator is not None or is_scaled):
             raise InputError("modulator and plasticity scale a rule, but this projection has none.")
@@ -243,6 +248,9 @@ class Projection:
         self, wiring: Wiring, shapes: tuple[Shape, Shape]
     ) -> Float[Array, " weights"]:
         weight = as_floats(drawn(self.weight, wiring), "weight")
+        is_symmetric = isinstance(self._recipe, Random) and self._recipe.symmetric
+        if is_symmetric and callable(self.weight):
+            weight = same_both_ways(weights_per_synapse(weight, wiring), wiring)
 
         drops_diagonal = self._is_recurrent and self._recipe == AllToAll(self_connections=False)
         if drops_diagonal and np.ndim(weight) == 2:
@@ -303,7 +311,7 @@ class _Dynamics(NamedTuple):
 def _shape_of(name: str, population: AbstractPopulation) -> Shape:
     """The shape of the population, or of the slice of it that `name` has, as "cells[:800]" does."""
     units = units_of(name, population.size)
-    return population.shape if units is None else SliceShape.of(units)
+    return population.shape if units is None else SliceShape.of(units, population.shape)
 
 
 def _rewired(

@@ -12,6 +12,7 @@ from pcdyn.spiking import probabilities
 from pcdyn.spiking.connectivity import (
     AbstractConnectivity,
     Shape,
+    SliceShape,
     first_unit,
     population_sizes,
     slice_offset,
@@ -40,7 +41,7 @@ class Random(AbstractConnectivity):
         positions: For such a function: a row of coordinates for each cell, or a tuple of those of
             the sources and of the targets. By default, each cell's index in its population's shape.
         symmetric: Whether, within one population, each pair is drawn once and joined both ways, as
-            gap junctions are.
+            gap junctions are. A function for the weights then gives both ways the same.
 
     Example:
         >>> Random(lambda source, target: np.exp(-np.sum((source - target) ** 2, axis=-1) / 50))
@@ -93,18 +94,26 @@ class Random(AbstractConnectivity):
         return not (callable(self.probability) or np.ndim(self.probability))
 
     def _by_pair(self, source: Shape, target: Shape) -> probabilities.Probabilities:
-        n_sources, n_targets = population_sizes(source, target)
         if not callable(self.probability):
-            return probabilities.from_array(self.probability, (n_sources, n_targets))
+            if self.symmetric and not np.array_equal(
+                self.probability, np.transpose(self.probability)
+            ):
+                raise InputError("symmetric=True needs a symmetric array of probabilities.")
+            return probabilities.from_array(self.probability, population_sizes(source, target))
 
         positions = self.positions
         if positions is None:
+            if len(_whole(source)) != len(_whole(target)):
+                raise InputError(
+                    f"The shapes {_whole(source)} and {_whole(target)} lie on no common grid. "
+                    "Give positions=(of_sources, of_targets)."
+                )
             positions = (_grid_positions(source), _grid_positions(target))
         of_sources, of_targets = positions if isinstance(positions, tuple) else (positions,) * 2
         return probabilities.from_function(
             self.probability,
-            probabilities.as_positions(of_sources, n_sources, "sources"),
-            probabilities.as_positions(of_targets, n_targets, "targets"),
+            _own_positions(of_sources, source, "sources"),
+            _own_positions(of_targets, target, "targets"),
         )
 
     def _draw_pairs(
@@ -149,9 +158,22 @@ class Random(AbstractConnectivity):
         return sources[:count], targets[:count]
 
 
+def _whole(shape: Shape) -> Shape:
+    """The shape of the population, of which this may be a slice."""
+    return shape.whole if isinstance(shape, SliceShape) else shape
+
+
 def _grid_positions(shape: Shape) -> np.ndarray:
-    """Each unit's index in its population's shape. A slice is flat."""
-    return np.indices(shape).reshape(len(shape), -1).T + first_unit(shape)
+    """Each unit's index in its population's shape."""
+    return np.indices(_whole(shape)).reshape(len(_whole(shape)), -1).T
+
+
+def _own_positions(positions: Any, shape: Shape, side: str) -> np.ndarray:
+    """The positions of a slice's units. They may have been given for its whole population."""
+    count = math.prod(shape)
+    if np.ndim(positions) and len(positions) == math.prod(_whole(shape)):
+        positions = positions[first_unit(shape) : first_unit(shape) + count]
+    return probabilities.as_positions(positions, count, side)
 
 
 def _mirrored(

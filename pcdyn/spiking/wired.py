@@ -66,9 +66,8 @@ class Synapses(Component):
 
     def _check_arrays(self) -> None:
         """Refuse parameters with a number of entries that the equations do not allow."""
-        for part in (self.rule, self.short_term):
+        for part in (self.rule, self.plasticity, self.short_term):
             owners_of(part, self.wiring)
-        owners_of(self.plasticity, self.wiring, "plasticity")
         if array_parameters((self.tau, self.reversal, self.synapse)):
             owners_of(self.filter, self.wiring)
 

@@ -88,7 +88,7 @@ def test_arrays_act_as_separate_projections_do(one_by_one, engine, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rule": pc.STDP(np.ones(3), 1, 1)}, r"as many sources as targets.*\(3, 1\)"),
+        ({"rule": pc.STDP(np.ones(3), 1, 1)}, r"each target or each source.*\(3, 1\)"),
         ({"rule": pc.STDP(np.ones(4), 1, 1)}, r"one for each weight \(6\)"),
         ({"rule": pc.PCL(np.ones(3), 1, 1)}, "traces of both the sources and the targets"),
         ({"short_term": pc.TsodyksMarkram(np.ones(6), 1)}, "kept once for each source"),
@@ -99,3 +99,22 @@ def test_arrays_act_as_separate_projections_do(one_by_one, engine, tmp_path):
 def test_arrays_that_the_equations_do_not_allow_are_refused(options, message):
     with pytest.raises(pc.InputError, match=message):
         pc.Circuit(cells=pc.LIF(3), p=pc.Projection("cells", "cells", weight=1.0, **options))
+
+
+@pytest.mark.parametrize(
+    ("n_sources", "target", "connectivity"),
+    [
+        (6, "cells", pc.FixedInDegree(1)),
+        (2, "cells[2:]", pc.AllToAll()),
+        (4, "cells[1:]", pc.AllToAll()),
+    ],
+)
+def test_an_array_that_fits_in_two_ways_must_say_which(n_sources, target, connectivity):
+    def build(gains):
+        options = {"weight": 1.0, "connectivity": connectivity, "rule": pc.STDP(gains, 1, 1)}
+        projection = pc.Projection("input", target, **options)
+        return pc.Circuit(input=pc.SpikeSource(n_sources), cells=pc.LIF(4), p=projection)
+
+    with pytest.raises(pc.InputError, match="could be one for each"):
+        build(np.arange(4))
+    assert build(np.arange(4)[:, None]).parts["p"].rule.a_plus.tolist() == [[0], [1], [2], [3]]

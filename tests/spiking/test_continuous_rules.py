@@ -161,3 +161,14 @@ def test_a_variable_that_leaks_below_the_rounding_of_float32_still_decays():
     circuit = pc.Circuit(**driven(rule=Eligibility(tau=1e8)))
     run = pc.simulate(circuit, pc.Events([0.0], 0, 2), until=50_000.0, dt=1.0)
     assert float(1 - run.state["p.tag"][0]) == pytest.approx(5e-4, rel=0.01)
+
+
+def test_a_stiff_weight_and_a_variable_with_an_infinite_slope_both_settle():
+    class Awkward(pc.AbstractRule):
+        variables = ("z",)
+
+        def vector_field(self, synapse):
+            return {"z": 1 - jnp.sqrt(synapse.z), "change": 50 * (0.2 - synapse.weight)}
+
+    state = pc.simulate(pc.Circuit(**driven(rule=Awkward())), until=30.0, dt=0.1).state
+    np.testing.assert_allclose([state["p.weight"], state["p.z"]], [[0.2] * 2, [1] * 2], rtol=1e-4)

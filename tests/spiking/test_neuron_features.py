@@ -193,6 +193,46 @@ class TestOneSpikeAStep:
         with pytest.raises(pc.InputError, match="must be 1 or None"):
             pc.LIF(3, spikes_per_step=2)
 
+    def test_a_cell_that_would_win_every_step_is_refused(self):
+        kind = subclass(pc.LeakyIntegrator, above_threshold=lambda self, flow: flow["v"] - 1)
+        with pytest.raises(pc.InputError, match="fires in every step"):
+            pc.Circuit(cells=kind(2, spikes_per_step=1))
+
+
+def subclass(base=pc.LIF, **members):
+    annotations = {name: jax.Array for name, x in members.items() if hasattr(x, "metadata")}
+    return type(base)(
+        "Own", (base,), members | {"__annotations__": annotations, "__module__": __name__}
+    )
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"learned": pc.parameter(1.0)}, '"learned" is taken'),
+        ({"learned": True}, "must be a tuple"),
+        ({"diffusion": lambda self: {"v": 1.0}}, r"must take \(self, flow\)"),
+        ({"diffusion": {"v": 1.0}}, "must be a method"),
+        ({"hazard": lambda self, flow: flow}, "must return the hazard itself"),
+        ({"ports": ("a", "b")}, "needs a vector_field"),
+        ({"ports": ("a", "b"), "vector_field": lambda self, flow, current: current["c"]}, "port"),
+    ],
+)
+def test_a_member_of_the_wrong_kind_is_named(members, message):
+    with pytest.raises(pc.InputError, match=message):
+        counts(pc.Circuit(cells=subclass(**members)(1)))
+
+
+def test_a_modulator_can_read_an_output():
+    class Doubling(pc.LeakyIntegrator):
+        def output(self, flow):
+            return 2 * flow["v"]
+
+    follower = pc.Coupled("cells", pc.Hierarchy(u=pc.Massless()), reads="cells.output")
+    circuit = pc.Circuit(cells=Doubling(1, tau=1.0), follower=follower)
+    state = pc.simulate(circuit, 3.0, until=30.0, dt=0.1, engine="masked").state
+    assert float(state["follower.u.state"]) == pytest.approx(6, rel=1e-4)
+
 
 class Homeostatic(pc.IntegrateAndFire):
     learned = ("theta",)

@@ -120,6 +120,16 @@ class TestGaps:
         with pytest.raises(pc.SimulationError, match=r"too long for the gap.*0\.05 ms"):
             run(20.0)
 
+    def test_all_that_pulls_at_a_cell_counts_against_the_step(self):
+        class Leaky(Clamped):
+            def vector_field(self, flow, current):
+                return {"v": current - flow["v"] / 2}
+
+        gap = pc.Projection("cells", "cells", weight=4.95, synapse="gap")
+        circuit = pc.Circuit(cells=Leaky(2), one=gap, another=gap)
+        with pytest.raises(pc.SimulationError, match="too long for the gap"):
+            pc.simulate(circuit, until=1.0, dt=0.1, engine="masked")
+
     @ENGINES
     def test_a_sparse_network_settles_where_its_laplacian_says(self, engine):
         wiring = pc.Random(0.05, symmetric=True)

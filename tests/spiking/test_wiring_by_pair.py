@@ -83,3 +83,16 @@ def test_a_sparse_matrix_gives_the_synapses_and_their_weights_and_delays(layout)
 def test_mistakes_are_named(connectivity, message):
     with pytest.raises(pc.InputError, match=message):
         wired(4, connectivity=connectivity)
+
+
+def test_a_slice_of_a_sheet_keeps_its_neighbours():
+    beside = pc.Random(lambda source, target: abs(source - target).sum(axis=-1) == 1)
+    sources, targets = pairs(wired((4, 4), "cells[2:8]", connectivity=beside))
+    assert targets[sources == 5].tolist() == [1, 4, 6, 9]
+
+
+def test_drawn_weights_are_the_same_both_ways_on_a_symmetric_wiring():
+    circuit = wired(30, connectivity=pc.Random(0.2, symmetric=True), weight=np.arange)
+    weights = np.asarray(circuit.weights("p"))
+    np.testing.assert_array_equal(weights, weights.T)
+    assert len(np.unique(weights)) == circuit.parts["p"].weight.size // 2

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pcdyn.core.counts import MAX_UNITS, as_count, as_shape
-from pcdyn.spiking.neurons import check_time
+from pcdyn.spiking.neuron_checks import check_time
 from pcdyn.spiking.projection import Projection
 from pcdyn.spiking.wired import Synapses
 from pcdyn.spiking.wiring import Wiring, check_synapses

@@ -22,6 +22,7 @@ from pcdyn.spiking.engine.step.keys import Arrays, Kind, spike_list_length_key
 from pcdyn.spiking.engine.step.learning import LearningPart
 from pcdyn.spiking.engine.step.schedule import Schedule
 from pcdyn.spiking.engine.step.states import last_state
+from pcdyn.spiking.engine.step.weighted_sums import gap_faults
 from pcdyn.spiking.pooling import Pooling
 
 OUT_OF_BOUNDS = "A synapse or an event lies outside its population"
@@ -159,7 +160,7 @@ def _stepping_faults(simulation: Simulation, schedule: Schedule, ending: Ending)
         faults += modulator.stability_faults(ending.variables, ending.step - schedule.first_step)
     for part in schedule.parts.values():
         faults += part.faults(ending.variables)
-    return faults
+    return faults + gap_faults(schedule.projections.values(), ending.variables)
 
 
 def _overflow_faults(ending: Ending) -> list[Fault]:

@@ -77,6 +77,26 @@ class Integrator:
             slopes.append(jnp.fmax(abs(above), abs(below)))
         return is_slow(self.dt * reduce(jnp.fmin, slopes)).any()
 
+    def inverse_capacitance(self, flow: Flow, port: Port) -> Array:
+        """How fast a unit of current at a port moves each neuron's potential there."""
+
+        def rate(current: Array) -> Array:
+            rates = self.neuron.vector_field(flow, self.neuron.as_current(current, port.name))
+            return rates[port.potential]
+
+        return slope_of(rate, jnp.zeros_like(flow["v"]))
+
+    def inexact_leak(self, flow: Flow, name: str) -> Array:
+        """The rate at which a variable leaks, or 0 if its steps are exact for that."""
+        if name in self.exactness or name in self._exponential():
+            return jnp.zeros(())
+        no_current = self.neuron.as_current(jnp.zeros_like(flow["v"]))
+
+        def rate(value: Array) -> Array:
+            return self.neuron.vector_field(flow | {name: value}, no_current)[name]
+
+        return jnp.maximum(-slope_of(rate, flow[name]), 0)
+
     def step(self, at: AbstractContext, start: Flow, drive: Drive, dither: Dither | None) -> Flow:
         """The variables one step later."""
         if dither is not None:  # It is added to the rates, so it works with any solver.

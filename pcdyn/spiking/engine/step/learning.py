@@ -192,8 +192,12 @@ class LearningPart(ProjectionPart):
         if "change" not in rates:
             return
 
+        def weight_rate(weight: Array) -> Array:
+            rates = rule.vector_field(Synapse(**seen | {"weight": weight}))
+            return rates["change"] * self._factor(at)
+
         weight = seen["weight"]
-        change = jnp.where(at.exists(), rates["change"] * (self.dt * self._factor(at)), 0)
+        change = jnp.where(at.exists(), relaxed_change(weight_rate, weight, self.dt), 0)
         # Nothing says beforehand how slowly a weight will drift, so it always gets the dither.
         noise = None if dither is None else dither.noise
         new_weight = self.weights.change(at, dithered(change, weight, noise))

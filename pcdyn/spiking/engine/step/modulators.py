@@ -95,8 +95,8 @@ class ModulatorPart(Part):
 
     def needs_logged(self) -> list[Key]:
         """What it reads of populations that exists only on request."""
-        currents = [reading for reading in self.readings if reading.variable == "current"]
-        return [self.populations[reading.population].key("current") for reading in currents]
+        logged = [reading for reading in self.readings if reading.variable in ("current", "output")]
+        return [self.populations[reading.population].key(reading.variable) for reading in logged]
 
     def outputs(self, variables: Arrays, logged: Collection[Key] = ()) -> Arrays:
         """Outside a stage: the outputs that are used or logged, as these variables give them."""

@@ -19,9 +19,9 @@ from pcdyn.spiking.engine.step.one_spike import WinnerTakeAll
 from pcdyn.spiking.engine.step.populations import PopulationPart
 from pcdyn.spiking.engine.step.ports import Drive, JumpInbox, Port, StepCurrent
 from pcdyn.spiking.engine.step.refractory import Refractory
-from pcdyn.spiking.engine.step.relaxation import slope_of
 from pcdyn.spiking.engine.step.stages import AbstractContext, Loop, SpikeBuffer, Stage, broadcast
-from pcdyn.spiking.neurons import IMPOSED, AbstractNeuron, Flow
+from pcdyn.spiking.neuron_checks import IMPOSED
+from pcdyn.spiking.neurons import AbstractNeuron, Flow
 
 
 class NeuronPart(PopulationPart):
@@ -94,19 +94,10 @@ class NeuronPart(PopulationPart):
         return inbox
 
     def has_slow_variables(self) -> Array:
-        return self.integrator.has_slow_variables(self._first_flow())
+        return self.integrator.has_slow_variables(self.first_flow())
 
-    def inverse_capacitance(self, port: Port) -> Array:
-        """How fast a unit of current at a port moves each neuron's potential there."""
-        first = self._first_flow()
-
-        def rate(current: Array) -> Array:
-            rates = self.neuron.vector_field(first, self.neuron.as_current(current, port.name))
-            return rates[port.potential]
-
-        return slope_of(rate, jnp.zeros(self.size))
-
-    def _first_flow(self) -> Flow:
+    def first_flow(self) -> Flow:
+        """Its variables at the start of a fresh run."""
         return {name: self.flow[self.key(name)] for name in self.variable_names}
 
     def loggable(self) -> dict[Key, int]:

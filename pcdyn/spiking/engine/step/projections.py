@@ -203,8 +203,6 @@ class ProjectionPart(Part):
         ]
         if self.filter is not None:
             faults += self.filter.faults()
-        if self.summed is not None:
-            faults += self.summed.faults(variables)
         if self.short_term is not None:
             faults += self.short_term.faults(variables)
         return faults

@@ -16,8 +16,10 @@ from pcdyn.spiking.engine.step.stages import broadcast
 def relaxed_change(rate: Callable[[Array], Any], value: Array, step: float) -> Array:
     """How far a variable moves in a step. It never overshoots, however fast it relaxes."""
     exponent = -step * slope_of(rate, value)
-    # The approximation holds only for a decay. Growth takes a plain Euler step.
-    slowing = inverse_mean_decay(jnp.where(exponent > 0, exponent, 0))
+    # The approximation holds only for a decay. Growth takes a plain Euler step, and so does an
+    # infinite slope, such as a square root's at 0, which would hold the variable there.
+    is_decay = (exponent > 0) & (exponent < jnp.inf)
+    slowing = inverse_mean_decay(jnp.where(is_decay, exponent, 0))
     # As a factor of its own, this is worked out once if it is the same at every place.
     return rate(value) * (step / slowing)
 

@@ -5,6 +5,7 @@ up at the targets, and a target's own stage turns its sums into a current.
 """
 
 import abc
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -77,10 +78,6 @@ class AbstractWeightedSum(abc.ABC):
 
     def on_arrival(self) -> list[Stage]:
         """The stages at which spikes arrive."""
-        return []
-
-    def faults(self, variables: Arrays) -> list[Fault]:
-        """What may have gone wrong, as the last variables show."""
         return []
 
     def read(self, at: AbstractContext) -> StepCurrent:
@@ -179,21 +176,36 @@ class Gap(AbstractWeightedSum):
         start = at.target[self.part.target.key(self.part.port.potential)]
         return lambda v: sums["v"] - conductance * start
 
-    def faults(self, variables: Arrays) -> list[Fault]:
-        """Whether a step can carry a cell past its neighbours, which makes false spikes."""
-        part = self.part
-        conductance = self.conductance
-        if part.learns:
-            conductance = jnp.maximum(conductance, self._total(variables[part.weight_key]))
-        fastest = jnp.max(conductance * part.target.inverse_capacitance(part.port))
+    def largest_conductance(self, variables: Arrays) -> Array:
+        """The sum of the weights onto each target, at the start of a run or at its end."""
+        if not self.part.learns:
+            return self.conductance
+        return jnp.maximum(self.conductance, self._total(variables[self.part.weight_key]))
+
+
+def gap_faults(projections: Iterable["ProjectionPart"], variables: Arrays) -> list[Fault]:
+    """Whether a step can carry a cell past its neighbours, which makes false spikes."""
+    # All the junctions at one potential pull together, each at the rate g / C.
+    rates: dict[tuple[NeuronPart, str], Array] = {}
+    for part in projections:
+        if isinstance(part.summed, Gap):
+            gain = part.target.integrator.inverse_capacitance(part.target.first_flow(), part.port)
+            end = (part.target, part.port.potential)
+            rates[end] = rates.get(end, 0) + gain * part.summed.largest_conductance(variables)
+
+    faults = []
+    for (cells, potential), rate in rates.items():
+        # Neighbours that swing against each other relax at twice that rate, plus their leak.
+        fastest = jnp.max(rate + cells.integrator.inexact_leak(cells.first_flow(), potential) / 2)
         fault = Fault(
-            part.dt * fastest > 1,
-            f'Steps of dt = {part.dt:g} ms are too long for the gap junctions of "{part.name}"',
+            cells.dt * fastest > 1,
+            f'Steps of dt = {cells.dt:g} ms are too long for the gap junctions onto "{cells.name}"',
             "Use a smaller dt, or weaker junctions.",
-            "a cell's capacitance over their sum is {:.2g} ms",
+            "they allow at most {:.2g} ms",
             (1 / fastest,),
         )
-        return [fault]
+        faults.append(fault)
+    return faults
 
 
 class Gates(AbstractWeightedSum):
