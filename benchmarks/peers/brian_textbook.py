@@ -185,7 +185,7 @@ def reward():
     """It has only the tonic dopamine, and so is spared the critic's work."""
     b2.defaultclock.dt = 1 * ms
     traces = "dtrace/dt = -trace / (20.5 * ms) : 1"  # Euler's step then decays as 20 ms do.
-    cells = izhikevich_cells(1000, 0, 13 / np.sqrt(12), traces)
+    cells = izhikevich_cells(1000, 0, 3.4, traces)
     cells.event_codes["spike"] += "; trace = 1"
     cells.a[800:], cells.d[800:] = 0.1, 2
     excite = b2.Synapses(
