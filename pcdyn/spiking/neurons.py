@@ -71,8 +71,8 @@ class AbstractNeuron(AbstractPopulation):
     refractory: Any = eqx.field(static=True, default=0.0, kw_only=True, converter=_as_static_times)
     spikes_per_step: Literal[1] | None = eqx.field(static=True, default=None, kw_only=True)
     # `Circuit.learned` and `Circuit.freeze` set these two.
-    learned_start: dict[str, Array] | None = eqx.field(default=None, kw_only=True, repr=False)
-    learning_frozen: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
+    learned_start: dict[str, Array] | None = eqx.field(default=None, init=False, repr=False)
+    learning_frozen: bool = eqx.field(static=True, default=False, init=False, repr=False)
 
     synapse: ClassVar[Literal["current", "jump"]] = "current"
     """The kind of synapse that projections onto it have by default."""

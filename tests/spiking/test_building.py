@@ -71,7 +71,6 @@ def test_normalised_restores_each_kind_of_total():
         (lambda: pc.LIF(1, tau=np.nan), "tau must be finite and above 0"),
         (lambda: pc.LIF(1, tau="long"), "real number"),
         (lambda: pc.LIF(1, v_reset=11.0), "below v_threshold"),
-        (lambda: pc.PCL([1.0, 2.0], 1.0, 1.0), "one number"),
         (lambda: pc.Circuit(), "needs neurons"),
         (lambda: pc.Circuit(a=pc.LIF(1), s=pc.Surprise("b")), "Unknown population 'b'"),
         (lambda: pair(2, 2, weight=-1.0), 'In "p".*at least 0'),
@@ -83,7 +82,7 @@ def test_normalised_restores_each_kind_of_total():
         (lambda: pair(2, 2, connectivity=np.zeros((2, 2), bool)), "no synapses"),
         (lambda: pair((4, 4, 1), (3, 3, 1), connectivity=pc.ReceptiveField(3)), r"fits \(2, 2\)"),
         (lambda: pair(10**5, 10**5), "300,000,000 synapses"),
-        (lambda: pair(2, 2).freeze("q"), "Unknown projection or coupled model 'q'"),
+        (lambda: pair(2, 2).freeze("q"), "Unknown projection or other part that learns 'q'"),
         (lambda: pair(2, 2).without("a"), "Unknown population 'a'"),
     ],
 )

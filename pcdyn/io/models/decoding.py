@@ -15,6 +15,7 @@ from pcdyn.io.models.wiring import build_wiring, checked_synapses
 from pcdyn.io.reading import shorten
 from pcdyn.predictive.hierarchy import Hierarchy
 from pcdyn.spiking.circuit import Circuit
+from pcdyn.spiking.neurons import AbstractNeuron
 from pcdyn.spiking.wired import SignedSynapses, Synapses
 from pcdyn.spiking.wiring import Wiring
 from pcdyn.systems.system import System
@@ -102,6 +103,11 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Any:
     if cls is eqx.nn.WeightNorm:
         gain = fields.pop("g")  # The constructor would set it to the norm of the weights.
         return eqx.tree_at(lambda layer: layer.g, cls(**fields), gain)
+
+    if cls in PCDYN_CLASSES.values() and issubclass(cls, AbstractNeuron):
+        # The built-in neurons learn nothing, so the fields for that are as they were made.
+        fields.pop("learned_start", None)
+        fields.pop("learning_frozen", None)
 
     takes_its_fields = (
         cls in PCDYN_CLASSES.values() or cls is eqx.nn.Shared or issubclass(cls, tuple)
