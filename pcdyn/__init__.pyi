@@ -4,7 +4,9 @@ from . import plot as plot
 from . import studies as studies
 from . import support as support
 from .analysis import Modes as Modes
+from .analysis import coincidence_factor as coincidence_factor
 from .analysis import compare_solvers as compare_solvers
+from .analysis import detect_spikes as detect_spikes
 from .analysis import frequency_response as frequency_response
 from .analysis import measured_spectrum as measured_spectrum
 from .analysis import modes as modes
@@ -87,6 +89,7 @@ from .spiking.connectivity import AllToAll as AllToAll
 from .spiking.connectivity import Edges as Edges
 from .spiking.connectivity import OneToOne as OneToOne
 from .spiking.coupled import Coupled as Coupled
+from .spiking.gif import GeneralisedIntegrateAndFire as GeneralisedIntegrateAndFire
 from .spiking.modulators import AbstractModulator as AbstractModulator
 from .spiking.modulators import Reading as Reading
 from .spiking.modulators import Surprise as Surprise

@@ -6,7 +6,8 @@ The files fall into three groups, each listed in the order in which to read it.
   with or without delays. `modal` turns those into damping ratios, and `response` gives the
   frequency response and the spectrum of noise.
 - Spike counts. `trials` checks them, `tuning` and `decoding` measure what they say about a
-  stimulus, and `thinning` deletes spikes at random as a control.
+  stimulus, and `thinning` deletes spikes at random as a control. `spike_times` finds spikes in a
+  potential, and scores a prediction of them.
 - Runs. `spectra` measures power, `field` makes a laminar field proxy, and `solvers` compares the
   error and the cost of solvers.
 """

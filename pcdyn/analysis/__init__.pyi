@@ -10,6 +10,8 @@ from .solvers import compare_solvers as compare_solvers
 from .spectra import band_power as band_power
 from .spectra import measured_spectrum as measured_spectrum
 from .spectra import power_spectrum as power_spectrum
+from .spike_times import coincidence_factor as coincidence_factor
+from .spike_times import detect_spikes as detect_spikes
 from .thinning import matching_keep as matching_keep
 from .thinning import thin as thin
 from .tuning import median_osi as median_osi

@@ -38,6 +38,7 @@ from pcdyn.spiking.cells import (
 )
 from pcdyn.spiking.circuit import Circuit
 from pcdyn.spiking.coupled import Coupled
+from pcdyn.spiking.gif import GeneralisedIntegrateAndFire
 from pcdyn.spiking.modulators import Surprise, Thinning
 from pcdyn.spiking.neurons import SpikeSource
 from pcdyn.spiking.rules import PCL, STDP, Trace
@@ -58,6 +59,7 @@ PCDYN_CLASSES: dict[str, type] = {
     "pcdyn.Gain": Gain,
     "pcdyn.Gaussian": Gaussian,
     "pcdyn.Generalised": Generalised,
+    "pcdyn.GeneralisedIntegrateAndFire": GeneralisedIntegrateAndFire,
     "pcdyn.Hierarchy": Hierarchy,
     "pcdyn.InputName": InputName,
     "pcdyn.IntegrateAndFire": IntegrateAndFire,
