@@ -8,7 +8,8 @@ Read the rest in this order:
   its response, by `solver` or by `poles`. `recorder` passes that through the filters, and `signals`
   sets it beside the data, with a readout's weights from `projection`.
 - What is minimised: an `objective`, which is `least_squares`, a `loss`, or a `posterior` over a
-  `likelihood`. `noise` models the residuals, and `spectral` a model's own fluctuations.
+  `likelihood`. `noise` models the residuals, and `spectral` a model's own fluctuations. `spikes`
+  imposes a cell's spike times, and scores them.
 - How: `descent` or `gradient_descent` in `coordinates`, from many starts in `search`. `estimation`
   has the stages of a whole fit.
 - What follows from the estimate: `intervals`, `profile`, `prediction`, `band` and `sampling`.

@@ -52,6 +52,14 @@ class Rival(NamedTuple):
             found[digest.digest(), repeats] = signal
         return found
 
+    @property
+    def spike_times(self) -> list[list[list[float]]]:
+        """Those that were imposed in each condition, on each population."""
+        return [
+            sorted((own.clock.dt * train.steps).tolist() for train in own.trains.values())
+            for own in self.experiment.spikes
+        ]
+
 
 def require_same_data(rivals: Mapping[str, Rival]) -> None:
     """Refuse fits that did not see the very same samples."""
@@ -59,6 +67,11 @@ def require_same_data(rivals: Mapping[str, Rival]) -> None:
     ours = first.signals_by_data
     for other in others:
         theirs = other.signals_by_data
+        if first.spike_times != other.spike_times:
+            raise InputError(
+                f"{first.label} and {other.label} were fitted to different spikes. Give every "
+                "model the same spike times and the same dt."
+            )
         if ours.keys() != theirs.keys():
             raise InputError(
                 f"{first.label} and {other.label} were fitted to different data. Give every model "
@@ -82,6 +95,11 @@ def require_same_likelihood(rivals: Mapping[str, Rival]) -> None:
             raise InputError(
                 f"{warm.label} was fitted by its spectrum, and {cold.label} only by its response, "
                 "under noise of any spectrum. Free a temperature in every model or in none."
+            )
+        if len(first.estimate.problem.firing) != len(other.estimate.problem.firing):
+            raise InputError(
+                f"Of {first.label} and {other.label}, only one gives the spikes a likelihood. Fit "
+                "cells with a hazard in both or in neither."
             )
         theirs = other.signals_by_data
         for key, signal in first.signals_by_data.items():

@@ -11,6 +11,7 @@ from pcdyn.core.arrays import Unit, as_numbers
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.faults import is_traced
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
+from pcdyn.core.trains import TIMES
 
 
 class Condition(NamedTuple):
@@ -95,6 +96,11 @@ def signal_names(conditions: list[Condition]) -> list[str]:
     return sorted({name for condition in conditions for name in condition.observed})
 
 
+def is_spike_times(path: Any) -> bool:
+    """Whether what was observed under this path is a list of spikes, and no sampled signal."""
+    return str(path).endswith(TIMES)
+
+
 def _one_for_each(values: Sequence[Any], count: int, name: str) -> Sequence[Any]:
     if len(values) != count:
         raise InputError(
@@ -116,6 +122,8 @@ def _as_data(observed: Any) -> dict[str, np.ndarray]:
         raise InputError('observed must name what was measured, as in {"u1.state": values}.')
     checked = {}
     for name in sorted(observed):
+        if is_spike_times(name):  # They are read once the run's steps are known.
+            continue
         data = _as_series(observed[name], f"The observed {name}", gaps=True).astype(float)
         if np.isinf(data).any():
             raise InputError(f"The observed {name} has infinite values. Mark gaps with NaN.")

@@ -25,6 +25,8 @@ from pcdyn.fitting.projection import Readouts
 from pcdyn.fitting.search import Agreement, Descender, Search, is_as_good, search
 from pcdyn.fitting.spectral.fluctuations import Fluctuations
 from pcdyn.fitting.spectral.likelihood import SpectralLikelihood
+from pcdyn.fitting.spikes import guidance
+from pcdyn.fitting.spikes.balance import balanced
 
 # The budget of explicit steps may have stopped a search whose last runs took this share of it.
 _NEAR_BUDGET = 1 / 8
@@ -166,19 +168,84 @@ def estimate(experiment: Experiment, method: Method) -> Estimate:
     fluctuations = Fluctuations.if_needed(experiment, problem) if has_jacobian else None
     method = replace(method, fluctuations=fluctuations)
 
+    cells_with_upswing = guidance.cells_to_guide(experiment)
+    if cells_with_upswing:
+        experiment = _with_guided_start(experiment, method, problem, cells_with_upswing)
+
     problems = [problem]
     if fluctuations is not None:
         problems = fluctuations.beginnings(problem, method.priors.inside(experiment.free.start))
-    candidates = [_globally(experiment, method, each) for each in problems]
+    first_stage = _signals_then_spikes if problem.firing and problem.signals else _globally
+    candidates = [first_stage(experiment, method, each) for each in problems]
     found = min(candidates, key=lambda candidate: candidate.search.best.end.cost)
     found = _with_best_filters(experiment, found)
     found = _refined(found)
     if fluctuations is not None:
         return _under_spectrum(found, fluctuations)
-    return _under_fitted_noise(experiment, found) if method.needs_likelihood else found
+    if method.needs_likelihood:
+        found = _under_fitted_noise(experiment, found)
+    if cells_with_upswing:
+        found = replace(found, search=guidance.allowing_for_roughness(found.search))
+    return found
+
+
+def _with_guided_start(
+    experiment: Experiment, method: Method, problem: Problem, names: list[str]
+) -> Experiment:
+    """With the start that guiding these populations leads to, if it beats the user's."""
+    starts = [method.priors.inside(experiment.free.start)]
+    for shares in guidance.STAGES:
+        with jax.enable_x64(experiment.x64):
+            guided = guidance.guided(experiment, names, shares).problem().with_firing([])
+        found = search(method.first_cost(guided), method.priors, starts[-1:], method.max_steps)
+        starts.append(found.best.end.values)
+
+    cost = method.first_cost(problem.with_firing([]))
+    best = min(starts, key=lambda start: cost(start).cost)
+    return replace(experiment, free=replace(experiment.free, start=best))
 
 
 def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estimate:
+    found = _searched(experiment, method, problem)
+    _require_gradient(experiment, found.search)
+    return found
+
+
+def _signals_then_spikes(experiment: Experiment, method: Method, problem: Problem) -> Estimate:
+    """The signals alone, then what only the spikes depend on, and then everything together.
+
+    A hazard is exponential in the potential, so it is no guide until that is about right.
+    """
+    first = _searched(experiment, method, problem.with_firing([]))
+    is_left_to_spikes = np.diag(SumOfSquares(first.problem)(first.values).curvature) == 0
+    have_weights = {*experiment.weights, *method.known_noise}
+    problem = balanced(problem, first.values, is_left_to_spikes, have_weights)
+    if not problem.firing:
+        _require_gradient(experiment, first.search)
+        return first
+
+    cost = method.first_cost(problem)
+    starts = _starts(experiment, method, first.problem)
+    starts = [np.where(is_left_to_spikes, start, first.values) for start in starts]
+
+    def of_spikes_alone(values: Values) -> Iterate:
+        return cost(values).holding(~is_left_to_spikes)
+
+    second = search(of_spikes_alone, method.priors, starts, method.max_steps, method.descender)
+    if second.best.status is Status.FAILED_AT_START:
+        _raise_cause_of_failure(problem, starts[0], "the best fit to the potential alone")
+
+    both = Search(
+        [second.best._replace(steps=first.search.best.steps + second.best.steps)],
+        min(first.search.agreement, second.agreement, key=lambda each: each.reached),
+    )
+    found = method.again(cost, both, [descent.end for descent in second.descents[:_MAX_MINIMA]])
+    _require_gradient(experiment, found)
+    return Estimate(problem, method, found)
+
+
+def _searched(experiment: Experiment, method: Method, problem: Problem) -> Estimate:
+    """From all starts, with the fastest evaluators that do not limit the search."""
     while True:
         starts = _starts(experiment, method, problem)
         cost = method.first_cost(problem)
@@ -192,8 +259,6 @@ def _globally(experiment: Experiment, method: Method, problem: Problem) -> Estim
 
     if status is Status.FAILED_AT_START:
         _raise_cause_of_failure(problem, starts[0], "the starting values")
-    if not (end.slope.any() or end.curvature.any() or found.best.steps):
-        _raise_no_gradient(experiment)
     return Estimate(problem, method, found)
 
 
@@ -382,9 +447,12 @@ def _raise_cause_of_failure(problem: Problem, values: Values, place: str) -> NoR
     )
 
 
-def _raise_no_gradient(experiment: Experiment) -> NoReturn:
+def _require_gradient(experiment: Experiment, found: Search) -> None:
+    end, _, steps = found.best
+    if end.slope.any() or end.curvature.any() or steps:
+        return
     remedy = "Free other parameters, or observe something that they affect."
-    if experiment.is_circuit:
+    if experiment.is_circuit and not experiment.spikes:
         remedy += (
             " Spikes have no exact gradient: surrogate=5.0 (mV) gives a biased one. A Triangle "
             "gives one only to cells that come within its width of the threshold."

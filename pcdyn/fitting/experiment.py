@@ -31,6 +31,8 @@ from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.recorder import Recorder, Source
 from pcdyn.fitting.signals import Observation, Signal, direct_signal, signal_with_readout
 from pcdyn.fitting.solver import Simulation, SolverEvaluator, terms_of
+from pcdyn.fitting.spikes.firing import firing_of
+from pcdyn.fitting.spikes.trains import Clock, Spikes
 from pcdyn.fitting.temperature import temperatures, without_noise
 
 MAX_VALUES = 500
@@ -49,6 +51,7 @@ class Experiment:
         weights: The factor of each signal's loss, where it is not 1.
         options: The user's options for `simulate`.
         x64: Whether runs are in float64.
+        spikes: Those to impose in each condition, if spike times were observed.
     """
 
     model: Any
@@ -58,11 +61,13 @@ class Experiment:
     weights: Mapping[str, float]
     options: dict[str, Any]
     x64: bool
+    spikes: list[Spikes] = dataclasses.field(default_factory=list)
 
     @cached_property
     def has_room_for_jacobian(self) -> bool:
         """Whether every residual's derivative by every value is affordable."""
         samples = sum(data.size for one in self.conditions for data in one.observed.values())
+        samples += sum(own.cell_steps for own in self.spikes)
         count = len(self.free.start)
         return count <= MAX_VALUES and count * samples <= MAX_JACOBIAN
 
@@ -102,17 +107,26 @@ class Experiment:
         acquisitions = [
             self.acquisition(one.ts, own) for one, own in zip(self.conditions, filters, strict=True)
         ]
-        runs = Runs(self, self.family, acquisitions, self.has_room_for_jacobian)
+        names = signal_names(self.conditions)
+        firing = firing_of(self.model, self.spikes, names)
+        unsampled = tuple(each.path for each in firing)
+
+        runs = Runs(self, self.family, acquisitions, self.has_room_for_jacobian, unsampled)
         with jax.enable_x64(self.x64):
-            recorders = [
-                runs.recorder(number, one.inputs, self.free.start[places[number]], filters[number])
-                for number, one in enumerate(self.conditions)
-            ]
-            signals = [self._signal(name, recorders) for name in signal_names(self.conditions)]
-        return Problem(signals, recorders, places, self.x64)
+            recorders = []
+            for number, condition in enumerate(self.conditions):
+                inputs = condition.inputs
+                if self.spikes:
+                    inputs = self.spikes[number].imposed_on(self.model, inputs)
+                example = self.free.start[places[number]]
+                recorders.append(runs.recorder(number, inputs, example, filters[number]))
+            signals = [self._signal(name, recorders) for name in names]
+        return Problem(signals, recorders, places, self.x64, tuple(firing))
 
     def acquisition(self, ts: Times, filters: Mapping[str, Filters]) -> Acquisition:
         """The times at which to evaluate a run for these samples."""
+        if self.spikes:
+            return Clock.of(ts, self.options).acquisition()
         start = span(self.options.get("state"), None, None, ts).start
         return Acquisition.of(ts, float(start), filters.values())
 
@@ -164,6 +178,7 @@ class Runs:
     Args:
         acquisitions: One for each condition.
         has_derivatives: Whether the solver is to give derivatives too.
+        unsampled: Paths to record beside the signals, at all times of the acquisitions.
     """
 
     def __init__(
@@ -172,7 +187,9 @@ class Runs:
         family: Family,
         acquisitions: Sequence[Acquisition],
         has_derivatives: bool,
+        unsampled: tuple[str, ...] = (),
     ) -> None:
+        self._unsampled = unsampled
         self._experiment = experiment
         self._acquisitions = acquisitions
         self._has_derivatives = has_derivatives
@@ -218,7 +235,7 @@ class Runs:
             poles = poles_evaluator(family, example, inputs, acquisition.times, paths)
             if poles is not None:
                 evaluators.insert(0, poles)
-        return Recorder(sources, acquisition, tuple(evaluators), solver)
+        return Recorder(sources, acquisition, tuple(evaluators), solver, self._unsampled)
 
     @property
     def _may_need_longer_history(self) -> bool:
@@ -236,7 +253,7 @@ class Runs:
         return experiment.has_room_for_jacobian
 
     def _solver(self, inputs: Any, ts: Times, example: Values, names: list[str]) -> SolverEvaluator:
-        record: list[str] = []
+        record = list(self._unsampled)
         functions = []
         for name in names:
             readout = self._experiment.readouts.get(name)

@@ -107,6 +107,11 @@ def observables(model: AbstractModel, inputs: Any) -> dict[str, Any]:
     return dict(model.observables(flow, as_drive(model, flow, level)))
 
 
+def is_x64() -> bool:
+    """Whether JAX's present precision is float64."""
+    return jax.dtypes.canonicalize_dtype(float) == np.float64
+
+
 def in_precision(leaf: Any) -> Any:
     """A float array in JAX's present precision. A model is often built in float32."""
     return jnp.asarray(leaf, float) if eqx.is_inexact_array(leaf) else leaf

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from threadpoolctl import threadpool_limits
 
 from pcdyn.core.counts import as_count
 from pcdyn.core.errors import InputError, unknown
@@ -15,6 +16,7 @@ from pcdyn.fitting.conditions import as_conditions, naming_recording, signal_nam
 from pcdyn.fitting.design import By, levels_by
 from pcdyn.fitting.estimation import Method, estimate
 from pcdyn.fitting.experiment import MAX_VALUES, Experiment
+from pcdyn.fitting.family import is_x64
 from pcdyn.fitting.free import Patterns, free_values
 from pcdyn.fitting.gradient_descent import GradientDescent
 from pcdyn.fitting.long_table import read_long_table
@@ -22,7 +24,11 @@ from pcdyn.fitting.loss import Loss
 from pcdyn.fitting.priors import Priors, as_priors
 from pcdyn.fitting.readout import Readout, as_readouts
 from pcdyn.fitting.result import Fit
+from pcdyn.fitting.spikes.checks import check_circuit, imposes_every_spike, warn_if_firing_differs
+from pcdyn.fitting.spikes.guidance import cells_to_guide
+from pcdyn.fitting.spikes.observed import between_spikes, has_spike_times, recorded_spikes
 from pcdyn.fitting.temperature import check_noise
+from pcdyn.spiking.circuit import Circuit
 
 Observed = Mapping[str, Any]
 
@@ -37,6 +43,7 @@ _OWN_OPTIONS = [
     "priors",
     "bounds",
     "starts",
+    "spike_window",
 ]
 _DEFAULT_STEPS = 200
 _DEFAULT_OPTAX_STEPS = 1000
@@ -65,13 +72,18 @@ def fit(
     loss: Loss | None = None,
     steps: int | None = None,
     batch: bool = False,
+    spike_window: tuple[float, float] | None = None,
     **options: Any,
 ) -> Fit | Any:
     """Fit named parameters, starting from the model's own values.
 
     The estimate is that of least squares. With priors or bounds, it is the posterior's mode under
     a fitted model of the noise. Parameters stay inside their domains. Hierarchies are fitted in
-    float64. Circuits keep JAX's precision, so that they fire as they do in `simulate`.
+    float64. Circuits keep JAX's precision, so that they fire as they do in `simulate`, unless all
+    their spikes are observed.
+
+    Observed spike times are imposed on the cell. Its potential is fitted between them, a hazard by
+    its likelihood, and a hard threshold by where they began.
 
     A model with a temperature is fitted by its response without noise, and by its spectrum too if a
     temperature is free or if none of its free parameters moves that response, as at rest.
@@ -88,7 +100,8 @@ def fit(
             starts at 0, or at the first of them if that is earlier.
         observed: Data by recording path or by the name of a readout, with NaN for a missing sample,
             and an extra first axis for repeated trials. For several conditions, a list of such
-            dictionaries.
+            dictionaries. "cell.spike_times" takes the times in ms of one cell's spikes, or the
+            times and neurons of a population's.
         free: The parameters to fit, shared by all conditions. `*` is a wildcard. "gain" and
             "offset" scale each observed signal that has no readout.
         separate: Parameters that take a value in each condition. An input's parameters, named
@@ -116,6 +129,8 @@ def fit(
         steps: The most steps that a descent may take: 200 by default, or 1,000 for optax.
         batch: Whether the first axis of all observed data counts independent recordings. Each
             then gets a fit of its own.
+        spike_window: For how many ms before and after each observed spike the potential is left
+            out. By default 2 before, and 4 after or the cell's refractory time if that is longer.
         **options: Passed to `simulate`, such as `dt`, `state`, `rtol` or `surrogate`. `seed` names
             the path of a temperature's noise, which the fit then follows.
 
@@ -132,13 +147,24 @@ def fit(
         raise InputError("A long table holds its own design. Leave out design and batch.")
     if steps is None:
         steps = _DEFAULT_STEPS if optimizer is None else _DEFAULT_OPTAX_STEPS
+    if has_spike_times(observed):
+        _refuse_beside_spike_times(data=data, batch=batch or None, readout=readout, loss=loss)
+    elif spike_window is not None:
+        raise InputError('spike_window needs spike times, as in {"cell.spike_times": times}.')
     is_circuit = isinstance(model, AbstractSteppedModel)
-    x64 = not is_circuit or jax.dtypes.canonicalize_dtype(float) == np.float64
+    x64 = not is_circuit or is_x64()
 
-    with jax.enable_x64(x64):
+    # Idle threads of BLAS spin, and would take the cores from a circuit's kernel.
+    with jax.enable_x64(x64), threadpool_limits(1 if is_circuit else None, "blas"):
         if data is not None:
             inputs, ts, observed, design = read_long_table(data, inputs, ts, observed, by or {})
         conditions = as_conditions(model, inputs, ts, observed)
+        spikes = recorded_spikes(model, conditions, observed, options)
+        if isinstance(model, Circuit):
+            conditions = between_spikes(model, conditions, spikes, spike_window)
+            check_circuit(model, conditions, spikes, options)
+            # Rounding cannot move an imposed spike. A state keeps the precision that it has.
+            x64 |= imposes_every_spike(model, spikes) and options.get("state") is None
         signals = signal_names(conditions)
         readouts = as_readouts(readout, signals)
         levels = levels_by(by or {}, design, len(conditions))
@@ -159,11 +185,21 @@ def fit(
         fits = []
         is_least_squares = loss is None and options.get("surrogate") is None
         for number, own in enumerate(unbatched(conditions) if batch else [conditions]):
-            experiment = Experiment(model, own, values, readouts, weights, options, x64)
+            experiment = Experiment(model, own, values, readouts, weights, options, x64, spikes)
             own_method = _with_optimizer(method, experiment, optimizer, loss)
             with naming_recording(number if batch else None):
                 fits.append(Fit(experiment, estimate(experiment, own_method), is_least_squares))
+            warn_if_firing_differs(fits[-1], cells_to_guide(experiment), spikes)
     return fits if batch else fits[0]
+
+
+def _refuse_beside_spike_times(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise InputError(
+                f"{name}= cannot be combined with spike times. Leave it out, and give the cell's "
+                "own variables, with a dictionary for each repeat or sweep."
+            )
 
 
 def _by_signal(given: Any, signals: list[str], argument: str) -> dict[str, float]:
@@ -206,12 +242,13 @@ def _with_optimizer(method: Method, experiment: Experiment, optimizer: Any, loss
         )
 
     needs_jacobian = optimizer is None or method.needs_likelihood or bool(experiment.readouts)
-    needs_jacobian = needs_jacobian or fits_spectrum
+    needs_jacobian = needs_jacobian or fits_spectrum or bool(experiment.spikes)
     if needs_jacobian and not experiment.has_room_for_jacobian:
         raise InputError(
             f"{len(experiment.free.start):,} free numbers are too many for a whole Jacobian of "
             f"these data (at most {MAX_VALUES}, and 10⁸ with samples). Pass "
-            "optimizer=optax.adam(0.05), with no readout, priors, noise or free temperature."
+            "optimizer=optax.adam(0.05), with no readout, priors, noise, spike times or free "
+            "temperature."
         )
     if optimizer is None:
         return method
@@ -221,7 +258,8 @@ def _with_optimizer(method: Method, experiment: Experiment, optimizer: Any, loss
         )
 
     observed = [data for one in experiment.conditions for data in one.observed.values()]
-    descender = GradientDescent(optimizer, sum(int(np.sum(~np.isnan(x))) for x in observed))
+    samples = sum(int(np.sum(~np.isnan(data))) for data in observed)
+    descender = GradientDescent(optimizer, samples + sum(x.cell_steps for x in experiment.spikes))
     loss = None if needs_jacobian else loss or optax.squared_error
     return dataclasses.replace(method, descender=descender, loss=loss)
 

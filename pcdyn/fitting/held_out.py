@@ -85,6 +85,11 @@ def _require_scorable(rival: Rival) -> None:
             f"{rival.label} was fitted by its spectrum, and held-out R² scores only a response. "
             "Leave out held_out, and give priors to compare the evidence."
         )
+    if not rival.estimate.problem.signals:
+        raise InputError(
+            f"{rival.label} was fitted to spike times alone, which have no R². Leave out held_out, "
+            "and give priors to compare the evidence, or score Fit.predict by coincidence_factor."
+        )
     if not rival.experiment.has_room_for_jacobian:
         raise InputError(
             f"{rival.label} is too large for held_out=, which needs a whole Jacobian (at most "
@@ -132,7 +137,8 @@ def _without(rival: Rival, condition: int) -> Experiment:
     parameters = tuple(map(remaining, whole.free.parameters))
     free = replace(whole.free, parameters=parameters, start=rival.estimate.values)
     conditions = [*whole.conditions[:condition], *whole.conditions[condition + 1 :]]
-    return replace(whole, conditions=conditions, free=free)
+    spikes = [*whole.spikes[:condition], *whole.spikes[condition + 1 :]]
+    return replace(whole, conditions=conditions, free=free, spikes=spikes)
 
 
 def _predicted_by(trained: Estimate, rival: Rival) -> Squares:

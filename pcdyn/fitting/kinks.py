@@ -10,7 +10,7 @@ import numpy as np
 
 from pcdyn.fitting.descent import Descent, Status, descend
 from pcdyn.fitting.objective import Cost, Iterate
-from pcdyn.fitting.priors import Mask, Priors
+from pcdyn.fitting.priors import Priors
 
 _PROBE = 0.002  # In standard errors, how far to either side the slope is read.
 _MIN_JUMP = 10  # At a kink, it changes by so many times what the curvature accounts for.
@@ -38,10 +38,10 @@ def along_kinks(objective: Cost, priors: Priors, stalled: Descent, max_steps: in
         return stalled
 
     def along(values: np.ndarray) -> Iterate:
-        return _holding(objective(values), is_held)
+        return objective(values).holding(is_held)
 
     coordinates = priors.coordinates(stalled.end.values, stalled.end)
-    further = descend(along, coordinates, _holding(stalled.end, is_held), max_steps - stalled.steps)
+    further = descend(along, coordinates, stalled.end.holding(is_held), max_steps - stalled.steps)
     end = objective(further.end.values)
     steps = stalled.steps + further.steps
     if further.status is not Status.CONVERGED:
@@ -77,12 +77,3 @@ def _sides(objective: Cost, priors: Priors, at: Iterate, place: int) -> _Sides:
     probes = np.clip([at.values - step, at.values + step], priors.low, priors.high)
     with np.errstate(all="ignore"):
         return _Sides(objective(probes[0]), objective(probes[1]))
-
-
-def _holding(iterate: Iterate, is_held: Mask) -> Iterate:
-    """As if these values had no effect, so that a descent leaves them where they are."""
-    if iterate.has_failed:
-        return iterate
-    moves = ~is_held
-    curvature = iterate.curvature * np.outer(moves, moves)
-    return iterate._replace(slope=iterate.slope * moves, curvature=curvature)

@@ -12,6 +12,7 @@ from pcdyn.fitting.noise.tangents import orthonormal
 from pcdyn.fitting.objective import Channel, Iterate
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.projection import Explained
+from pcdyn.fitting.spikes.firing import with_scores
 
 # No solver is more exact than this share of the data's size.
 _MIN_RELATIVE_ERROR = 1e-9
@@ -22,7 +23,10 @@ _MIN_FREEDOM = 3  # Fewer residual degrees of freedom say nothing about the nois
 
 @dataclass(frozen=True)
 class SumOfSquares:
-    """A `Cost` whose estimate assumes nothing about the noise. Only its intervals do."""
+    """A `Cost` whose estimate assumes nothing about the noise. Only its intervals do.
+
+    The deviance of any spike times is added, so the signals must then be weighed by their noise.
+    """
 
     problem: Problem
 
@@ -32,13 +36,13 @@ class SumOfSquares:
             return Iterate.failure(values)
         pairs = zip(self.problem.signals, evaluation.terms, strict=True)
         each = [signal.least_squares(terms) for signal, terms in pairs]
-        return self.of(values, each, evaluation.effort)
+        return with_scores(self.of(values, each, evaluation.effort), evaluation.scores)
 
     def of(self, values: Values, each: list[Explained], effort: float) -> Iterate:
         """From what the model explains of each signal."""
         slope = np.zeros(len(values))
         curvature = np.zeros((len(values), len(values)))
-        parts = []
+        parts = [np.zeros(0)]
         for explained in each:
             parts.append(explained.residuals.ravel())
             jacobian = explained.jacobian.reshape(len(values), -1)
@@ -47,7 +51,7 @@ class SumOfSquares:
 
         residuals = np.concatenate(parts)
         cost = float(residuals @ residuals)
-        unit = cost / len(residuals)
+        unit = cost / max(len(residuals), 1)
         return Iterate(values, cost, slope, curvature, unit, self._rounding, effort, residuals)
 
     def channels(self, values: Values) -> list[Channel]:
@@ -63,7 +67,8 @@ class SumOfSquares:
 
         if not all(each.is_long_enough for each in series):
             series = [_joined(series)]
-        return [Channel(each.residuals, each.jacobian, each.noise()) for each in series]
+        channels = [Channel(each.residuals, each.jacobian, each.noise()) for each in series]
+        return channels + [score.channel for score in evaluation.scores]
 
     @cached_property
     def _rounding(self) -> float:

@@ -13,6 +13,7 @@ from pcdyn.fitting.objective import Channel, Direction, Iterate, UnitNoise
 from pcdyn.fitting.problem import Evaluation, Problem
 from pcdyn.fitting.projection import Explained, Readouts
 from pcdyn.fitting.signals import Signal, Terms
+from pcdyn.fitting.spikes.firing import with_scores
 
 # No noise counts as smaller than this share of the data, which is about a solver's accuracy.
 _MIN_RELATIVE_NOISE = 1e-7
@@ -37,7 +38,7 @@ class WhiteLikelihood:
         if evaluation.has_failed:
             return Iterate.failure(values)
 
-        total = _nothing_yet(values, evaluation)
+        total = _without_signals(values, evaluation)
         for signal, terms in zip(self.problem.signals, evaluation.terms, strict=True):
             explained = signal.least_squares(terms)
             squares = np.sum(explained.residuals**2, axis=1)
@@ -112,14 +113,16 @@ class CorrelatedLikelihood:
         evaluation = self.problem.evaluate(values)
         if evaluation.has_failed:
             return Iterate.failure(values)
-        total = _nothing_yet(values, evaluation)
+        total = _without_signals(values, evaluation)
         for cost, (residuals, jacobian, _) in self._by_channel(evaluation):
             total = total.plus(cost, -jacobian @ residuals, jacobian @ jacobian.T)
         return total
 
     def channels(self, values: Values) -> list[Channel]:
         """The whitened residuals at a minimum."""
-        return [channel for _, channel in self._by_channel(self.problem.evaluate(values))]
+        evaluation = self.problem.evaluate(values)
+        channels = [channel for _, channel in self._by_channel(evaluation)]
+        return channels + [score.channel for score in evaluation.scores]
 
     @property
     def log_normaliser(self) -> float:
@@ -132,8 +135,10 @@ class CorrelatedLikelihood:
 
     def log_likelihood(self, values: Values) -> float:
         """With the readouts and the noise at their best values."""
-        total = 0.0
-        for _, channel, explained in self._explained(self.problem.evaluate(values)):
+        evaluation = self.problem.evaluate(values)
+        pairs = zip(self.problem.firing, evaluation.scores, strict=True)
+        total = -sum(score.deviance for firing, score in pairs if firing.is_likelihood) / 2
+        for _, channel, explained in self._explained(evaluation):
             total += channel.whitening.log_constant - np.sum(explained.residuals**2) / 2
         return float(total)
 
@@ -178,9 +183,11 @@ def least_squares_readouts(problem: Problem, values: Values) -> list[Readouts]:
     return [Readouts(each.weights, each.baselines) for each in explained]
 
 
-def _nothing_yet(values: Values, evaluation: Evaluation) -> Iterate:
+def _without_signals(values: Values, evaluation: Evaluation) -> Iterate:
+    """The deviance of any spike times, to which that of the signals is still to be added."""
     count = len(values)
-    return Iterate(values, 0.0, np.zeros(count), np.zeros((count, count)), effort=evaluation.effort)
+    zero = Iterate(values, 0.0, np.zeros(count), np.zeros((count, count)), effort=evaluation.effort)
+    return with_scores(zero, evaluation.scores)
 
 
 def _whitened(

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from pcdyn.fitting.evaluator import Values
 from pcdyn.fitting.noise.confidence import CRITICAL
@@ -51,6 +51,14 @@ class Iterate(NamedTuple):
         return self._replace(
             cost=self.cost + cost, slope=self.slope + slope, curvature=self.curvature + curvature
         )
+
+    def holding(self, is_held: Bool[np.ndarray, " values"]) -> "Iterate":
+        """As if these values had no effect, so that a descent leaves them where they are."""
+        if self.has_failed:
+            return self
+        moves = ~is_held
+        curvature = self.curvature * np.outer(moves, moves)
+        return self._replace(slope=self.slope * moves, curvature=curvature)
 
 
 class Noise(Protocol):

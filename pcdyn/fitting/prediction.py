@@ -1,18 +1,25 @@
 """What a fitted model says about each observed signal, for the fit's conditions or new ones."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from pcdyn.core.counts import as_seed
 from pcdyn.core.errors import InputError, SimulationError
 from pcdyn.core.parameters import parameters, replace
+from pcdyn.core.trains import TIMES
 from pcdyn.fitting.acquisition import Times
+from pcdyn.fitting.conditions import is_spike_times
 from pcdyn.fitting.estimation import Estimate
 from pcdyn.fitting.evaluator import Response
 from pcdyn.fitting.experiment import Experiment, Runs, at_rate_of
+from pcdyn.fitting.family import is_x64
 from pcdyn.fitting.signals import Piece
+from pcdyn.fitting.spikes.observed import as_spikes
+from pcdyn.fitting.spikes.trains import Clock
 
 Signals = dict[str, np.ndarray]
 
@@ -27,6 +34,48 @@ def new_signals(
     experiment: Experiment, estimate: Estimate, inputs: Any, ts: Times, condition: int | None
 ) -> Signals:
     """For any input and times, with the values of one condition or those that all share."""
+    response = _new_response(experiment, estimate, inputs, ts, condition)
+    return as_observed(estimate, response, condition or 0)
+
+
+def new_signals_and_spikes(
+    experiment: Experiment,
+    estimate: Estimate,
+    inputs: Any,
+    ts: Times,
+    condition: int | None,
+    seed: Any,
+    imposed: Any,
+) -> dict[str, Any]:
+    """The same for a fit to spike times. Cells fire by themselves, unless theirs are `imposed`."""
+    circuit = experiment.model
+    clock = Clock.of(ts, experiment.options)
+    if imposed is not None:
+        if not (isinstance(imposed, Mapping) and all(map(is_spike_times, imposed))):
+            raise InputError('imposed takes spike times by path, as in {"cell.spike_times": t}.')
+        inputs = as_spikes(circuit, inputs, imposed, clock).imposed_on(circuit, inputs)
+
+    # With JAX's own precision, the cells fire as they do in `simulate`.
+    options = experiment.options | ({} if seed is None else {"seed": as_seed(seed)})
+    experiment = dataclasses.replace(experiment, options=options, x64=is_x64())
+    trains = experiment.spikes[0].trains
+    counts = tuple(f"{name}.spikes" for name in trains)
+    response = _new_response(experiment, estimate, inputs, ts, condition, counts)
+
+    found: dict[str, Any] = as_observed(estimate, response, condition or 0)
+    for (name, train), path in zip(trains.items(), counts, strict=True):
+        found[name + TIMES] = train.in_same_form(response.signals[path][0], clock.times)
+    return found
+
+
+def _new_response(
+    experiment: Experiment,
+    estimate: Estimate,
+    inputs: Any,
+    ts: Times,
+    condition: int | None,
+    unsampled: tuple[str, ...] = (),
+) -> Response:
     number = condition or 0
     inputs = _with_fitted_values(experiment, estimate, inputs, condition)
     of_model = [free for free in experiment.free.parameters if free.is_of_model]
@@ -36,7 +85,8 @@ def new_signals(
 
     problem = estimate.problem
     filters = {signal.name: at_rate_of(ts, problem.filters(signal)) for signal in problem.signals}
-    runs = Runs(experiment, family, [experiment.acquisition(ts, filters)], has_derivatives=False)
+    acquisitions = [experiment.acquisition(ts, filters)]
+    runs = Runs(experiment, family, acquisitions, has_derivatives=False, unsampled=unsampled)
     with jax.enable_x64(experiment.x64):
         recorder = runs.recorder(0, inputs, values, filters)
         # No data are at hand to check an approximation by, so only an exact evaluator will do.
@@ -44,7 +94,7 @@ def new_signals(
         while candidate is not None:
             response = candidate(values)
             if np.isfinite(response.effort):
-                return as_observed(estimate, response, number)
+                return response
             candidate = candidate.sturdier()
         recorder.solver.raise_if_it_fails(values)
     raise SimulationError("The fitted model's response to this input is not finite.")

@@ -1,5 +1,6 @@
 """A model's terms at every observed sample, as a function of the free values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from pcdyn.fitting.evaluator import Poles, Response, Values
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import Places
 from pcdyn.fitting.recorder import Recorder
-from pcdyn.fitting.signals import Signal, Terms
+from pcdyn.fitting.signals import Signal, Terms, by_all_values
+from pcdyn.fitting.spikes.firing import AbstractFiring, Score
 
 # An approximation will do if a finer one moves the prediction by less than this share of a
 # standard error, or, in data without noise, by less than this share of the data's variation.
@@ -19,11 +21,15 @@ _MAX_RELATIVE_SHIFT = 1e-6
 
 
 class Evaluation(NamedTuple):
-    """Each signal's terms, and the greatest effort of any condition. A failure has no terms."""
+    """Each signal's terms, and the greatest effort of any condition. A failure has no terms.
+
+    `scores` has one for each of the problem's `firing`.
+    """
 
     terms: list[Terms]
     effort: float
     poles: Poles | None = None
+    scores: tuple[Score, ...] = ()
 
     @property
     def has_failed(self) -> bool:
@@ -38,12 +44,14 @@ class Problem:
         recorders: One for each condition.
         places: For each condition, the values that its run depends on.
         x64: Whether runs are in float64.
+        firing: The populations whose spike times count too.
     """
 
     signals: list[Signal]
     recorders: list[Recorder]
     places: list[Places]
     x64: bool = True
+    firing: tuple[AbstractFiring, ...] = ()
 
     def responses(self, values: Values) -> list[Response]:
         """That of each condition, up to the first that fails."""
@@ -68,7 +76,19 @@ class Problem:
             rows = [responses[number].signals[signal.name] for number in conditions]
             places = [self.places[number] for number in conditions]
             terms.append(signal.terms(rows, places, values))
-        return Evaluation(terms, effort, responses[0].poles)
+
+        scores = []
+        for firing in self.firing:
+            pairs = zip(responses, self.places, strict=True)
+            rows = [by_all_values(x.signals[firing.path], own, len(values)) for x, own in pairs]
+            scores.append(firing.score(rows))
+        return Evaluation(terms, effort, responses[0].poles, tuple(scores))
+
+    def with_firing(self, firing: Sequence[AbstractFiring]) -> "Problem":
+        """The same, in which only these populations' spike times count. All are still imposed."""
+        paths = tuple(each.path for each in firing)
+        recorders = [replace(recorder, unsampled=paths) for recorder in self.recorders]
+        return replace(self, recorders=recorders, firing=tuple(firing))
 
     def cutoff(self, signal: Signal) -> float | None:
         """That of a signal's low-pass filter, as a share of Nyquist's frequency."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pcdyn.fitting.acquisition import Acquisition
-from pcdyn.fitting.evaluator import Evaluator, Response, Values
+from pcdyn.fitting.evaluator import Evaluator, Response, Rows, Values
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import SCALING
 from pcdyn.fitting.solver import SolverEvaluator
@@ -30,12 +30,14 @@ class Recorder:
         sources: By observed signal.
         evaluators: The first is in use. Each of the others is slower, and copes with more.
         plain: Among those, any that runs the model just as `simulate` would.
+        unsampled: The paths of more recordings, to be given at all times of the acquisition.
     """
 
     sources: dict[str, Source]
     acquisition: Acquisition
     evaluators: tuple[Evaluator, ...]
     plain: SolverEvaluator | None = None
+    unsampled: tuple[str, ...] = ()
 
     def __call__(self, values: Values) -> Response:
         response = self.evaluators[0](values)
@@ -45,10 +47,14 @@ class Recorder:
         for name, (paths, filters) in self.sources.items():
             parts = [response.signals[path] for path in paths]
             rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            if not np.vdot(rows, rows) < _MAX_SUM_OF_SQUARES:
+            if _is_too_large(rows):
                 return Response({}, np.inf)
             terms[name] = self.acquisition.sampled(rows, filters)
-        return response._replace(signals=terms)
+
+        whole = {path: response.signals[path] for path in self.unsampled}
+        if any(map(_is_too_large, whole.values())):
+            return Response({}, np.inf)
+        return response._replace(signals=whole | terms)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -90,3 +96,7 @@ class Recorder:
         if len(self.evaluators) == 1:
             return None
         return replace(self, evaluators=self.evaluators[1:])
+
+
+def _is_too_large(rows: Rows) -> bool:
+    return not np.vdot(rows, rows) < _MAX_SUM_OF_SQUARES

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from pcdyn.fitting.family import INPUTS
 from pcdyn.fitting.free import Patterns
 from pcdyn.fitting.intervals import Intervals
 from pcdyn.fitting.likelihood import CorrelatedLikelihood
-from pcdyn.fitting.prediction import Signals, fitted_signals, new_signals
+from pcdyn.fitting.prediction import Signals, fitted_signals, new_signals, new_signals_and_spikes
 from pcdyn.fitting.ratios import DampingRatios
 from pcdyn.fitting.search import Agreement
 from pcdyn.fitting.spectral.likelihood import SpectralLikelihood
@@ -123,7 +124,7 @@ class Fit:
 
     @cached_property
     def predictions(self) -> list[Signals]:
-        """In each condition, the fitted value of each observed signal."""
+        """In each condition, the fitted value of each observed signal, with any spikes imposed."""
         return fitted_signals(self._estimate)
 
     @cached_property
@@ -152,14 +153,26 @@ class Fit:
             for fitted, own in zip(self.predictions, halves, strict=True)
         ]
 
-    def predict(self, inputs: Any, ts: Any, *, condition: int | None = None) -> Signals:
+    def predict(
+        self,
+        inputs: Any,
+        ts: Any,
+        *,
+        condition: int | None = None,
+        seed: int | None = None,
+        imposed: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """The observed signals by name, for any input and times, through the fitted readouts.
+
+        A cell whose spike times were observed now fires by itself, and its times are given too.
 
         Args:
             inputs: As for `simulate`. Where a parameter of the input was free, and this input still
                 has its starting value, the fitted value takes its place.
             ts: The sample times.
             condition: The number of the condition whose values to use, if conditions differ.
+            seed: Picks the spikes of a cell with a hazard.
+            imposed: Spike times to impose instead, as in ``{"cell.spike_times": times}``.
         """
         count = len(self._experiment.conditions)
         apart = [name for name in self.labels if not name.startswith(INPUTS)]
@@ -169,7 +182,12 @@ class Fit:
             raise InputError(f"condition must be from 0 to {count - 1}, not {condition!r}.")
         model = self._experiment.model
         inputs, ts = as_inputs(model, inputs), as_times(model, ts)
-        return new_signals(self._experiment, self._estimate, inputs, ts, condition)
+        arguments = self._experiment, self._estimate, inputs, ts, condition
+        if self._experiment.spikes:
+            return new_signals_and_spikes(*arguments, seed, imposed)
+        if seed is not None or imposed is not None:
+            raise InputError("seed and imposed are for a fit to spike times. Leave them out.")
+        return new_signals(*arguments)
 
     @cached_property
     def readout_weights(self) -> dict[str, "pd.DataFrame"]:
@@ -188,7 +206,9 @@ class Fit:
 
     @cached_property
     def loss(self) -> float:
-        """The mean loss over samples, by default the mean squared error."""
+        """The mean loss over samples, by default the mean squared error. Spike times have none."""
+        if not self._estimate.problem.signals:
+            return np.nan
         if self._estimate.method.loss is not None:
             samples = sum(signal.data.size for signal in self._estimate.problem.signals)
             return self._estimate.search.best.end.cost / samples
@@ -231,6 +251,11 @@ class Fit:
             InputError: Unless all that is free has a prior or two bounds, and the fit converged.
         """
         self._require_posterior("evidence")
+        if not all(firing.is_likelihood for firing in self._estimate.problem.firing):
+            raise InputError(
+                "Spikes have no likelihood under a hard threshold, so a fit of one has no "
+                "evidence. Leave the threshold out of free, or fit a cell with a hazard."
+            )
         estimate = self._estimate.under_noise_model
         return estimate.likelihood.log_normaliser + estimate.posterior.log_volume(estimate.minima)
 
@@ -367,7 +392,9 @@ class Fit:
         return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "low", "high"])
 
     def __repr__(self) -> str:
-        sentences = [self.message, f"Loss: {self.loss:.4g}."]
+        sentences = [self.message]
+        if self._estimate.problem.signals:
+            sentences.append(f"Loss: {self.loss:.4g}.")
         likelihood = self._estimate.fitted_under
         if isinstance(likelihood, SpectralLikelihood):  # Its R² is about 0, however good it is.
             noises = likelihood.measurement_noise(self._estimate.values).items()
@@ -375,6 +402,7 @@ class Fit:
         else:
             shares = {name: r2 for name, r2 in self.r2.items() if np.isfinite(r2)}
             sentences += [f"R² of {name}: {r2:.4f}." for name, r2 in shares.items()]
+        sentences += summary.of_spikes(self._experiment.spikes, self._estimate)
         with contextlib.suppress(InputError):  # Not every fit has any.
             sentences.append(f"Log evidence: {self.log_evidence:.2f}.")
 

@@ -76,7 +76,7 @@ class Signal:
         for piece, own_rows, own_places in zip(self.pieces, rows, places, strict=True):
             if not self.has_readout:
                 own_rows = own_rows.reshape(len(own_rows), 1, -1)
-            part = _by_all_values(own_rows[..., piece.samples], own_places, len(values))
+            part = by_all_values(own_rows[..., piece.samples], own_places, len(values))
             parts.append(_scaled(part, piece, values))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
@@ -105,7 +105,7 @@ class Signal:
         return Readouts(self.axes.T @ readouts.weights, baselines)
 
 
-def _by_all_values(rows: Terms, places: Int[np.ndarray, " own"], count: int) -> Terms:
+def by_all_values(rows: Terms, places: Int[np.ndarray, " own"], count: int) -> Terms:
     """From derivatives by the values at `places` to derivatives by all."""
     if len(places) == count:
         return rows

@@ -11,6 +11,8 @@ from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.search import Agreement
+from pcdyn.fitting.spikes.firing import Hazard
+from pcdyn.fitting.spikes.trains import Spikes
 from pcdyn.fitting.table import with_interval
 
 _MAX_ROWS = 12  # A parameter with more numbers gets one row, for their range.
@@ -51,6 +53,22 @@ def of_starts(agreement: Agreement, rivals: int) -> list[str]:
             "intervals here describe the best point alone, and fit.profile() spans them all."
         )
     return [" ".join(sentences)]
+
+
+def of_spikes(spikes: Sequence[Spikes], estimate: Estimate) -> list[str]:
+    """How many spikes were imposed, and how well any hazard foresaw them."""
+    sentences = []
+    for name in spikes[0].trains if spikes else ():
+        count = sum(len(own.trains[name].steps) for own in spikes)
+        sentences.append(f"Spikes imposed on {name}: {count:,}.")
+
+    problem = estimate.problem
+    scores = problem.evaluate(estimate.values).scores if problem.firing else ()
+    for firing, score in zip(problem.firing, scores, strict=True):
+        if isinstance(firing, Hazard) and firing.count:
+            bits = firing.bits_per_spike(score)
+            sentences.append(f"Gain of {firing.path} over a constant: {bits:.2f} bits a spike.")
+    return sentences
 
 
 def of_undetermined(inseparable: Sequence[Sequence[str]], unused: Sequence[str]) -> list[str]:

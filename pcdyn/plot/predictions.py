@@ -54,6 +54,8 @@ def fitted(
     if not hasattr(type(fit), "bands"):
         raise InputError("Give one result of pcdyn.fit. For that of compare, use plot.fits.")
     known = list(dict.fromkeys(name for own in fit.predictions for name in own))
+    if not known:
+        raise InputError("A fit to spike times alone has no signal to draw. Use Fit.predict.")
     names = select(signals, known, "signal")
     observing = [number for number, own in enumerate(fit.predictions) if own.keys() & set(names)]
     columns = observing[:_MAX_CONDITIONS]
