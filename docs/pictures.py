@@ -52,7 +52,8 @@ def draw(source):
 
 if __name__ == "__main__":
     root = DOCS.parent
-    everything = [root / "README.md", *DOCS.glob("tutorials/*.md"), *root.glob("examples/*.py")]
+    pages = [root / "README.md", DOCS / "cells.md", *DOCS.glob("tutorials/*.md")]
+    everything = [*pages, *root.glob("examples/*.py")]
     for source in [Path(name).resolve() for name in sys.argv[1:]] or everything:
         print(source.name, flush=True)
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -17,7 +17,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 COMING_FROM = ROOT / "docs" / "coming-from.md"
-SLOW = {"generalised.md", "gradients.md", "posteriors.md", "spontaneous.md", "systems.md"}
+SLOW = {
+    "cells.md",
+    "generalised.md",
+    "gradients.md",
+    "posteriors.md",
+    "spontaneous.md",
+    "systems.md",
+}
 PICTURES = runpy.run_path(str(ROOT / "docs" / "pictures.py"))
 # Which start ends best among equals, and after how many steps, depends on the processor's rounding.
 SEARCH_COUNT = re.compile(r"(?<=Converged in )\d+|\d+(?= of \d+ starts)")
