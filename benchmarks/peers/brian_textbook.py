@@ -208,7 +208,7 @@ def gaps():
     ends = np.random.default_rng(0).integers(10_000, size=(2, 50_000))
     sources, targets = np.r_[ends[0], ends[1]], np.r_[ends[1], ends[0]]
     order = np.lexsort((targets, sources))
-    junctions = b2.Synapses(cells, cells, "gap_post = 0.02 * (v_pre - v_post) : 1 (summed)")
+    junctions = b2.Synapses(cells, cells, "gap_post = 0.05 * (v_pre - v_post) : 1 (summed)")
     junctions.connect(i=sources[order], j=targets[order])
     return cells, junctions
 

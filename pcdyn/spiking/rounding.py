@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 # A change of this many gaps in a step is rounded by at most 0.05 %, and needs no dither.
@@ -57,16 +56,28 @@ def where_needed(dither: Dither | None, change: Array, value: Array) -> Array:
     return jnp.where(dither.is_needed, _with_noise(change, value, dither.noise), change)
 
 
+@jax.custom_jvp
 @jax.jit
 def _with_noise(change: Array, value: Array, noise: Array) -> Array:
     """Add `noise` times the gap between the floats at `value`. A change of 0 stays 0."""
-    size = abs(lax.stop_gradient(value))
+    size = abs(value)
     eps = float(jnp.finfo(size.dtype).eps)
     # This adds between half a gap and a whole one, and so rounds to the next number up.
     gap = (size + size * (eps / 2 * (1 + eps))) - size
+    noisy = change + noise * gap
 
     # Below a power of two the floats are twice as close. Noise that reversed a change would there
     # round the wrong way, and could trap the variable. So it may at most cancel the change.
-    plain = lax.stop_gradient(change)
-    reverses = (plain == 0) | ((plain > 0) != (plain + noise * gap > 0))
-    return change + jnp.where(reverses, -plain, noise * gap)
+    lowest = jnp.where(change < 0, -jnp.inf, 0)
+    highest = jnp.where(change > 0, jnp.inf, 0)
+    # The kernel's `clip` takes longer, since it must handle NaN in any of its arguments.
+    noisy = jnp.where(noisy < lowest, lowest, noisy)
+    return jnp.where(noisy > highest, highest, noisy)
+
+
+@_with_noise.defjvp
+def _as_without_noise(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    noisy = _with_noise(*primals)
+    return noisy, jnp.broadcast_to(tangents[0], noisy.shape)
