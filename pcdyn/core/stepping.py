@@ -147,7 +147,7 @@ def integrate(
     options: SteppedOptions,
 ) -> Result:
     """Run a stepped model. `simulate` documents the arguments."""
-    dt = _step_size(options.dt, state)
+    dt = step_size(options.dt, state)
     if options.engine not in _ENGINES:
         raise unknown("engine", options.engine, _ENGINES)
     solver = _explicit_solver(options.solver)
@@ -267,7 +267,7 @@ def whole_steps(time: Any, dt: float, name: str, may_be_array: bool = False) -> 
     return steps.astype(int)
 
 
-def _step_size(dt: float | None, state: State | None) -> float:
+def step_size(dt: float | None, state: State | None) -> float:
     """The step in ms: the given one, which must be that of any state, or else the state's."""
     if state is not None and state.dt is None:
         raise InputError("This state comes from a hierarchy. Pass a state of this circuit.")

@@ -17,6 +17,7 @@ from pcdyn.core.model import AbstractModel, AbstractSteppedModel, State
 from pcdyn.core.paths import select
 from pcdyn.core.result import Result
 from pcdyn.core.simulate import probe
+from pcdyn.core.stepping import step_size
 from pcdyn.fitting.acquisition import Acquisition, EvenGrid, Times
 from pcdyn.fitting.compiled import Compiled
 from pcdyn.fitting.conditions import Condition, signal_names
@@ -203,6 +204,8 @@ class Runs:
         tolerances = {
             name: np.asarray(options[name]) for name in ("rtol", "atol") if options.get(name)
         }
+        if experiment.is_circuit:  # Any of NumPy's numbers would be traced, and it counts steps.
+            options["dt"] = step_size(options.get("dt"), experiment.options.get("state"))
         self._options = options | tolerances
 
     def recorder(

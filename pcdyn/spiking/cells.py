@@ -144,7 +144,10 @@ class IntegrateAndFire(AbstractNeuron):
 
     def check(self) -> None:
         super().check()
-        _check_reset(self, self._or_rest(self.v_reset), self.v_threshold)
+        _check_reset(self, self._or_rest(self.v_reset), self._threshold_after_spike())
+
+    def _threshold_after_spike(self) -> PerNeuron:
+        return self.v_threshold
 
     def initial_flow(self) -> Flow:
         return {"v": self._or_rest(self.v_start)}
@@ -180,6 +183,9 @@ class AdaptiveIntegrateAndFire(IntegrateAndFire):
 
     adaptation_tau: PerNeuron = parameter(200.0, above=0, kw_only=True)
     adaptation_jump: PerNeuron = parameter(1.0, at_least=0, kw_only=True)
+
+    def _threshold_after_spike(self) -> PerNeuron:
+        return self.v_threshold.ravel() + self.adaptation_jump.ravel()
 
     def initial_flow(self) -> Flow:
         return super().initial_flow() | {"adaptation": 0.0}

@@ -409,7 +409,7 @@ GOOD = {"cell.v": FLAT, "cell.spike_times": [100.0]}
         (GOOD, {"spike_window": (500, 500)}, "narrower spike_window"),
         (GOOD, {"spike_window": 3}, r"\(before, after\)"),
         ({"cell.v": FLAT}, {"spike_window": (1, 3)}, "needs spike times"),
-        (GOOD, {"dt": None}, "need a step in ms"),
+        (GOOD, {"dt": None}, "needs a time step in ms"),
         (GOOD, {"batch": True}, "batch= cannot be combined"),
         (GOOD, {"inputs": {"cell.spikes": pc.Events([5.0])}}, "imposed already"),
     ],

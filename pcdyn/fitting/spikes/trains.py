@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from pcdyn.core.arrays import as_doubles
 from pcdyn.core.errors import InputError
 from pcdyn.core.model import as_state
-from pcdyn.core.stepping import whole_steps
+from pcdyn.core.stepping import step_size, whole_steps
 from pcdyn.fitting.acquisition import Acquisition, Times
 from pcdyn.spiking.neuron_checks import IMPOSED
 from pcdyn.spiking.neurons import AbstractNeuron
@@ -36,18 +36,12 @@ class Clock(NamedTuple):
     def of(cls, ts: Times, options: Mapping[str, Any]) -> "Clock":
         """For these sample times, and these options of `simulate`."""
         state = None if options.get("state") is None else as_state(options["state"])
-        dt = options.get("dt")
-        if dt is None and state is not None:
-            dt = state.dt
-        step = np.zeros(()) if dt is None else as_doubles(dt, "dt", "ms")
-        if step.ndim or not 0 < step < np.inf:
-            raise InputError(f"Spike times need a step in ms, such as dt=0.1, and not {dt!r}.")
-
+        dt = step_size(options.get("dt"), state)
         start = 0 if state is None else int(state.clock)
-        samples = whole_steps(ts, float(step), "ts", may_be_array=True)
+        samples = whole_steps(ts, dt, "ts", may_be_array=True)
         if samples[0] < start or samples[-1] == start:
-            raise InputError(f"ts must follow the start of the run, at {start * step:g} ms.")
-        return cls(float(step), start, samples)
+            raise InputError(f"ts must follow the start of the run, at {start * dt:g} ms.")
+        return cls(dt, start, samples)
 
     @property
     def end(self) -> int:
