@@ -106,7 +106,7 @@ def test_spikes_fall_between_sparse_samples_and_before_the_first(sweeps):
     kept = slice(403, None, 8)
     jitter = np.random.default_rng(0).uniform(-0.1, 0.1, len(spikes))
     data = {"cell.v": v[kept], "cell.spike_times": (spikes + jitter)[::-1]}
-    fit = pc.fit(LEAKY_GUESS, inputs[2], TS[kept], data, free="cell.*", dt=DT)
+    fit = pc.fit(LEAKY_GUESS, inputs[2], TS[kept], data, free="cell.*", dt=np.float32(DT))
     assert [fit[f"cell.{name}"] for name in LEAKY] == pytest.approx([*LEAKY.values()], rel=0.03)
 
 
