@@ -11,7 +11,7 @@ time constant for each source. Where they leave a choice, as in a rule, the shap
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -186,7 +186,7 @@ def _owner(name: str, shape: tuple[int, ...], choice: _Choice, wiring: Wiring) -
     return fitting[0] if fitting else None
 
 
-def _ambiguous(name: str, size: int, owners: list[Owner]) -> InputError:
+def _ambiguous(name: str, size: int, owners: Sequence[str]) -> InputError:
     return InputError(
         f"{name} has {size} values, which could be one for each {' or each '.join(owners)}. Give "
         f"the shape ({size}, 1) for targets, (1, {size}) for sources, or a [target, source] matrix."

@@ -92,8 +92,9 @@ def starting_flow(model: Any, state: State | None) -> PyTree[Array]:
 
 def slopes_of(model: Any, flow: PyTree[Array], level: Any) -> PyTree[Array]:
     """What a model's vector field gives at a level of input."""
-    if not isinstance(model, AbstractModel):  # It is a population of neurons.
-        return model.vector_field(flow, model.as_current(level))
+    if not isinstance(model, AbstractModel):
+        has_ports = bool(getattr(model, "ports", ()))  # As a population of neurons may.
+        return model.vector_field(flow, model.as_current(level) if has_ports else level)
     with holding(model):
         return model.vector_field(flow, as_drive(model, flow, level))
 

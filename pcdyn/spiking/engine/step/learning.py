@@ -194,7 +194,7 @@ class LearningPart(ProjectionPart):
 
         def weight_rate(weight: Array) -> Array:
             rates = rule.vector_field(Synapse(**seen | {"weight": weight}))
-            return rates["change"] * self._factor(at)
+            return self._factor(at) * rates["change"]
 
         weight = seen["weight"]
         change = jnp.where(at.exists(), relaxed_change(weight_rate, weight, self.dt), 0)
