@@ -106,6 +106,7 @@ def no_collector():
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_an_array_changed_in_place_changes_the_result(use, compilations, no_collector):
     for value in 1.0, 2.0:
         gain()[0] = value

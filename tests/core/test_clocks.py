@@ -65,6 +65,7 @@ def test_a_traced_onset_is_refused_only_if_it_is_late():
         lambda on, width: pc.Function(lambda t: (t >= on) & (t < on + width), [on, on + width]),
     ],
 )
+@pytest.mark.slow
 def test_a_hierarchy_refuses_a_pulse_that_its_clock_would_change(build):
     for width in 1e-4, 0.01:
         with pytest.raises(pc.InputError, match=r"float32 clock would put.*float64"):

@@ -28,6 +28,7 @@ def respond(mass=0.5, on=ON, **options):
     return pc.simulate(model, pc.Step(on, OFF), ts=TS, record="u.state", **options)["u.state"]
 
 
+@pytest.mark.slow
 def test_a_solver_is_right_or_refused_by_name(diffrax_solver):
     name = type(diffrax_solver).__name__
     adapts = isinstance(diffrax_solver, diffrax.AbstractAdaptiveSolver)

@@ -297,6 +297,7 @@ APPROXIMATE = {
 
 
 @pytest.mark.parametrize("case", EXACT)
+@pytest.mark.slow
 def test_exact_cases_match_the_solver(case):
     value_error, tangent_error = errors(*EXACT[case]())
     assert value_error < 1e-8

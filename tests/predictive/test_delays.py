@@ -72,6 +72,7 @@ def test_two_delayed_layers_against_a_fine_loop(mass):
         (pc.Step(0.0) * (lambda t: 1 + 0 * jnp.sqrt(t)), -0.5),
     ],
 )
+@pytest.mark.slow
 def test_a_jump_at_or_before_the_start_arrives_one_delay_later(drive, on):
     ts = np.linspace(0, 1, 11)
     run = pc.simulate(pc.Hierarchy(y=pc.Massless(delay=0.5)), drive, ts=ts, **EXPLICIT)

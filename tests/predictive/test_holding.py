@@ -85,6 +85,7 @@ USES = {
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize("hold", [in_a_field, in_a_closure, for_its_forces, twice_removed])
 @pytest.mark.parametrize("lost", ["delay", "temperature"])
+@pytest.mark.slow
 def test_what_would_be_lost_is_refused(lost, hold, use):
     brain = pc.Hierarchy(u=pc.Massless(**{lost: 0.5}))
     with pytest.raises(pc.InputError, match=lost):

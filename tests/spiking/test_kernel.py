@@ -145,6 +145,7 @@ def test_no_name_enters_the_source():
         (lambda x: x.parts["cells"].v_reset, lambda x: jnp.zeros(3)),
     ],
 )
+@pytest.mark.slow
 def test_damaged_arrays_are_refused_before_the_kernel_runs(where, change):
     circuit, inputs = mixed()
     with pytest.raises(pc.InputError):

@@ -115,6 +115,7 @@ def test_generated_neurons_and_rules_match_a_numpy_loop_in_both_engines(names, s
 
 
 @pytest.mark.parametrize("name", COLLECTIVE)
+@pytest.mark.slow
 def test_what_is_not_elementwise_is_refused_where_it_has_no_one_meaning(name):
     plain, term = TERMS["tanh"], TERMS[name]
     with pytest.raises(pc.InputError, match=r"Cell is not elementwise"):
