@@ -89,3 +89,8 @@ def _release_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
+        gc.unfreeze()
+    # JAX's caches keep millions of objects. Unless they are set aside, each full collection visits
+    # them all, and so does each search for the generators that a user's code might draw from.
+    gc.collect()
+    gc.freeze()

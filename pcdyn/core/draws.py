@@ -41,7 +41,9 @@ def _all_generators() -> list[Generator]:
     # There can be millions, so built-in iterators visit them, and no line of Python runs for each.
     generator_types = {kind for kind in set(map(type, objects)) if _has_state(kind)}
     is_generator = map(generator_types.__contains__, map(type, objects))
-    return list(itertools.compress(objects, is_generator))
+    # The collector does not list what `gc.freeze` has set aside, such as what imports have made.
+    of_modules = [np.random.get_bit_generator(), random.random.__self__]  # pyright: ignore[reportFunctionMemberAccess, reportAttributeAccessIssue]
+    return list(dict.fromkeys([*of_modules, *itertools.compress(objects, is_generator)]))
 
 
 def _has_state(kind: type) -> bool:

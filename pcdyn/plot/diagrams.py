@@ -289,7 +289,7 @@ def _synapse_lines(synapses: Synapses) -> list[str]:
 
     lines = [_counted((synapses.wiring.synapses.size,), kind)]
     if synapses.port is not None:
-        lines.append(f"at the {synapses.port}")
+        lines.append(f"at port {synapses.port}")
     if synapses.reversal is not None:
         lines.append(f"reversal {_value_range(synapses.reversal)} mV")
     if any(synapses.delays):

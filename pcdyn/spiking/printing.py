@@ -21,7 +21,7 @@ def _describe_projection(synapses: Synapses) -> str:
         f"{synapses.wiring.synapses.size:,} {_kind(synapses)} synapses",
     ]
     if synapses.port is not None:
-        facts.append(f"at the {synapses.port}")
+        facts.append(f"at port {synapses.port}")
     if synapses.wiring.kernels is not None:
         facts.append("shared kernels")
 
