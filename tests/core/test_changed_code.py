@@ -184,6 +184,7 @@ DRAWS = {
 
 @pytest.mark.parametrize("draw", DRAWS)
 def test_any_kind_of_draw_is_refused(draw):
+    gc.unfreeze()  # conftest.py may have set RNG aside, where no search would find it.
     with pytest.raises(pc.InputError, match="draws random numbers"):
         pc.simulate(LAYER, lambda t: t + DRAWS[draw](), until=1.0)
 
