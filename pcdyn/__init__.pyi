@@ -51,6 +51,7 @@ from .inertia.groups import compare_groups as compare_groups
 from .inertia.pooled import Pooled as Pooled
 from .inertia.proposal import Proposal as Proposal
 from .inertia.proposal import separating_stimulus as separating_stimulus
+from .io import EvokedResponse as EvokedResponse
 from .io import HighPass as HighPass
 from .io import LowPass as LowPass
 from .io import Saved as Saved

@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from pcdyn.core.errors import InputError, Message, option_error
 
@@ -46,6 +49,17 @@ def require_table_size(size: int = 0, rows: int = 0, columns: int = 0) -> None:
             f"The table has {found}, and the limit is {MAX_CELLS:,} cells in {MAX_COLUMNS:,} "
             f"columns and {MAX_BYTES / 1e6:.0f} MB. Give each sample a row, and cut the rest."
         )
+
+
+def float_array(values: Any, subject: str) -> np.ndarray:
+    """A copy of a user's numbers, with NaN for those that are masked. `subject` starts an error."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        return np.ma.array(values, dtype=float, copy=True).filled(np.nan)
+    except (TypeError, ValueError) as error:
+        detail = shorten(str(error), MAX_DETAIL_LENGTH)
+        raise InputError(f"{subject} must be an array of real numbers ({detail}).") from None
 
 
 def existing_file(path: FilePath) -> Path:
