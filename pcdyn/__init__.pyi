@@ -57,6 +57,7 @@ from .io import LowPass as LowPass
 from .io import Saved as Saved
 from .io import load as load
 from .io import read_events as read_events
+from .io import read_evoked as read_evoked
 from .io import read_groups as read_groups
 from .io import read_response as read_response
 from .io import save as save

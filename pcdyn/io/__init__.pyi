@@ -8,6 +8,7 @@ from .models.saving import load as load
 from .models.saving import save as save
 from .responses.changes import Changes as Changes
 from .responses.evoked import EvokedResponse as EvokedResponse
+from .responses.read import read_evoked as read_evoked
 from .responses.read import read_groups as read_groups
 from .responses.read import read_response as read_response
 from .responses.response import Response as Response

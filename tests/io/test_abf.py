@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from pcdyn.cli import app
 from pcdyn.core.errors import InputError
-from pcdyn.io import HighPass, describe, read_response
+from pcdyn.io import HighPass, describe, read_evoked, read_response
 
 SAMPLES, HOLD = 128, 2  # 1/64 of a sweep comes before its epochs.
 
@@ -354,3 +354,11 @@ def test_a_conditioners_high_pass_is_read_where_it_was_on(tmp_path, version, cut
         extra = [("f", cutoff_at, 0.5), ("b", type_at, code)]
         path = write(tmp_path / "cell.abf", version, [output(STEP)], extra=extra)
         assert read_response(path).highpass == highpass
+
+
+def test_evoked_sweeps_are_conditions_and_the_holding_level_is_no_onset(tmp_path):
+    command = output(epoch(-50, 20, level_step=10), holding=-70)
+    data = read_evoked(write(tmp_path / "cell.abf", 2, [command], sweeps=2))["cell.abf"]
+    assert list(data.conditions) == ["stimulus 1", "stimulus 2"]
+    np.testing.assert_allclose(data.changes["stimulus 1"], [[0.002, 0.022], [20, -20]])
+    np.testing.assert_allclose(data.changes["stimulus 2"], [[0.002, 0.022], [30, -30]])

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from pcdyn.cli import app
 from pcdyn.core.errors import InputError
-from pcdyn.io import describe, read_response
+from pcdyn.io import describe, read_evoked, read_response
 from pcdyn.io.responses import trials
 
 TIME, STIMULUS, RESPONSE = [0, 0.5, 1, 1.5], [0, 1, 1, 0], [-1.25, 2.5, 30.75, 4]
@@ -384,3 +384,13 @@ def test_a_filter_that_is_described_in_words_must_be_given(tmp_path, words, need
     with pytest.raises(InputError, match=f"{words}.*give {needed}="):
         read_response(path, on=0.01)
     assert getattr(read_response(path, on=0.01, **{needed: 3}), needed).cutoff == 3
+
+
+def test_the_columns_of_an_evoked_series_are_channels(tmp_path):
+    values = np.arange(12.0).reshape(4, 3)
+
+    def fill(pynwb, nwb):
+        nwb.add_acquisition(pynwb.TimeSeries(name="lfp", data=values, unit="V", rate=2.0))
+
+    data = read_evoked(write_nwb(tmp_path / "lfp.nwb", fill))["lfp.nwb"]
+    np.testing.assert_array_equal(data.conditions["response"], [values])

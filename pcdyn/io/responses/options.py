@@ -1,6 +1,7 @@
 """The options of `read_response`, as one object for the readers."""
 
 from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from pcdyn.core.errors import option_error
 from pcdyn.io.filters import HighPass, LowPass
@@ -23,6 +24,8 @@ class Options:
     off: float | None = None
     lowpass: float | LowPass | None = None
     highpass: float | HighPass | None = None
+
+    is_evoked: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         # The readers tell choices apart by their Python types, so NumPy's become lists and numbers.
@@ -47,3 +50,12 @@ class Options:
     def chooses_sweeps(self) -> bool:
         """Whether the user said which sweeps to read, even if that is all of them."""
         return self.sweep is not None or self.sweep_number is not None
+
+
+class EvokedOptions(Options):
+    """The same options, given to `read_evoked`.
+
+    The readers then keep channels apart, do without a stimulus, and let bad data through.
+    """
+
+    is_evoked = True

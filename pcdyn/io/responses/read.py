@@ -1,11 +1,11 @@
-"""`read_response`: a recorded response and its stimulus, from the files that people have."""
+"""Recorded responses and their stimuli, from the files that people have."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pcdyn.core.errors import InputError, option_error, unknown
 from pcdyn.core.labels import canonical, folded, require_distinct
@@ -16,15 +16,23 @@ from pcdyn.io.responses.eeg.mne_objects import is_mne, read_mne
 from pcdyn.io.responses.eeg.recording import EegRecording
 from pcdyn.io.responses.ephys.abf import abf_trials
 from pcdyn.io.responses.ephys.nwb import nwb_trials
+from pcdyn.io.responses.evoked import EvokedResponse
+from pcdyn.io.responses.evoked_trials import assemble_evoked
 from pcdyn.io.responses.formats import Format, format_of
 from pcdyn.io.responses.matlab import read_matlab
-from pcdyn.io.responses.options import Options
+from pcdyn.io.responses.options import EvokedOptions, Options
 from pcdyn.io.responses.response import Response
 from pcdyn.io.responses.tables.columns import label_columns
 from pcdyn.io.responses.tables.files import read_table
 from pcdyn.io.responses.tables.table import Table
 from pcdyn.io.responses.tables.to_trials import table_trials
-from pcdyn.io.responses.trials import NO_GROUP, Trial, assemble
+from pcdyn.io.responses.trials import NO_GROUP, Trial, assemble, by_presentation
+
+_MNE_SUBJECT = "subject"
+"""The name of the subject in an object of MNE's, which has no file to be named after."""
+
+_Data = TypeVar("_Data", Response, EvokedResponse)
+_Assemble = Callable[[Sequence[Trial], Options], _Data]
 
 
 def read_response(
@@ -85,7 +93,7 @@ def read_response(
         lowpass=lowpass,
         highpass=highpass,
     )
-    return _read_by_group(path, options, by=None)[NO_GROUP]
+    return _read_by_group(path, options, None, assemble)[NO_GROUP]
 
 
 def read_groups(
@@ -98,17 +106,73 @@ def read_groups(
         by: The long table's column that names the groups.
         **options: Those of `read_response`, such as ``condition="dose"``.
     """
+    _require_known(options)
+    return _read_files(paths, Options(**options), by, assemble)
+
+
+def read_evoked(
+    paths: FilePath | Iterable[FilePath] | Any, by: str | None = None, **options: Any
+) -> dict[str, EvokedResponse]:
+    """Read each subject's evoked responses, with their conditions and channels kept apart.
+
+    Without a stimulus in the file or in the options, it is an onset at time 0. A subject whose data
+    are too few, missing or infinite is returned as it is.
+
+    Args:
+        paths: A long table, or a file for each subject, whose name the subject then takes. MNE's
+            `Evoked`, a list of them, or `Epochs` is one subject, named "subject".
+        by: The long table's column that names the subjects.
+        **options: Those of `read_response`. Here `response` chooses channels, or columns whose
+            names say that they are trials. `condition` may also list a table's columns, as in
+            ``"standard,deviant"``. In EEG and MEG, both are all that the file has by default.
+
+    Raises:
+        InputError: If a file is unreadable, ambiguous or too large.
+    """
+    _require_known(options)
+    chosen = EvokedOptions(**options)
+    if is_mne(paths):
+        subjects = {_MNE_SUBJECT: _read_by_group(paths, chosen, by, assemble_evoked)[NO_GROUP]}
+    else:
+        subjects = _read_files(paths, chosen, by, assemble_evoked)
+    if chosen.on is not None:
+        _refuse_late_onset(chosen.on, subjects.values())
+    return subjects
+
+
+def _require_known(options: Iterable[str]) -> None:
     known_options = [field.name for field in dataclasses.fields(Options)]
     for name in options:
         if name not in known_options:
             raise unknown("option", name, known_options)
+
+
+def _refuse_late_onset(on: float, subjects: Iterable[EvokedResponse]) -> None:
+    """Refuse an onset after all recordings, as one in milliseconds is. Some may be cut short."""
+    ends = [subject.time[-1] for subject in subjects if len(subject.time) > 1]
+    if ends and on > max(ends):
+        raise option_error(
+            "With on={:g}, the stimulus starts after the last sample, at {:g} s. "
+            "Give on= and off= in seconds.",
+            on,
+            max(ends),
+        )
+
+
+def _read_files(
+    paths: FilePath | Iterable[FilePath],
+    options: Options,
+    by: str | None,
+    assemble_group: _Assemble[_Data],
+) -> dict[str, _Data]:
+    """The groups in some files, by their label in a long table or else by their file's name."""
     if isinstance(paths, str) or not isinstance(paths, Iterable):
         paths = [paths]
     files = [existing_file(path) for path in paths]
 
     groups = {}
     for file, file_name in zip(files, _distinct_names(files), strict=True):
-        for group, response in _read_by_group(file, Options(**options), by).items():
+        for group, response in _read_by_group(file, options, by, assemble_group).items():
             name = file_name if group == NO_GROUP else group
             if name in groups:
                 raise InputError(f"{name} occurs twice. Give each group once, in one file.")
@@ -135,7 +199,9 @@ def _distinct_names(files: list[Path]) -> list[str]:
     return [canonical(name) for name in endings(depth)]
 
 
-def _read_by_group(source: FilePath | Any, options: Options, by: str | None) -> dict[str, Response]:
+def _read_by_group(
+    source: FilePath | Any, options: Options, by: str | None, assemble_group: _Assemble[_Data]
+) -> dict[str, _Data]:
     """Each group's response in a file or an object of MNE's. Without `by`, there is `NO_GROUP`."""
     if is_mne(source):
         file_format = "MNE"
@@ -152,14 +218,14 @@ def _read_by_group(source: FilePath | Any, options: Options, by: str | None) -> 
             )
         if file_format in ("ABF", "NWB"):
             sweeps = _ephys_trials(Path(source), file_format, options, by)
-            return {NO_GROUP: assemble(sweeps, options)}
+            return {NO_GROUP: assemble_group(sweeps, options)}
         trials = _table_or_eeg_trials(source, file_format, options, by)
-        return _assemble_groups(trials, file_format, options)
+        return _assemble_groups(trials, file_format, options, assemble_group)
 
 
 def _assemble_groups(
-    trials: list[Trial], file_format: Format, options: Options
-) -> dict[str, Response]:
+    trials: list[Trial], file_format: Format, options: Options, assemble_group: _Assemble[_Data]
+) -> dict[str, _Data]:
     """A response for each group, from those of its trials that `sweep` chooses."""
     trials_by_group: dict[str, list[Trial]] = {}
     for trial in trials:
@@ -169,8 +235,10 @@ def _assemble_groups(
     for group, members in trials_by_group.items():
         # An error then starts with the group's name, after the file's.
         with contextlib.nullcontext() if group == NO_GROUP else reading(group, file_format):
-            chosen = [members[n] for n in choose_sweeps(options.sweep, len(members))]
-            responses[group] = assemble(chosen, options)
+            presentations = by_presentation(members)
+            positions = choose_sweeps(options.sweep, len(presentations))
+            chosen = [trial for position in positions for trial in presentations[position]]
+            responses[group] = assemble_group(chosen, options)
     return responses
 
 
@@ -185,8 +253,8 @@ def _table_or_eeg_trials(
     elif file_format == "MATLAB":
         format_name, contents = read_matlab(source, options.time)
     else:
-        find_labels = functools.partial(label_columns, by=by, condition=options.condition)
-        contents = read_table(source, options.sheet, find_labels)
+        find_labels = functools.partial(label_columns, by=by, options=options)
+        contents = read_table(source, options.sheet, find_labels, may_be_empty=options.is_evoked)
 
     if isinstance(contents, Table):
         return table_trials(contents, options, by)
@@ -195,7 +263,7 @@ def _table_or_eeg_trials(
 
 
 def _ephys_trials(path: Path, file_format: Format, options: Options, by: str | None) -> list[Trial]:
-    """The chosen sweeps of an ABF or NWB file. If none is chosen, all must have one stimulus."""
+    """The chosen sweeps of an ABF or NWB file. Unless chosen, a `Response`'s have one stimulus."""
     _refuse_table_options(file_format, options, by)
     if options.condition is not None:
         raise option_error("{} has no conditions. Choose with sweep=.", file_format)
@@ -204,7 +272,7 @@ def _ephys_trials(path: Path, file_format: Format, options: Options, by: str | N
     trials = read_trials(path, options)
 
     stimuli = {None if trial.stimulus is None else trial.stimulus.tobytes() for trial in trials}
-    if len(stimuli) > 1 and not options.chooses_sweeps:
+    if len(stimuli) > 1 and not (options.chooses_sweeps or options.is_evoked):
         raise different_stimuli(len(trials), has_numbers=trials[0].sweep_number is not None)
     return trials
 

@@ -16,6 +16,7 @@ from pcdyn.io.responses.unit_step import unit_step
 
 MAX_SAMPLES = 50_000_000
 NO_GROUP = ""
+UNNAMED_CHANNEL = "1"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,21 +25,31 @@ class Trial:
 
     Attributes:
         time: In seconds.
+        response: With a column for each of `channels`, where `read_evoked` reads several at once.
         stimulus: None if the file has none.
         sweep_number: An NWB file's own number for the sweep.
         group: The subject or cell that it belongs to, in a long table that is read with `by`.
         filters: Those that the file records for it.
+        condition: Its condition's plain label, or "". Only `read_evoked` uses this and the rest.
+        channels: The names of those that it holds.
+        presentation: What it shares with the trials of its condition that hold its other channels.
+            None if there are no such trials.
+        starts_at_rest: Whether its stimulus starts at a holding level, which is no onset.
     """
 
     name: str
     time: Float[np.ndarray, " n"]
-    response: Float[np.ndarray, " n"]
+    response: Float[np.ndarray, "n *channels"]
     response_unit: str
     stimulus: Float[np.ndarray, " n"] | None = None
     stimulus_unit: str = ""
     sweep_number: int | None = None
     group: str = NO_GROUP
     filters: FilterChain = ()
+    condition: str = ""
+    channels: tuple[str, ...] = (UNNAMED_CHANNEL,)
+    presentation: tuple[str, ...] | None = None
+    starts_at_rest: bool = False
 
 
 def assemble(trials: Sequence[Trial], options: Options) -> Response:
@@ -85,6 +96,20 @@ def on_one_axis(trials: Sequence[Trial], tolerance: float) -> list[Trial]:
     return [replace(trial, time=snapped(trial.time, axis, tolerance)) for trial in trials]
 
 
+def by_presentation(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """The trials, with those together that are channels of one presentation of the stimulus."""
+    presentations: dict[object, list[Trial]] = {}
+    for position, trial in enumerate(trials):
+        key = position if trial.presentation is None else (trial.condition, trial.presentation)
+        presentations.setdefault(key, []).append(trial)
+    return list(presentations.values())
+
+
+def require_increasing_time(trial: Trial) -> None:
+    if not (np.diff(trial.time) > 0).all() or not np.isfinite(trial.time).all():
+        raise InputError(f"Time does not increase in {shorten(trial.name)!r}. Sort it by time.")
+
+
 def require_sample_limit(count: int, can_choose_sweeps: bool = False) -> None:
     """Refuse a recording with too many samples to hold."""
     if count <= MAX_SAMPLES:
@@ -102,8 +127,7 @@ def _check_trials(trials: Sequence[Trial]) -> None:
         name = shorten(trial.name)
         if len(trial.time) < 2 or are_all_empty:
             raise InputError(f"{name!r} has too few samples. Choose another.")
-        if not (np.diff(trial.time) > 0).all() or not np.isfinite(trial.time).all():
-            raise InputError(f"Time does not increase in {name!r}. Sort it by time.")
+        require_increasing_time(trial)
         if np.isinf(trial.response).any():
             raise InputError(f"{name!r} has infinite values. Choose another.")
 

@@ -17,10 +17,7 @@ def unit_step(time: Samples, on: float, off: float | None) -> tuple[Samples, Sam
 
     An epoch with nothing before its onset gains earlier times, so that a fit starts from rest.
     """
-    if off is None:
-        off = math.inf
-    if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
-        raise option_error("on= and off= must be increasing times, but got {!r} and {!r}.", on, off)
+    on, off = checked_edges(on, off)
 
     # Times are often stored in single precision, which can put the sample at the onset before it.
     tolerance = SAME_TIME * np.diff(time).min()
@@ -44,6 +41,15 @@ def unit_step(time: Samples, on: float, off: float | None) -> tuple[Samples, Sam
     is_partial = (share_on > SAME_TIME) & (share_on < 1 - SAME_TIME)
     is_partial[0] = False  # The first sample gives the level at rest.
     return time, np.where(is_partial, share_on, is_on)
+
+
+def checked_edges(on: float, off: float | None) -> tuple[float, float]:
+    """The times at which a step starts and ends. One that stays on ends at infinity."""
+    if off is None:
+        off = math.inf
+    if not (isinstance(on, numbers.Real) and isinstance(off, numbers.Real) and on < off):
+        raise option_error("on= and off= must be increasing times, but got {!r} and {!r}.", on, off)
+    return on, off
 
 
 def _with_time_at_rest(time: Samples, on: float, off: float, tolerance: float) -> Samples:

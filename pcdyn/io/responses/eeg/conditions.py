@@ -4,11 +4,12 @@ As in MNE, a name such as "tone/left" is made of the tags "tone" and "left".
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from pcdyn.core.errors import import_extra, option_error
+from pcdyn.core.errors import InputError, import_extra, option_error
 from pcdyn.core.labels import folded
 from pcdyn.io.responses.choosing import Choice, listing, split_choice
 from pcdyn.io.responses.eeg.block import Block
@@ -46,6 +47,13 @@ class Condition(NamedTuple):
         return {int(match[1]) for match in matches if match}
 
 
+class _Match(NamedTuple):
+    """The conditions that a choice selects, and the tag or code by which it does, if any."""
+
+    conditions: list[Condition]
+    tag: str = ""
+
+
 def choose_conditions(conditions: list[Condition], choice: Choice | None) -> list[Condition]:
     """The conditions that `choice` selects. Without one, the only condition that has trials."""
     if choice is None:
@@ -54,9 +62,51 @@ def choose_conditions(conditions: list[Condition], choice: Choice | None) -> lis
             raise option_error("Choose with condition=: {}.", _listing(conditions))
         return with_trials
 
+    return [condition for match in _matches(conditions, choice) for condition in match.conditions]
+
+
+def label_conditions(conditions: list[Condition], choice: Choice | None) -> dict[Condition, str]:
+    """The chosen conditions that have trials, in the file's order, each with a label.
+
+    Epochs that were chosen by one tag or event code share it as their label.
+    """
+    matches = [_Match(conditions)] if choice is None else _matches(conditions, choice)
+    own_labels = _own_labels(conditions)
+    labels: dict[Condition, str] = {}
+    for match in matches:
+        for condition in match.conditions:
+            # Averages are not trials of one another, so they stay apart.
+            is_pooled = bool(match.tag) and not condition.block.is_average
+            label = match.tag if is_pooled else own_labels[condition]
+            if condition.trials and labels.setdefault(condition, label) != label:
+                raise option_error(
+                    "The epochs of {!r} are in both {!r} and {!r}, and would count twice. "
+                    "Give condition= tags that do not overlap.",
+                    condition.name,
+                    labels[condition],
+                    label,
+                )
+    if not labels:
+        raise InputError("All its epochs were dropped. Save it with some left.")
+    return {condition: labels[condition] for condition in conditions if condition in labels}
+
+
+def _own_labels(conditions: list[Condition]) -> dict[Condition, str]:
+    """Each condition's name. Averages that share theirs are told apart by their positions."""
+    counts = Counter(condition.name for condition in conditions)
+    labels = {}
+    for position, condition in enumerate(conditions, 1):
+        is_shared = condition.block.is_average and counts[condition.name] > 1
+        labels[condition] = f"{condition.name} {position}".strip() if is_shared else condition.name
+    return labels
+
+
+def _matches(conditions: list[Condition], choice: Choice) -> list[_Match]:
+    """What each part of a choice selects."""
     chosen = []
     for part in split_choice(choice, [condition.name for condition in conditions]):
-        matches = _matching(conditions, part)
+        match = _matching(conditions, part)
+        matches = match.conditions
         if not matches:
             raise option_error(
                 "condition={!r} names none of these: {}.", part, _listing(conditions)
@@ -65,29 +115,38 @@ def choose_conditions(conditions: list[Condition], choice: Choice | None) -> lis
             raise option_error(
                 "All epochs of {!r} were dropped. Choose another with condition=.", matches[0].name
             )
-        chosen += matches
+        chosen.append(match)
     return chosen
 
 
-def _matching(conditions: list[Condition], part: Choice) -> list[Condition]:
+def _matching(conditions: list[Condition], part: Choice) -> _Match:
     """The conditions that one code, name, tag, position or pattern selects."""
     text = str(part)
     if text.isdecimal() and _are_coded(conditions):
-        return [condition for condition in conditions if int(text) in condition.codes]
+        coded = [condition for condition in conditions if int(text) in condition.codes]
+        return _Match(coded, tag=str(int(text)))
 
     if isinstance(part, str):
         # The spelling as given comes first, since events called "a" and "A" are not the same.
         named = _with_name_or_tags(conditions, text, normalise=str)
         named = named or _with_name_or_tags(conditions, text, normalise=folded)
         if named:
-            return named
+            return _Match(named, tag=_as_spelt_in(named[0].name, text))
 
     if text.isdecimal():
         position = int(text)
-        return [conditions[position - 1]] if 1 <= position <= len(conditions) else []
+        return _Match([conditions[position - 1]] if 1 <= position <= len(conditions) else [])
 
     pattern = folded(text)
-    return [condition for condition in conditions if fnmatchcase(folded(condition.name), pattern)]
+    return _Match([found for found in conditions if fnmatchcase(folded(found.name), pattern)])
+
+
+def _as_spelt_in(name: str, typed_tags: str) -> str:
+    """Tags that were typed in any letter case, as a condition's name spells them."""
+    tags = name.split("/")
+    spellings = {folded(tag): tag for tag in tags} | {tag: tag for tag in tags}
+    typed = typed_tags.split("/")
+    return "/".join(spellings.get(tag) or spellings.get(folded(tag), tag) for tag in typed)
 
 
 def _with_name_or_tags(

@@ -66,6 +66,8 @@ def abf_trials(path: Path, options: Options) -> list[Trial]:
             stimulus=None if stimulus is None else stimulus.by_sweep[number],
             stimulus_unit="" if stimulus is None else stimulus.unit,
             filters=filters,
+            channels=(channel.name,),
+            starts_at_rest=True,
         )
         trials.append(trial)
     return trials

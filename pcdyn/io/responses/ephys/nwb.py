@@ -43,7 +43,7 @@ def nwb_trials(path: Path, options: Options) -> list[Trial]:
     """The chosen sweeps of an intracellular recording, or any other time series."""
     with open_nwb(path) as file:
         responses = _choose_responses(file, options.response)
-        if not options.chooses_sweeps:
+        if not (options.chooses_sweeps or options.is_evoked):
             _refuse_several_columns(responses)
 
         sweeps = pair_sweeps(file, responses)

@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, import_extra, option_error
+from pcdyn.io.responses.channel_names import split_name
 from pcdyn.io.responses.ephys.nwb_series import SAME_SAMPLE, Segment, Series, Sweep, is_patch_clamp
 from pcdyn.io.responses.stated_filters import FilterChain, UninterpretedFilter
 from pcdyn.io.responses.times import SAME_TIME, snapped, zero_order_hold
-from pcdyn.io.responses.trials import Trial, on_one_axis, require_sample_limit
+from pcdyn.io.responses.trials import UNNAMED_CHANNEL, Trial, on_one_axis, require_sample_limit
 
 _Samples = Float[np.ndarray, " n"]
 
@@ -59,7 +60,7 @@ def _read_sweep(sweep: Sweep, needs_stimulus: bool) -> Trial:
             np.nan_to_num(stimulus[_recorded_length(stored) :], copy=False)
 
     column = sweep.response.column
-    return Trial(
+    trial = Trial(
         name=series.name if column is None else f"{series.name}, column {column}",
         time=time,
         response=sweep.response.in_unit(stored),
@@ -69,6 +70,11 @@ def _read_sweep(sweep: Sweep, needs_stimulus: bool) -> Trial:
         sweep_number=sweep.number,
         filters=_filters(series),
     )
+    if is_patch_clamp(series):
+        return replace(trial, channels=(series.electrode.name,), starts_at_rest=True)
+    # As in a table, other series and their columns are channels unless they are named as trials.
+    parts = split_name(trial.name)
+    return replace(trial, channels=(parts.channel or UNNAMED_CHANNEL,), presentation=(parts.trial,))
 
 
 def _filters(series: Series) -> FilterChain:

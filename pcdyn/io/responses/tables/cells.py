@@ -13,6 +13,7 @@ SPACES = " "
 MISSING = {"", "-", "--", ".", "na", "n/a", "nan", "-nan", "null", "none", "#n/a"}
 """How a missing value is written, in lower case."""
 
+_INFINITY = re.compile(r"[-−+]?inf(inity)?", re.IGNORECASE)
 # Looser than what pandas parses, so that "1.234,5" or "5 ms" is found, and then refused by name.
 _NUMBER = re.compile(
     r"""
@@ -44,6 +45,12 @@ def count_numbers(cells: Iterable[str]) -> int:
 def is_data_row(row: Row) -> bool:
     """Whether a row has at least two numbers, as a time and a value would be."""
     return count_numbers(row) >= 2
+
+
+def is_row_without_value(row: Row) -> bool:
+    """Whether a row has a number, as a time would be, and a cell that is missing or infinite."""
+    has_gap = any(cell.lower() in MISSING or _INFINITY.fullmatch(cell) for cell in row)
+    return has_gap and count_numbers(row) > 0
 
 
 def split_lines(lines: Iterable[str], separator: str) -> list[Row]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pcdyn.core.errors import option_error
 from pcdyn.io.reading import SECONDS, seconds_per, shorten
+from pcdyn.io.responses.channel_names import BRACKETS_AT_END, is_electrode, split_name
 from pcdyn.io.responses.tables.capital_units import usual_spelling
 
 Role = Literal["time", "stimulus", "response"]
@@ -14,14 +15,15 @@ _WORDS_BY_ROLE: dict[Role, tuple[str, ...]] = {
     "stimulus": ("stimulus", "stim", "input", "command", "cmd"),
     "response": ("response", "resp", "output", "trial", "sweep", "trace"),
 }
-_TRIAL_LABEL = re.compile(r"(trial|sweep|repeat)[ _]?(id|index|number|no\.?|#)?", re.IGNORECASE)
+_COUNTER = r"[ _]?(id|index|number|no\.?|#)?"
+_TRIAL_LABEL = re.compile("(trial|sweep|repeat)" + _COUNTER, re.IGNORECASE)
+_EPOCH_LABEL = re.compile("epoch" + _COUNTER, re.IGNORECASE)
 
 _WORD = re.compile(r"[^\W\d_]+")
 # The place between the words of "TimeMs". It takes two small letters, so that "mV" stays whole.
 _CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z])")
 
 _SI_UNIT = re.compile(r"[yzafpnuµμmckMG]?(?:V|A|S|Hz|Ohm)")
-_BRACKETS_AT_END = re.compile(r"[(\[（]([^()\[\]]*)[)\]）]$")
 # The space in "Vm (m V)", between a prefix and its unit.
 _SPACE_INSIDE_UNIT = re.compile(r"(?<=[ (\[][pnuµmkPNUMK]) (?=[VAS][)\]]?$)")
 # Sodium's current, conductance or reversal potential. "I_NA" may stand for I_Na as well as I_nA.
@@ -46,6 +48,18 @@ def is_trial_label(name: str) -> bool:
     return _TRIAL_LABEL.fullmatch(name) is not None
 
 
+def is_epoch_label(name: str) -> bool:
+    """Whether a column says the same in the words of EEG, as in the tables that MNE exports."""
+    return _EPOCH_LABEL.fullmatch(name) is not None
+
+
+def are_channels(names: list[str]) -> bool:
+    """Whether names are plainly those of like channels or their trials, and none a stimulus's."""
+    channels = [split_name(name).channel for name in names]
+    are_electrodes = bool(channels) and all(is_electrode(channel) for channel in channels)
+    return are_electrodes or are_repeats(channels)
+
+
 def are_repeats(names: list[str]) -> bool:
     """Whether names differ only by a number, as trials do, and a mean and its error do not."""
     stems = {tuple(_words(name)) for name in names}
@@ -65,7 +79,7 @@ def unit_of(name: str) -> str:
     def spelt(unit: str) -> str:
         return usual_spelling(unit, _words(name)) if is_in_capitals else unit
 
-    bracketed = _BRACKETS_AT_END.search(name)
+    bracketed = BRACKETS_AT_END.search(name)
     if bracketed:
         return spelt(bracketed[1].strip())
 

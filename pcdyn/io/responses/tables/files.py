@@ -23,6 +23,7 @@ def read_table(
     path: Path,
     sheet: str | None = None,
     find_text_columns: Callable[[list[str]], Iterable[int]] | None = None,
+    may_be_empty: bool = False,
 ) -> Table:
     """Read delimited text, or a sheet of an xlsx workbook.
 
@@ -30,9 +31,10 @@ def read_table(
         path: The file.
         sheet: The name of a workbook's sheet.
         find_text_columns: From the columns' names to those in which 007 is not the number 7.
+        may_be_empty: Whether it may have times without any finite value beside them.
     """
     text = _read_text(path, sheet)
-    layout = find_layout(text)
+    layout = find_layout(text, may_be_empty)
     row_word = "line"
 
     first_channel_line = _start_of_channels_in_rows(layout)

@@ -54,6 +54,12 @@ def keep_conditions(recordings: RowsByLabels, wanted: str, position: int) -> Row
     return {labels: rows for labels, rows in recordings.items() if labels[position] in kept}
 
 
+def without_groups_of_one_sample(recordings: RowsByLabels) -> RowsByLabels:
+    """The recordings of those groups that have more than one row in any. The group is label 0."""
+    groups = {labels[0] for labels, rows in recordings.items() if len(rows) > 1}
+    return {labels: rows for labels, rows in recordings.items() if labels[0] in groups}
+
+
 def refuse_stray_label(table: Table, recordings: RowsByLabels, row_count: int) -> None:
     """Refuse a label that only one of the table's `row_count` rows has, as a typing error would."""
     if len(recordings) >= row_count:  # Every row has its own label, so none of them stands out.

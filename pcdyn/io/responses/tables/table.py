@@ -3,7 +3,7 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import charset_normalizer
@@ -18,6 +18,7 @@ from pcdyn.io.responses.tables.cells import (
     SPACES,
     Row,
     is_data_row,
+    is_row_without_value,
     looks_like_number,
     split_lines,
 )
@@ -75,12 +76,13 @@ class Table:
             cells = cells.str.translate(swap_marks)
         return np.asarray(pd.to_numeric(cells, errors="coerce"), float)
 
-    def numbers(self, column: int) -> Float[np.ndarray, " rows"]:
+    def numbers(self, column: int, may_be_infinite: bool = False) -> Float[np.ndarray, " rows"]:
         """One column's values, NaN where one is missing. Any other cell is refused."""
         self.require_values(column)
         values = self.numbers_or_nan(column)
 
-        not_numbers = self.cells.loc[~np.isfinite(values), column].dropna().astype(str).str.strip()
+        is_suspect = np.isnan(values) if may_be_infinite else ~np.isfinite(values)
+        not_numbers = self.cells.loc[is_suspect, column].dropna().astype(str).str.strip()
         words = not_numbers[~not_numbers.str.lower().isin(MISSING)]
         if len(words) > 0:
             raise InputError(
@@ -196,36 +198,40 @@ def encoding_of(data: bytes) -> str:
     return preferred.encoding
 
 
-def find_layout(text: str) -> TableLayout:
-    """Find the separator, the header and the decimal mark from the start of a table."""
+def find_layout(text: str, may_be_empty: bool = False) -> TableLayout:
+    """Find the separator, the header and the decimal mark from the start of a table.
+
+    With `may_be_empty`, that start may have only times, as when the first subject has no data.
+    """
     lines = text[:_HEAD_CHARACTERS].lstrip(BYTE_ORDER_MARK).split("\n")[:HEAD_LINES]
-    separator, data_lines = _find_separator(lines)
+    separator, data_lines = _find_separator(lines, may_be_empty)
     rows = split_lines(lines, separator)
     header = find_header(rows, data_lines, is_spaced=separator == SPACES)
     decimal = _find_decimal_mark(rows[header.data_start :], separator)
     return TableLayout(rows, header.names, header.data_start, separator, decimal)
 
 
-def _find_separator(lines: list[str]) -> tuple[str, list[int]]:
+def _find_separator(lines: list[str], may_be_empty: bool) -> tuple[str, list[int]]:
     """The separator, and the indices of the lines that it splits into rows of data.
 
     It is the first that finds over half as many such rows as the best does. `csv.Sniffer` is misled
     by titles, and by separators that also stand inside cells.
     """
-    data_lines = {separator: _data_lines(lines, separator) for separator in _SEPARATORS}
-    most_found = max(len(found) for found in data_lines.values())
-    for separator, found in data_lines.items():
-        if len(found) > most_found / 2:
-            return separator, found
+    for is_data in (is_data_row, is_row_without_value) if may_be_empty else (is_data_row,):
+        data_lines = {mark: _data_lines(lines, mark, is_data) for mark in _SEPARATORS}
+        most_found = max(len(found) for found in data_lines.values())
+        for separator, found in data_lines.items():
+            if len(found) > most_found / 2:
+                return separator, found
     raise InputError(
         "Found no rows with two or more plain numbers. "
         "A recording needs a column for the time, and others beside it."
     )
 
 
-def _data_lines(lines: list[str], separator: str) -> list[int]:
-    """The indices of the lines that a separator splits into two or more numbers."""
-    found = [n for n, row in enumerate(split_lines(lines, separator)) if is_data_row(row)]
+def _data_lines(lines: list[str], separator: str, is_data: Callable[[Row], bool]) -> list[int]:
+    """The indices of the lines that a separator splits into rows of data."""
+    found = [n for n, row in enumerate(split_lines(lines, separator)) if is_data(row)]
     if separator == ",":
         return [n for n in found if not _SPACED_DECIMAL_COMMAS.search(lines[n])]
     return found

@@ -1,24 +1,29 @@
 """From a table to trials."""
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
 
 from pcdyn.core.errors import InputError, option_error
+from pcdyn.core.labels import canonical
 from pcdyn.io.reading import shorten
+from pcdyn.io.responses.channel_names import split_name, without_unit
 from pcdyn.io.responses.options import Options
 from pcdyn.io.responses.tables.column_names import seconds_per_unit, unit_of
-from pcdyn.io.responses.tables.columns import find_columns, split_condition
+from pcdyn.io.responses.tables.columns import Columns, find_columns, split_condition
 from pcdyn.io.responses.tables.long_format import (
     Rows,
     keep_conditions,
     refuse_stray_label,
     split_by_labels,
+    without_groups_of_one_sample,
 )
 from pcdyn.io.responses.tables.table import Table
-from pcdyn.io.responses.trials import NO_GROUP, Trial
+from pcdyn.io.responses.trials import NO_GROUP, UNNAMED_CHANNEL, Trial
 
 # A table is taken to be transposed if it is wider than it is high, has more columns than this, and
 # has no column that looks like the time.
@@ -47,24 +52,43 @@ def table_trials(table: Table, options: Options, by: str | None) -> list[Trial]:
     # The group's label comes first, if there is one. The labels after it go into a trial's name.
     after_group = 0 if by is None else 1
     recordings = split_by_labels(table, columns.labels, timed_rows)
-    if options.condition is not None:
+    if options.condition is not None and not columns.are_conditions:
         _, wanted = split_condition(options.condition, table.names)
         if wanted:
             recordings = keep_conditions(recordings, wanted, position=after_group)
-    refuse_stray_label(table, recordings, len(timed_rows))
+    may_have_lone_rows = options.is_evoked and by is not None
+    checked = without_groups_of_one_sample(recordings) if may_have_lone_rows else recordings
+    refuse_stray_label(table, checked, len(timed_rows))
 
     label_names = [table.names[column] for column in columns.labels]
+    # A column is parsed once, however many recordings it holds.
+    numbers = functools.cache(functools.partial(_numbers, table, columns, options))
     trials = []
     for response, stimulus in zip(columns.responses, columns.stimuli, strict=True):
         for labels, rows in recordings.items():
             _require_increasing(table, rows, seconds)
-            trial = _read_trial(table, rows, seconds, response, stimulus)
+            trial = _read_trial(table, rows, seconds, numbers, response, stimulus, options)
+            if options.is_evoked:
+                trial = _placed(trial, labels[after_group:], columns, options)
 
             phrases = [f"{name} {label}" for name, label in zip(label_names, labels, strict=True)]
             full_name = ", ".join([trial.name, *phrases[after_group:]])
             group = NO_GROUP if by is None else labels[0]
             trials.append(replace(trial, name=full_name, group=group))
     return trials
+
+
+def _placed(trial: Trial, labels: tuple[str, ...], columns: Columns, options: Options) -> Trial:
+    """A trial with the condition, channel and presentation that its column and its labels give."""
+    if columns.are_conditions:
+        return replace(trial, condition=canonical(without_unit(trial.name)), presentation=labels)
+    parts = split_name(trial.name)
+    return replace(
+        trial,
+        condition="" if options.condition is None else labels[0],
+        channels=(parts.channel or UNNAMED_CHANNEL,),
+        presentation=(*labels, parts.trial),
+    )
 
 
 def _refuse_transposed(table: Table) -> None:
@@ -133,20 +157,33 @@ def _column_that_first_changes(table: Table, rows: Rows) -> int | None:
     return None
 
 
+def _numbers(
+    table: Table, columns: Columns, options: Options, column: int
+) -> Float[np.ndarray, " all_rows"]:
+    """A column's values. An evoked response may be empty or infinite, for the fit to report."""
+    may_be_bad = options.is_evoked and column in columns.responses
+    if may_be_bad and not table.has_values(column):
+        return np.full(len(table.cells), np.nan)
+    return table.numbers(column, may_be_infinite=may_be_bad)
+
+
 def _read_trial(
     table: Table,
     rows: Rows,
     seconds: Float[np.ndarray, " all_rows"],
+    numbers: Callable[[int], Float[np.ndarray, " all_rows"]],
     response_column: int,
     stimulus_column: int | None,
+    options: Options,
 ) -> Trial:
     """Some rows of a response column as a trial. A row without a stimulus is left out."""
     name = table.names[response_column]
-    response = table.numbers(response_column)
+    response = numbers(response_column)
+    without_stimulus = Trial(name, seconds[rows], response[rows], unit_of(name))
     if stimulus_column is None:
-        return Trial(name, seconds[rows], response[rows], unit_of(name))
+        return without_stimulus
 
-    stimulus = table.numbers(stimulus_column)
+    stimulus = numbers(stimulus_column)
     lacks_stimulus = np.isnan(stimulus[rows])
     lost_rows = rows[lacks_stimulus & ~np.isnan(response[rows])]
     if len(lost_rows) > max(1, _MAX_EMPTY_STIMULUS * len(rows)):
@@ -155,6 +192,9 @@ def _read_trial(
             "The stimulus is empty {}. Fill it in, with 0 where it was off, or use on= and off=.",
             f"at {len(lost_rows):,} times, from {table.row_word} {first_line}",
         )
+
+    if options.is_evoked and lacks_stimulus.all():  # A subject with empty cells keeps its times.
+        return without_stimulus
 
     rows = rows[~lacks_stimulus]
     return Trial(
