@@ -124,7 +124,8 @@ def _require_same_noise(first: Rival, signal: Signal, other: Rival, twin: Signal
         raise InputError(
             f"{signal.name} has {_lowpass_in_words(first, signal)} in {first.label} and "
             f"{_lowpass_in_words(other, twin)} in {other.label}. Only the frequencies below a "
-            "cutoff count towards the evidence, so give every Readout the same lowpass=."
+            "cutoff count towards the evidence, so give every Readout the same lowpass= and the "
+            "same max_frequency=."
         )
 
 

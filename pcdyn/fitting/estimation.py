@@ -38,9 +38,7 @@ _RIVAL_DEVIANCE = 20.0
 _RIVAL_DEVIANCE_PER_SAMPLE = 0.25
 _MAX_MINIMA = 4
 _WORTH_OF_CONVERGING = 1.0  # In log evidence.
-# A noise model can take what a model misses for slow noise, and leave it to fit only fine detail.
-# An estimate that loses more R² than this to that is not reported.
-_MAX_LOSS_OF_R2 = 0.1
+R2_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class Method:
 
     Attributes:
         known_noise: The standard deviation of white noise, for the signals where it is known.
+        r2_tolerance: A noise model can take what a model misses for slow noise, and leave it to fit
+            only fine detail. An estimate that loses more R² than this to that is not reported.
         loss: One for each sample, to be differentiated in reverse mode.
         fluctuations: If the residuals are fitted by the model's spectrum. `estimate` sets it.
     """
@@ -57,6 +57,7 @@ class Method:
     starts: int
     max_steps: int
     known_noise: Mapping[str, float] = field(default_factory=dict)
+    r2_tolerance: float = R2_TOLERANCE
     descender: Descender = descend
     loss: Loss | None = None
     fluctuations: Fluctuations | None = None
@@ -92,7 +93,7 @@ class Estimate:
         problem: With the filters and the evaluators that the fit settled on.
         fitted_under: The likelihood that the search ended with, if it used one.
         set_aside: The estimate under fitted noise, if that described the data too poorly. This one
-            is then under white noise, with the intervals of least squares.
+            is then under white noise, and only its intervals allow for correlated noise.
     """
 
     problem: Problem
@@ -136,9 +137,14 @@ class Estimate:
     @property
     def channels(self) -> list[Channel]:
         """Those of the data, and one for any priors."""
-        if self.fitted_under is None:
+        if self.fitted_under is not None:
+            return [*self.data_channels, self.posterior.prior_channel(self.values)]
+        if self.set_aside is None:
             return self.data_channels
-        return [*self.data_channels, self.posterior.prior_channel(self.values)]
+        # These residuals are not whitened. The estimate weighed the priors against their size.
+        residuals = np.concatenate([channel.residuals for channel in self.data_channels])
+        sd = float(np.sqrt(np.mean(residuals**2)))
+        return [*self.data_channels, self.set_aside.posterior.prior_channel(self.values, sd)]
 
     @cached_property
     def readouts(self) -> list[Readouts]:
@@ -366,7 +372,7 @@ def _under_fitted_noise(experiment: Experiment, first: Estimate) -> Estimate:
         found = max([*rivals, found], key=_merit)
         found = replace(found, search=found.search._replace(agreement=_agreement(found, raced)))
 
-    if np.any(_unexplained(found) - _unexplained(first) > _MAX_LOSS_OF_R2):
+    if np.any(_unexplained(found) - _unexplained(first) > method.r2_tolerance):
         return replace(first, set_aside=found)
     return found
 

@@ -27,6 +27,7 @@ from pcdyn.fitting.filter_kinds import possible_kinds
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import SCALING, FreeValues, Places
 from pcdyn.fitting.poles.evaluator import poles_evaluator
+from pcdyn.fitting.poles.fourier import fourier_evaluator
 from pcdyn.fitting.problem import Problem
 from pcdyn.fitting.readout import Readout
 from pcdyn.fitting.recorder import Recorder, Source
@@ -148,7 +149,11 @@ class Experiment:
         }
         weight = float(self.weights.get(name, 1.0))
         if name in self.readouts:
-            return signal_with_readout(name, observations, weight)
+            signal = signal_with_readout(name, observations, weight)
+            gaps = np.concatenate([np.diff(self.conditions[number].ts) for number in observations])
+            interval = float(np.median(gaps[gaps > 0])) if gaps.any() else 1.0
+            max_share = 2 * self.readouts[name].max_frequency * interval
+            return dataclasses.replace(signal, max_share=max_share)
 
         shape = recorders[min(observations)].shapes[name]
         signal = direct_signal(name, observations, shape, weight)
@@ -238,6 +243,9 @@ class Runs:
             poles = poles_evaluator(family, example, inputs, acquisition.times, paths)
             if poles is not None:
                 evaluators.insert(0, poles)
+                fourier = fourier_evaluator(poles, example)
+                if fourier is not None:
+                    evaluators.insert(0, fourier)
         return Recorder(sources, acquisition, tuple(evaluators), solver, self._unsampled)
 
     @property

@@ -15,11 +15,13 @@ from jaxtyping import Float
 from pcdyn.core.continuous.flat import as_drive
 from pcdyn.core.model import AbstractModel, State
 from pcdyn.core.model_input import complete_input, with_own_inputs_over
-from pcdyn.core.parameters import Numbers, replace
+from pcdyn.core.parameters import Numbers, parameters, replace
 from pcdyn.fitting.temperature import without_noise
 
 INPUTS = "inputs."
 """What the path of an input's parameter begins with."""
+FACTOR = ".factor"
+"""What the path of a number that multiplies one of the model's parameters ends with."""
 
 
 class Realised(NamedTuple):
@@ -78,8 +80,12 @@ class Family(AbstractFamily):
 
     def model_with(self, values: Float[Numbers, " values"]) -> Any:
         """The user's model, with these values."""
-        given = self.by_path(values)
-        return replace(self.model, {p: x for p, x in given.items() if not p.startswith(INPUTS)})
+        given = {p: x for p, x in self.by_path(values).items() if not p.startswith(INPUTS)}
+        own = parameters(self.model)
+        for factor in [path for path in given if path not in own]:
+            path = factor.removesuffix(FACTOR)
+            given[path] = given.pop(factor) * given.get(path, own[path])
+        return replace(self.model, given)
 
     def inputs_with(self, values: Float[Numbers, " values"], inputs: Any) -> Any:
         """A condition's input, with these values."""

@@ -14,7 +14,7 @@ from pcdyn.core.errors import InputError, unknown
 from pcdyn.core.model import AbstractModel, AbstractSteppedModel
 from pcdyn.fitting.conditions import as_conditions, naming_recording, signal_names, unbatched
 from pcdyn.fitting.design import By, levels_by
-from pcdyn.fitting.estimation import Method, estimate
+from pcdyn.fitting.estimation import R2_TOLERANCE, Method, estimate
 from pcdyn.fitting.experiment import MAX_VALUES, Experiment
 from pcdyn.fitting.family import is_x64
 from pcdyn.fitting.free import Patterns, free_values
@@ -43,6 +43,7 @@ _OWN_OPTIONS = [
     "priors",
     "bounds",
     "starts",
+    "r2_tolerance",
     "spike_window",
 ]
 _DEFAULT_STEPS = 200
@@ -67,6 +68,7 @@ def fit(
     bounds: Mapping[str, tuple[Any, Any]] | None = None,
     starts: int = 1,
     noise: float | Mapping[str, float] | None = None,
+    r2_tolerance: float = R2_TOLERANCE,
     weights: Mapping[str, float] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     loss: Loss | None = None,
@@ -121,6 +123,8 @@ def fit(
         starts: How many descents to try. The first is from the model's values. The others are
             spread over the priors, or within a factor of 10 for a parameter that has none.
         noise: The standard deviation of white noise, if it is known, or one for each signal.
+        r2_tolerance: With priors, how much R² the fitted noise may cost a signal. If it costs more,
+            the estimate is the mode under white noise. The evidence is the same either way.
         weights: Without priors, a factor for the loss of each signal, such as 1 / its variance.
         optimizer: An optax optimiser, in place of the trust-region method. It sees coordinates in
             which 1 is a large change, such as a factor e in a mass, so 0.05 is a fair rate.
@@ -145,6 +149,8 @@ def fit(
         raise unknown("option", name, _RUN_OPTIONS + _OWN_OPTIONS)
     if data is not None and (batch or design is not None):
         raise InputError("A long table holds its own design. Leave out design and batch.")
+    if not (isinstance(r2_tolerance, int | float) and r2_tolerance >= 0):
+        raise InputError(f"r2_tolerance must be a number of at least 0, not {r2_tolerance!r}.")
     if steps is None:
         steps = _DEFAULT_STEPS if optimizer is None else _DEFAULT_OPTAX_STEPS
     if has_spike_times(observed):
@@ -180,6 +186,7 @@ def fit(
             starts=as_count(starts, "starts", most=_MAX_STARTS),
             max_steps=as_count(steps, "steps"),
             known_noise=_by_signal(noise, signals, "noise"),
+            r2_tolerance=r2_tolerance,
         )
 
         fits = []

@@ -14,7 +14,7 @@ from pcdyn.core.paths import listed, select
 from pcdyn.fitting.conditions import Condition
 from pcdyn.fitting.design import Levels
 from pcdyn.fitting.evaluator import Values
-from pcdyn.fitting.family import INPUTS, Slot
+from pcdyn.fitting.family import FACTOR, INPUTS, Slot
 
 Patterns = str | Iterable[str]
 Places = Int[np.ndarray, "..."]
@@ -147,13 +147,20 @@ def _with_levels(free: Patterns, separate: Patterns, count: int) -> list[tuple[A
 
 
 class _Catalogue:
-    """Every parameter that could be free: the model's, the inputs', and gains and offsets."""
+    """Every parameter that could be free: the model's and their factors, the inputs', scalings."""
 
     def __init__(self, model: Any, conditions: list[Condition], scalable: Sequence[str]) -> None:
         self._of_model = parameters(model)
         self._of_inputs = [parameters({"inputs": one.inputs}) for one in conditions]
         self._domains = domains(model) | domains({"inputs": conditions[0].inputs})
         self._scalable = scalable
+        # A factor must keep its parameter inside the domain, whatever the value of either.
+        self._factors = {
+            path + FACTOR: np.array(1.0)
+            for path, domain in domains(model).items()
+            if domain.low in (0, -math.inf) and domain.high == math.inf
+        }
+        self._domains |= dict.fromkeys(self._factors, Domain(0, strict=True))
 
     def matches(self, pattern: Any) -> dict[str, _Choice]:
         """Those that a pattern selects, by the name to report."""
@@ -162,6 +169,8 @@ class _Catalogue:
             return self._scalings(pattern, [signal] if signal else self._scalable, kind)
 
         each = self._of_inputs if str(pattern).startswith(INPUTS) else [self._of_model]
+        if str(pattern).endswith(FACTOR):  # No other pattern selects one, so "*" does not.
+            each = [self._factors | self._of_model]
         found = {}
         for path in select([pattern], each[0], "parameter"):
             shape = each[0][path].shape
@@ -177,7 +186,7 @@ class _Catalogue:
         if path.startswith(SCALING):
             return np.array(_UNSCALED[path.rpartition(".")[-1]])
         known = self._of_inputs[condition] if path.startswith(INPUTS) else self._of_model
-        return np.asarray(known[path], float)
+        return np.asarray((self._factors | known)[path], float)
 
     def domain(self, path: str) -> Domain:
         return self._domains.get(path, Domain())

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from pcdyn.fitting.evaluator import Values
+from pcdyn.fitting.noise.passband import apparent_cutoff
 from pcdyn.fitting.noise.whitening import Whitening, fitted_whitening, known_whitening
 from pcdyn.fitting.objective import Channel, Direction, Iterate, UnitNoise
 from pcdyn.fitting.problem import Evaluation, Problem
@@ -197,6 +198,11 @@ def _whitened(
     ones = np.ones(count)
     basis = signal.explain(signal.data[:1], terms[:1], ones).basis
     rank = max(len(basis) - 1, 0)
+
+    if cutoff is None and len(signal.data) > 1:
+        # All channels went through one filter, which may show only in the strongest mixture.
+        ends = np.cumsum([len(run) for run in signal.runs])
+        cutoff = apparent_cutoff(np.split(signal.data[0], ends[:-1]))
 
     channels = []
     for data, weights, baseline in zip(signal.data, *readouts, strict=True):

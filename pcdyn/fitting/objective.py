@@ -83,6 +83,18 @@ class UnitNoise:
         return rows @ rows.T
 
 
+class WhiteNoise(NamedTuple):
+    """White `Noise` with a known standard deviation."""
+
+    sd: float
+
+    def half_width(self, direction: Direction) -> float:
+        return self.sd * UnitNoise().half_width(direction)
+
+    def covariance(self, rows: Float[np.ndarray, "k n"]) -> Float[np.ndarray, "k k"]:
+        return self.sd**2 * UnitNoise().covariance(rows)
+
+
 class Channel(NamedTuple):
     """Residuals whose noise is independent of the others', and the prediction's derivatives.
 

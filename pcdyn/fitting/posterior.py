@@ -10,13 +10,14 @@ from scipy import special
 
 from pcdyn.fitting.coordinates import Coordinates, Point
 from pcdyn.fitting.evaluator import Values
-from pcdyn.fitting.objective import Channel, Cost, Iterate, Matrix, UnitNoise
+from pcdyn.fitting.objective import Channel, Cost, Iterate, Matrix, WhiteNoise
 from pcdyn.fitting.priors import Priors, latin_hypercube
 
 _NEGLIGIBLE_COST = 20.0  # A mode that is higher by so much adds nothing to the evidence.
 # Laplace's approximation is corrected by so many more runs, if enough of them count.
 _POINTS = 128
 _MIN_EFFECTIVE_POINTS = 32
+_HOPELESS_SHARE = 0.15  # If under this share of the points so far count, the rest are not run.
 _WIDENING = 0.5  # For one value. With more, a widening wastes more of the points.
 
 
@@ -37,10 +38,10 @@ class Posterior:
             return Iterate.failure(values)
         return self.likelihood(values).plus(cost, slope, np.diag(curvature))
 
-    def prior_channel(self, values: Values) -> Channel:
-        """The priors as if they were more data: one measurement of each value."""
+    def prior_channel(self, values: Values, sd: float = 1.0) -> Channel:
+        """The priors as if they were more data: one measurement of each value, with this noise."""
         curvature = self.priors.penalty(values, self._coordinates).curvature
-        return Channel(np.zeros(len(values)), np.diag(np.sqrt(curvature)), UnitNoise())
+        return Channel(np.zeros(len(values)), sd * np.diag(np.sqrt(curvature)), WhiteNoise(sd))
 
     def axes(self, mode: Iterate) -> Matrix:
         """A root of the covariance that Laplace's method gives the coordinates at a mode."""
@@ -80,11 +81,17 @@ class Posterior:
         points = gaussian.mean + offsets @ gaussian.axes.T
         of_gaussian = special.softmax(-np.sum(offsets**2, axis=1) * (1 - widening**-2) / 2)
 
+        weights = np.zeros(_POINTS)
+        effective_points = 0.0
         with np.errstate(all="ignore"):
-            costs = np.array([self(values).cost for values in self._coordinates.values(points)])
             log_mixture = np.logaddexp.reduce([one.log_density(points) for one in gaussians])
-            weights = of_gaussian * np.exp(-np.nan_to_num(costs, nan=np.inf) / 2 - log_mixture)
-            effective_points = weights.sum() ** 2 / np.sum(weights**2)
+            for count, values in enumerate(self._coordinates.values(points)):
+                cost = np.nan_to_num(self(values).cost, nan=np.inf)
+                weights[count] = of_gaussian[count] * np.exp(-cost / 2 - log_mixture[count])
+                effective_points = weights.sum() ** 2 / np.sum(weights**2)
+                is_hopeless = not effective_points >= _HOPELESS_SHARE * count
+                if is_hopeless and count >= _MIN_EFFECTIVE_POINTS:
+                    return 0.0
         return float(np.log(weights.sum())) if effective_points >= _MIN_EFFECTIVE_POINTS else 0.0
 
     @cached_property

@@ -89,12 +89,13 @@ def _new_response(
     runs = Runs(experiment, family, acquisitions, has_derivatives=False, unsampled=unsampled)
     with jax.enable_x64(experiment.x64):
         recorder = runs.recorder(0, inputs, values, filters)
-        # No data are at hand to check an approximation by, so only an exact evaluator will do.
-        candidate = recorder if recorder.finer() is None else recorder.sturdier()
+        candidate = recorder
         while candidate is not None:
-            response = candidate(values)
-            if np.isfinite(response.effort):
-                return response
+            # No data are at hand to check an approximation by, so only an exact evaluator will do.
+            if candidate.finer() is None:
+                response = candidate(values)
+                if np.isfinite(response.effort):
+                    return response
             candidate = candidate.sturdier()
         recorder.solver.raise_if_it_fails(values)
     raise SimulationError("The fitted model's response to this input is not finite.")

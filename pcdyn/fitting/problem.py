@@ -10,6 +10,7 @@ import numpy as np
 from pcdyn.fitting.evaluator import Poles, Response, Values
 from pcdyn.fitting.filters import Filters
 from pcdyn.fitting.free import Places
+from pcdyn.fitting.noise.passband import FLAT_SHARE
 from pcdyn.fitting.recorder import Recorder
 from pcdyn.fitting.signals import Signal, Terms, by_all_values
 from pcdyn.fitting.spikes.firing import AbstractFiring, Score
@@ -91,11 +92,15 @@ class Problem:
         return replace(self, recorders=recorders, firing=tuple(firing))
 
     def cutoff(self, signal: Signal) -> float | None:
-        """That of a signal's low-pass filter, as a share of Nyquist's frequency."""
+        """That of a signal's low-pass filter, as a share of Nyquist's frequency.
+
+        A readout's `max_frequency` counts as a filter whose passband ends there.
+        """
+        share = signal.max_share / FLAT_SHARE
         lowpass = self.filters(signal).lowpass
-        if lowpass is None:
-            return None
-        share = 2 * lowpass.cutoff * self.recorders[signal.pieces[0].condition].acquisition.interval
+        if lowpass is not None:
+            interval = self.recorders[signal.pieces[0].condition].acquisition.interval
+            share = min(share, 2 * lowpass.cutoff * interval)
         return share if share < 1 else None
 
     def with_filters(self, signal: str, **changes: Any) -> "Problem":

@@ -1,5 +1,7 @@
 """How a recording arises from a model, when it is not simply one of the model's own signals."""
 
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +32,13 @@ class Readout:
         lowpass: The cutoff in cycles per unit of time, or a `LowPass`.
         highpass: The same, or a `HighPass`. Where a filter's kind is unknown, as it is for a bare
             cutoff here, the fit takes the usual kind that suits the data best.
+        max_frequency: The highest that counts under the fitted noise, and so towards the evidence.
+            It filters nothing. Give it where finer detail is not what the model is to explain.
     """
 
     paths: tuple[str, ...] | Callable[[Any], Any]
     filters: Filters
+    max_frequency: float
 
     def __init__(
         self,
@@ -41,13 +46,17 @@ class Readout:
         *,
         lowpass: float | LowPass | None = None,
         highpass: float | HighPass | None = None,
+        max_frequency: float = math.inf,
     ) -> None:
+        if not (isinstance(max_frequency, numbers.Real) and max_frequency > 0):
+            raise InputError(f"max_frequency must be a number above 0, not {max_frequency!r}.")
         terms = paths if callable(paths) else tuple(listed(paths))
         if not (callable(terms) or (terms and all(isinstance(path, str) for path in terms))):
             raise InputError(
                 f'A Readout takes paths such as "*.error", or a function of the run, not {paths!r}.'
             )
         object.__setattr__(self, "paths", terms)
+        object.__setattr__(self, "max_frequency", float(max_frequency))
         object.__setattr__(self, "filters", Filters(LowPass.of(lowpass), HighPass.of(highpass)))
 
 

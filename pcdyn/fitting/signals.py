@@ -57,6 +57,7 @@ class Signal:
         weight: The factor of its squared errors, or of each one.
         axes: Orthonormal mixtures of the user's channels. `data` holds those.
         levels: What they leave of each of the user's channels, which is a constant.
+        max_share: The share of Nyquist's frequency up to which it counts under fitted noise.
     """
 
     name: str
@@ -67,6 +68,7 @@ class Signal:
     weight: float | Float[np.ndarray, " n"] = 1.0
     axes: Float[np.ndarray, "channels given"] | None = None
     levels: Float[np.ndarray, " given"] | None = None
+    max_share: float = math.inf
 
     def terms(
         self, rows: list[Rows], places: list[Int[np.ndarray, " own"]], values: Values

@@ -120,7 +120,7 @@ def of_noise(estimate: Estimate) -> list[str]:
     if estimate.set_aside is None:
         return []
     return [
-        "The best fit under correlated noise explains much less of the data than this one. Either "
+        "The best fit under correlated noise explains less of the data than this one. Either "
         "the model misses part of the response, or slow noise is as large as the response. So "
         "the estimates weigh all frequencies alike, as least squares does. The evidence and any "
         "draws still allow for correlated noise, and so rest on the finer detail of the data."

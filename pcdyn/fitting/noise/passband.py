@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pcdyn.fitting.noise.cosines import TINY, CosineTransform, Rows, Series
 
-_FLAT_SHARE = 0.8  # A filter's gain is nearly even up to this share of its cutoff.
+FLAT_SHARE = 0.8  # A filter's gain is nearly even up to this share of its cutoff.
 _MIN_COSINES = 16  # A run keeps so many under any filter, or a fit would absorb them all.
 
 _SEGMENTS = 6  # With so many to a run, most miss the transients of a response.
@@ -48,7 +48,7 @@ class Passband:
     def __init__(self, data: Series, runs: Sequence[np.ndarray], cutoff: float | None) -> None:
         self._full = CosineTransform(runs)
         lowest = min(cutoff or np.inf, apparent_cutoff(self._full.split(data)))
-        self.top = min(_FLAT_SHARE * lowest, 1.0)
+        self.top = min(FLAT_SHARE * lowest, 1.0)
 
         lengths = self._full.lengths
         counts = np.clip(np.ceil(self.top * lengths).astype(int), _MIN_COSINES, lengths)

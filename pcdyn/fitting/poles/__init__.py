@@ -11,7 +11,8 @@ NumPy does the rest:
 - `modes` finds the poles, and `kernels` the step response that they give.
 - `trains` writes the input as steps and ramps, and `sums` adds up the responses to those.
 
-`evaluator` joins these for `fit`, and `from_rest` for `compare`.
+`evaluator` joins these for `fit`, and `from_rest` for `compare`. For an input that rises smoothly
+from rest, `fourier` gets the response from the same equations without their poles, and sooner.
 
 An array whose first axis is called `rows` holds a value, and then its derivative by each free
 number. `tangents` has the product rule for those.
