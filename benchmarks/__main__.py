@@ -9,6 +9,7 @@ from benchmarks import harness
 
 STATISTICAL = (
     "calibration",
+    "calibration_evoked",
     "calibration_selection",
     "nmnist",
     "spiking_accuracy",

@@ -252,6 +252,7 @@ def remembered(function, *arguments):
     package = Path(pc.__file__).parent
     sources = [Path(__file__), Path(inspect.getfile(function)), package / "io/filters.py"]
     sources += sorted(package.glob("inertia/*.py"))
+    sources += sorted(package.glob("evoked/*.py"))
     sources += sorted(package.glob("fitting/**/*.py"))
     call = function.__name__, arguments, [source.read_bytes() for source in sources]
     key = hashlib.sha256(repr(call).encode())

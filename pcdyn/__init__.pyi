@@ -37,6 +37,8 @@ from .core.simulate import simulate as simulate
 from .core.steps import Sampled as Sampled
 from .core.steps import Step as Step
 from .core.surrogates import Triangle as Triangle
+from .evoked.analysis import EvokedAnalysis as EvokedAnalysis
+from .evoked.fit import fit_evoked as fit_evoked
 from .fitting.classifier import PCClassifier as PCClassifier
 from .fitting.fit import fit as fit
 from .fitting.ranking import Selection as Selection

@@ -4,7 +4,7 @@ This file lists the commands, and turns errors into exit statuses. Each command 
 `command` in the file of its name, and that function's docstring is its `--help`. Read `train.py`
 first, which is the simplest. The commands share these:
 
-- `options.py`: the options that several of them take.
+- `options.py`: the options that several of them take. `responses.py` has those for recordings.
 - `flags.py`: rewording the library's messages to name flags.
 - `terminal.py`: safe text, and the progress bar.
 - `process.py`: settings of the whole process, such as the compilation cache.
@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import typer
 
-from pcdyn.cli import encode, explore, fit, info, reproduce, train
+from pcdyn.cli import encode, evoked, explore, fit, info, reproduce, train
 from pcdyn.cli.flags import with_flags
 from pcdyn.cli.process import (
     collect_garbage_less,
@@ -40,6 +40,7 @@ app = typer.Typer(
 )
 app.command("reproduce")(reproduce.command)
 app.command("fit")(fit.command)
+app.command("evoked")(evoked.command)
 app.command("info")(info.command)
 app.command("train")(train.command)
 app.command("encode")(encode.command)

@@ -7,14 +7,13 @@ from typing import Annotated, Any
 import typer
 
 import pcdyn as pc
+from pcdyn.cli import responses
 from pcdyn.cli.options import JsonOption, OutOption, given
-from pcdyn.cli.terminal import printable, progress_bar
-from pcdyn.core.errors import InputError
+from pcdyn.cli.terminal import print_lines, progress_bar
 from pcdyn.core.files import claim_folder, output_folder
 from pcdyn.core.jsonable import to_json
 
 _NEXT_STIMULUS_FILE = "next_stimulus.csv"
-_FILTER_KINDS = "butterworth|causal|bessel|fir|unknown"
 _GROUPS_PER_JOB = 12  # Starting a worker takes about as long as fitting half as many.
 _TEXT_WIDTH = 90
 
@@ -22,13 +21,7 @@ _HOW_TO_STATE_HIGHPASS = "To state a high-pass filter or AC coupling, give --hig
 
 
 def command(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            help="A table (CSV, text, xlsx), or a file of MATLAB, ABF, NWB, MNE, EEGLAB, FieldTrip "
-            "or ERPLAB. Several files are one subject each."
-        ),
-    ],
+    files: responses.ResponseFiles,
     readout: Annotated[
         str,
         typer.Option(
@@ -40,84 +33,29 @@ def command(
     layers: Annotated[
         int, typer.Option(metavar="N", help="Layers, which share one mass and one friction.")
     ] = 1,
-    lowpass: Annotated[
-        float | None,
-        typer.Option(metavar="HZ", help="The low-pass that the data went through, or 0 for none."),
-    ] = None,
-    filter_kind: Annotated[
-        str | None,
-        typer.Option(
-            "--filter",
-            metavar=_FILTER_KINDS,
-            help="Its kind. butterworth, which is the default, and fir have zero phase.",
-        ),
-    ] = None,
-    filter_order: Annotated[
-        int | None, typer.Option(metavar="N", help="The order of one pass. By default 4.")
-    ] = None,
-    highpass: Annotated[
-        float | None,
-        typer.Option(metavar="HZ", help="The high-pass or AC coupling, or 0 for none."),
-    ] = None,
-    highpass_filter: Annotated[
-        str | None,
-        typer.Option(
-            metavar=_FILTER_KINDS,
-            help="Its kind. By default the verdict must hold for a causal and a zero-phase one.",
-        ),
-    ] = None,
-    highpass_order: Annotated[
-        int | None, typer.Option(metavar="N", help="By default 4. AC coupling is causal, with 1.")
-    ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Worker processes for the subjects.")
-    ] = None,
+    lowpass: responses.LowpassOption = None,
+    filter_kind: responses.FilterKindOption = None,
+    filter_order: responses.FilterOrderOption = None,
+    highpass: responses.HighpassOption = None,
+    highpass_filter: responses.HighpassKindOption = None,
+    highpass_order: responses.HighpassOrderOption = None,
+    jobs: responses.JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
-    by: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COLUMN", help="Fit each subject in this column of a long table, and pool them."
-        ),
-    ] = None,
-    condition: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="A long table's column of conditions, or COLUMN=VALUE for one. "
-            "In EEG or MEG, the conditions to read.",
-        ),
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A name, or a number from 1.")
-    ] = None,
-    stimulus: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A column, channel or output.")
-    ] = None,
+    by: responses.ByOption = None,
+    condition: responses.ConditionOption = None,
+    time: responses.TimeOption = None,
+    stimulus: responses.StimulusOption = None,
     response: Annotated[
         str | None,
         typer.Option(metavar="COLUMNS", help="A column or a channel. For trials: a,b or 'trial*'."),
     ] = None,
-    time_unit: Annotated[
-        str | None, typer.Option(metavar="s|ms|us|ns|min", help="The unit of the time column.")
-    ] = None,
-    sweep: Annotated[
-        str | None, typer.Option(metavar="N", help="A sweep from 0, several as 0,2, or all.")
-    ] = None,
-    sweep_number: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="In place of --sweep, an NWB file's own numbers: 7 or 7,9."),
-    ] = None,
-    sheet: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sheet of a workbook.")
-    ] = None,
-    on: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="When a step starts, if the file has no stimulus."),
-    ] = None,
-    off: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="When that step ends.")
-    ] = None,
+    time_unit: responses.TimeUnitOption = None,
+    sweep: responses.SweepOption = None,
+    sweep_number: responses.SweepNumberOption = None,
+    sheet: responses.SheetOption = None,
+    on: responses.OnOption = None,
+    off: responses.OffOption = None,
 ) -> None:
     """Fit a recorded response with mass, with a delayed loop and with neither, and give a verdict.
 
@@ -128,22 +66,9 @@ def command(
 
     Example: pcdyn fit study.csv --by subject --condition duration
     """
-    if not lowpass and (filter_kind is not None or filter_order is not None):
-        raise InputError("--filter and --filter-order need the cutoff. Give it with --lowpass.")
-    if not highpass and (highpass_filter is not None or highpass_order is not None):
-        raise InputError(
-            "--highpass-filter and --highpass-order need the cutoff. Give it with --highpass."
-        )
-
-    # Without a cutoff, None leaves the file's own filter in place, and 0 means no filter.
-    filters: dict[str, Any] = {"lowpass": lowpass, "highpass": highpass}
-    if lowpass:
-        design = given(kind=filter_kind, order=filter_order)
-        filters["lowpass"] = pc.LowPass(lowpass, **design)
-    if highpass:
-        design = given(kind=highpass_filter, order=highpass_order)
-        filters["highpass"] = pc.HighPass(highpass, **design)
-
+    filters = responses.stated_filters(
+        lowpass, filter_kind, filter_order, highpass, highpass_filter, highpass_order
+    )
     reading = given(
         by=by,
         condition=condition,
@@ -158,7 +83,7 @@ def command(
         off=off,
     )
     fitting: dict[str, Any] = {"readout": readout, "layers": layers, **filters}
-    title = _title(files)
+    title = responses.title_of(files)
 
     with output_folder(out, report_by="fit"), progress_bar(f"Fitting {title}") as update:
         groups = pc.read_groups(files, **filters, **reading)
@@ -198,16 +123,8 @@ def command(
 
     if as_json:
         print(to_json(summary))
-        return
-    lines = "\n\n".join(paragraphs).split("\n")
-    print("\n".join(printable(line) for line in lines))
-
-
-def _title(files: list[Path]) -> str:
-    """What the progress bar and the report call the files."""
-    if len(files) == 1:
-        return files[0].name
-    return f"{files[0].name} and {len(files) - 1} more"
+    else:
+        print_lines("\n\n".join(paragraphs))
 
 
 def _describe(result: "pc.Comparison | pc.Pooled", data: "pc.io.Response") -> list[str]:
@@ -230,7 +147,7 @@ def _pooled_summary(
     result: "pc.Pooled", groups: dict[str, "pc.io.Response"], files: list[Path]
 ) -> dict[str, Any]:
     """The JSON of several groups, with what was read for each."""
-    title = _title(files)
+    title = responses.title_of(files)
     has_file_each = len(files) == len(groups)  # Each group is then named after its file.
 
     summary = result.to_dict()

@@ -9,6 +9,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def print_lines(text: str) -> None:
+    """Print text of several lines, each of them `printable`."""
+    print("\n".join(printable(line) for line in text.split("\n")))
+
+
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float, float | None], None]]:
     """Show a progress bar on stderr, if that is a terminal. Yields ``update(done, total)``."""

@@ -22,7 +22,8 @@ def evidence_notes(evidence: "Evidence") -> list[str]:
     elif evidence.poor_fit:
         notes.append(
             "No model describes this response, so do not rely on the estimates or the verdict. "
-            "Look at the residuals, and try another readout."
+            "Look at the residuals, and try another readout. For an evoked response in EEG or MEG, "
+            "use pcdyn evoked, or fit_evoked in Python."
         )
 
     if verdict == "massive-or-deeper":

@@ -7,5 +7,6 @@ Each command then has a file that prepares its page, and a template that extends
 
 - `studies.py` and `reproduce.html`.
 - `fit.py` and `fit.html`, with the figures in `fit_figures.py`.
+- `evoked.py` and `evoked.html`, with the figures in `evoked_figures.py`.
 - `encoding.py` and `encode.html`.
 """

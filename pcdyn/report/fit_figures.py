@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MAX_GROUPS_DRAWN = 60
 
-_WIDTH = 4.6  # Inches. Two fit side by side on a desk, and one is legible on a telephone.
+WIDTH = 4.6  # Inches. Two fit side by side on a desk, and one is legible on a telephone.
 _PANEL_COLUMNS = 2
 _PANELS_PER_FIGURE = 4
 
@@ -50,9 +50,9 @@ def overview(result: Comparison, data: Response) -> Figure:
     plot.fits(result, residual_ax, residuals=True)
     residual_ax.axhline(0, color=plot.INK, linewidth=0.5)
 
-    _label_y(stimulus_ax, "stimulus\n", data.stimulus_unit)
-    _label_y(response_ax, "response", data.response_unit)
-    _label_y(residual_ax, "data − fit\n", data.response_unit)
+    label_y(stimulus_ax, "stimulus\n", data.stimulus_unit)
+    label_y(response_ax, "response", data.response_unit)
+    label_y(residual_ax, "data − fit\n", data.response_unit)
     residual_ax.set_xlabel("time (s)")
     _legend_above(stimulus_ax, entries_from=response_ax)
     return figure
@@ -74,7 +74,7 @@ def close_up(result: Comparison, data: Response) -> Figure:
         margin = np.ptp(values) / 20
         ax.set_ylim(values.min() - margin, values.max() + margin)
 
-    _label_y(ax, "response", data.response_unit)
+    label_y(ax, "response", data.response_unit)
     ax.set_xlabel("time (s)")
     _legend_above(ax, entries_from=ax)
     return figure
@@ -108,7 +108,7 @@ def next_stimulus(proposal: "Proposal", data: Response) -> Figure:
     figure = _plain_figure(height=1.6)
     ax = figure.subplots()
     _draw_stimulus(ax, proposal.time, proposal.stimulus)
-    _label_y(ax, "stimulus", data.stimulus_unit)
+    label_y(ax, "stimulus", data.stimulus_unit)
     ax.set_xlabel("time (s)")
     return figure
 
@@ -161,7 +161,7 @@ def _forest(
         rows[name] = (fit.values[quantity], *fit.intervals[quantity])
     pooled = (result.estimates[model][quantity], *result.intervals[model][quantity])
 
-    figure = Figure(figsize=(_WIDTH, 0.9 + 0.19 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.19 * len(rows)), layout="constrained")
     ax = plot.forest(rows, figure.subplots(), pooled=pooled)
     ax.set_xlabel(f"the {model} fit's {quantity.replace('_', ' ')} {symbol_or_unit}")
     return figure
@@ -170,7 +170,7 @@ def _forest(
 def _panels(groups: list[_Group], data: Response) -> Figure:
     """A panel for each of a few groups, with its response, its fits and its verdict."""
     rows = math.ceil(len(groups) / _PANEL_COLUMNS)
-    figure = Figure(figsize=(_WIDTH, 0.5 + 1.7 * rows), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 0.5 + 1.7 * rows), layout="constrained")
     for number, (name, comparison) in enumerate(groups, start=1):
         ax = plot.fits(comparison, figure.add_subplot(rows, _PANEL_COLUMNS, number))
         title = f"{name[-_MAX_NAME_LENGTH:]}\n{comparison.verdict}"
@@ -188,7 +188,7 @@ def _plain_figure(height: float) -> Figure:
 
     One column of axes needs none, since the image is cropped to its content, and is drawn sooner.
     """
-    return Figure(figsize=(_WIDTH, height), layout="none")  # pyright: ignore[reportArgumentType]
+    return Figure(figsize=(WIDTH, height), layout="none")  # pyright: ignore[reportArgumentType]
 
 
 def _draw_stimulus(ax: Axes, time: np.ndarray, stimulus: np.ndarray) -> None:
@@ -201,8 +201,8 @@ def _with_unit(name: str, unit: str) -> str:
     return f"{name} ({unit or 'a.u.'})"
 
 
-def _label_y(ax: Axes, name: str, unit: str) -> None:
-    # The unit comes from the user's file, so a $ in it must not start a formula.
+def label_y(ax: Axes, name: str, unit: str) -> None:
+    """Name the axis. The unit is from the user's file, so a $ in it must not start a formula."""
     ax.set_ylabel(_with_unit(name, unit), parse_math=False)
 
 

@@ -1,0 +1,98 @@
+"""How well each model predicts data that it did not see, beside simply reusing those that it saw.
+
+The data are cut in two halves. Each model is fitted to the average of one, and predicts that of the
+other with nothing adjusted. Then the halves swap.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pcdyn import EvokedResponse
+from pcdyn.evoked.averages import by_condition, grand_mean, prepared, r2, resampled, with_conditions
+from pcdyn.evoked.candidates import Candidate
+from pcdyn.evoked.description import describe
+
+Kind = Literal["subjects", "trials", "conditions"]
+
+
+class Fold(NamedTuple):
+    """Prepared averages to fit, and others on the same times and channels to predict."""
+
+    training: EvokedResponse
+    test: EvokedResponse
+
+    @property
+    def has_new_conditions(self) -> bool:
+        return self.test.conditions.keys() != self.training.conditions.keys()
+
+
+class HeldOut(NamedTuple):
+    """R² on held-out data, as the mean over both halves.
+
+    Attributes:
+        kind: What was held out.
+        models: By name.
+        baseline: That of the training data's own average, taken as the prediction.
+    """
+
+    kind: Kind
+    models: dict[str, float]
+    baseline: float
+
+
+def folds_of(subjects: Sequence[EvokedResponse]) -> tuple[Kind, list[Fold]] | None:
+    """Every other subject, or else trial, or else condition. A lone average has no folds."""
+    first = subjects[0]
+    if len(subjects) > 1:
+        kind = "subjects"
+        halves = _halves_of_subjects([prepared(subject) for subject in subjects])
+    elif min(map(len, first.conditions.values())) > 1:
+        kind = "trials"
+        trials = [{name: x[n::2] for name, x in first.conditions.items()} for n in (0, 1)]
+        halves = [prepared(with_conditions(first, own)) for own in trials]
+    elif len(first.conditions) > 1:
+        kind = "conditions"
+        whole = prepared(first)
+        conditions = [dict(list(whole.conditions.items())[n::2]) for n in (0, 1)]
+        if not all(any(whole.changes[name].times.size for name in own) for own in conditions):
+            return None  # A blank says nothing of the response.
+        halves = [with_conditions(whole, own) for own in conditions]
+    else:
+        return None
+    return kind, [Fold(*halves), Fold(*reversed(halves))]
+
+
+def score(fold: Fold, candidates: Mapping[str, Candidate], starts: int) -> dict[str, float]:
+    """Each model's R². Nothing may differ between conditions if new ones are to be predicted."""
+    scores = {}
+    for name, candidate in candidates.items():
+        if fold.has_new_conditions:
+            predicted = describe(fold.training, candidate, (), starts).predict(fold.test)
+        else:
+            predicted = describe(
+                fold.training, candidate, candidate.differences, starts
+            ).predictions
+        scores[name] = r2(by_condition(fold.test).values(), predicted.values())
+    return scores
+
+
+def summarised(kind: Kind, folds: list[Fold], scores: list[dict[str, float]]) -> HeldOut:
+    """From each fold's `score`."""
+    models = {name: float(np.mean([own[name] for own in scores])) for name in scores[0]}
+    return HeldOut(kind, models, float(np.mean([_baseline(fold) for fold in folds])))
+
+
+def _baseline(fold: Fold) -> float:
+    averages = list(by_condition(fold.training).values())
+    if fold.has_new_conditions:
+        averages = [np.mean(averages, axis=0)] * len(fold.test.conditions)
+    return r2(by_condition(fold.test).values(), averages)
+
+
+def _halves_of_subjects(subjects: list[EvokedResponse]) -> list[EvokedResponse]:
+    """Their means, on the times and the channels of the grand mean."""
+    whole = grand_mean(subjects)
+    halves = [grand_mean(subjects[n::2]) for n in (0, 1)]
+    return [with_conditions(whole, resampled(half, whole.time, whole.channels)) for half in halves]

@@ -1,0 +1,177 @@
+"""Which subjects cannot be fitted or averaged with the others, and why.
+
+Each test gives a reason, or None. No limit has a unit, since the data may be in any.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from pcdyn import EvokedResponse
+from pcdyn.evoked.averages import by_condition, interval_of, onset_of
+
+Subjects = Mapping[str, EvokedResponse]
+
+MIN_SAMPLES = 20
+"""So many must follow the stimulus's onset, in each condition."""
+MAX_DURATION = 10.0
+"""In seconds. Longer times are a continuous recording, or are in milliseconds."""
+_MAX_STUCK_SHARE = (
+    0.5  # A response that holds one value for more of its samples is clipped or dead.
+)
+
+# Against the median of the other subjects. Healthy responses differ in size by a factor of 2 or 3,
+# and a blink or a loose electrode makes one ten times as large.
+_MAX_SIZE = 5
+_MIN_SIZE = 1 / 20
+_MAX_JUMP = 8
+_MIN_DURATION = 0.75  # The grand mean ends where its shortest subject does.
+
+
+class _Measures(NamedTuple):
+    """How large a subject's averages are, and how long they last after the onset.
+
+    Attributes:
+        size: The largest range in any channel and condition.
+        jump: The largest change between samples, per second.
+    """
+
+    size: float
+    jump: float
+    duration: float
+
+    @classmethod
+    def of(cls, data: EvokedResponse) -> "_Measures":
+        responses = np.ma.masked_invalid(list(by_condition(data).values()))
+        is_present = ~np.ma.getmaskarray(responses).any(axis=(0, 2))
+        size = responses.ptp(axis=1).max()
+        jump = abs(np.ma.diff(responses, axis=1)).max() / interval_of(data)
+        return cls(size, jump, data.time[is_present].max(initial=-np.inf) - onset_of(data))
+
+
+def reasons_to_leave_out(subjects: Subjects) -> dict[str, str]:
+    """By the name of each subject that has one, in their order."""
+    reasons = {name: _own_fault(data) for name, data in subjects.items()}
+    for test in _other_conditions, _other_unit, _other_stimulus, _no_shared_channel, _outliers:
+        remaining = {name: data for name, data in subjects.items() if not reasons[name]}
+        if len(remaining) > 1:
+            reasons |= test(remaining)
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def without_empty_channels(data: EvokedResponse) -> EvokedResponse:
+    """The subject without channels that are missing or constant in a condition, if any remain."""
+    responses = np.ma.masked_invalid(list(by_condition(data).values()))
+    is_live = (responses.ptp(axis=1).filled(0) > 0).all(axis=0)
+    if is_live.all() or not is_live.any():
+        return data
+    return EvokedResponse(
+        data.time,
+        {name: trials[..., is_live] for name, trials in data.conditions.items()},
+        stimulus=data.changes,
+        channels=np.array(data.channels)[is_live].tolist(),
+        unit=data.unit,
+        lowpass=data.lowpass,
+        highpass=data.highpass,
+    )
+
+
+def _own_fault(data: EvokedResponse) -> str | None:
+    if any(np.isinf(trials).any() for trials in data.conditions.values()):
+        return "it has infinite values"
+    for name, response in by_condition(data).items():
+        where = f" in {name}" if len(data.conditions) > 1 else ""
+        evoked = response[(data.time > onset_of(data)) & np.isfinite(response).all(axis=1)]
+        if len(evoked) < MIN_SAMPLES:
+            return (
+                f"it is too short{where}: a fit needs {MIN_SAMPLES} samples after the stimulus's "
+                f"onset, and it has {len(evoked)}"
+            )
+        _, repeats = np.unique(evoked, axis=0, return_counts=True)
+        if repeats.max() > _MAX_STUCK_SHARE * len(evoked):
+            return f"it is flat{where}: {repeats.max()} of {len(evoked)} samples have one value"
+    if np.ptp(data.time) > MAX_DURATION:
+        return (
+            f"it lasts {np.ptp(data.time):g} s, and the limit is {MAX_DURATION:g}. Check that its "
+            "times are in seconds, or cut it into epochs"
+        )
+    return None
+
+
+def _usual(subjects: Subjects, feature: Callable[[EvokedResponse], Hashable]) -> EvokedResponse:
+    """The first subject that has the most common value of a feature."""
+    ((most_common, _),) = Counter(map(feature, subjects.values())).most_common(1)
+    return next(data for data in subjects.values() if feature(data) == most_common)
+
+
+def _other_conditions(subjects: Subjects) -> dict[str, str]:
+    usual = _usual(subjects, lambda data: frozenset(data.conditions)).conditions
+    return {
+        name: f"it has the conditions {list(data.conditions)}, and the others {list(usual)}"
+        for name, data in subjects.items()
+        if data.conditions.keys() != usual.keys()
+    }
+
+
+def _other_unit(subjects: Subjects) -> dict[str, str]:
+    usual = _usual(subjects, lambda data: data.unit).unit
+    return {
+        name: f"its unit is {data.unit!r}, and that of the others {usual!r}"
+        for name, data in subjects.items()
+        if data.unit != usual
+    }
+
+
+def _other_stimulus(subjects: Subjects) -> dict[str, str]:
+    """A sampled stimulus changes at a sample, so its times may be off by up to an interval."""
+    tolerance = max(map(interval_of, subjects.values()))
+
+    def times_of(data: EvokedResponse) -> np.ndarray:
+        return np.concatenate([data.changes[name].times for name in sorted(data.changes)])
+
+    usual = times_of(_usual(subjects, lambda data: tuple(np.round(times_of(data) / tolerance))))
+    return {
+        name: "its stimulus changes at other times than that of the others"
+        for name, data in subjects.items()
+        if times_of(data).shape != usual.shape or abs(times_of(data) - usual).max() > tolerance
+    }
+
+
+def _no_shared_channel(subjects: Subjects) -> dict[str, str]:
+    """The grand mean needs a channel that all have."""
+    counts = Counter(channel for data in subjects.values() for channel in data.channels)
+    ((usual, _),) = counts.most_common(1)
+    return {
+        name: f"it lacks the channel {usual!r}, which the others have"
+        for name, data in subjects.items()
+        if usual not in data.channels
+    }
+
+
+def _outliers(subjects: Subjects) -> dict[str, str | None]:
+    measures = {name: _Measures.of(data) for name, data in subjects.items()}
+    reasons = {}
+    for name, own in measures.items():
+        others = [other for other_name, other in measures.items() if other_name != name]
+        reasons[name] = _against(own, _Measures(*np.median(others, axis=0)), len(others))
+    return reasons
+
+
+def _against(own: _Measures, usual: _Measures, others: int) -> str | None:
+    if own.duration < _MIN_DURATION * usual.duration:
+        return (
+            f"it is too short: it ends {own.duration:.3g} s after the onset, and the others "
+            f"{usual.duration:.3g} s"
+        )
+    if own.size > _MAX_SIZE * usual.size:
+        return f"it has artefacts: its range is {own.size / usual.size:.0f} times the others'"
+    if own.jump > _MAX_JUMP * usual.jump:
+        return (
+            f"it has artefacts: it jumps {own.jump / usual.jump:.0f} times as steeply as the others"
+        )
+    # Beside a single subject with artefacts, a good one would seem flat.
+    if others > 1 and own.size < _MIN_SIZE * usual.size:
+        return f"it is flat: its range is {own.size / usual.size:.1%} of the others'"
+    return None
