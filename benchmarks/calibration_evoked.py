@@ -3,7 +3,7 @@
 Subjects are simulated in NumPy, with each kind of model and each difference between two conditions.
 Groups are drawn from those that share a truth. Finished subjects are kept, so a run resumes.
 
-    python -m benchmarks.calibration_evoked [--seed 1] [--repeats 15]
+    python -m benchmarks.calibration_evoked [--seed 1] [--repeats 12]
 """
 
 import argparse
@@ -42,10 +42,13 @@ DT = 1e-4
 START = -0.1
 MAX_LATE_SWING = 1.0  # A loop whose last tenth swings more than the rest is unstable: draw again.
 
-# The noise has a flat spectrum below the knee, falls as 1 / f² above it, and is low-passed.
+# Most of the noise has a flat spectrum below the knee, and falls as 1 / f² above it. The rest is
+# theta and alpha. With these numbers, a fit leaves residuals like those of a real study of vowels.
 NOISE_KNEE = 4.0
-LOWPASS = 30.0
-NOISE_SHARE = (0.3, 0.3)  # Its SD over that of the response, as in VALUES.
+RHYTHMS = (6.0, 12.0)
+RHYTHM_SHARE = 0.3  # Of its variance.
+LOWPASS = 60.0
+NOISE_SHARE = (0.55, 0.3)  # Its SD over that of the response, as in VALUES.
 
 GROUP = 14
 GROUPS = 1000
@@ -110,9 +113,12 @@ def terms_by_condition(random, kind, difference):
 
 def noise(random):
     """That of both conditions, with an SD of 1. It is cut from the middle of a longer stretch."""
-    white = random.normal(size=(2, 16 * RATE))
-    slow = signal.lfilter([1], [1, -np.exp(-2 * np.pi * NOISE_KNEE / RATE)], white)
-    filtered = signal.sosfiltfilt(signal.butter(4, LOWPASS, fs=RATE, output="sos"), slow)
+    first, second = random.normal(size=(2, 2, 16 * RATE))
+    slow = signal.lfilter([1], [1, -np.exp(-2 * np.pi * NOISE_KNEE / RATE)], first)
+    rhythms = signal.sosfilt(signal.butter(2, RHYTHMS, "bandpass", fs=RATE, output="sos"), second)
+    mixed = np.sqrt(1 - RHYTHM_SHARE) * slow / slow.std()
+    mixed += np.sqrt(RHYTHM_SHARE) * rhythms / rhythms.std()
+    filtered = signal.sosfiltfilt(signal.butter(4, LOWPASS, fs=RATE, output="sos"), mixed)
     return filtered[:, 8 * RATE :][:, : len(TIME)] / filtered.std()
 
 
@@ -186,7 +192,7 @@ def reported(question, names, subjects, seed):
     return rows
 
 
-def run(quick: bool = False, seed: int = SEED, repeats: int = 15) -> dict:
+def run(quick: bool = False, seed: int = SEED, repeats: int = 12) -> dict:
     call = joblib.delayed(fitted if quick else lambda *arguments: remembered(fitted, *arguments))
     cases = [
         (kind, difference, number)
@@ -209,5 +215,5 @@ def run(quick: bool = False, seed: int = SEED, repeats: int = 15) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=12)
     harness.save("calibration_evoked", run(**vars(parser.parse_args())))

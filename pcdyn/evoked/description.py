@@ -27,10 +27,11 @@ _MAX_STEPS = 400
 _R2_TOLERANCE = 0.02
 
 # A transient is no narrower than so many sampling intervals, and no wider than this quantile of its
-# prior. A run starts so many of those greatest widths before the stimulus, where it is still 0.
+# prior. A run starts so many of those greatest widths before the stimulus, where it is still 0 to
+# within rounding. The fitter is then much quicker, even for a model that is unstable.
 _MIN_WIDTH = 1.5
 _WIDEST_QUANTILE = 0.995
-_LEAD_IN_WIDTHS = 7
+_LEAD_IN_WIDTHS = 9
 _PRIOR_DRAWS = 4000
 
 
