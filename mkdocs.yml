@@ -9,6 +9,7 @@ nav:
   - Tutorials:
       - tutorials/mass.md
       - tutorials/recording.md
+      - tutorials/evoked.md
       - tutorials/rivals.md
       - tutorials/deleting-spikes.md
       - tutorials/training.md
@@ -18,7 +19,7 @@ nav:
   - Guides:
       - Rate models: [hierarchies.md, dynamics.md, systems.md, generalised.md, learning.md, solvers.md, explorer.md]
       - Spiking models: [circuits.md, beyond-spikes.md, event-cameras.md]
-      - Data: [fitting.md, cells.md, selection.md, posteriors.md, spontaneous.md, inertia.md, calibration.md, files.md]
+      - Data: [fitting.md, cells.md, selection.md, posteriors.md, spontaneous.md, inertia.md, evoked.md, calibration.md, files.md]
       - Research: [gradients.md, extending.md, studies.md, results.md]
   - Look up:
       - equations.md

@@ -216,4 +216,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--repeats", type=int, default=12)
-    harness.save("calibration_evoked", run(**vars(parser.parse_args())))
+    from benchmarks import calibration_evoked  # Workers find no source file for __main__.
+
+    harness.save("calibration_evoked", calibration_evoked.run(**vars(parser.parse_args())))

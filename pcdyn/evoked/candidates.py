@@ -1,7 +1,7 @@
 """The models that compete for an evoked response, with their priors. Times are in seconds.
 
 "DCM" below is dynamic causal modelling of evoked responses, with the defaults that SPM gives it in
-spm_erp_priors and spm_fx_erp.
+spm_dcm_erp, spm_erp_priors and spm_fx_erp.
 """
 
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ NOTHING = "nothing"
 MAX_LAYERS = 6
 """A deeper hierarchy has more parameters than an evoked response can determine."""
 
-# DCM's input peaks at 60 to 80 ms. This covers 30 to 190 ms, from touch to vision.
+# DCM's input peaks at 60 ms. This covers 30 to 190 ms, from touch to vision.
 _LATENCY = 0.07
-_WIDTH = 0.02  # DCM's lasts 16 to 32 ms.
+_WIDTH = 0.02  # DCM's is 16 ms.
 _FRICTION = 0.04  # A layer's time constant, if its precision is 1. Peaks are some 100 ms apart.
-_MASS = 1e-3  # With that friction, a layer in the chain rings at 7 Hz, with a damping ratio of 0.4.
+_MASS = 1e-3  # With that friction, a layer in the chain rings at 7 Hz, with ζ near 0.45.
 _DELAY = 0.016  # DCM's between cortical areas.
 _CHANGE = np.sqrt(1 / 8)  # The SD of the log of DCM's effects of a condition.
 

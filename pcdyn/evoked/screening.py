@@ -22,7 +22,7 @@ _MAX_STUCK_SHARE = (
     0.5  # A response that holds one value for more of its samples is clipped or dead.
 )
 
-# Against the median of the other subjects. Healthy responses differ in size by a factor of 2 or 3,
+# Against the median of the subjects. Healthy responses differ in size by a factor of 2 or 3,
 # and a blink or a loose electrode makes one ten times as large.
 _MAX_SIZE = 5
 _MIN_SIZE = 1 / 20
@@ -152,14 +152,16 @@ def _no_shared_channel(subjects: Subjects) -> dict[str, str]:
 
 def _outliers(subjects: Subjects) -> dict[str, str | None]:
     measures = {name: _Measures.of(data) for name, data in subjects.items()}
-    reasons = {}
-    for name, own in measures.items():
-        others = [other for other_name, other in measures.items() if other_name != name]
-        reasons[name] = _against(own, _Measures(*np.median(others, axis=0)), len(others))
-    return reasons
+    if len(measures) > 2:
+        usual = _Measures(*np.median(list(measures.values()), axis=0))
+    else:
+        # Of two subjects that differ this much, the larger or the shorter is taken to be at fault.
+        sizes, jumps, durations = zip(*measures.values(), strict=True)
+        usual = _Measures(min(sizes), min(jumps), max(durations))
+    return {name: _against(own, usual) for name, own in measures.items()}
 
 
-def _against(own: _Measures, usual: _Measures, others: int) -> str | None:
+def _against(own: _Measures, usual: _Measures) -> str | None:
     if own.duration < _MIN_DURATION * usual.duration:
         return (
             f"it is too short: it ends {own.duration:.3g} s after the onset, and the others "
@@ -171,7 +173,6 @@ def _against(own: _Measures, usual: _Measures, others: int) -> str | None:
         return (
             f"it has artefacts: it jumps {own.jump / usual.jump:.0f} times as steeply as the others"
         )
-    # Beside a single subject with artefacts, a good one would seem flat.
-    if others > 1 and own.size < _MIN_SIZE * usual.size:
+    if own.size < _MIN_SIZE * usual.size:
         return f"it is flat: its range is {own.size / usual.size:.1%} of the others'"
     return None

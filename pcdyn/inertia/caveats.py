@@ -9,6 +9,8 @@ from pcdyn.io.filters import HighPass, LowPass
 if TYPE_CHECKING:
     from pcdyn.inertia.evidence import Evidence
 
+_IF_EVOKED = "For an evoked response in EEG or MEG, use pcdyn evoked, or fit_evoked in Python."
+
 
 def evidence_notes(evidence: "Evidence") -> list[str]:
     """What a reader should know about the quality of the fit, and about its verdict."""
@@ -17,13 +19,12 @@ def evidence_notes(evidence: "Evidence") -> list[str]:
     if evidence.explained >= POOR and evidence.poor_fit:
         notes.append(
             "The response hardly stands out from slow noise, so do not rely on the estimates "
-            "or the verdict. Record a longer baseline, or more trials."
+            "or the verdict. Record a longer baseline, or more trials. " + _IF_EVOKED
         )
     elif evidence.poor_fit:
         notes.append(
             "No model describes this response, so do not rely on the estimates or the verdict. "
-            "Look at the residuals, and try another readout. For an evoked response in EEG or MEG, "
-            "use pcdyn evoked, or fit_evoked in Python."
+            "Look at the residuals, and try another readout. " + _IF_EVOKED
         )
 
     if verdict == "massive-or-deeper":

@@ -14,6 +14,7 @@ from pcdyn.core.model import Lag, State
 from pcdyn.core.parameters import parameters
 from pcdyn.fitting.family import Family, Slot
 from pcdyn.fitting.poles.evaluator import poles_evaluator
+from pcdyn.fitting.poles.fourier import fourier_evaluator
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -40,12 +41,14 @@ def simulated(family, values, inputs, ts, paths):
     return np.concatenate([np.reshape(run[path], (len(ts), -1)).T for path in paths])
 
 
-def errors(model, inputs, free, paths, ts=EVEN, state=None, finer=0):
+def errors(model, inputs, free, paths, ts=EVEN, state=None, finer=0, by_fourier=False):
     """The relative errors of the values, and of the derivatives against central differences."""
     family, values = freed(model, inputs, free, state)
     evaluator = poles_evaluator(family, values, inputs, ts, paths)
     for _ in range(finer):
         evaluator = evaluator.finer()
+    if by_fourier:
+        evaluator = fourier_evaluator(evaluator, values)
     response = evaluator(values)
     assert response.effort == 0
     found = np.concatenate([response.signals[path] for path in paths], axis=1)
@@ -538,3 +541,58 @@ def test_conditions_share_compiled_code_and_survive_pickling(compilations):
     np.testing.assert_array_equal(copy(values).signals["u1.state"], expected)
     assert copy.shapes == dict.fromkeys(MOTION, ())
     assert not compilations
+
+
+class Bump(pc.AbstractInput):
+    at: jax.Array = pc.parameter(2.0)
+    width: jax.Array = pc.parameter(0.2)
+
+    def __call__(self, t):
+        return jnp.exp(-(((t - self.at) / self.width) ** 2) / 2)
+
+
+SMOOTH_FROM_REST = {
+    "masses": lambda: (
+        pc.Hierarchy(u1=pc.Massive(0.3, friction=0.7), u2=pc.Massless(friction=1.5, sigma=1.2)),
+        Bump(),
+        ["u1.mass", "u2.sigma", "inputs.at", "inputs.width"],
+        ["u1.error", "u1.velocity", "u2.state"],
+        UNEVEN,
+    ),
+    "a growing swing under a lasting input": lambda: (
+        Plant(jnp.array([[3.0, 9], [-9, 3]]), jnp.array([0.0, 1])),
+        pc.Function(lambda t: jax.scipy.special.ndtr((t - 4) / 0.2)),
+        ["b"],
+        ["x"],
+    ),
+    "a delayed loop through an observable": lambda: (
+        loop("arm.x.velocity"),
+        {"goal": Bump()},
+        ["connect.brain.1.delay"],
+        ["arm.x.state", "brain.u.error"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SMOOTH_FROM_REST)
+@pytest.mark.slow
+def test_the_fourier_series_matches_the_solver(case):
+    value_error, tangent_error = errors(*SMOOTH_FROM_REST[case](), by_fourier=True)
+    assert value_error < 1e-5
+    assert tangent_error < 1e-4
+
+
+def test_only_an_input_that_rises_smoothly_from_rest_has_a_fourier_series():
+    model = pc.Hierarchy(u=pc.Massless())
+    poles, values = evaluator_of(model, Bump(), ["inputs.at", "inputs.width"], ["u.state"])
+    series = fourier_evaluator(poles, values)
+    # A Gaussian through one leak is the exponentially modified Gaussian.
+    expected = 0.2 * np.sqrt(2 * np.pi) * stats.exponnorm.pdf(EVEN, 5, loc=2, scale=0.2)
+    assert abs(series(values).signals["u.state"][0, 0] - expected).max() < 1e-6
+
+    cut_by_the_start = np.array([0.5, 0.2])
+    assert fourier_evaluator(poles, cut_by_the_start) is None
+    too_narrow = np.array([2.0, 0.004])
+    assert series(too_narrow).effort == np.inf
+    between_two_points = Bump() + pc.Step(on=1.0001, off=1.0002)
+    assert fourier_evaluator(*evaluator_of(model, between_two_points, [], ["u.state"])) is None

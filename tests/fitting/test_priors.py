@@ -178,8 +178,8 @@ def evoked(ts):
 def fit_evoked(**options):
     ts = np.arange(200) / 600
     model = pc.Hierarchy(u=pc.Massive(3e-4, 0.01))
-    options |= {"free": ["*.mass", "*.friction", "inputs.on"], "readout": pc.Readout("u.velocity")}
-    return pc.fit(model, pc.Step(on=0.04), ts, {"meg": evoked(ts)}, **options)
+    usual = {"free": ["*.mass", "*.friction", "inputs.on"], "readout": pc.Readout("u.velocity")}
+    return pc.fit(model, pc.Step(on=0.04), ts, {"meg": evoked(ts)}, **usual | options)
 
 
 WIDE = {"*.mass": (1e-6, 1e-2), "*.friction": (1e-4, 1), "inputs.on": (0, 0.15)}
@@ -207,3 +207,20 @@ def test_starts_cover_wide_bounds_evenly_in_the_logarithm():
     fit = fit_rise(bounds={"u.friction": (1e-9, 1e9)}, starts=19, noise=NOISE)
     starts = fit._estimate.method.priors.spread(np.ones(1), 18)
     assert sorted(np.floor(np.log10(starts[:, 0]))) == list(range(-9, 9))
+
+
+def test_the_r2_tolerance_chooses_the_estimate_and_leaves_the_evidence():
+    close = fit_evoked(bounds=WIDE, r2_tolerance=0)
+    loose = fit_evoked(bounds=WIDE, r2_tolerance=1)
+    assert close.r2["meg"] > loose.r2["meg"] + 0.05
+    assert close.log_evidence == loose.log_evidence
+
+
+def test_priors_bound_what_the_data_leave_open_under_white_noise_too():
+    # Only the product of a friction and its factor matters, so the priors alone share it out.
+    priors = {"u.friction": dist.LogNormal(-4.0, 2.0), "*.factor": dist.LogNormal(0.0, 0.1)}
+    free = ["u.mass", "u.friction", "u.friction.factor"]
+    fit = fit_evoked(free=free, priors=priors, bounds={"u.mass": (1e-6, 1e-2)}, r2_tolerance=0)
+    assert "weigh all frequencies alike" in " ".join(str(fit).split())
+    low, high = fit.intervals["u.friction.factor"]
+    assert np.log(high / low) == pytest.approx(2 * 1.96 * 0.1, rel=0.05)

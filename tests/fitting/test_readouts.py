@@ -225,3 +225,39 @@ def test_a_cutoff_in_another_unit_and_a_flat_member_of_a_batch_are_named():
         fit_eeg(ONE, pc.Readout(BOTH, lowpass=30_000))
     with pytest.raises(pc.InputError, match="Recording 1: The observed eeg is flat"):
         fit_eeg(np.stack([ONE, 0 * ONE]), batch=True)
+
+
+def test_a_factor_multiplies_a_shared_value_in_each_condition():
+    conditions = [{"eeg": motion(TS, friction=x) @ [1.0, 0.02]} for x in (0.02, 0.03)]
+    options = {"readout": pc.Readout(BOTH), "separate": "u1.friction.factor"}
+    alone = pc.fit(GUESS, STEP, TS, conditions, free="u1.mass", **options)
+    assert_allclose(alone["u1.friction.factor"], [0.02 / 0.04, 0.03 / 0.04], rtol=1e-5)
+
+    both = pc.fit(GUESS, STEP, TS, conditions, free=FREE, **options)
+    assert_allclose(both["u1.friction"] * both["u1.friction.factor"], [0.02, 0.03], rtol=1e-5)
+    assert_allclose([x.parts["u1"].friction for x in both.models], [0.02, 0.03], rtol=1e-5)
+    assert both.inseparable == [("u1.friction", "u1.friction.factor")]
+
+
+def test_what_lies_above_max_frequency_does_not_change_the_evidence():
+    data = motion(TS)[:, 0] + np.random.default_rng(0).normal(0, 0.05, len(TS))
+    # This is one of the cosines that the noise is described by, at 83 Hz.
+    fast = 0.1 * np.cos(np.pi * 150 * (np.arange(len(TS)) + 0.5) / len(TS))
+
+    def evidence(data, **options):
+        return fit_eeg(data, pc.Readout(BOTH, **options), bounds={"*": (1e-4, 1)}).log_evidence
+
+    assert evidence(data + fast) < evidence(data) - 5
+    limited = [evidence(x, max_frequency=40) for x in (data, data + fast)]
+    assert limited[1] == pytest.approx(limited[0], abs=0.2)
+
+
+def test_a_low_pass_that_shows_in_the_strongest_mixture_holds_for_all_channels():
+    random = np.random.default_rng(0)
+    shared, own = random.normal(size=(2, len(TS)))
+    common = pc.LowPass(25).at_rate(RATE)(motion(TS)[:, 0] + 0.3 * shared)
+    # The difference of the two channels is mostly rounding, in which no filter shows.
+    data = np.c_[common + 1e-3 * own, common - 1e-3 * own]
+    fit = fit_eeg(data, bounds={"*": (1e-4, 1)})
+    strong, weak = fit._estimate.under_noise_model.likelihood.whitened[0]
+    assert len(weak.data) == len(strong.data) < len(TS) / 4
