@@ -32,7 +32,7 @@ class EvokedAnalysis:
         models: The `Selection` among the models. In a group, it is by random effects.
         differs: The same among the differences between conditions. With one condition it is None.
         held_out: Its `kind` says what was held out. Its `models` and its `baseline` are the R²
-            there. It is None if there was nothing to hold out.
+            there. It is None if nothing could be held out.
     """
 
     def __init__(
@@ -70,14 +70,14 @@ class EvokedAnalysis:
         found = {}
         for name in self.grand_mean.differs:
             if name != NOTHING:
-                each = [subject.differs[name].ratios(name) for subject in self._fitted]
+                each = [subject.differs[name].ratios(name) for subject in self.subjects.values()]
                 found[name] = {key: _pooled([own[key] for own in each]) for key in each[0]}
         return found
 
     @property
     def headline(self) -> str:
         """The answer, in a sentence for the models and one for the conditions."""
-        return answer.headline(self.models, self.differs)
+        return answer.headline(self.models, self.differs, self.grand_mean)
 
     @property
     def findings(self) -> list[str]:
@@ -85,7 +85,8 @@ class EvokedAnalysis:
         paragraphs = [answer.of_models(self.models, self.grand_mean)]
         if self.differs is not None:
             first = self.conditions[0]
-            paragraphs.append(answer.of_differences(self.differs, self.models, self.ratios, first))
+            has_meaning = answer.is_described(self.models, self.grand_mean)
+            paragraphs.append(answer.of_differences(self.differs, self.ratios, first, has_meaning))
         if self.held_out is not None:
             paragraphs.append(answer.of_held_out(self.held_out))
         paragraphs += [f"{name} is left out, since {why}." for name, why in self.left_out.items()]
@@ -150,15 +151,11 @@ class EvokedAnalysis:
         return "\n\n".join([headline, *(aligned(rows, left=1) for rows in tables), *findings])
 
     @property
-    def _fitted(self) -> list[Subject]:
-        return list(self.subjects.values()) or [self.grand_mean]
-
-    @property
     def _chance_title(self) -> str:
         return "protected exceedance" if self.is_group else "probability"
 
     def _selection(self, fits_of: Callable[[Subject], Mapping[str, Description]]) -> "pc.Selection":
-        each = [fits_of(subject) for subject in self._fitted]
+        each = [fits_of(subject) for subject in self.subjects.values()]
         if not self.is_group:
             return pc.compare_fits({name: one.fit for name, one in each[0].items()})
         return pc.compare_fits({name: [own[name].fit for own in each] for name in each[0]})

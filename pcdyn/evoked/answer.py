@@ -31,11 +31,17 @@ def chances(selection: "pc.Selection") -> dict[str, float]:
     return selection.protected_exceedance or selection.probabilities
 
 
-def headline(models: "pc.Selection", differs: "pc.Selection | None") -> str:
+def is_described(models: "pc.Selection", grand_mean: Subject) -> bool:
+    """Whether a hierarchy leads and fits well. If not, what differs in it means little."""
+    return models.best != BUMPS and grand_mean.models[models.best].r2 >= _POOR_R2
+
+
+def headline(models: "pc.Selection", differs: "pc.Selection | None", grand_mean: Subject) -> str:
     """A sentence for the models, and one for what differs."""
     if models.best == BUMPS:
-        # What differs is asked of a hierarchy, and so has no answer either.
         return "The data do not support any of the hierarchies."
+    if not is_described(models, grand_mean):
+        return "Even the most probable model describes these responses poorly."
     first = "The data do not decide among the models."
     if _is_decisive(models):
         first = f"The {models.best} hierarchy describes the responses best."
@@ -65,7 +71,7 @@ def of_models(models: "pc.Selection", grand_mean: Subject) -> str:
 
 
 def of_differences(
-    differs: "pc.Selection", models: "pc.Selection", ratios: Ratios, reference: str
+    differs: "pc.Selection", ratios: Ratios, reference: str, has_meaning: bool
 ) -> str:
     """What leads as the one thing that differs, and how large the difference then is."""
     best = differs.best
@@ -79,7 +85,7 @@ def of_differences(
 
     sizes = ", and ".join(f"{ratio} in “{name}”" for name, ratio in ratios[best].items())
     sentences.append(f"If {_DIFFERENCES[best]} is 1 in “{reference}”, it is then {sizes}.")
-    if _is_decisive(differs) and models.best != BUMPS:
+    if _is_decisive(differs) and has_meaning:
         sentences.append(_MEANINGS[best])
     return " ".join(sentences)
 

@@ -1,6 +1,8 @@
 """The averages that are fitted: of a subject's trials, and of subjects."""
 
-from collections.abc import Iterable, Sequence
+import statistics
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,10 @@ _MIN_SAMPLES = 200
 _MIN_BASELINE = 0.04  # The mean of a shorter time before the stimulus is mostly noise.
 _MAX_FREQUENCY = 25.0  # The usual low-pass, at 30 Hz, is flat up to here.
 _MIN_POWER = 3e-4  # As a share of the peak. Weaker frequencies are taken to be filtered out.
+
+_MIN_SHARE_OF_SUBJECTS = 0.5  # The grand mean has a value only where so many of them have one.
+_MAX_DISTANCE = 0.6  # In intervals. A time that is further from any sample lies in a gap.
+_SAME_RATE = 0.01
 
 
 def interval_of(data: EvokedResponse) -> float:
@@ -46,7 +52,7 @@ def max_frequency(data: EvokedResponse) -> float:
     frequencies, powers = signal.periodogram(responses, 1 / interval_of(data), "hann", axis=1)
     power = powers.sum(axis=(0, 2))
     highest = frequencies[power >= _MIN_POWER * power.max()].max()
-    return float(np.clip(highest, frequencies[1], _MAX_FREQUENCY))
+    return float(max(min(highest, _MAX_FREQUENCY), frequencies[1]))
 
 
 def prepared(data: EvokedResponse) -> EvokedResponse:
@@ -66,41 +72,63 @@ def prepared(data: EvokedResponse) -> EvokedResponse:
     # Above Nyquist's frequency, a low-pass too only widens and delays the transient a little.
     has_trace = data.lowpass and data.lowpass.cutoff < 1 / (2 * width * interval_of(data))
     lowpass = data.lowpass if has_trace else None
-    return _like(data, time, responses, stimulus=_in_own_units(data), lowpass=lowpass)
+    return changed(data, time, responses, stimulus=_in_own_units(data), lowpass=lowpass)
 
 
 def grand_mean(subjects: Sequence[EvokedResponse]) -> EvokedResponse:
-    """The average of prepared subjects, over the times and the channels that all of them have."""
-    first = subjects[0]
-    coarsest = max(subjects, key=interval_of)
-    margin = interval_of(coarsest) / 2
-    start = max(subject.time[0] for subject in subjects) - margin
-    end = min(subject.time[-1] for subject in subjects) + margin
-    time = coarsest.time[(coarsest.time > start) & (coarsest.time < end)]
-    channels = [x for x in first.channels if all(x in subject.channels for subject in subjects)]
+    """The average of prepared subjects, at the times and in the channels that half of them have."""
+    time = _usual_times(subjects)
+    channels = usual_channels(subjects)
+    each = np.array([list(resampled(subject, time, channels).values()) for subject in subjects])
 
-    each = [resampled(subject, time, channels) for subject in subjects]
-    responses = {name: _mean(np.stack([one[name] for one in each])) for name in first.conditions}
-    lowpass = _if_shared(subject.lowpass for subject in subjects)
-    highpass = _if_shared(subject.highpass for subject in subjects)
-    return _like(first, time, responses, channels=channels, lowpass=lowpass, highpass=highpass)
+    # A subject's own level would leave a step in the mean wherever it has a gap. So the levels are
+    # averaged apart. The shape of `each` is [subjects, conditions, times, channels].
+    typical = np.ma.median(np.ma.masked_invalid(each), axis=0).filled(np.nan)
+    levels = _mean(each - typical, axis=(1, 2))
+    mean = _mean(each - levels[:, None, None]) + _mean(levels)
+    have_channel = np.isfinite(levels).sum(axis=0)
+    mean[np.isfinite(each).sum(axis=0) < _MIN_SHARE_OF_SUBJECTS * have_channel] = np.nan
+
+    first, *_, last = np.flatnonzero(np.isfinite(mean).any(axis=(0, 2)))
+    return changed(
+        subjects[0],
+        time[first : last + 1],
+        dict(zip(subjects[0].conditions, mean[:, first : last + 1], strict=True)),
+        channels=channels,
+        lowpass=_if_shared(subject.lowpass for subject in subjects),
+        highpass=_if_shared(subject.highpass for subject in subjects),
+    )
+
+
+def usual_channels(subjects: Collection[EvokedResponse]) -> list[str]:
+    """Those that at least half of the subjects have, or if none is, the most common ones."""
+    counts = Counter(channel for subject in subjects for channel in subject.channels)
+    enough = min(_MIN_SHARE_OF_SUBJECTS * len(subjects), max(counts.values()))
+    return [channel for channel, count in counts.items() if count >= enough]
 
 
 def resampled(
     data: EvokedResponse, time: Float[np.ndarray, " times"], channels: Sequence[str]
 ) -> dict[str, Series]:
-    """Each condition's average at other times, in some of the channels."""
-    columns = [data.channels.index(channel) for channel in channels]
-    return {
-        name: np.column_stack([np.interp(time, data.time, response[:, n]) for n in columns])
-        for name, response in by_condition(data).items()
-    }
+    """Each condition's average at other times and in other channels, with NaN where it has none."""
+    after = np.searchsorted(data.time, time).clip(1, len(data.time) - 1)
+    distances = np.minimum(abs(time - data.time[after]), abs(time - data.time[after - 1]))
+    is_covered = distances < _MAX_DISTANCE * interval_of(data)
+
+    found = {}
+    for name, response in by_condition(data).items():
+        found[name] = np.full((len(time), len(channels)), np.nan)
+        for channel, series in zip(data.channels, response.T, strict=True):
+            if channel in channels:
+                values = np.interp(time[is_covered], data.time, series)
+                found[name][is_covered, channels.index(channel)] = values
+    return found
 
 
 def with_conditions(data: EvokedResponse, conditions: dict[str, Any]) -> EvokedResponse:
     """The same recording, with other trials or with fewer conditions."""
     stimulus = {name: data.changes[name] for name in conditions}
-    return _like(data, data.time, conditions, stimulus=stimulus)
+    return changed(data, data.time, conditions, stimulus=stimulus)
 
 
 def r2(observed: Iterable[Series], predicted: Iterable[Series]) -> float:
@@ -111,15 +139,8 @@ def r2(observed: Iterable[Series], predicted: Iterable[Series]) -> float:
     return float(1 - np.nansum(errors**2) / np.nansum(deviations**2))
 
 
-def _in_own_units(data: EvokedResponse) -> dict[str, Changes]:
-    """The changes, as multiples of the largest. The direction of the first counts as a rise."""
-    times = np.concatenate([changes.times for changes in data.changes.values()])
-    sizes = np.concatenate([changes.sizes for changes in data.changes.values()])
-    unit = np.sign(sizes[times.argmin()]) * abs(sizes).max()
-    return {name: Changes(x.times, x.sizes / unit) for name, x in data.changes.items()}
-
-
-def _like(data: EvokedResponse, time: Any, conditions: Any, **changed: Any) -> EvokedResponse:
+def changed(data: EvokedResponse, time: Any, conditions: Any, **others: Any) -> EvokedResponse:
+    """A recording with these data, which is like another in all that is not given."""
     options: dict[str, Any] = {
         "stimulus": data.changes,
         "channels": data.channels,
@@ -127,18 +148,40 @@ def _like(data: EvokedResponse, time: Any, conditions: Any, **changed: Any) -> E
         "lowpass": data.lowpass,
         "highpass": data.highpass,
     }
-    return EvokedResponse(time, conditions, **(options | changed))
+    return EvokedResponse(time, conditions, **(options | others))
+
+
+def _in_own_units(data: EvokedResponse) -> dict[str, Changes]:
+    """The changes, as multiples of the largest in their condition. The very first is a rise.
+
+    A stimulus often holds trigger codes, whose size means nothing. So whether the input is larger
+    in one condition is left to the fit.
+    """
+    times = np.concatenate([changes.times for changes in data.changes.values()])
+    sizes = np.concatenate([changes.sizes for changes in data.changes.values()])
+    direction = np.sign(sizes[times.argmin()])
+    return {
+        name: Changes(own.times, direction * own.sizes / abs(own.sizes).max(initial=0))
+        for name, own in data.changes.items()
+    }
+
+
+def _usual_times(subjects: Sequence[EvokedResponse]) -> Float[np.ndarray, " times"]:
+    """Those of the longest subject that has the usual sampling rate."""
+    usual = statistics.median_high(map(interval_of, subjects))
+    alike = [x.time for x in subjects if np.isclose(interval_of(x), usual, rtol=_SAME_RATE, atol=0)]
+    return max(alike, key=len)
 
 
 def _binned(values: np.ndarray, width: int) -> np.ndarray:
     """The means of so many neighbours along the first axis. Any that are left over are dropped."""
     count = len(values) // width
-    return values[: count * width].reshape(count, width, *values.shape[1:]).mean(axis=1)
+    return _mean(values[: count * width].reshape(count, width, *values.shape[1:]), axis=1)
 
 
-def _mean(values: np.ndarray) -> np.ndarray:
-    """That along the first axis, of the values that are there. `nanmean` warns if none is."""
-    return np.ma.masked_invalid(values).mean(axis=0).filled(np.nan)
+def _mean(values: np.ndarray, axis: int | tuple[int, ...] = 0) -> np.ndarray:
+    """That of the values that are there, or NaN. `nanmean` warns if none is."""
+    return np.ma.masked_invalid(values).mean(axis=axis).filled(np.nan)
 
 
 def _if_shared(values: Iterable[Any]) -> Any:

@@ -75,6 +75,12 @@ def candidates(
     """The built-in models and the user's, for a response that is recorded for this long."""
     if not (type(layers) is int and 1 <= layers <= MAX_LAYERS):
         raise option_error("layers= must be from 1 to {}, not {!r}.", MAX_LAYERS, layers)
+    if duration < _LATENCY and not priors:
+        raise option_error(
+            "The response is recorded for {:.3g} s, and the priors are for a cortical one, which "
+            "begins later. Check time_unit=, or give priors of your own to fit_evoked.",
+            duration,
+        )
     found = {name: _of_hierarchy(model) for name, model in _built_in(layers).items()}
     found[BUMPS] = _of_bumps(layers + 1, duration)
 
@@ -188,7 +194,12 @@ def _with_priors(found: dict[str, Candidate], priors: Any) -> dict[str, Candidat
             raise pc.InputError(
                 f"The prior of {pattern} must be one of numpyro.distributions, not {prior!r}."
             )
-        matches = [(name, x) for name in found for x in paths[name] if fnmatchcase(x, str(pattern))]
+        matches = [
+            (name, path)
+            for name, one in found.items()
+            for path in paths[name]
+            if _selects(str(pattern), path, one)
+        ]
         if not matches:
             raise unknown("parameter", pattern, sorted(set().union(*paths.values())))
         for name, path in matches:
@@ -197,3 +208,11 @@ def _with_priors(found: dict[str, Candidate], priors: Any) -> dict[str, Candidat
         name: Candidate(one.model, one.readout, changed[name], one.differences)
         for name, one in found.items()
     }
+
+
+def _selects(pattern: str, path: str, candidate: Candidate) -> bool:
+    """Whether a pattern means this path. A wildcard passes over the factors and the held sigma."""
+    if path.endswith(".factor") and not pattern.endswith(".factor"):
+        return False
+    is_held = path not in candidate.priors and f"{path}.factor" in candidate.priors
+    return pattern == path if is_held else fnmatchcase(path, pattern)

@@ -24,7 +24,7 @@ _INPUTS = "inputs."
 _MAX_STEPS = 400
 # Evoked responses and their noise share their frequencies, so a model of the noise easily takes
 # part of the response for its own. This keeps each curve near the data, and R² comparable.
-_R2_TOLERANCE = 0.02
+R2_TOLERANCE = 0.02
 
 # A transient is no narrower than so many sampling intervals, and no wider than this quantile of its
 # prior. A run starts so many of those greatest widths before the stimulus, where it is still 0 to
@@ -111,7 +111,7 @@ class Description:
         """For each condition after the first, what differs as a multiple of its value there."""
         path, power = self.candidate.differences[difference]
         names = list(self.data.conditions)
-        rows = [f"{path}[{name}]" for name in names]
+        rows = self.fit.covariance.index.str.startswith(f"{path}[")
         values = self.fit.estimates[path]
         covariance = self.fit.covariance.loc[rows, rows].to_numpy() / np.outer(values, values)
 
@@ -145,7 +145,7 @@ def describe(
     differing: Collection[str],
     starts: int,
     first: Description | None = None,
-    r2_tolerance: float = _R2_TOLERANCE,
+    r2_tolerance: float = R2_TOLERANCE,
 ) -> Description:
     """Fit a candidate to prepared averages.
 
@@ -218,7 +218,7 @@ def _starting_from(
 
 def _width_bounds(candidate: Candidate, data: "pc.EvokedResponse") -> tuple[float, float]:
     widest = _quantile(candidate.priors["inputs.width"], _WIDEST_QUANTILE)
-    return _MIN_WIDTH * interval_of(data), widest
+    return min(_MIN_WIDTH * interval_of(data), widest / 2), widest
 
 
 def _resting_state(candidate: Candidate, data: "pc.EvokedResponse") -> "pc.State":

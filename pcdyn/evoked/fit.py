@@ -1,26 +1,24 @@
-"""`fit_evoked`: every model for every subject, in parallel, and the group's answer."""
+"""`fit_evoked`: from the user's data and options to the analysis."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-from threadpoolctl import threadpool_limits
 
 import pcdyn as pc
 from pcdyn.evoked import held_out as validation
 from pcdyn.evoked.analysis import EvokedAnalysis
-from pcdyn.evoked.averages import grand_mean, onset_of, prepared, with_conditions
+from pcdyn.evoked.averages import grand_mean, onset_of
 from pcdyn.evoked.candidates import OwnModels, Priors, candidates
-from pcdyn.evoked.screening import reasons_to_leave_out, without_empty_channels
-from pcdyn.evoked.subject import Subject, fit_subject
-from pcdyn.support import ProgressOption, in_parallel, option_error, reporting
+from pcdyn.evoked.held_out import Folds
+from pcdyn.evoked.screening import screen
+from pcdyn.evoked.workers import Workers
+from pcdyn.support import ProgressOption, option_error
 
 MAX_CONDITIONS = 12
 MAX_CHANGES = 200
 """In the stimulus of one condition."""
 _LONE_SUBJECT = "subject"
 
-Task = tuple[Callable[..., Any], Any]
-"""A function of some data, the candidates and the number of starts; and those data."""
+Averages = dict[str, "pc.EvokedResponse"]
 
 
 def fit_evoked(
@@ -72,30 +70,31 @@ def fit_evoked(
     for name, count in ("starts", starts), ("jobs", 1 if jobs is None else jobs):
         if not (type(count) is int and count >= 1):
             raise option_error("{} must be a whole number of at least 1, not {!r}.", name, count)
-    subjects, left_out = _screened(_as_subjects(data, options))
-    averages = {name: prepared(subject) for name, subject in subjects.items()}
-    mean = grand_mean(list(averages.values()))
+    subjects = _as_subjects(data, options)
+    averages, left_out = screen(subjects)
+    mean = _grand_mean_of(averages, left_out)
     _require_within_limits(mean)
     rivals = candidates(layers, mean.time[-1] - onset_of(mean), priors, models)
+    workers = Workers(rivals, starts, jobs, progress)
 
-    # The longest tasks come first, so that the workers end together.
-    tasks: dict[Any, Task] = {"mean": (fit_subject, mean)}
-    if len(averages) > 1:
-        tasks |= {("subject", name): (_fit_or_say_why, own) for name, own in averages.items()}
-    kind, folds = (held_out and validation.folds_of(list(subjects.values()))) or (None, [])
-    tasks |= {("fold", number): (validation.score, fold) for number, fold in enumerate(folds)}
-    done = _run(tasks, rivals, starts, jobs, progress)
+    def folds_of(averages: Averages) -> Folds | None:
+        first = subjects[next(iter(averages))]
+        return validation.folds_of(list(averages.values()), first) if held_out else None
 
-    fits: dict[str, Subject] = {}
-    for name in averages:
-        found = done.get(("subject", name), done["mean"])  # A lone subject is its own mean.
-        if isinstance(found, str):
-            left_out[name] = found
-        else:
-            fits[name] = found
-    scores = [done["fold", number] for number in range(len(folds))]
-    validated = validation.summarised(kind, folds, scores) if kind else None
-    return EvokedAnalysis(fits, done["mean"], left_out, validated)
+    is_group = len(averages) > 1
+    done = workers.fit(mean, averages if is_group else {}, folds_of(averages))
+    fits = done.subjects
+    if done.failures:
+        # The mean and the folds held those subjects, so they are made and fitted again.
+        left_out |= {name: f"its fit failed: {why}" for name, why in done.failures.items()}
+        averages = {name: averages[name] for name in fits}
+        done = workers.fit(_grand_mean_of(averages, left_out), {}, folds_of(averages))
+
+    if isinstance(done.mean, Exception):
+        raise done.mean
+    if len(averages) == 1:
+        fits = dict.fromkeys(averages, done.mean)  # A lone subject is its own mean.
+    return EvokedAnalysis(fits, done.mean, left_out, done.held_out)
 
 
 def _as_subjects(data: Any, options: dict[str, Any]) -> dict[str, "pc.EvokedResponse"]:
@@ -116,22 +115,12 @@ def _as_subjects(data: Any, options: dict[str, Any]) -> dict[str, "pc.EvokedResp
     return {str(name): subject for name, subject in data.items()}
 
 
-def _screened(
-    subjects: dict[str, "pc.EvokedResponse"],
-) -> tuple[dict[str, "pc.EvokedResponse"], dict[str, str]]:
-    """The subjects to fit, with their conditions in one order, and why any others are left out."""
-    subjects = {name: without_empty_channels(subject) for name, subject in subjects.items()}
-    left_out = reasons_to_leave_out(subjects)
-    kept = {name: subject for name, subject in subjects.items() if name not in left_out}
-    if not kept:
+def _grand_mean_of(averages: Averages, left_out: dict[str, str]) -> "pc.EvokedResponse":
+    if not averages:
         name, reason = next(iter(left_out.items()))
         others = " Nor can any other subject." if len(left_out) > 1 else ""
         raise pc.InputError(f"{name} cannot be fitted, since {reason}.{others}")
-
-    order = list(next(iter(kept.values())).conditions)
-    for name, subject in kept.items():
-        kept[name] = with_conditions(subject, {key: subject.conditions[key] for key in order})
-    return kept, left_out
+    return grand_mean(list(averages.values()))
 
 
 def _require_within_limits(data: "pc.EvokedResponse") -> None:
@@ -149,34 +138,3 @@ def _require_within_limits(data: "pc.EvokedResponse") -> None:
             count,
             MAX_CHANGES,
         )
-
-
-def _run(
-    tasks: dict[Any, Task], rivals: Any, starts: int, jobs: int | None, progress: ProgressOption
-) -> dict[Any, Any]:
-    """Each task's result, by its key."""
-    calls = ((key, function, data, rivals, starts) for key, (function, data) in tasks.items())
-    done = {}
-    with reporting(progress) as report:
-        report(0, len(tasks))
-        for key, result in in_parallel(_work, calls, jobs):
-            done[key] = result
-            report(len(done), len(tasks))
-    return done
-
-
-def _work(key: Any, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    """A worker's task."""
-    with threadpool_limits(1):  # The matrices are too small to share out.
-        result = function(*arguments)
-        if isinstance(result, Subject):
-            result.to_dict()  # Intervals are slow, and are kept once asked for.
-    return key, result
-
-
-def _fit_or_say_why(*arguments: Any) -> Subject | str:
-    """One subject must not end the run. A fault in the arguments shows in the grand mean's fit."""
-    try:
-        return fit_subject(*arguments)
-    except (pc.InputError, pc.SimulationError) as error:
-        return f"its fit failed: {str(error).removesuffix('.')}"

@@ -10,9 +10,18 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pcdyn import EvokedResponse
-from pcdyn.evoked.averages import by_condition, grand_mean, prepared, r2, resampled, with_conditions
+from pcdyn.evoked.averages import (
+    by_condition,
+    changed,
+    grand_mean,
+    prepared,
+    r2,
+    resampled,
+    with_conditions,
+)
 from pcdyn.evoked.candidates import Candidate
 from pcdyn.evoked.description import describe
+from pcdyn.evoked.screening import without_empty_channels
 
 Kind = Literal["subjects", "trials", "conditions"]
 
@@ -26,6 +35,13 @@ class Fold(NamedTuple):
     @property
     def has_new_conditions(self) -> bool:
         return self.test.conditions.keys() != self.training.conditions.keys()
+
+
+class Folds(NamedTuple):
+    """What is held out, and a fold for each half."""
+
+    kind: Kind
+    both: list[Fold]
 
 
 class HeldOut(NamedTuple):
@@ -42,26 +58,31 @@ class HeldOut(NamedTuple):
     baseline: float
 
 
-def folds_of(subjects: Sequence[EvokedResponse]) -> tuple[Kind, list[Fold]] | None:
-    """Every other subject, or else trial, or else condition. A lone average has no folds."""
-    first = subjects[0]
-    if len(subjects) > 1:
+def folds_of(averages: Sequence[EvokedResponse], first: EvokedResponse) -> Folds | None:
+    """Every other subject, or else trial, or else condition. A lone average has no folds.
+
+    Args:
+        averages: Each subject's, prepared.
+        first: The first subject as it was given, with its trials.
+    """
+    if len(averages) > 1:
         kind = "subjects"
-        halves = _halves_of_subjects([prepared(subject) for subject in subjects])
+        halves = _halves_of_subjects(averages)
     elif min(map(len, first.conditions.values())) > 1:
         kind = "trials"
+        first = without_empty_channels(first)
         trials = [{name: x[n::2] for name, x in first.conditions.items()} for n in (0, 1)]
         halves = [prepared(with_conditions(first, own)) for own in trials]
     elif len(first.conditions) > 1:
         kind = "conditions"
-        whole = prepared(first)
+        whole = averages[0]
         conditions = [dict(list(whole.conditions.items())[n::2]) for n in (0, 1)]
         if not all(any(whole.changes[name].times.size for name in own) for own in conditions):
             return None  # A blank says nothing of the response.
         halves = [with_conditions(whole, own) for own in conditions]
     else:
         return None
-    return kind, [Fold(*halves), Fold(*reversed(halves))]
+    return Folds(kind, [Fold(*halves), Fold(*reversed(halves))])
 
 
 def score(fold: Fold, candidates: Mapping[str, Candidate], starts: int) -> dict[str, float]:
@@ -78,10 +99,10 @@ def score(fold: Fold, candidates: Mapping[str, Candidate], starts: int) -> dict[
     return scores
 
 
-def summarised(kind: Kind, folds: list[Fold], scores: list[dict[str, float]]) -> HeldOut:
+def summarised(folds: Folds, scores: list[dict[str, float]]) -> HeldOut:
     """From each fold's `score`."""
     models = {name: float(np.mean([own[name] for own in scores])) for name in scores[0]}
-    return HeldOut(kind, models, float(np.mean([_baseline(fold) for fold in folds])))
+    return HeldOut(folds.kind, models, float(np.mean([_baseline(fold) for fold in folds.both])))
 
 
 def _baseline(fold: Fold) -> float:
@@ -91,8 +112,12 @@ def _baseline(fold: Fold) -> float:
     return r2(by_condition(fold.test).values(), averages)
 
 
-def _halves_of_subjects(subjects: list[EvokedResponse]) -> list[EvokedResponse]:
-    """Their means, on the times and the channels of the grand mean."""
+def _halves_of_subjects(subjects: Sequence[EvokedResponse]) -> list[EvokedResponse]:
+    """Their means, at the times of the grand mean and in the channels that both have."""
     whole = grand_mean(subjects)
-    halves = [grand_mean(subjects[n::2]) for n in (0, 1)]
-    return [with_conditions(whole, resampled(half, whole.time, whole.channels)) for half in halves]
+    first, second = (grand_mean(subjects[n::2]) for n in (0, 1))
+    channels = [name for name in first.channels if name in second.channels] or whole.channels
+    return [
+        changed(whole, whole.time, resampled(half, whole.time, channels), channels=channels)
+        for half in (first, second)
+    ]

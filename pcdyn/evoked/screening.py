@@ -10,7 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pcdyn import EvokedResponse
-from pcdyn.evoked.averages import by_condition, interval_of, onset_of
+from pcdyn.evoked.averages import (
+    by_condition,
+    changed,
+    interval_of,
+    onset_of,
+    prepared,
+    usual_channels,
+    with_conditions,
+)
 
 Subjects = Mapping[str, EvokedResponse]
 
@@ -27,15 +35,17 @@ _MAX_STUCK_SHARE = (
 _MAX_SIZE = 5
 _MIN_SIZE = 1 / 20
 _MAX_JUMP = 8
-_MIN_DURATION = 0.75  # The grand mean ends where its shortest subject does.
+_MIN_DURATION = 0.75
+_SAME_SIZE = 0.05  # Of a change in the stimulus, as a share of the largest.
 
 
 class _Measures(NamedTuple):
-    """How large a subject's averages are, and how long they last after the onset.
+    """How large a subject's prepared averages are, and how much of the response they hold.
 
     Attributes:
-        size: The largest range in any channel and condition.
+        size: The largest range of any channel, over all conditions together.
         jump: The largest change between samples, per second.
+        duration: The time that samples cover after the onset, in the condition with the fewest.
     """
 
     size: float
@@ -45,20 +55,38 @@ class _Measures(NamedTuple):
     @classmethod
     def of(cls, data: EvokedResponse) -> "_Measures":
         responses = np.ma.masked_invalid(list(by_condition(data).values()))
-        is_present = ~np.ma.getmaskarray(responses).any(axis=(0, 2))
-        size = responses.ptp(axis=1).max()
+        size = np.ma.concatenate(responses).ptp(axis=0).max()
         jump = abs(np.ma.diff(responses, axis=1)).max() / interval_of(data)
-        return cls(size, jump, data.time[is_present].max(initial=-np.inf) - onset_of(data))
+        samples = responses[:, data.time > onset_of(data)].count(axis=1).min()
+        return cls(size, jump, samples * interval_of(data))
 
 
-def reasons_to_leave_out(subjects: Subjects) -> dict[str, str]:
-    """By the name of each subject that has one, in their order."""
-    reasons = {name: _own_fault(data) for name, data in subjects.items()}
-    for test in _other_conditions, _other_unit, _other_stimulus, _no_shared_channel, _outliers:
-        remaining = {name: data for name, data in subjects.items() if not reasons[name]}
-        if len(remaining) > 1:
-            reasons |= test(remaining)
-    return {name: reason for name, reason in reasons.items() if reason}
+class Screened(NamedTuple):
+    """By name, the prepared averages of the subjects to fit, and why any others are left out."""
+
+    kept: dict[str, EvokedResponse]
+    left_out: dict[str, str]
+
+
+def screen(subjects: Subjects) -> Screened:
+    """Test each subject by itself, and then against the others. Conditions get one order."""
+    reasons: dict[str, str | None] = {}
+    kept = {}
+    for name, data in subjects.items():
+        data = without_empty_channels(data)
+        reasons[name] = _own_fault(data)
+        if not reasons[name]:
+            kept[name] = prepared(data)
+
+    for test in _other_conditions, _other_unit, _other_stimulus, _other_channels, _outliers:
+        if len(kept) > 1:
+            reasons |= test(kept)
+            kept = {name: data for name, data in kept.items() if not reasons[name]}
+
+    order = [condition for data in list(kept.values())[:1] for condition in data.conditions]
+    for name, data in kept.items():
+        kept[name] = with_conditions(data, {key: data.conditions[key] for key in order})
+    return Screened(kept, {name: reason for name, reason in reasons.items() if reason})
 
 
 def without_empty_channels(data: EvokedResponse) -> EvokedResponse:
@@ -67,15 +95,9 @@ def without_empty_channels(data: EvokedResponse) -> EvokedResponse:
     is_live = (responses.ptp(axis=1).filled(0) > 0).all(axis=0)
     if is_live.all() or not is_live.any():
         return data
-    return EvokedResponse(
-        data.time,
-        {name: trials[..., is_live] for name, trials in data.conditions.items()},
-        stimulus=data.changes,
-        channels=np.array(data.channels)[is_live].tolist(),
-        unit=data.unit,
-        lowpass=data.lowpass,
-        highpass=data.highpass,
-    )
+    conditions = {name: trials[..., is_live] for name, trials in data.conditions.items()}
+    channels = np.array(data.channels)[is_live].tolist()
+    return changed(data, data.time, conditions, channels=channels)
 
 
 def _own_fault(data: EvokedResponse) -> str | None:
@@ -101,9 +123,9 @@ def _own_fault(data: EvokedResponse) -> str | None:
 
 
 def _usual(subjects: Subjects, feature: Callable[[EvokedResponse], Hashable]) -> EvokedResponse:
-    """The first subject that has the most common value of a feature."""
-    ((most_common, _),) = Counter(map(feature, subjects.values())).most_common(1)
-    return next(data for data in subjects.values() if feature(data) == most_common)
+    """A subject that has the most common value of a feature. A tie goes to more conditions."""
+    counts = Counter(map(feature, subjects.values()))
+    return max(subjects.values(), key=lambda data: (counts[feature(data)], len(data.conditions)))
 
 
 def _other_conditions(subjects: Subjects) -> dict[str, str]:
@@ -128,25 +150,25 @@ def _other_stimulus(subjects: Subjects) -> dict[str, str]:
     """A sampled stimulus changes at a sample, so its times may be off by up to an interval."""
     tolerance = max(map(interval_of, subjects.values()))
 
-    def times_of(data: EvokedResponse) -> np.ndarray:
-        return np.concatenate([data.changes[name].times for name in sorted(data.changes)])
+    def table_of(data: EvokedResponse) -> np.ndarray:
+        """The changes of all conditions, with each time and size in units of its tolerance."""
+        changes = np.hstack([data.changes[name] for name in sorted(data.changes)])
+        return changes / np.array([[tolerance], [_SAME_SIZE]])
 
-    usual = times_of(_usual(subjects, lambda data: tuple(np.round(times_of(data) / tolerance))))
+    usual = table_of(_usual(subjects, lambda data: tuple(np.round(table_of(data)).ravel())))
     return {
-        name: "its stimulus changes at other times than that of the others"
+        name: "its stimulus is not that of the others"
         for name, data in subjects.items()
-        if times_of(data).shape != usual.shape or abs(times_of(data) - usual).max() > tolerance
+        if table_of(data).shape != usual.shape or abs(table_of(data) - usual).max() > 1
     }
 
 
-def _no_shared_channel(subjects: Subjects) -> dict[str, str]:
-    """The grand mean needs a channel that all have."""
-    counts = Counter(channel for data in subjects.values() for channel in data.channels)
-    ((usual, _),) = counts.most_common(1)
+def _other_channels(subjects: Subjects) -> dict[str, str]:
+    usual = usual_channels(subjects.values())
     return {
-        name: f"it lacks the channel {usual!r}, which the others have"
+        name: f"it has none of the others' channels, such as {usual[0]!r}"
         for name, data in subjects.items()
-        if usual not in data.channels
+        if set(usual).isdisjoint(data.channels)
     }
 
 
@@ -164,8 +186,8 @@ def _outliers(subjects: Subjects) -> dict[str, str | None]:
 def _against(own: _Measures, usual: _Measures) -> str | None:
     if own.duration < _MIN_DURATION * usual.duration:
         return (
-            f"it is too short: it ends {own.duration:.3g} s after the onset, and the others "
-            f"{usual.duration:.3g} s"
+            f"it is too short: it has {own.duration:.3g} s of data after the onset, and the others "
+            f"have {usual.duration:.3g} s"
         )
     if own.size > _MAX_SIZE * usual.size:
         return f"it has artefacts: its range is {own.size / usual.size:.0f} times the others'"

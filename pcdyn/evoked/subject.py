@@ -8,11 +8,11 @@ import numpy as np
 
 import pcdyn as pc
 from pcdyn.evoked.candidates import BUMPS, NOTHING, Candidate
-from pcdyn.evoked.description import Description, describe
+from pcdyn.evoked.description import R2_TOLERANCE, Description, describe
 
-# The fits of what differs start from that of their hierarchy, and so need few other starts.
-_STARTS_FOR_DIFFERENCES = 4
-# Their curves are not shown, so they keep the estimates that their evidence rests on.
+# A fit that starts from an earlier one of its hierarchy needs few other starts.
+_FEW_STARTS = 4
+# The fits of what differs are not drawn, so they keep the estimates that their evidence rests on.
 _ANY_R2 = 1.0
 
 
@@ -50,6 +50,7 @@ class Subject:
         }
         return {
             "models": {name: fit.to_dict() for name, fit in self.models.items()},
+            "channels": self.data.channels,
             "best": self.best,
             "best_hierarchy": self.best_hierarchy,
             "differs": {name: fit.log_evidence for name, fit in self.differs.items()} or None,
@@ -86,7 +87,7 @@ def _differences(whole: Description) -> dict[str, Description]:
     def fitted(differing: Collection[str], starts: int, first: Description) -> Description:
         return describe(whole.data, whole.candidate, differing, starts, first, _ANY_R2)
 
-    fits = {name: fitted(x, _STARTS_FOR_DIFFERENCES, whole) for name, x in hypotheses.items()}
+    fits = {name: fitted(x, _FEW_STARTS, whole) for name, x in hypotheses.items()}
 
     # One of them may have happened on a better minimum, which the others have too. Its lead would
     # then be luck, so all start from there as well.
@@ -94,13 +95,13 @@ def _differences(whole: Description) -> dict[str, Description]:
     for name, differing in hypotheses.items():
         if fits[name] is not leader:
             fits[name] = max(fits[name], fitted(differing, 1, leader), key=_evidence_if_any)
-    return {name: _converged(fit, f"a difference in {name}") for name, fit in fits.items()}
+    return {name: _converged(fit, f"a difference in {name}", _ANY_R2) for name, fit in fits.items()}
 
 
-def _converged(fit: Description, name: str) -> Description:
+def _converged(fit: Description, name: str, r2_tolerance: float = R2_TOLERANCE) -> Description:
     """The fit, or if it has no evidence, another that goes on from it."""
     if not fit.has_evidence:
-        fit = describe(fit.data, fit.candidate, fit.differing, _STARTS_FOR_DIFFERENCES, fit)
+        fit = describe(fit.data, fit.candidate, fit.differing, _FEW_STARTS, fit, r2_tolerance)
     if not fit.has_evidence:
         raise pc.SimulationError(f"The fit of {name} did not converge. Try more starts.")
     return fit

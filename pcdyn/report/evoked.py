@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pcdyn import EvokedAnalysis, plot
+from pcdyn import EvokedAnalysis, Hierarchy, plot
 from pcdyn.report import evoked_figures as figures
 from pcdyn.report.fit_figures import MAX_GROUPS_DRAWN
 from pcdyn.report.page import write_report
@@ -52,7 +52,8 @@ def write_evoked(folder: Path, result: EvokedAnalysis, summary: dict[str, Any]) 
 def _hierarchy_to_show(result: EvokedAnalysis) -> str:
     """The one that the answer names, or if the bumps lead, the best for the grand mean."""
     best = result.models.best
-    return result.grand_mean.best_hierarchy if best == "bumps" else best
+    has_layers = isinstance(result.grand_mean.models[best].candidate.model, Hierarchy)
+    return best if has_layers else result.grand_mean.best_hierarchy
 
 
 def _estimate_table(description: Any) -> list[list[str]]:

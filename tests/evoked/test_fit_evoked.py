@@ -1,4 +1,4 @@
-"""Whole analyses of responses that SciPy made. Each test is long, since compiling takes most time."""
+"""Whole analyses of responses that SciPy made. The tests are long, to share compiled code."""
 
 import json
 import pickle
@@ -41,7 +41,8 @@ def test_the_command_finds_the_mass_and_the_precision(tmp_path, monkeypatch, cap
 
     table = [*rows("<i>S1"), *rows("S2"), *rows("flat", 0), *rows("short", length=25)]
     pd.concat([*table, *rows("loud", 40)]).to_csv(tmp_path / "study.csv", index=False)
-    options = "--by subject --condition sound --layers 1 --starts 3 --jobs 1 --json".split()
+    options = ["--by", "subject", "--condition", "sound", "--json"]
+    options += ["--layers", 1, "--starts", 2, "--jobs", 1]
     arguments = [tmp_path / "study.csv", *options, "--out", tmp_path / "out"]
     monkeypatch.setattr(sys, "argv", ["pcdyn", "evoked", *map(str, arguments)])
     monkeypatch.setattr("pcdyn.cli.use_compilation_cache", lambda: None)
@@ -66,7 +67,7 @@ def test_the_command_finds_the_mass_and_the_precision(tmp_path, monkeypatch, cap
     for question, truth in ("models", "massive"), ("differs", "precision"):
         chances = result["pooled"][question]
         assert (max(chances, key=chances.get), sum(chances.values())) == (truth, pytest.approx(1))
-    # Two subjects cannot decide for a population. A true model's curve has less noise than the data.
+    # Two subjects cannot decide for a population. The true model has less noise than the data.
     assert result["answer"].startswith("The data do not decide")
     assert result["held_out"]["models"]["massive"] > result["held_out"]["baseline"] > 0.9
 

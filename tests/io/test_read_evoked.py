@@ -208,8 +208,9 @@ def test_erplab_gives_all_bins_and_the_channels_of_one_kind(tmp_path):
     data = read_evoked(path, response="eeg")["s1.erp"]
     assert (list(data.conditions), data.channels) == (["rare", "common"], ("Fz", "Cz"))
     assert_array_equal(data.conditions["common"], [values[[0, 2], :, 1].T])
+    assert read_evoked(path)["s1.erp"].channels == ("Fz", "Cz")
     with pytest.raises(pc.InputError, match="several kinds"):
-        read_evoked(path)
+        read_evoked(path, response="Fz,VEOG")
 
 
 VALUES = np.arange(48.0).reshape(4, 3, 4)  # Epoch, channel, time.

@@ -14,6 +14,13 @@ from pcdyn.io.responses.options import Options
 from pcdyn.io.responses.trials import UNNAMED_CHANNEL, Trial, require_sample_limit
 
 _ALL_CHANNELS = "*"
+_AUXILIARY = {
+    "eog",
+    "ecg",
+    "emg",
+    "stim",
+    "misc",
+}  # These kinds are read only if they are asked for.
 
 
 class _Epoch(NamedTuple):
@@ -95,7 +102,8 @@ def _read_trials(
     picks = pick_channels(block, responses)
     stimulus_picks = pick_channels(block, stimuli)
     if responses == [_ALL_CHANNELS] and options.response is None:
-        picks = [pick for pick in picks if pick not in stimulus_picks] or picks
+        others = [pick for pick in picks if pick not in stimulus_picks] or picks
+        picks = [pick for pick in others if block.channels[pick].kind not in _AUXILIARY] or others
     _require_one_kind_and_unit(block, picks, options)
 
     values = _read_channels(block, positions, picks)
