@@ -14,6 +14,8 @@ DECISIVE = 0.95
 """The calibration measures how often a chance above this is wrong."""
 _POOR_R2 = 0.75  # As in the comparison of a step response.
 
+_SAME_R2 = 0.01  # A smaller lead does not show in two digits.
+
 _DIFFERENCES = {
     "input": "the size of the input",
     "precision": "the precision of the first error",
@@ -59,7 +61,7 @@ def of_models(models: "pc.Selection", grand_mean: Subject) -> str:
     best = models.best
     r2 = grand_mean.models[best].r2
     data = "the grand mean" if models.protected_exceedance else "the data"
-    sentences = [_lead("the models", models), f"It explains {r2:.0%} of the variance of {data}."]
+    sentences = [_lead("the models", models), f"It explains {r2:.1%} of the variance of {data}."]
     if r2 < _POOR_R2:
         sentences.append("That is a poor fit: the data are noisy, or hold what no model has.")
     if best == BUMPS:
@@ -101,7 +103,9 @@ def of_held_out(held_out: HeldOut) -> str:
             f"{opening} no model predicts the other half better than a flat line. The best R² is "
             f"{r2:.2f}, beside {baseline}"
         )
-    verdict = "better than" if r2 > held_out.baseline else "no better than"
+    verdict = "no better than"
+    if r2 > held_out.baseline:
+        verdict = "better than" if r2 > held_out.baseline + _SAME_R2 else "about as good as"
     return (
         f"{opening} “{best}” predicts the other half best, with an R² of {r2:.2f}. That is "
         f"{verdict} {baseline}"
