@@ -21,7 +21,7 @@ test-all: .venv/installed-dev
 	$(BIN)/pytest -n auto
 
 # JAX's newest release needs a later Python than the oldest that pcdyn supports. These tests also
-# cover XLA's optimiser.
+# cover the optimisers of XLA and Numba.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -n 2 $(QUICK)
 

@@ -16,6 +16,7 @@ if os.environ.get("PCDYN_TEST_UNOPTIMISED"):
     flags += ["cpu_parallel_codegen_split_count=1"]
     flags += ["cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
     os.environ["XLA_FLAGS"] = " ".join(f"--xla_{flag}" for flag in flags)
+    os.environ["NUMBA_OPT"] = "1"  # A kernel then compiles a fifth sooner.
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
 gc.set_threshold(100_000)
 # A shell's background jobs ignore Ctrl-C, and some tests send it.

@@ -152,5 +152,6 @@ def _toolchain() -> bytes:
     runtime = sorted((Path(__file__).parent / "runtime").glob("*.py"))
     processor = llvmlite.binding.get_host_cpu_name()
     features = llvmlite.binding.get_host_cpu_features().flatten()
-    versions = repr((sys.version, numba.__version__, processor, features))
+    optimisation = os.environ.get("NUMBA_OPT")
+    versions = repr((sys.version, numba.__version__, optimisation, processor, features))
     return b"".join([versions.encode(), *(path.read_bytes() for path in runtime)])
