@@ -82,11 +82,15 @@ class EvokedAnalysis:
     @property
     def findings(self) -> list[str]:
         """What the answer rests on, in a paragraph for each part."""
-        paragraphs = [answer.of_models(self.models, self.grand_mean)]
+        leaders = [subject.best for subject in self.subjects.values()]
+        paragraphs = [answer.of_models(self.models, leaders, self.grand_mean)]
         if self.differs is not None:
+            leaders = [subject.best_difference for subject in self.subjects.values()]
             first = self.conditions[0]
             has_meaning = answer.is_described(self.models, self.grand_mean)
-            paragraphs.append(answer.of_differences(self.differs, self.ratios, first, has_meaning))
+            paragraphs.append(
+                answer.of_differences(self.differs, leaders, self.ratios, first, has_meaning)
+            )
         if self.held_out is not None:
             paragraphs.append(answer.of_held_out(self.held_out))
         paragraphs += [f"{name} is left out, since {why}." for name, why in self.left_out.items()]

@@ -56,12 +56,18 @@ def headline(models: "pc.Selection", differs: "pc.Selection | None", grand_mean:
     return f"{first} The conditions differ in {_DIFFERENCES[differs.best]}."
 
 
-def of_models(models: "pc.Selection", grand_mean: Subject) -> str:
-    """Which model leads, by how much, and how well it describes the average."""
+def of_models(models: "pc.Selection", leaders: list[str], grand_mean: Subject) -> str:
+    """Which model leads, by how much, and how well it describes the average.
+
+    `leaders` has the model with the most evidence in each subject.
+    """
     best = models.best
     r2 = grand_mean.models[best].r2
     data = "the grand mean" if models.protected_exceedance else "the data"
-    sentences = [_lead("the models", models), f"It explains {r2:.1%} of the variance of {data}."]
+    sentences = [
+        _lead("the models", models, leaders),
+        f"It explains {r2:.1%} of the variance of {data}.",
+    ]
     if r2 < _POOR_R2:
         sentences.append("That is a poor fit: the data are noisy, or hold what no model has.")
     if best == BUMPS:
@@ -73,11 +79,11 @@ def of_models(models: "pc.Selection", grand_mean: Subject) -> str:
 
 
 def of_differences(
-    differs: "pc.Selection", ratios: Ratios, reference: str, has_meaning: bool
+    differs: "pc.Selection", leaders: list[str], ratios: Ratios, reference: str, has_meaning: bool
 ) -> str:
     """What leads as the one thing that differs, and how large the difference then is."""
     best = differs.best
-    sentences = [_lead("what may differ", differs)]
+    sentences = [_lead("what may differ", differs, leaders)]
     if best == NOTHING:
         sentences.append(
             "The responses may still differ: by too little to show in one subject, or in a way "
@@ -116,16 +122,14 @@ def _is_decisive(selection: "pc.Selection") -> bool:
     return chances(selection)[selection.best] > DECISIVE
 
 
-def _lead(rivals: str, selection: "pc.Selection") -> str:
+def _lead(rivals: str, selection: "pc.Selection", leaders: list[str]) -> str:
     best = selection.best
     chance = chances(selection)[best]
     size = "above 0.999" if chance > 0.999 else f"of {chance:.3f}"  # Rounding must not make it 1.
     verdict = "" if _is_decisive(selection) else f" It takes {DECISIVE} to decide."
     if not selection.protected_exceedance:
         return f"Of {rivals}, “{best}” leads, with a probability {size}.{verdict}"
-    subjects = selection.subjects
-    leads = (subjects.idxmax(axis=1) == best).sum()
     return (
-        f"Of {rivals}, “{best}” is the most probable in {leads} of {len(subjects)} subjects, and "
-        f"has a protected exceedance probability {size}.{verdict}"
+        f"Of {rivals}, “{best}” leads. It has the most evidence in {leaders.count(best)} of "
+        f"{len(leaders)} subjects, and a protected exceedance probability {size}.{verdict}"
     )

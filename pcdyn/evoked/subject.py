@@ -12,8 +12,9 @@ from pcdyn.evoked.description import R2_TOLERANCE, Description, describe
 
 # A fit that starts from an earlier one of its hierarchy needs few other starts.
 _FEW_STARTS = 4
-# The fits of what differs are not drawn, so they keep the estimates that their evidence rests on.
-_ANY_R2 = 1.0
+# The fits of what differs are not drawn, so they keep the estimates that their evidence rests on,
+# unless those describe the data worse than a flat line would.
+_LOOSE_R2_TOLERANCE = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,11 @@ class Subject:
     def best_hierarchy(self) -> str:
         """The same, of those with dynamics."""
         return _leading_hierarchy(self.models)
+
+    @property
+    def best_difference(self) -> str:
+        """The same, of what may differ between conditions."""
+        return _leader(self.differs) if self.differs else NOTHING
 
     def to_dict(self) -> dict[str, Any]:
         """The results as plain values."""
@@ -85,7 +91,7 @@ def _differences(whole: Description) -> dict[str, Description]:
     hypotheses = {NOTHING: []} | {name: [name] for name in whole.differing}
 
     def fitted(differing: Collection[str], starts: int, first: Description) -> Description:
-        return describe(whole.data, whole.candidate, differing, starts, first, _ANY_R2)
+        return describe(whole.data, whole.candidate, differing, starts, first, _LOOSE_R2_TOLERANCE)
 
     fits = {name: fitted(x, _FEW_STARTS, whole) for name, x in hypotheses.items()}
 
@@ -95,7 +101,10 @@ def _differences(whole: Description) -> dict[str, Description]:
     for name, differing in hypotheses.items():
         if fits[name] is not leader:
             fits[name] = max(fits[name], fitted(differing, 1, leader), key=_evidence_if_any)
-    return {name: _converged(fit, f"a difference in {name}", _ANY_R2) for name, fit in fits.items()}
+    return {
+        name: _converged(fit, f"a difference in {name}", _LOOSE_R2_TOLERANCE)
+        for name, fit in fits.items()
+    }
 
 
 def _converged(fit: Description, name: str, r2_tolerance: float = R2_TOLERANCE) -> Description:
