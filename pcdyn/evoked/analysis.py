@@ -182,4 +182,4 @@ def _pooled(ratios: list[Interval]) -> Interval:
         return ratios[0]
     logs = np.log([ratio.estimate for ratio in ratios])
     half = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    return Interval(*np.exp(logs.mean() + np.array([0, -half, half])).tolist())
+    return Interval.from_log(logs.mean(), half)

@@ -1,38 +1,21 @@
-"""One model's fit to one subject's averages."""
+"""What one model makes of one subject's averages."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
 import pcdyn as pc
-from pcdyn.evoked.averages import Series, by_condition, interval_of, max_frequency, onset_of, r2
-from pcdyn.evoked.bumps import Bumps, Clock
+from pcdyn.evoked.averages import Series, by_condition, r2
 from pcdyn.evoked.candidates import Candidate
-from pcdyn.evoked.transients import Transients, events_of
+from pcdyn.evoked.transients import events_of
 
-MAX_MODES = 8
-"""Of more channels than this, so many principal components are fitted, as in DCM."""
-
-_SIGNAL = "response"
-_INPUTS = "inputs."
-_MAX_STEPS = 400
-# Evoked responses and their noise share their frequencies, so a model of the noise easily takes
-# part of the response for its own. This keeps each curve near the data, and R² comparable.
-R2_TOLERANCE = 0.02
-
-# A transient is no narrower than so many sampling intervals, and no wider than this quantile of its
-# prior. A run starts so many of those greatest widths before the stimulus, where it is still 0 to
-# within rounding. The fitter is then much quicker, even for a model that is unstable.
-_MIN_WIDTH = 1.5
-_WIDEST_QUANTILE = 0.995
-_LEAD_IN_WIDTHS = 9
-_PRIOR_DRAWS = 4000
+SIGNAL = "response"
+"""The name under which the channels are fitted."""
+INPUTS = "inputs."
+"""What `fit` puts before the paths of an input's parameters."""
 
 
 class Interval(NamedTuple):
@@ -41,6 +24,11 @@ class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
+
+    @classmethod
+    def from_log(cls, centre: float, half_width: float) -> "Interval":
+        """One that is symmetric in the logarithm."""
+        return cls(*np.exp([centre, centre - half_width, centre + half_width]).tolist())
 
     def __str__(self) -> str:
         return f"{self.estimate:.2f} [{self.low:.2f}, {self.high:.2f}]"
@@ -55,6 +43,7 @@ class Description:
         data: The averages that were fitted.
         differing: By name, what was free to differ between conditions.
         modes: The mixtures of the channels that were fitted, as columns.
+        start: The state in which a hierarchy's runs begin.
     """
 
     fit: "pc.Fit"
@@ -62,12 +51,13 @@ class Description:
     candidate: Candidate
     differing: tuple[str, ...]
     modes: Float[np.ndarray, "channels modes"]
+    start: "pc.State | None"
 
     @property
     def predictions(self) -> dict[str, Series]:
         """By condition, the fitted response in each channel."""
         pairs = zip(self.data.conditions, self.fit.predictions, strict=True)
-        return {name: predicted[_SIGNAL] @ self.modes.T for name, predicted in pairs}
+        return {name: predicted[SIGNAL] @ self.modes.T for name, predicted in pairs}
 
     @property
     def r2(self) -> float:
@@ -89,11 +79,11 @@ class Description:
 
     def predict(self, data: "pc.EvokedResponse") -> dict[str, Series]:
         """The response to other conditions, if nothing was free to differ between them."""
-        start = self.fit.conditions[0].inputs
+        given = self.fit.conditions[0].inputs
         predicted = {}
         for name, events in zip(data.conditions, events_of(data), strict=True):
-            inputs = dataclasses.replace(start, events=events)
-            predicted[name] = self.fit.predict(inputs, data.time)[_SIGNAL] @ self.modes.T
+            inputs = dataclasses.replace(given, events=events)
+            predicted[name] = self.fit.predict(inputs, data.time)[SIGNAL] @ self.modes.T
         return predicted
 
     def simulate(self, condition: str) -> "pc.Result":
@@ -101,11 +91,10 @@ class Description:
         number = list(self.data.conditions).index(condition)
         values = {}
         for path, value in self.fit.estimates.items():
-            if path.startswith(_INPUTS):
-                values[path.removeprefix(_INPUTS)] = value[number] if value.ndim else value
+            if path.startswith(INPUTS):
+                values[path.removeprefix(INPUTS)] = value[number] if value.ndim else value
         inputs = pc.replace(self.fit.conditions[number].inputs, values)
-        state = _resting_state(self.candidate, self.data)
-        return pc.simulate(self.fit.models[number], inputs, ts=self.data.time, state=state)
+        return pc.simulate(self.fit.models[number], inputs, ts=self.data.time, state=self.start)
 
     def ratios(self, difference: str) -> dict[str, Interval]:
         """For each condition after the first, what differs as a multiple of its value there."""
@@ -120,9 +109,7 @@ class Description:
             log_ratio = power * np.log(values[n] / values[0])
             variance = covariance[n, n] + covariance[0, 0] - 2 * covariance[n, 0]
             half = stats.norm.ppf(0.975) * abs(power) * np.sqrt(variance)
-            found[name] = Interval(
-                *np.exp([log_ratio, log_ratio - half, log_ratio + half]).tolist()
-            )
+            found[name] = Interval.from_log(log_ratio, half)
         return found
 
     def to_dict(self) -> dict[str, Any]:
@@ -137,107 +124,3 @@ class Description:
 
     def __repr__(self) -> str:
         return repr(self.fit)
-
-
-def describe(
-    data: "pc.EvokedResponse",
-    candidate: Candidate,
-    differing: Collection[str],
-    starts: int,
-    first: Description | None = None,
-    r2_tolerance: float = R2_TOLERANCE,
-) -> Description:
-    """Fit a candidate to prepared averages.
-
-    Args:
-        differing: Which of the candidate's differences are free.
-        starts: How many descents to try.
-        first: An earlier fit of that candidate, from whose shared values the first one starts.
-        r2_tolerance: As for `fit`.
-    """
-    names = list(data.conditions)
-    differing = tuple(differing) if len(names) > 1 else ()
-    separate = [candidate.differences[name].path for name in differing]
-    shared = _shared_paths(candidate, data)
-    values = {path: first.fit.estimates[path] for path in shared} if first else {}
-    model, inputs = _starting_from(values, candidate, data)
-
-    options: dict[str, Any] = {}
-    if not isinstance(model, Bumps):
-        options["state"] = _resting_state(candidate, data)
-        options["bounds"] = {"inputs.width": _width_bounds(candidate, data)}
-    modes = _spatial_modes(data)
-    readout = pc.Readout(
-        candidate.readout,
-        lowpass=data.lowpass,
-        highpass=data.highpass,
-        max_frequency=max_frequency(data),
-    )
-    fit = pc.fit(
-        model,
-        inputs,
-        data.time,
-        [{_SIGNAL: response @ modes} for response in by_condition(data).values()],
-        readout=readout,
-        free=[path for path in shared if not path.startswith(_INPUTS)],
-        tied=[path for path in shared if path.startswith(_INPUTS)],
-        by=dict.fromkeys(separate, "condition"),
-        design={"condition": names},
-        priors={path: candidate.priors[path] for path in [*shared, *separate]},
-        starts=starts,
-        r2_tolerance=r2_tolerance,
-        steps=_MAX_STEPS,
-        **options,
-    )
-    return Description(fit, data, candidate, differing, modes)
-
-
-def _shared_paths(candidate: Candidate, data: "pc.EvokedResponse") -> list[str]:
-    """What is free, and the same in all conditions."""
-    differing = [difference.path for difference in candidate.differences.values()]
-    paths = [path for path in candidate.priors if path not in differing]
-    has_offset = any((changes.sizes < 0).any() for changes in data.changes.values())
-    return [path for path in paths if has_offset or not path.endswith(".offset_size")]
-
-
-def _starting_from(
-    values: Mapping[str, Any], candidate: Candidate, data: "pc.EvokedResponse"
-) -> tuple[Any, list[Any]]:
-    """The model and each condition's input, with these values where there are any."""
-    of_model = {path: value for path, value in values.items() if not path.startswith(_INPUTS)}
-    model = pc.replace(candidate.model, of_model)
-    if isinstance(model, Bumps):
-        return model, [Clock(events) for events in events_of(data)]
-
-    of_input = {}
-    for field in "latency", "width", "offset_size":
-        path = _INPUTS + field
-        of_input[field] = values.get(path, _quantile(candidate.priors[path], 0.5))
-    return model, [Transients(events, **of_input) for events in events_of(data)]
-
-
-def _width_bounds(candidate: Candidate, data: "pc.EvokedResponse") -> tuple[float, float]:
-    widest = _quantile(candidate.priors["inputs.width"], _WIDEST_QUANTILE)
-    return min(_MIN_WIDTH * interval_of(data), widest / 2), widest
-
-
-def _resting_state(candidate: Candidate, data: "pc.EvokedResponse") -> "pc.State":
-    """The hierarchy before any of the transient has reached it."""
-    _, widest = _width_bounds(candidate, data)
-    before_samples = data.time[0] - interval_of(data)  # Rounding must not put the clock after one.
-    start = min(before_samples, onset_of(data) - _LEAD_IN_WIDTHS * widest)
-    return pc.State(candidate.model.initial_flow(), clock=jnp.asarray(start))
-
-
-def _quantile(prior: Any, level: float) -> float:
-    """Not every distribution has quantiles, but all can be drawn from."""
-    return float(np.quantile(prior.sample(jax.random.key(0), (_PRIOR_DRAWS,)), level))
-
-
-def _spatial_modes(data: "pc.EvokedResponse") -> Float[np.ndarray, "channels modes"]:
-    """The channels themselves, or if there are many, their principal components."""
-    if len(data.channels) <= MAX_MODES:
-        return np.eye(len(data.channels))
-    samples = np.concatenate(list(by_condition(data).values()))
-    samples = samples[np.isfinite(samples).all(axis=1)]
-    return np.linalg.svd(samples, full_matrices=False).Vh[:MAX_MODES].T

@@ -20,7 +20,7 @@ from pcdyn.evoked.averages import (
     with_conditions,
 )
 from pcdyn.evoked.candidates import Candidate
-from pcdyn.evoked.description import describe
+from pcdyn.evoked.describe import describe
 from pcdyn.evoked.screening import without_empty_channels
 
 Kind = Literal["subjects", "trials", "conditions"]

@@ -26,9 +26,7 @@ MIN_SAMPLES = 20
 """So many must follow the stimulus's onset, in each condition."""
 MAX_DURATION = 10.0
 """In seconds. Longer times are a continuous recording, or are in milliseconds."""
-_MAX_STUCK_SHARE = (
-    0.5  # A response that holds one value for more of its samples is clipped or dead.
-)
+_MAX_STUCK_SHARE = 0.5  # A response with one value in more of its samples is clipped or dead.
 
 # Against the median of the subjects. Healthy responses differ in size by a factor of 2 or 3,
 # and a blink or a loose electrode makes one ten times as large.
@@ -83,8 +81,8 @@ def screen(subjects: Subjects) -> Screened:
             reasons |= test(kept)
             kept = {name: data for name, data in kept.items() if not reasons[name]}
 
-    order = [condition for data in list(kept.values())[:1] for condition in data.conditions]
     for name, data in kept.items():
+        order = next(iter(kept.values())).conditions
         kept[name] = with_conditions(data, {key: data.conditions[key] for key in order})
     return Screened(kept, {name: reason for name, reason in reasons.items() if reason})
 

@@ -8,7 +8,8 @@ import numpy as np
 
 import pcdyn as pc
 from pcdyn.evoked.candidates import BUMPS, NOTHING, Candidate
-from pcdyn.evoked.description import R2_TOLERANCE, Description, describe
+from pcdyn.evoked.describe import R2_TOLERANCE, describe
+from pcdyn.evoked.description import Description
 
 # A fit that starts from an earlier one of its hierarchy needs few other starts.
 _FEW_STARTS = 4

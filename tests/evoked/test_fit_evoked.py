@@ -12,6 +12,8 @@ from scipy import signal
 
 import pcdyn as pc
 from pcdyn.cli import main
+from pcdyn.evoked.averages import with_conditions
+from pcdyn.evoked.describe import describe
 
 TIME = np.arange(-20, 100) / 200
 FINE = np.arange(-200, 1000) / 2000
@@ -83,7 +85,7 @@ def test_the_command_finds_the_mass_and_the_precision(tmp_path, monkeypatch, cap
 
 
 @pytest.mark.slow
-def test_bumps_win_in_many_filtered_channels_and_the_answer_says_so():
+def test_bumps_win_in_many_filtered_channels_and_the_answer_says_so(compilations):
     random = np.random.default_rng(0)
     step = pc.Step(on=0.0, off=0.25)
 
@@ -118,3 +120,8 @@ def test_bumps_win_in_many_filtered_channels_and_the_answer_says_so():
     fitted = mine.predictions["response"]
     assert (drawn @ mine.modes.T)[:-10] == pytest.approx(fitted[:-10], abs=0.01 * abs(fitted).max())
     assert result.to_dict()["models"]["mine"]["intervals"].keys() >= {"v1.error_time"}
+
+    another_subject = with_conditions(mine.data, {"response": trials[0]})
+    compilations.clear()
+    assert describe(another_subject, mine.candidate, (), starts=1).has_evidence
+    assert not compilations
