@@ -45,7 +45,10 @@ def headline(models: "pc.Selection", differs: "pc.Selection | None", grand_mean:
     if not is_described(models, grand_mean):
         return "Even the most probable model describes these responses poorly."
     first = "The data do not decide among the models."
-    if _is_decisive(models):
+    if _is_decisive(models) and models.best == "massless":
+        # It has the fewest parameters, so in noise it also wins when another model is true.
+        first = "The data show no need for mass or delays, and do not rule them out."
+    elif _is_decisive(models):
         first = f"The {models.best} hierarchy describes the responses best."
     if differs is None:
         return first
