@@ -132,7 +132,7 @@ class EvokedAnalysis:
         return pd.concat(tables).rename_axis(["subject", "model", "parameter"])
 
     def to_dict(self) -> dict[str, Any]:
-        """The results as plain values, as `pcdyn evoked --json` prints them."""
+        """The results as plain values, under the keys of the JSON of `pcdyn evoked`."""
         data = self.grand_mean.data
         results = {
             "answer": self.headline,

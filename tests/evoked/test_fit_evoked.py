@@ -44,7 +44,7 @@ def test_the_command_finds_the_mass_and_the_precision(tmp_path, monkeypatch, cap
     table = [*rows("<i>S1"), *rows("S2"), *rows("flat", 0), *rows("short", length=25)]
     pd.concat([*table, *rows("loud", 40)]).to_csv(tmp_path / "study.csv", index=False)
     options = ["--by", "subject", "--condition", "sound", "--json"]
-    options += ["--layers", 1, "--starts", 2, "--jobs", 1]
+    options += ["--layers", 1, "--starts", 3, "--jobs", 1]
     arguments = [tmp_path / "study.csv", *options, "--out", tmp_path / "out"]
     monkeypatch.setattr(sys, "argv", ["pcdyn", "evoked", *map(str, arguments)])
     monkeypatch.setattr("pcdyn.cli.use_compilation_cache", lambda: None)
